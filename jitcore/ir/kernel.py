@@ -62,6 +62,12 @@ class Kernel(NamedTuple):
         """The values of the instructions that have one of these ops."""
         return [value for value, instr in enumerate(self.instrs) if instr.op in ops]
 
+    def regions(self) -> list[Region]:
+        return [Region.of(instr) for instr in self.instrs if instr.op is Op.REGION]
+
+    def loops(self) -> list[Region]:
+        return [region for region in self.regions() if self.repeats(region)]
+
     def origins(self) -> dict[int, int]:
         """For each token, and each access through one, the OPEN, LOCAL or MEMORY that it names."""
         origins: dict[int, int] = {}

@@ -7,6 +7,7 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Access, Op
 from jitcore.ir.passes.bounds import check_bounds
+from jitcore.ir.passes.carrying import carry
 from jitcore.ir.passes.cleanup import eliminate_dead, simplify_regions
 from jitcore.ir.passes.contraction import contract
 from jitcore.ir.placement import PROLOGUE, ROOT, Placement
@@ -47,6 +48,21 @@ def test_invariant_work_leaves_the_loop():
     scopes = Placement(kernel).scopes
     places = [scopes[kernel.find(op)[0]] for op in (Op.DIV, Op.MUL, Op.ADD)]
     assert places == [PROLOGUE, ROOT, *kernel.find(Op.SCOPE)]
+
+
+@pytest.mark.parametrize(("shift", "inside"), [(0, 1), (1, 2)])
+def test_a_body_reuses_what_the_condition_computed(shift, inside):
+    def loop(builder, x):
+        def body(a):
+            following = a + (a * 3).apply(Op.SIN)
+            return [following, ((following - shift) * 3).apply(Op.SIN) > 0]
+
+        return builder.loop((x * 3).apply(Op.SIN) > 0, [x], body)[0]
+
+    kernel = eliminate_dead(carry(kernel_of(loop)))
+    scopes = Placement(kernel).scopes
+    assert count(kernel, Op.SIN, Op.PARAM) == [1 + inside, 3 - inside]
+    assert sum(scopes[value] != ROOT for value in kernel.find(Op.SIN)) == inside
 
 
 def test_a_branch_that_is_always_taken_is_inlined():

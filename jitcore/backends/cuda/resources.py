@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jitcore.backends.cuda.assembly import WARP
 from jitcore.backends.cuda.targets import Target
 from jitcore.ir.dtypes import VarType
-from jitcore.ir.kernel import Instr, Kernel, Region
+from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.ops import TILE, Matrix, Op
 from jitcore.ir.placement import ROOT, Placement
 
@@ -40,10 +40,7 @@ def uses_tensor_cores(target: Target, kernel: Kernel) -> bool:
 
 def lanes_per_thread(kernel: Kernel) -> int:
     """Short straight kernels are bound by memory, and need several loads in flight per thread."""
-    regions = (Region.of(kernel.instrs[value]) for value in kernel.find(Op.REGION))
-    if any(map(kernel.repeats, regions)) or any(
-        i.length or i.op is Op.LOCAL for i in kernel.instrs
-    ):
+    if kernel.loops() or any(i.length or i.op is Op.LOCAL for i in kernel.instrs):
         return 1
     size = sum(20 if i.op.elementwise and not i.op.exact else 1 for i in kernel.instrs)
     if size <= 16 and kernel.find(Op.SCAN):

@@ -6,7 +6,7 @@ import math
 
 from jitcore.backends.llvm.target import Target
 from jitcore.ir.dtypes import VarType
-from jitcore.ir.kernel import Instr, Kernel, Region
+from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.ops import Op
 from jitcore.ir.placement import PROLOGUE, Placement
 
@@ -29,14 +29,9 @@ def cost(instr: Instr) -> int:
     return _WEIGHTS.get(instr.op, 1) * max(instr.length, 1)
 
 
-def _loops(kernel: Kernel) -> set[int]:
-    regions = (Region.of(kernel.instrs[value]) for value in kernel.find(Op.REGION))
-    return {region.scope for region in regions if kernel.repeats(region)}
-
-
 def total_cost(kernel: Kernel, placement: Placement) -> int:
     """The cost of a whole kernel. Loops count as long, since idle threads cost more than a call."""
-    loops, total = _loops(kernel), 1
+    loops, total = {loop.scope for loop in kernel.loops()}, 1
     for scope, values in placement.blocks.items():
         if scope != PROLOGUE:
             trips = _ASSUMED_TRIPS if loops.intersection(placement.ancestry(scope)) else 1

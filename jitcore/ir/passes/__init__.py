@@ -8,6 +8,7 @@ from functools import partial
 
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.passes.bounds import check_bounds
+from jitcore.ir.passes.carrying import carry
 from jitcore.ir.passes.cleanup import eliminate_dead, simplify_regions
 from jitcore.ir.passes.contraction import contract
 from jitcore.ir.passes.decomposition import Supports, decompose
@@ -26,6 +27,8 @@ def lower(kernel: Kernel, supports: Supports, voting: Voting) -> Kernel:
     passes: list[Callable[[Kernel], Kernel]] = [
         contract,
         simplify_regions,
+        eliminate_dead,
+        carry,
         eliminate_dead,
         check_bounds,
         partial(decompose, supports=supports),

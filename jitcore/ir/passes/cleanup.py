@@ -7,13 +7,9 @@ from jitcore.ir.kernel import Instr, Kernel, Region
 from jitcore.ir.ops import Op
 
 
-def _regions(kernel: Kernel) -> list[Region]:
-    return [Region.of(kernel.instrs[value]) for value in kernel.find(Op.REGION)]
-
-
 def simplify_regions(kernel: Kernel) -> Kernel:
     """Inline the branches that are always taken, and replace state that never changes."""
-    regions = _regions(kernel)
+    regions = kernel.regions()
     if not regions:
         return kernel
     carried = {param for region in regions for param in region.params}
@@ -41,7 +37,7 @@ def simplify_regions(kernel: Kernel) -> Kernel:
 
 
 def _live(kernel: Kernel) -> set[int]:
-    nexts = {p: n for region in _regions(kernel) for p, n in zip(region.params, region.nexts)}
+    nexts = {p: n for region in kernel.regions() for p, n in zip(region.params, region.nexts)}
     stack = [value for value, instr in enumerate(kernel.instrs) if instr.op.sink]
     live: set[int] = set()
     while stack:

@@ -29,8 +29,7 @@ class _Predicator:
         self.placement = Placement(kernel)
         self.votes = _votes(kernel, self.placement, voting)
         self.exported = {kernel.instrs[value].args[1] for value in kernel.find(Op.RESULT)}
-        regions = (Region.of(kernel.instrs[value]) for value in kernel.find(Op.REGION))
-        self.loops = {region.scope for region in regions if kernel.repeats(region)}
+        self.loops = {loop.scope for loop in kernel.loops()}
         self.builder = Builder()
         self.masks = {ROOT: self.builder.emit(Op.ACTIVE, VarType.Bool)}
         self.scopes = {ROOT: self.builder.literal(VarType.Bool, True)}
