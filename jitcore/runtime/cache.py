@@ -2,6 +2,7 @@
 
 A structure is first compiled with its numbers as literals. When it returns with other values, all
 its floats and the integers that differed become arguments; if further integers keep changing, all.
+Numbers that were equal both times share an argument, so that the passes still see what is the same.
 """
 
 from __future__ import annotations
@@ -49,8 +50,8 @@ class _Entry:
     numbers: list[int]
     specific: Program
     general: Program | None = None
-    varying: list[int] = field(default_factory=list)  # Positions in `numbers`.
-    fixed: list[int] = field(default_factory=list)
+    varying: list[int] = field(default_factory=list)  # For each argument, a position in `numbers`.
+    sources: list[int] = field(default_factory=list)  # Positions in `numbers + arguments`.
     compilations: int = 1
     used: int = 0
 
@@ -59,12 +60,12 @@ _entries: dict[tuple[Any, ...], _Entry] = {}
 _clock = itertools.count()
 
 
-def _specialize(code: Code, numbers: list[int], varying: list[int], buffers: int) -> Kernel:
-    instrs = instructions(code, numbers, {number: i for i, number in enumerate(varying)})
+def _specialize(code: Code, numbers: list[int], arguments: dict[int, int], buffers: int) -> Kernel:
+    instrs = instructions(code, numbers, arguments)
     for value, instr in enumerate(() if flags.contract else instrs):
         if instr.op is Op.MUL and instr.dtype.is_float:
             instrs[value] = instr._replace(attr=Precision.UNFUSED)
-    return Kernel(tuple(instrs), buffers, len(varying))
+    return Kernel(tuple(instrs), buffers, len(set(arguments.values())))
 
 
 def _obtain(device: Device, kernel: Kernel) -> tuple[Program, str]:
@@ -88,7 +89,7 @@ def lookup(device: Device, code: Code, numbers: list[int], buffers: int) -> Foun
     key = (device, flags.contract, buffers, *code)
     entry = _entries.get(key)
     if entry is None:
-        program, source = _obtain(device, _specialize(code, numbers, [], buffers))
+        program, source = _obtain(device, _specialize(code, numbers, {}, buffers))
         if len(_entries) >= CAPACITY:
             for old, _ in sorted(_entries.items(), key=lambda item: item[1].used)[: CAPACITY // 8]:
                 del _entries[old]
@@ -97,19 +98,28 @@ def lookup(device: Device, code: Code, numbers: list[int], buffers: int) -> Foun
     entry.used, first, source = next(_clock), entry.numbers, "memory"
     if numbers == first:
         return Found(entry.specific, [], source)
-    if entry.general is None or any(numbers[i] != first[i] for i in entry.fixed):
-        last = entry.compilations + 1 >= MAX_COMPILATIONS
-        changed = {
-            i
-            for i, dtype in enumerate(number_types(code))
-            if dtype.is_float or numbers[i] != first[i] or (last and dtype.is_integer)
-        }
-        changed.update(entry.varying)
-        varying = sorted(changed)
-        entry.general, source = _obtain(device, _specialize(code, numbers, varying, buffers))
-        entry.varying, entry.fixed = varying, [i for i in range(len(first)) if i not in changed]
+    arguments = [numbers[i] for i in entry.varying]
+    if [*map((first + arguments).__getitem__, entry.sources)] != numbers:
+        places = _arguments(entry, code, numbers)
+        entry.general, source = _obtain(device, _specialize(code, numbers, places, buffers))
+        entry.varying = list({argument: i for i, argument in places.items()}.values())
+        entry.sources = [len(first) + places[i] if i in places else i for i in range(len(first))]
         entry.compilations += 1
-    return Found(entry.general, [numbers[i] for i in entry.varying], source)
+        arguments = [numbers[i] for i in entry.varying]
+    assert entry.general is not None
+    return Found(entry.general, arguments, source)
+
+
+def _arguments(entry: _Entry, code: Code, numbers: list[int]) -> dict[int, int]:
+    """For the positions of the numbers that are no longer compiled in, their arguments."""
+    first, last = entry.numbers, entry.compilations + 1 >= MAX_COMPILATIONS
+    earlier = {i for i, source in enumerate(entry.sources) if source != i}
+    groups: dict[Any, int] = {}
+    return {
+        i: groups.setdefault(i if entry.general else (dtype, old, new), len(groups))
+        for i, (dtype, old, new) in enumerate(zip(number_types(code), first, numbers))
+        if dtype.is_float or new != old or i in earlier or (last and dtype.is_integer)
+    }
 
 
 def programs() -> list[Program]:

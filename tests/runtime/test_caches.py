@@ -56,6 +56,14 @@ def test_changing_numbers_become_arguments_with_the_same_results(t, launches, fo
         assert_array_equal(a, b)
 
 
+def test_equal_numbers_share_an_argument_until_they_differ(t, launches, folder):
+    x = t.Float(1, 2)
+    steps = [(2, 2, 2), (3, 3, 2), (4, 4, 2), (5, 6, 2), (7, 7, 7), (2, 2, 2), (8, 9, 10)]
+    for a, b, c in steps:
+        assert list((x * a + b) * c + 1) == [(a + b) * c + 1, (2 * a + b) * c + 1]
+    assert [not record["cache_hit"] for record in launches()] == [1, 1, 0, 1, 0, 0, 0]
+
+
 def test_integers_that_change_in_turn_compile_a_bounded_number_of_times(t, launches, folder):
     terms = [5] * 12
     for i in range(24):
