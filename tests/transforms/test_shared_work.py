@@ -89,10 +89,15 @@ def test_lanes_that_never_enter_read_nothing(native):
 def test_a_ray_marcher_evaluates_its_scene_once_per_step_while_time_passes(native):
     x = native.Float(0, 1, 2)
     jc.flush_kernel_cache()
+
+    def march(time):
+        def distance(x):
+            return jc.sqrt(jc.abs(x - time)) * 0.5
+
+        return jc.while_loop((+x,), lambda x: distance(x) > 0.3, lambda x: (x + distance(x),))[0]
+
     for time in 3.0, 4.0, 5.0:
-        distance = lambda x, time=time: jc.sqrt(jc.abs(x - time)) * 0.5  # noqa: E731
-        (hit,) = jc.while_loop((+x,), lambda x: distance(x) > 0.3, lambda x: (x + distance(x),))
-        assert np.all(abs(hit.numpy() - time) <= 0.36)
+        assert np.all(abs(march(time).numpy() - time) <= 0.36)
     for program in cache.programs():
         kernel = x._device().lower(program.kernel)
         assert sum(Placement(kernel).scopes[value] >= 0 for value in kernel.find(Op.SQRT)) == 1
