@@ -63,7 +63,10 @@ class _Emitter:
 
     def _block(self, scope: int) -> None:
         self.outer.forget_order()
-        for value in self.context.placement.blocks[scope]:
+        values = self.context.placement.blocks[scope]
+        # The assembler moves no load across a branch, such as that in every division.
+        loads = [value for value in values if self.instrs[value].op is Op.LOAD]
+        for value in dict.fromkeys(loads[: self.context.resources.early_loads] + values):
             instr = self.instrs[value]
             HANDLERS.get(instr.op, _Emitter._value)(self, value, instr)
             if value in self.context.resources.residents:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 MAX_ROUNDS = 256
 """Per block. This bounds the terms in a thread's float32 sums, at any number of lanes."""
 
+_MANY_BLOCKS = 1 << 14  # From here on each takes two rounds, which halves the cost of starting them.
 _PRIVATE_BYTES = 64 << 10
 _PRIVATE_ENTRIES = 256  # Copies of a tiny target multiply up to this, to spread the contention.
 
@@ -94,6 +95,8 @@ class Launcher:
             private, shared = self._privatize(lanes, rounds, buffers)
         if self._persistent or shared != self._shared:
             grid = self._grid(rounds, shared)
+        elif rounds >= _MANY_BLOCKS and not self._scans:
+            grid = -(-rounds // 2)
         words = [lanes, device.fault_address, device.ticket_address, 0]
         # Temporaries may go back to the pool at once: whoever gets them next runs later.
         if self._scratch_words:

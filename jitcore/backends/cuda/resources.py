@@ -16,6 +16,7 @@ from jitcore.ir.placement import ROOT, Placement
 BLOCK_BYTES = WARP * TILE * 2
 """Eight Float16 elements of each lane of a warp."""
 
+_EARLY_REGISTERS = 24
 _RESERVE = 1024  # Shared memory for reductions.
 
 
@@ -45,7 +46,7 @@ def lanes_per_thread(kernel: Kernel) -> int:
     size = sum(20 if i.op.elementwise and not i.op.exact else 1 for i in kernel.instrs)
     if size <= 16 and kernel.find(Op.SCAN):
         return 16  # A block's wait for its predecessors is then shared by many lanes.
-    return 4 if size <= 100 else 2 if size <= 250 else 1
+    return 4 if size <= 160 else 2 if size <= 250 else 1
 
 
 class Weights(NamedTuple):
@@ -97,6 +98,11 @@ class Resources:
     @property
     def warps(self) -> int:
         return self.threads // WARP
+
+    @property
+    def early_loads(self) -> int:
+        """How many arrays a round starts to load before it computes anything."""
+        return _EARLY_REGISTERS // self.lanes_per_thread
 
     @property
     def round(self) -> int:
