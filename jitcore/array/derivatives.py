@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -200,6 +201,7 @@ def _ends(name: str, tree: Any, flags: int) -> list[Vertex]:
     return found
 
 
+@functools.cache
 def _options(flags: int, create_graph: bool) -> traversal.Options:
     edges = bool(flags & ADFlag.ClearEdges) and not create_graph
     inputs, interior = bool(flags & ADFlag.ClearInput), bool(flags & ADFlag.ClearInterior)

@@ -16,15 +16,20 @@ from jitcore.array.kinds import Rank, is_tensor, unshaped
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import NDArray, VarType
+from jitcore.ir.operators import BINARY
 from jitcore.ir.ops import Op
 from jitcore.runtime import scheduler
-from jitcore.tracing.node import Node, binary, innermost_scope, literal, literal_bits
+from jitcore.tracing.node import (
+    BOOL,
+    Node,
+    binary,
+    innermost_scope,
+    literal,
+    literal_bits,
+    with_number,
+)
 
 _STATES = {Op.LITERAL: VarState.Literal, Op.LOAD: VarState.Evaluated, Op.COMMIT: VarState.Dirty}
-_ARITHMETIC = {
-    "add": Op.ADD, "sub": Op.SUB, "mul": Op.MUL, "truediv": Op.DIV, "floordiv": Op.FLOORDIV,
-    "mod": Op.MOD, "and": Op.AND, "or": Op.OR, "xor": Op.XOR, "lshift": Op.SHL, "rshift": Op.SHR,
-}  # fmt: skip
 _NUMBERS, _new = (int, float), object.__new__
 
 
@@ -39,15 +44,18 @@ class FlatArray(Variable, ArrayBase):
     _rank = Rank.FLAT
 
     def __init__(self, *args: Any) -> None:
-        source, dtype = args[0] if len(args) == 1 else args, self._dtype
-        self._vertex = None
-        if isinstance(source, ArrayBase) and source.ndim <= 1:
-            source = unshaped(source)
+        source: Any = args[0] if len(args) == 1 else args
+        dtype, self._vertex = self._dtype, None
         if isinstance(source, _NUMBERS):
             self._node = literal(self._device(), dtype, source)
         elif isinstance(source, FlatArray) and source._node.device is self._device():
-            innermost_scope((source._node,))
-            self._rebind(primitives.cast(source, dtype))
+            if source._node.scope is not None:
+                innermost_scope((source._node,))
+            if source._node.dtype is not dtype or source._vertex is not None:
+                source = primitives.cast(source, dtype)
+            self._node, self._vertex = source._node, source._vertex
+        elif is_tensor(source) and source.ndim <= 1:
+            FlatArray.__init__(self, source.array)
         elif not args:
             self._node = literal_bits(self._device(), dtype, 0, width=0)
         elif dlpack.is_on_gpu(source) and len(getattr(source, "shape", ())) <= 1:
@@ -187,32 +195,52 @@ class FlatArray(Variable, ArrayBase):
         return text.array_text(self)
 
 
-def _operator(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+def _arithmetic(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
     """Most of a trace needs neither promotion nor the tape, and takes this shortcut."""
     plain = {dtype for dtype in VarType if dtype.kind in op.kinds}
+    floats, numbers = {dtype for dtype in plain if dtype.is_float}, plain - {BOOL}
 
     def operator(self: Any, other: Any) -> Any:
         node, kind = self._node, type(other)
-        dtype, right = node.dtype, None
-        if self._vertex is None and dtype in plain:
-            if (kind is float and dtype.is_float) or (kind is int and dtype.rank):
-                right = literal(node.device, dtype, other)
-            elif kind is type(self) and other._vertex is None:
-                right = other._node
-        if right is None:
+        if (kind is float and node.dtype in floats) or (kind is int and node.dtype in numbers):
+            if self._vertex is None:
+                result = _new(type(self))
+                result._node, result._vertex = with_number(op, node, other, reflected), None
+                return result
+        elif kind is not type(self) or node.dtype not in plain or reflected:
             return self._apply(op, other, self) if reflected else self._apply(op, self, other)
-        result = _new(type(self))
-        result._node = binary(op, right, node) if reflected else binary(op, node, right)
-        result._vertex = None
-        return result
+        elif self._vertex is None and other._vertex is None:
+            result = _new(kind)
+            result._node, result._vertex = binary(op, node, other._node), None
+            return result
+        return primitives.apply(type(self), op, (other, self) if reflected else (self, other), node)
 
     return operator
 
 
-OPERATORS = {op: _operator(op, reflected=False) for op in _ARITHMETIC.values()}
-for _name, _op in _ARITHMETIC.items():
-    setattr(FlatArray, f"__{_name}__", OPERATORS[_op])
-    setattr(FlatArray, f"__r{_name}__", _operator(_op, reflected=True))
+def _comparison(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+    """The same shortcut, for a number that the array's type can hold."""
+
+    def operator(self: Any, other: Any) -> Any:
+        node, kind = self._node, type(other)
+        dtype, (low, high) = node.dtype, node.dtype.limits
+        if (kind is float and dtype.is_float) or (kind is int and low <= other <= high):
+            right = literal(node.device, dtype, other)
+        elif kind is type(self):
+            right = other._node
+        else:
+            return self._apply(op, other, self) if reflected else self._apply(op, self, other)
+        mask = binary(op, right, node) if reflected else binary(op, node, right)
+        return array_type(FlatArray, BOOL, self._backend)._of(mask)
+
+    return operator
+
+
+OPERATORS: dict[Op, Callable[[Any, Any], Any]] = {}
+for _name, (_op, _reflected) in BINARY.items():
+    if _op is not Op.POW:  # Small powers become products.
+        setattr(FlatArray, _name, (_comparison if _op.comparison else _arithmetic)(_op, _reflected))
+        OPERATORS.setdefault(_op, getattr(FlatArray, _name))
 
 
 def flat_type(like: Any) -> type[FlatArray]:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from jitcore.autodiff.variable import Variable
 
+_SEQUENCES = tuple, list
+
 
 class Branch(NamedTuple):
     """One level of a tree."""
@@ -46,6 +48,8 @@ def _items(tree: dict[Any, Any]) -> Branch:
 def branch(tree: Any) -> Branch | None:
     """The top level of a tree, or None for a leaf."""
     kind = type(tree)
+    if kind in _SEQUENCES:
+        return Branch(tree, len(tree), kind)
     if isinstance(tree, Variable):
         return None
     if hasattr(kind, "_split") and hasattr(kind, "_join"):
@@ -73,12 +77,14 @@ def variables(tree: Any) -> Iterator[Variable]:
     """The flat arrays and cooperative vectors in a tree."""
     if isinstance(tree, Variable):
         yield tree
-    elif (level := branch(tree)) is not None:
-        for child in level.children:
+    elif type(tree) in _SEQUENCES:
+        for child in tree:
             if isinstance(child, Variable):
                 yield child
             else:
                 yield from variables(child)
+    elif (level := branch(tree)) is not None:
+        yield from variables(list(level.children))
 
 
 def map_tree(function: Callable[[Any], Any], tree: Any, stop: Any = Variable) -> Any:

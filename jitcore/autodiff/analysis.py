@@ -121,6 +121,8 @@ class Analysis:
         """The vertex for the whole region. None if no derivative can depend on it."""
         effects = self.frame.effects
         roots = [vertex for vertex in (*self.entries, *self.exits, *effects) if vertex is not None]
+        if not roots:
+            return None
         vertices = tape.reachable(roots, lambda v: v.sources() if self._holds(v) else ())
         live = self._differentiable(vertices)
         self._check(live)

@@ -59,7 +59,7 @@ def region(
             params.append(_parameter(param, None, armed=nexts[len(params)]._vertex is not None))
         analysis = Analysis(frame, params, nexts, again)
         whole = analysis.vertex(outside, max_iterations)
-        if not frame.armed and again is not None:
+        if not frame.armed and again is not None and any(analysis.exits):
             whole = _refusal(analysis) or whole
         finals[:] = [n if n._node.scope is regions.WRITTEN else x for x, n in zip(initial, nexts)]
         for position in analysis.carried:

@@ -78,9 +78,7 @@ class Sweep:
 
     def sum_at(self, vertex: Vertex | None) -> Sum:
         assert vertex is not None
-        if vertex not in self.sums:
-            self.sums[vertex] = Sum()
-        return self.sums[vertex]
+        return self.sums.get(vertex) or self.sums.setdefault(vertex, Sum())
 
     def give(self, vertex: Vertex | None, part: Partial | None) -> None:
         if vertex is not None and part is not None and self.wants(vertex):

@@ -6,7 +6,6 @@ handles hold what a differentiable gradient was computed from, so that nothing f
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import operator
@@ -21,6 +20,7 @@ from jitcore.backends.interface import Device
 from jitcore.ir.dtypes import Symbol, VarType
 from jitcore.ir.ops import Op
 from jitcore.tracing import regions
+from jitcore.tracing.flags import Setting
 from jitcore.tracing.node import Node, Scope
 
 
@@ -54,7 +54,7 @@ class Typed(Protocol):
 
 _CLEARED, _SPENT = Mark.CLEARED, Flow.SPENT
 _FEW_CONSUMERS = 16  # Up to this many, the dead ones are not worth dropping.
-_clock = itertools.count()
+_clock, _order = itertools.count(), operator.attrgetter("order")
 
 
 class Vertex:
@@ -154,7 +154,7 @@ def reachable(roots: Iterable[Vertex], step: Callable[[Vertex], Iterable[Vertex]
             if vertex not in found:
                 found.add(vertex)
                 todo.append(vertex)
-    return sorted(found, key=operator.attrgetter("order"))
+    return sorted(found, key=_order)
 
 
 class Visibility(NamedTuple):
@@ -190,13 +190,8 @@ def now() -> int:
     return next(_clock)
 
 
-@contextlib.contextmanager
-def seeing(visibility: Visibility) -> Iterator[None]:
-    before, state.visibility = state.visibility, visibility
-    try:
-        yield
-    finally:
-        state.visibility = before
+def seeing(visibility: Visibility) -> Setting:
+    return Setting(state, "visibility", visibility)
 
 
 def vertex_of(variable: Variable) -> Vertex | None:
@@ -224,7 +219,8 @@ def is_active(variable: Variable) -> bool:
 
 def own(node: Node, vertex: Vertex) -> Variable:
     """The variable for a new vertex."""
-    return Variable._of(node, Handle(None).adopt(vertex))
+    vertex.handle = ref(handle := Handle(vertex))
+    return Variable._of(node, handle)
 
 
 def record(

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from jitcore.ir.ops import Op
 
 S = TypeVar("S", bound="Operators")
+_meanings: dict[Any, tuple[Op, bool]] = {}
 
 
 def _unary(op: Op) -> Callable[[S], S]:
@@ -15,11 +16,16 @@ def _unary(op: Op) -> Callable[[S], S]:
 
 
 def _left(op: Op) -> Callable[[S, Any], S]:
-    return lambda self, other: self._apply(op, self, other)
+    return _meaning(lambda self, other: self._apply(op, self, other), op, reflected=False)
 
 
 def _right(op: Op) -> Callable[[S, Any], S]:
-    return lambda self, other: self._apply(op, other, self)
+    return _meaning(lambda self, other: self._apply(op, other, self), op, reflected=True)
+
+
+def _meaning(method: Callable[[S, Any], S], op: Op, reflected: bool) -> Callable[[S, Any], S]:
+    _meanings[method] = op, reflected
+    return method
 
 
 Comparison = Callable[[Any, Any], Any]
@@ -55,3 +61,9 @@ class Operators:
     __gt__: ClassVar[Comparison] = _right(Op.LT)
     __ge__: ClassVar[Comparison] = _right(Op.LE)
     __hash__ = object.__hash__
+
+
+BINARY = {
+    name: _meanings[x] for name, x in vars(Operators).items() if callable(x) and x in _meanings
+}
+"""For each method with two operands, its op and whether `self` is the second."""

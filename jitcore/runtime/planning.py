@@ -26,10 +26,10 @@ def operands(node: Node) -> tuple[Node, ...]:
 class _Graph:
     """The unevaluated nodes behind some roots, and which of them must be stored."""
 
-    def __init__(self, roots: Iterable[Node]) -> None:
+    def __init__(self, roots: Iterable[Node], independent: Iterable[Node]) -> None:
         self.sinks = sinks = dict.fromkeys(roots)
         self.users: dict[Node, list[Node]] = defaultdict(list)
-        self.missing: dict[Node, int] = {}  # How many operands each node is waiting for.
+        self.missing = dict.fromkeys(independent, 0)  # How many operands each node is waiting for.
         self._once: set[Node] = set()
         users, missing, todo = self.users, self.missing, list(sinks)
         while todo:
@@ -61,9 +61,12 @@ class _Graph:
         return [user for user in users if user.op in _INDEXING]
 
 
-def plan(roots: Iterable[Node]) -> list[list[Node]]:
-    """The nodes to store, grouped by kernel, in the order of launching."""
-    graph = _Graph(roots)
+def plan(roots: Iterable[Node], independent: Iterable[Node] = ()) -> list[list[Node]]:
+    """The nodes to store, grouped by kernel, in the order of launching.
+
+    Of the `independent` roots, it is known that they need no kernel before their own.
+    """
+    graph = _Graph(roots, independent)
     waiting = {sink: graph.waiting(sink) for sink in graph.sinks}
     order = {sink: position for position, sink in enumerate(graph.sinks)}
     unplanned = Counter(map(launch_shape, order))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from weakref import ref
 
 from jitcore.backends.interface import Device
@@ -18,7 +17,6 @@ from jitcore.tracing.pending import pending
 from jitcore.tracing.regions import is_symbolic, require_concrete
 
 _COMMIT = Op.COMMIT
-_NO_WRITES = contextlib.nullcontext()
 
 
 def schedule(node: Node) -> bool:
@@ -41,21 +39,21 @@ def evaluate(nodes: Iterable[Node] = ()) -> bool:
                 require_concrete(node, "evaluate")
             if node.op is not LOAD and node.op is not LITERAL:
                 sinks.append(node)
+        guess = sinks
         if pending.nodes or len(sinks) > 1:
-            sinks = list(dict.fromkeys(sinks + pending.take()))
+            guess, sinks = _with_pending(sinks)
         if not sinks:
             return False
-        if len(sinks) == 1 or len(set(map(launch_shape, sinks))) == 1:
-            try:
-                _run(sinks, planned=False)
-                sinks = []
-            except NeedsPlan:
-                pass
+        try:
+            groups = _run(guess, roots=sinks)
+        except NeedsPlan:
+            groups = None
+        del guess
+        groups = (plan(sinks) if groups is None else groups)[::-1]
         # A finished kernel's nodes are dropped at once, or later ones could not write in place.
-        groups = plan(sinks)[::-1] if sinks else []
         while groups:
             if sinks := [node for node in groups.pop() if node.op is not LOAD]:
-                _run(sinks, planned=True)
+                _run(sinks)
         hooks.raise_failure()
     if diagnostics.messages:
         diagnostics.log_messages()
@@ -73,31 +71,58 @@ def _evaluate_and_report(nodes: Iterable[Node]) -> bool:
     return computed
 
 
-def _run(sinks: list[Node], planned: bool) -> None:
+def _with_pending(requested: list[Node]) -> tuple[list[Node], list[Node]]:
+    """A guess at the first kernel, which is that of the oldest pending node, and all to compute."""
+    waiting = pending.take()
+    roots = list(dict.fromkeys(requested + waiting))
+    if len(roots) < 2:
+        return roots, roots
+    shape = launch_shape((waiting or roots)[0])
+    return [node for node in roots if launch_shape(node) == shape], roots
+
+
+def _run(sinks: list[Node], roots: list[Node] | None = None) -> list[list[Node]]:
+    """Launch one kernel of a plan, or else the guess at the first kernel for some `roots`.
+
+    A good guess spares planning what is usually most of the graph. Returns the rest of the plan.
+    """
     device, lanes = launch_shape(sinks[0])
-    walk = Walk(sinks, lanes, planned)
+    walk = Walk(sinks, lanes, planned=roots is None)
+    later: list[list[Node]] = []
+    if roots is not None and len(roots) > len(sinks):
+        first, *later = plan(roots, independent=sinks)
+        if first != sinks:
+            walk.abandon()
+            raise NeedsPlan
     buffers = walk.buffers
     found = cache.lookup(device, walk.code, walk.numbers, len(buffers)) if lanes else None
     for node, slot in walk.outputs.items():
         if node.op is not _COMMIT:
             buffers[slot] = commands.allocate(device, node.dtype, node.width)
-    with _writing(walk.opens, buffers) if walk.opens else _NO_WRITES:
+    overwritten = _open(walk.opens, buffers) if walk.opens else {}
+    try:
         if found is not None:
             commands.launch(device, found, lanes, buffers)
-        for node, slot in walk.outputs.items():
-            node.become(buffers[slot])
+    except MemoryError:  # A launcher allocates before it starts, so the writes can run again.
+        for origin, old in overwritten.items():
+            origin.args = (old,)
+        raise
+    for node, slot in walk.outputs.items():
+        node.become(buffers[slot])
+    for origin in walk.opens:
+        origin.args = ()
     if len(walk.repeats) >= recomputation.TOLERATED_REPEATS:
         suspects = recomputation.suspects(walk.values, walk.repeats)
         del walk
         if scalars := recomputation.keep_survivors(suspects):
-            _run(scalars, planned=True)
+            _run(scalars)
+    return later
 
 
-@contextlib.contextmanager
-def _writing(opens: dict[Node, int], buffers: list[Buffer]) -> Iterator[None]:
-    """Give each chain of writes its buffer, for the launch inside the `with` block.
+def _open(opens: dict[Node, int], buffers: list[Buffer]) -> dict[Node, Node]:
+    """Give each chain of writes its buffer. Returns the old values that will be overwritten.
 
-    After a failure the writes can run again, except where the old values may be overwritten.
+    Their chains let go of them, so that after a failed launch only the others can run again.
     """
     overwritten = {}
     for origin, slot in opens.items():
@@ -112,14 +137,7 @@ def _writing(opens: dict[Node, int], buffers: list[Buffer]) -> Iterator[None]:
         del old
     for origin in overwritten:
         origin.args = ()
-    try:
-        yield
-    except MemoryError:  # A launcher allocates before it starts.
-        for origin, old in overwritten.items():
-            origin.args = (old,)
-        raise
-    for origin in opens:
-        origin.args = ()
+    return overwritten
 
 
 def _isolate(origin: Node) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,8 +15,9 @@ from jitcore.tracing.node import LITERAL, LOAD, Node
 Code = list[Any]
 """A kernel in prefix notation, which takes one look at each node and no object of its own.
 
-An instruction is a header, `op, dtype, length, attr, number of operands`, and then its operands.
-An operand is an instruction, the position of one that came before, or the type of a number.
+An instruction is a header, `op, dtype, length, attr, number of operands`, and then its operands,
+from the last to the first. An operand is an instruction, the position of one that came before, or
+the type of a number.
 """
 
 _HEADER, _ATTR = 5, 3
@@ -48,18 +48,22 @@ class Walk:
             for sink in sinks:
                 self._sink(sink)
         except NeedsPlan:
-            for node in self.values.keys() - self.repeats:
-                node.runs = 0
+            self.abandon()
             raise
         for node in self.repeats:
             if node.runs == KEEP and node.width == lanes and node not in self.outputs:
                 self._sink(node)
 
+    def abandon(self) -> None:
+        """Take back the note that the nodes have been computed."""
+        for node in self.values.keys() - self.repeats:
+            node.runs = 0
+
     def _sink(self, node: Node) -> None:
         op, code = node.op, self.code
         args, start = node.args if op.sink else (node,), len(code)
         code += op if op.sink else _STORE, node.dtype, 0, None, len(args)
-        self._visit([*args[::-1]])
+        self._visit([*args])
         if op is _COMMIT:
             self.outputs[node] = self.opens[args[1]]
             return
@@ -83,7 +87,7 @@ class Walk:
                     op, attr, args = self._translate(node)
                 values[node] = len(code)
                 code += op, node.dtype, node.length, attr, len(args)
-                todo += args[::-1]
+                todo += args
                 if not node.runs:
                     node.runs = 1
                 elif args:
@@ -125,31 +129,37 @@ def number_types(code: Code) -> list[VarType]:
     return [item for _, item in _items(code) if isinstance(item, VarType)]
 
 
+def _operands(code: Code) -> tuple[list[int], dict[int, list[int]]]:
+    """The positions of the sinks, and for each instruction those of its operands, in order."""
+    sinks: list[int] = []
+    operands: dict[int, list[int]] = {}
+    waiting: list[list[int]] = []  # Where the coming items belong.
+    for at, item in _items(code):
+        (waiting.pop() if waiting else sinks).append(item if isinstance(item, int) else at)
+        if isinstance(item, list):
+            waiting += [operands.setdefault(at, [])] * item[-1]
+    return sinks, {at: found[::-1] for at, found in operands.items()}
+
+
 def instructions(code: Code, numbers: list[int], arguments: Mapping[int, int]) -> list[Instr]:
     """Each after its operands. The numbers are literals, unless `arguments` has their position."""
+    places = (at for at, item in _items(code) if isinstance(item, VarType))
+    leaves = {
+        at: (_ARGUMENT, code[at], 0, arguments[i]) if i in arguments else (LITERAL, code[at], 0, x)
+        for i, (at, x) in enumerate(zip(places, numbers))
+    }
+    sinks, operands = _operands(code)
     instrs: list[Instr] = []
     values: dict[int, int] = {}
-    unfinished: list[tuple[int, list[Any], list[int | Instr]]] = []
-    counter = itertools.count()
-
-    def place(instr: int | Instr) -> int:
-        if isinstance(instr, int):
-            return instr
-        instrs.append(instr)
-        return len(instrs) - 1
-
-    for at, item in _items(code):
-        if isinstance(item, list):
-            unfinished.append((at, item, []))
-        elif isinstance(item, int):
-            unfinished[-1][2].append(values[item])
-        else:
-            i = next(counter)
-            op, attr = (_ARGUMENT, arguments[i]) if i in arguments else (LITERAL, numbers[i])
-            unfinished[-1][2].append(Instr(op, item, 0, attr, ()))
-        while unfinished and len(unfinished[-1][2]) == unfinished[-1][1][-1]:
-            start, (op, dtype, length, attr, _), args = unfinished.pop()
-            values[start] = place(Instr(op, dtype, length, attr, tuple(map(place, args))))
-            if unfinished:
-                unfinished[-1][2].append(values[start])
+    todo = sinks[::-1]
+    while todo:
+        at = todo.pop()
+        own = operands.get(at, [])
+        # First operands go first, which keeps few values alive in a long sum, and numbers last.
+        if missing := [arg for arg in own[::-1] if arg not in values]:
+            todo += at, *sorted(missing, key=operands.__contains__)
+        elif at not in values:
+            values[at] = len(instrs)
+            op, dtype, length, attr = leaves.get(at) or code[at : at + _HEADER - 1]
+            instrs.append(Instr(op, dtype, length, attr, tuple([values[arg] for arg in own])))
     return instrs

@@ -81,3 +81,20 @@ def scoped_set_flag(flag: JitFlag, value: bool = True) -> Iterator[None]:
         yield
     finally:
         set_flag(flag, before)
+
+
+class Setting:
+    """Gives an attribute a value for the length of one `with` block. A generator would be slow."""
+
+    __slots__ = ("name", "owner", "value")
+
+    def __init__(self, owner: object, name: str, value: object) -> None:
+        self.owner, self.name, self.value = owner, name, value
+
+    def __enter__(self) -> None:
+        before = getattr(self.owner, self.name)
+        setattr(self.owner, self.name, self.value)
+        self.value = before
+
+    def __exit__(self, *_: object) -> None:
+        setattr(self.owner, self.name, self.value)

@@ -22,8 +22,8 @@ from jitcore.ir.semantics import compute_bits
 from jitcore.tracing.flags import flags
 
 LITERAL, LOAD, BOOL = Op.LITERAL, Op.LOAD, VarType.Bool
-_SELECT, _BROADCAST = Op.SELECT, Op.BROADCAST
-_CONVERSIONS = {Op.CAST, Op.BITCAST, _BROADCAST}
+_SELECT, _BROADCAST, _CAST = Op.SELECT, Op.BROADCAST, Op.CAST
+_CONVERSIONS = {_CAST, Op.BITCAST, _BROADCAST}
 _REDUNDANT = _CONVERSIONS | {_SELECT}  # These may fold even if no operand is a literal.
 
 lock = threading.RLock()
@@ -76,6 +76,7 @@ class Node:
         self.scope = scope
         self.runs = 0  # See `runtime/recomputation.py`.
         # Most nodes have one user, which is found here faster than in the table of all others.
+        # None only as long as it has never had one that could be shared.
         self.user: ref[Node] | None = None
 
     def become(self, buffer: Buffer) -> None:
@@ -215,46 +216,36 @@ def make(
             foldable = op.elementwise
     if width is None:
         width = lanes
-    if op.unique:
-        return Node(op, dtype, length, attr, args, width, device, scope)
     if foldable and (folded := _fold(op, dtype, args, length, width)) is not None:
         return folded
-    return _shared(op, dtype, length, attr, args, width, device, scope)
+    node = Node(op, dtype, length, attr, args, width, device, scope)
+    return node if op.unique else _shared(node)
 
 
-def _shared(
-    op: Op,
-    dtype: VarType,
-    length: int,
-    attr: Any,
-    args: tuple[Node, ...],
-    width: int,
-    device: Device,
-    scope: Scope | None,
-) -> Node:
-    """The node with these fields: a new one, unless its first operand or the table knows one."""
-    first = args[0]
-    if first.user is None:  # It has never had one, so the table has none either.
-        node = Node(op, dtype, length, attr, args, width, device, scope)
-        first.user = ref(node)
+def _shared(node: Node) -> Node:
+    """An equal node that one of the operands or the table knows, or else this new one."""
+    args, vacant = node.args, None
+    for arg in args:
+        if arg.user is None:
+            arg.user, vacant = ref(node), arg
+    if vacant is not None:
         return node
-    user = first.user()
-    if (
-        user is not None
-        and user.op is op
-        and user.args == args
-        and (user.dtype, user.length, user.attr, user.width) == (dtype, length, attr, width)
-    ):
-        return user
-    key = (op, dtype, attr, length, width, *map(id, args))
+    op, fields = node.op, (node.dtype, node.attr, node.length, node.width)
+    for arg in args:
+        user = arg.user()  # type: ignore[misc]
+        if user is None:
+            vacant = arg
+        elif user.args == args and user.op is op:  # noqa: SIM102
+            if (user.dtype, user.attr, user.length, user.width) == fields:
+                return user
+    key = (op, fields, *map(id, args))
     known = weak() if (weak := _table.get(key)) else None
     if known is not None and known.op is op:
         return known
-    node = Node(op, dtype, length, attr, args, width, device, scope)
-    if user is None:
-        first.user = ref(node)
-        return node
-    return _remember(key, node)
+    if vacant is None:
+        return _remember(key, node)
+    vacant.user = ref(node)
+    return node
 
 
 def _fold(op: Op, dtype: VarType, args: tuple[Node, ...], length: int, width: int) -> Node | None:
@@ -262,15 +253,16 @@ def _fold(op: Op, dtype: VarType, args: tuple[Node, ...], length: int, width: in
         (a,) = args
         if (a.dtype, a.length, a.width) == (dtype, length, width):
             return a
-        if a.op is not LITERAL:
+        if a.op is not LITERAL or length:
             return None
+        if op is _BROADCAST:
+            return _leaf(LITERAL, a.device, dtype, a.attr, width)
     elif op is _SELECT and args[0].op is not LITERAL and args[1] is not args[2]:
         return None
     bits = [arg.attr if arg.op is LITERAL else None for arg in args]
     if op.exact and None not in bits and not length:
         known = tuple([(arg.dtype, arg.attr) for arg in args])
-        result = known[0][1] if op is _BROADCAST else _compute_bits(op, dtype, known)
-        return literal_bits(args[0].device, dtype, result, width)
+        return _leaf(LITERAL, args[0].device, dtype, _compute_bits(op, dtype, known), width)
     position = surviving_operand(op, dtype, bits)
     if op is _SELECT and args[1] is args[2]:
         position = 1
@@ -284,7 +276,14 @@ def broadcast(node: Node, width: int, length: int | None = None) -> Node:
 
 
 def cast(node: Node, dtype: VarType) -> Node:
-    return node if node.dtype is dtype else make(Op.CAST, dtype, (node,), None, node.length)
+    return node if node.dtype is dtype else _unary(_CAST, dtype, node, None)
+
+
+def _unary(op: Op, dtype: VarType, a: Node, attr: Any) -> Node:
+    """`make`, for an element-wise op that is no identity."""
+    if a.op is LITERAL or a.scope is not None:
+        return make(op, dtype, (a,), attr, a.length)
+    return _shared(Node(op, dtype, a.length, attr, (a,), a.width, a.device, None))
 
 
 def elementwise(op: Op, *args: Node) -> Node:
@@ -292,7 +291,9 @@ def elementwise(op: Op, *args: Node) -> Node:
     dtype = args[-1].dtype
     if dtype.kind not in op.kinds:
         raise TypeError(f"{op.name.lower()} is not defined for {dtype.name}")
-    length = 0
+    attr, length = flags.precision if dtype.is_float else None, 0
+    if len(args) == 1 and op is not _BROADCAST:
+        return _unary(op, dtype, args[0], attr)
     for arg in args:
         if arg.length and arg.length != length:
             if length:
@@ -300,33 +301,38 @@ def elementwise(op: Op, *args: Node) -> Node:
                     f"cooperative vectors of lengths {length} and {arg.length} do not combine"
                 )
             length = arg.length
-    attr = flags.precision if dtype.is_float else None
     return make(op, BOOL if op.comparison else dtype, args, attr, length)
 
 
 def binary(op: Op, a: Node, b: Node) -> Node:
     """`elementwise` for two operands. Most of a trace comes through here, so it is spelled out."""
-    if a.op is LITERAL:
-        wide, other, unusual = b, a, b.op is LITERAL or a.attr in NOTABLE[op]
-    elif b.op is LITERAL:
-        wide, other, unusual = a, b, b.attr in NOTABLE[op]
-    else:
-        wide, other = a, b
-        unusual = b.length != a.length or (b.scope is not None and b.scope is not a.scope)
-    width, dtype, scope = wide.width, wide.dtype, wide.scope
+    wide, other = (b, a) if a.width == 1 and b.op is not LITERAL else (a, b)
+    dtype, scope = wide.dtype, wide.scope
     if (
-        unusual
-        or (other.width != 1 and other.width != width)
+        (other.op is LITERAL and other.attr in NOTABLE[op])
+        or wide.op is LITERAL
+        or (other.width != 1 and other.width != wide.width)
+        or (other.length and other.length != wide.length)
+        or (other.scope is not None and other.scope is not scope)
         or (scope is not None and scope.refusal)
         or a.device is not b.device
         or dtype.kind not in op.kinds
     ):
         return elementwise(op, a, b)
+    attr, dtype = flags.precision if dtype.is_float else None, BOOL if op.comparison else dtype
+    return _shared(Node(op, dtype, wide.length, attr, (a, b), wide.width, a.device, scope))
+
+
+def with_number(op: Op, a: Node, number: Number, reflected: bool) -> Node:
+    """`a op number` or `number op a`, for an arithmetic op that is defined for the type of `a`."""
+    device, dtype = a.device, a.dtype
+    b = _numbers.get((device, dtype, number)) or literal(device, dtype, number)
+    args = (b, a) if reflected else (a, b)
+    if a.op is LITERAL or b.attr in NOTABLE[op] or (a.scope is not None and a.scope.refusal):
+        return elementwise(op, *args)
     attr = flags.precision if dtype.is_float else None
-    if op.comparison:
-        dtype = BOOL
-    if a.user is None:  # The commonest case by far.
-        node = Node(op, dtype, wide.length, attr, (a, b), width, a.device, scope)
+    node = Node(op, dtype, a.length, attr, args, a.width, device, a.scope)
+    if a.user is None and b.user is not None:  # The commonest case by far.
         a.user = ref(node)
         return node
-    return _shared(op, dtype, wide.length, attr, (a, b), width, a.device, scope)
+    return _shared(node)

@@ -7,15 +7,15 @@ they wrote, and so are dropped like any other write that nobody can read.
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 from weakref import ref
 
 from jitcore.backends.interface import Device
 from jitcore.ir.ops import Op, ReduceOp
+from jitcore.tracing.flags import Setting
 from jitcore.tracing.node import (
     BOOL,
     LOAD,
@@ -118,29 +118,20 @@ def _within_masks(mask: Node, operands: Sequence[Node] = ()) -> Node:
     return elementwise(Op.AND, mask, outer)
 
 
-@contextlib.contextmanager
-def masked(mask: Node) -> Iterator[None]:
+def masked(mask: Node) -> Setting:
     """Restrict all checked accesses to the lanes of `mask`, as evaluated control flow has to."""
-    stack.masks.append(_within_masks(mask))
-    try:
-        yield
-    finally:
-        stack.masks.pop()
+    return Setting(stack, "masks", [*stack.masks, _within_masks(mask)])
 
 
-@contextlib.contextmanager
-def unmasked() -> Iterator[None]:
+def unmasked() -> Setting:
     """Lift `masked`, for work whose lanes are not those of the surrounding control flow."""
-    masks, stack.masks = stack.masks, []
-    try:
-        yield
-    finally:
-        stack.masks = masks
+    return Setting(stack, "masks", [])
 
 
 def restrict(mask: Node, *operands: Node) -> Node:
     """The mask of an access, less the lanes that the surrounding control flow has switched off."""
-    mask = _within_masks(mask, operands)
+    if stack.masks:
+        mask = _within_masks(mask, operands)
     return elementwise(Op.AND, mask, stack.frames[-1].scope) if stack.frames else mask
 
 

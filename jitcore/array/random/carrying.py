@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from weakref import WeakSet
 
@@ -18,13 +18,15 @@ _reused: WeakSet[Generator | PCG32] = WeakSet()
 """Generators that had outlived a kernel on entering a branch, whose results do not show that."""
 
 
-def _generators(tree: Any) -> Iterator[Generator | PCG32]:
-    todo, seen = [tree], {}
+def _generators(trees: Sequence[Any]) -> Iterator[Generator | PCG32]:
+    todo, seen = [*trees], {}
     while todo:
         item = todo.pop()
+        if isinstance(item, ArrayBase):
+            continue
         if isinstance(item, Generator | PCG32):
             yield item
-        elif not isinstance(item, ArrayBase) and id(item) not in seen and (level := branch(item)):
+        elif id(item) not in seen and (level := branch(item)):
             seen[id(item)] = item
             todo += level.children
 
@@ -33,9 +35,9 @@ def _state(generator: Generator | PCG32) -> Any:
     return generator.state if isinstance(generator, PCG32) else generator._counter
 
 
-def move_generators(tree: Any, condition: ArrayBase) -> None:
-    """Suit a tree's generators to the back end and the width of the control flow they enter."""
-    for generator in _generators(tree):
+def move_generators(trees: Sequence[Any], condition: ArrayBase) -> None:
+    """Suit the trees' generators to the back end and the width of the control flow they enter."""
+    for generator in _generators(trees):
         if isinstance(generator, Generator):
             generator._move(condition._backend)
             generator._fit(math.prod(condition.shape))
@@ -43,9 +45,9 @@ def move_generators(tree: Any, condition: ArrayBase) -> None:
             _reused.add(generator)
 
 
-def keep_generators(tree: Any) -> None:
+def keep_generators(trees: Sequence[Any]) -> None:
     """Treat the state of the generators that leave a loop or a branch like that after a draw."""
     if not regions.is_symbolic():
-        for generator in _generators(tree):
+        for generator in _generators(trees):
             if isinstance(_state(generator), FlatArray):
                 advance(_state(generator), lambda same: same, carried=generator in _reused)

@@ -47,8 +47,8 @@ def carry(kernel: Kernel) -> Kernel:
         if instr.op is Op.REGION and (extra := added.get(instr.args[0])):
             old = Region.of(instr)
             nexts = [*old.nexts, *(successors[old.scope][each] for each in extra)]
-            lists = [*old.params, *extra], nexts, old.tokens
-            return builder.region(*args[:2], *([values[v] for v in each] for each in lists))
+            operands = old.scope, old.again, *old.params, *extra, *nexts, *old.tokens
+            return builder.copy(instr._replace(attr=len(nexts)), [values[v] for v in operands])
         scope = placement.scopes[value]
         if value not in successors.get(scope, ()):
             return builder.copy(instr, args)

@@ -157,9 +157,9 @@ class Observer:
         if self.mask is not None:
             self._mask_captured(self.mask)
             return
-        if self._captured():
+        if self.before and self._captured():
             gc.collect()  # A temporary in a reference cycle only looks as if it had outlived us.
-        if captured := self._captured():
+        if captured := self.before and self._captured():
             for variable, before in captured:
                 overwrite(variable, before)
             raise RuntimeError(

@@ -122,7 +122,10 @@ class Part:
 
 def leaves(parts: Sequence[Part]) -> list[Part]:
     """The flat arrays and cooperative vectors."""
-    return [part for root in parts for part in root.walk() if part.is_variable]
+    found = []
+    for part in parts:
+        found += [part] if part.is_variable else leaves(part.children)
+    return found
 
 
 def same(a: Variable, b: Variable) -> bool:

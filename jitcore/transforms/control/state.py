@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -131,7 +131,9 @@ def finish(outputs: Sequence[Part]) -> list[Any]:
         if part.origin is not None and (part.has_identity or _is_changed(part))
     }
     # An object in two slots is two variables. It can follow one of them, but not both.
-    claims = Counter(id(origin.source) for origin in changed)
+    claims: dict[int, int] = defaultdict(int)
+    for origin in changed:
+        claims[id(origin.source)] += 1
     results = [_finish(part, claims) for part in outputs]
     keep_generators(results)
     return results
@@ -141,7 +143,7 @@ def _is_changed(part: Part) -> bool:
     return part.is_variable and part.origin is not None and not same(part.value, part.origin.value)
 
 
-def _finish(part: Part, claims: Counter[int]) -> Any:
+def _finish(part: Part, claims: dict[int, int]) -> Any:
     """`claims` counts the slots that want to change each of the caller's objects, by its id."""
     origin = part.origin
     if part.is_variable:
@@ -167,7 +169,7 @@ def _finish(part: Part, claims: Counter[int]) -> Any:
     return origin.source
 
 
-def _update_sealed(part: Part, origin: Part, claims: Counter[int]) -> bool:
+def _update_sealed(part: Part, origin: Part, claims: dict[int, int]) -> bool:
     """Update the caller's nested array, tensor or generator, unless another slot has a claim."""
     assert part.level is not None and origin.level is not None
     pairs = list(zip(leaves([part]), leaves([origin])))
