@@ -47,6 +47,42 @@ def splat_pixels(lib):
 
 
 @workload
+def splat_samples(lib):
+    """A scatter-add in which 64 neighbouring lanes share a pixel."""
+    jc, t, host = lib.ops, lib.types, uniform(0, lib.size(22, 26))
+    x = lib.upload(t.Float, host)
+
+    def splat():
+        film = jc.zeros(t.Float, len(host) // 64)
+        jc.scatter_add(film, x * x, jc.arange(t.UInt32, len(host)) // 64)
+        return film
+
+    return checked(lib, splat, np.square(host).reshape(-1, 64).sum(1))
+
+
+@workload
+def sphere_tracing(lib):
+    """A loop whose condition and body evaluate the same distance function."""
+    jc, host = lib.ops, uniform(0, lib.size(18, 24), -1, 1)
+    x = lib.upload(lib.types.Float, host)
+
+    def distance(xp, z):
+        across = x if xp is jc else host
+        return (3 + across * across + 0.3 * xp.sin(z * 3) * xp.sin(across * 9) - z) * 0.2
+
+    def march():
+        start = (jc.zeros(lib.types.Float, len(host)),)
+        return jc.while_loop(
+            start, lambda z: distance(jc, z) > 1e-3, lambda z: (z + distance(jc, z),)
+        )[0]
+
+    def check(z):
+        assert np.abs(distance(np, z.numpy()) - 5e-4).max() < 6e-4
+
+    return lambda: lib.evaluated(march()), check
+
+
+@workload
 def interleave(lib):
     host = uniform(0, (3, lib.size(22, 25)))
     vectors = lib.upload(lib.types.Array3f, host)

@@ -1,5 +1,6 @@
 """Cases in which a back end decides at run time how to launch."""
 
+import functools
 import multiprocessing
 import os
 
@@ -28,6 +29,27 @@ def test_scatters_agree_with_and_without_private_copies(native, op, dtype):
         jc.scatter_reduce(jc.ReduceOp[op], target, kind(values), native.UInt32(index))
         UFUNCS[op].at(want, index, values)
         assert_array_equal(target.numpy(), want)
+
+
+@pytest.mark.parametrize("size", [3000, 1 << 17])
+@pytest.mark.parametrize(
+    ("op", "dtype"), [("Add", "Float32"), ("Add", "Int64"), ("Max", "Float64"), ("Min", "Int32")]
+)
+@pytest.mark.parametrize("divergent", [False, True])
+def test_runs_of_equal_indices_count_every_lane(native, size, op, dtype, divergent):
+    t, kind, rng = native, getattr(native, dtype), np.random.default_rng(0)
+    lengths = np.concatenate([rng.integers(1, top, 400) for top in (2, 4, 9, 40, 200)])
+    index = np.repeat(rng.integers(0, size, len(lengths)), lengths)
+    values, keep = rng.integers(-50, 50, len(index)), rng.random(len(index)) < 0.93
+    target, want = jc.zeros(kind, size), np.zeros(size)
+    write = functools.partial(jc.scatter_reduce, jc.ReduceOp[op], target, kind(values))
+    where, active = t.UInt32(index), t.Bool(keep)
+    if divergent:
+        jc.while_loop((active,), lambda on: on, lambda on: (write(where) or ~on,))
+    else:
+        write(where, active)
+    {"Add": np.add, "Max": np.maximum, "Min": np.minimum}[op].at(want, index[keep], values[keep])
+    np.testing.assert_array_equal(target.numpy(), want)
 
 
 def test_scatter_adds_keep_subnormals(native):

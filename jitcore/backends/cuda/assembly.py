@@ -137,11 +137,11 @@ class Assembly:
             return self.test("ne", words[0], 0)
         return words[0] if kind == "b32" else self.make(kind, "cvt.u16.u32", words[0])
 
-    def shuffle(self, mode: str, register: str, lane: Operand) -> str:
+    def shuffle(self, mode: str, register: str, lane: Operand, among: str = ALL_LANES) -> str:
         """The value that another thread of the warp holds."""
         bound = 0 if mode == "up" else WARP - 1
         name, words = f"shfl.sync.{mode}.b32", self.to_words(register)
-        moved = [self.make("b32", name, word, lane, bound, ALL_LANES) for word in words]
+        moved = [self.make("b32", name, word, lane, bound, among) for word in words]
         return self.from_words(kind_of(register), moved)
 
     def sync_warp(self) -> None:

@@ -6,13 +6,14 @@ copies start from the neutral value, and are merged into the target when the blo
 
 from __future__ import annotations
 
-from jitcore.backends.cuda import elementwise
+from jitcore.backends.cuda import elementwise, runs
 from jitcore.backends.cuda.assembly import at, kind, suffix
 from jitcore.backends.cuda.context import Context
 from jitcore.backends.cuda.words import NOT_PRIVATE
 from jitcore.ir.dtypes import VarType
-from jitcore.ir.ops import ReduceOp
+from jitcore.ir.ops import Op, ReduceOp
 
+_MAX_MERGED = 32  # With more writes than this in a thread, `runs.py` is slow to compile.
 _TINY = f"0f{VarType.Float32.encode(2.0**-100):08x}"
 
 
@@ -32,6 +33,8 @@ class Atomics:
         self.context, self.asm = context, context.asm
         # By OPEN: whether it has copies, their address, and the log2 of their number.
         self._copies: dict[int, tuple[str, str, str]] = {}
+        writes = len(context.kernel.find(Op.WRITE)) * context.resources.lanes_per_thread
+        self._merges = 0 < writes <= _MAX_MERGED
 
     def _retry(
         self, space: str, combine: ReduceOp, dtype: VarType, address: str, value: str, when: str
@@ -70,24 +73,33 @@ class Atomics:
         address = self.asm.element(self.context.scalar(origin), index, dtype.itemsize)
         self._update("global", combine, dtype, address, value, when)
 
-    def combine(self, origin: int, combine: ReduceOp, writes: list[tuple[str, str, str]]) -> None:
-        """Combine each (index, value, mask) into the memory of an OPEN."""
+    def _merged(self, origin: int, combine: ReduceOp, writes: list[runs.Write]) -> list[runs.Write]:
+        dtype = self.context.instrs[origin].dtype
+        if not self._merges:
+            return writes
+        return [runs.merged(self.context, combine.op, dtype, write) for write in writes]
+
+    def _directly(self, origin: int, combine: ReduceOp, writes: list[runs.Write]) -> None:
+        for write in self._merged(origin, combine, writes):
+            self._update_target(origin, combine, *write)
+
+    def combine(self, origin: int, combine: ReduceOp, writes: list[runs.Write]) -> None:
+        """Combine each write into the memory of an OPEN."""
         asm, dtype = self.asm, self.context.instrs[origin].dtype
         if origin not in self._copies:
-            for index, value, mask in writes:
-                self._update_target(origin, combine, index, value, mask)
+            self._directly(origin, combine, writes)
             return
         private, base, shift = self._copies[origin]
         with asm.only_if(private):
             # Neighbouring threads use different copies, which lie interleaved.
             mine = asm.make("b32", "bfe.u32", self.context.thread, 0, shift)
-            for index, value, mask in writes:
+            retries = dtype.is_float or dtype.bits > 32 or not _instruction(combine, dtype)
+            for index, value, mask in self._merged(origin, combine, writes) if retries else writes:
                 place = asm.u32("add", asm.u32("shl", index, shift), mine)
                 address = asm.u32("mad.lo", place, dtype.itemsize, base)
                 self._update("shared", combine, dtype, address, value, mask)
         with asm.only_if(asm.make("pred", "not.pred", private)):
-            for index, value, mask in writes:
-                self._update_target(origin, combine, index, value, mask)
+            self._directly(origin, combine, writes)
 
     def _each_entry(self, origin: int, merge: bool) -> None:
         context, asm = self.context, self.asm

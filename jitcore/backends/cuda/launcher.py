@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 MAX_ROUNDS = 256
 """Per block. This bounds the terms in a thread's float32 sums, at any number of lanes."""
 
-_MANY_BLOCKS = 1 << 14  # From here on each takes two rounds, which halves the cost of starting them.
+_MANY_BLOCKS = (
+    1 << 14
+)  # From here on each takes two rounds, which halves the cost of starting them.
 _PRIVATE_BYTES = 64 << 10
 _PRIVATE_ENTRIES = 256  # Copies of a tiny target multiply up to this, to spread the contention.
 

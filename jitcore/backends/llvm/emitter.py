@@ -251,8 +251,8 @@ class Emitter:
     def _load(self, value: int, instr: Instr) -> Reg:
         base = self.frame.word(self._addresses + instr.attr, "ptr")
         packet = base.at(formats.IN_MEMORY[instr.dtype], self._start)
-        for line in range(0, self.width * instr.dtype.itemsize, 64) if self._ahead else ():
-            packet.at("i8", self._ahead + line).prefetch()
+        if self._ahead:
+            packet.at("i8", self._ahead).prefetch(self.width * instr.dtype.itemsize)
         return self.frame.load(packet, 0, instr.dtype, self.width)
 
     def _store(self, value: int, instr: Instr, item: Reg) -> None:

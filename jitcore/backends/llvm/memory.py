@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jitcore.backends.llvm import formats
+from jitcore.backends.llvm import formats, runs
 from jitcore.backends.llvm.arithmetic import RULES
 from jitcore.backends.llvm.frame import Frame
 from jitcore.backends.llvm.job import Field
@@ -19,6 +19,8 @@ from jitcore.ir.placement import Placement
 
 _MAX_SHORTCUTS = 96
 """With more accesses than this, paths for regular indices would take too long to compile."""
+_MAX_MERGED = 8  # Likewise for writes and `runs.py`.
+_MAX_PREFETCHED, _AHEAD = 8, 4096  # Reads in a kernel, and bytes.
 
 
 def _neutral(combine: ReduceOp, dtype: VarType) -> float:
@@ -36,6 +38,9 @@ class Memory:
         self._records = find_records(frame.kernel, placement, frame.layout.private)
         self._fields: dict[int, Reg] = {}  # Of records: read ahead, or yet to be written.
         self._shortcuts = len(frame.kernel.find(Op.GATHER, Op.READ, Op.WRITE)) <= _MAX_SHORTCUTS
+        self._merges = len(frame.kernel.find(Op.WRITE)) <= _MAX_MERGED
+        reads = {self._records.get(value, [value])[0] for value in frame.kernel.find(Op.GATHER)}
+        self._prefetches = len(reads) <= _MAX_PREFETCHED
         self._locals: dict[int, int] = {}
         self._dtypes = {i.attr: i.dtype for i in frame.kernel.instrs if i.op is Op.OPEN}
         self._from_lane: set[int] = set()  # An index made of these may well be regular.
@@ -95,6 +100,8 @@ class Memory:
 
         def load(length: int, times: int = count) -> list[Reg]:
             first = base.at(kind, index.element(0).resized("i64"))
+            if self._prefetches and self._origin(value).op is Op.MEMORY:
+                first.at("i8", _AHEAD).prefetch(length * SIZES[kind])
             return [first.at(kind, i).load(kind, length) for i in range(times)]
 
         def scattered() -> list[Reg]:
@@ -151,9 +158,15 @@ class Memory:
             fields = [x.fold(RULES[dtype.kind][combine.op]) for x in fields]
             mask = self.code.sequence(range(width)).test("eq", 0) & mask.any()
 
-        def in_turn() -> None:
+        def in_turn(mask: Reg, fields: list[Reg]) -> None:
             data = interleave(fields, width)
             self._lanewise.write(combine, dtype, exclusive, base, index, data, mask)
+
+        def scattered() -> None:
+            if combine is not ReduceOp.Identity and index.width and self._merges:
+                runs.write(RULES[dtype.kind][combine.op], index, mask, fields, in_turn)
+            else:
+                in_turn(mask, fields)
 
         def at_once(*packets: Reg) -> None:
             first = base.at(packets[0].kind, index.element(0).resized("i64"))
@@ -165,7 +178,7 @@ class Memory:
             1: lambda: at_once(*fields),
         }
         safe = mask if combine is ReduceOp.Identity else mask & exclusive
-        self._by_step(value, index, safe, regular, in_turn)
+        self._by_step(value, index, safe, regular, scattered)
 
     def increment(self, value: int, instr: Instr, _: None, index: Reg, mask: Reg) -> Reg:
         base, index = self._locate(value, index)

@@ -160,10 +160,11 @@ class Reg:
     def store(self, value: Reg) -> None:
         self.code.line(f"store {value}, {self}, align 1")
 
-    def prefetch(self) -> None:
-        """Ask for the line at this address, which need not exist, in the second-level cache."""
+    def prefetch(self, nbytes: int) -> None:
+        """Ask for the bytes at this address, which need not exist, in the second-level cache."""
         self.code.declare("void", "llvm.prefetch.p0", ["ptr", "i32", "i32", "i32"])
-        self.code.line(f"call void @llvm.prefetch.p0({self}, i32 0, i32 2, i32 1)")
+        for line in (self.at("i8", offset) for offset in range(0, nbytes, 64)):
+            self.code.line(f"call void @llvm.prefetch.p0({line}, i32 0, i32 2, i32 1)")
 
     def exchange(self, expected: Reg, new: Reg) -> Reg:
         """Atomically store `new` if `expected` is there. Gives what was there."""
