@@ -45,6 +45,7 @@ class Device(ABC):
     description: str
     fingerprint: str  # All that the machine code depends on, apart from jitcore and the kernel.
     pool: Pool
+    packet = 0  # If not 0, adjacent elements are one load only where so many lanes read them.
 
     @abstractmethod
     def compile(self, kernel: Kernel) -> Binary: ...

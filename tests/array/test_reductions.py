@@ -63,6 +63,12 @@ def test_long_axes_are_reduced_in_levels(t, shape, axis):
         np.testing.assert_array_equal(result, expected)
 
 
+@pytest.mark.parametrize("length", [6, 13, 16, 80, 100])
+def test_many_short_rows_are_reduced(native, length):
+    values = np.random.default_rng(0).integers(-99, 99, (300_000 // length + 1, length), np.int32)
+    np.testing.assert_array_equal(jc.sum(native.TensorXi(values), axis=1), values.sum(1))
+
+
 @pytest.mark.parametrize("axis", [0, 1, -1, None, (0, 1)])
 def test_nested_reductions_agree_with_numpy(t, axis):
     values = np.array([[1, 0, 3, 4], [2, 2, 2, 2], [0, 0, -1, 5]], np.int32)

@@ -9,7 +9,6 @@ from jitcore.array.base import compute
 from jitcore.array.indexing import layout
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
-from jitcore.backends.interface import JitBackend
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Access, Op, ReduceOp
 from jitcore.runtime import commands, scheduler
@@ -24,7 +23,8 @@ RUN = 64
 UNROLLED = 4  # So few need no loop, and then fuse with slices of their result.
 _ROWS = 8  # The rows that one lane scans.
 _NEIGHBOURS = 16  # Lanes that should read adjacent elements.
-_PACKET = 32  # The CPU makes one load of so many, if all of them do.
+_RECORD = 16  # A packet reads rows up to this long as one piece, if no loop divides them.
+_MANY = 1 << 18  # Elements that are worth the longer code for that.
 
 
 def repeat_loop(
@@ -53,6 +53,7 @@ def _combine_runs(
     first = layout.positions(array, result, (size * inner, count * parts * inner, inner, 1))
     part = layout.positions(array, result, (0, count * parts, 1, 0))
     neutral = combine.neutral(kind._dtype)
+    as_records = array._node.device.packet and parts * inner == 1 and len(array) >= _MANY
 
     def term(i: Any) -> FlatArray:
         index = first + i * (parts * inner)
@@ -69,7 +70,7 @@ def _combine_runs(
         return combined
 
     with reindexing.read_once():
-        if count > UNROLLED:
+        if count > (_RECORD if as_records else UNROLLED):
             with layout.own_lanes(array, "reduce"):
                 return repeat_loop(count, layout.widened(kind(neutral), len(first)), step)
         total = term(0)
@@ -85,10 +86,12 @@ def reduce(combine: ReduceOp, array: FlatArray, shape: layout.Shape, dtype: VarT
         return kind._like(primitives.reduce(combine, kind(array)))
     if not outer * size * inner:
         return layout.widened(kind(combine.neutral(dtype)), outer * inner)
+    packet = array._node.device.packet
     while size > 1:
         blocks, parts = 1, -(-size // RUN)
-        if array._backend is JitBackend.LLVM and size >= 4 * _PACKET and inner < _NEIGHBOURS:
-            blocks, parts = -(-parts // _PACKET), _PACKET  # Each packet reads one piece of memory.
+        if packet and inner < _NEIGHBOURS:
+            # Each packet reads one piece of memory, or else each lane does.
+            blocks, parts = (-(-parts // packet), packet) if size >= 3 * packet else (parts, 1)
         elif parts > 1 and inner < _NEIGHBOURS:
             parts += -parts % _NEIGHBOURS
         array = _combine_runs(combine, array, size, (outer, blocks, parts, inner), kind)

@@ -21,6 +21,7 @@ from jitcore.ir.placement import Placement
 class LLVMDevice(HostDevice):
     backend = JitBackend.LLVM
     name = "llvm"
+    packet = 32
 
     def __init__(self, target: Target) -> None:
         super().__init__()

@@ -12,6 +12,7 @@ from jitcore.ir.ops import Op
 from jitcore.ir.placement import Placement
 
 MAX_FIELDS = 4
+_MAX_STRIDE = 16  # A record that is read may fill a stride up to this.
 
 
 def _split_index(kernel: Kernel, value: int) -> tuple[int, int]:
@@ -23,6 +24,13 @@ def _split_index(kernel: Kernel, value: int) -> tuple[int, int]:
             break
         value, offset = value_part, offset + bits
     return value, offset
+
+
+def _room(kernel: Kernel, root: int) -> int:
+    """The most fields of a record that is read at `root` plus constants."""
+    instr = kernel.instrs[root]
+    strides = [kernel.literal(arg) or 0 for arg in instr.args] if instr.op is Op.MUL else []
+    return max([MAX_FIELDS, *(stride for stride in strides if stride <= _MAX_STRIDE)])
 
 
 def find_records(
@@ -48,11 +56,12 @@ def find_records(
         keys[value] = key
         groups[key].append((offset, value))
     records: dict[int, list[int]] = {}
-    for group in groups.values():
+    for (memory, root, *_), group in groups.items():
         by_offset = dict(group)  # Of two writes to one element, the earlier stays by itself.
+        limit = _room(kernel, root) if kernel.instrs[memory].op is Op.MEMORY else MAX_FIELDS
         for offset in sorted(by_offset):
             record = records.get(by_offset.get(offset - 1, -1), [])
-            record = record if len(record) < MAX_FIELDS else []
+            record = record if len(record) < limit else []
             record.append(by_offset[offset])
             records[by_offset[offset]] = record
     return records
@@ -63,6 +72,9 @@ def fields_of(interleaved: Reg, count: int) -> list[Reg]:
     if count == 1:
         return [interleaved]
     positions = range(interleaved.width)
+    if count > 2 and count % 2 == 0:  # LLVM would pick each field from all registers by itself.
+        even, odd = (fields_of(half, count // 2) for half in fields_of(interleaved, 2))
+        return [field for pair in zip(even, odd) for field in pair]
     return [interleaved.shuffle(interleaved, positions[field::count]) for field in range(count)]
 
 
