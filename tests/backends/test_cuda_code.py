@@ -75,6 +75,15 @@ def test_training_fits_the_shared_memory_of_each_card(sm, sizes):
 
 
 @needs_ptxas
+def test_records_take_vector_instructions_where_a_card_has_them(compiled):
+    index, film = UInt32(2, 0, 1), jc.zeros(Float, 12)
+    jc.scatter_add(film, jc.gather(jc.llvm.Array4f, Float(np.arange(12)), index), index)
+    jc.eval(film)
+    for sm in 80, 90:
+        text, _ = emitter.generate(compiled[-1], targets.choose(13000, sm))
+        assert "ld.global.nc.v4.b32" in text and ("red.global.add.v4.f32" in text) == (sm == 90)
+
+
 def test_more_buffers_than_the_parameters_hold(compiled):
     jc.eval(sum(UInt32(i, i + 1) for i in range(300)))
     text, _, _ = assemble(compiled[-1], targets.choose(11000, 80))

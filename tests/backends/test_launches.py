@@ -52,6 +52,39 @@ def test_runs_of_equal_indices_count_every_lane(native, size, op, dtype, diverge
     np.testing.assert_array_equal(target.numpy(), want)
 
 
+@pytest.mark.parametrize(
+    ("suffix", "length"),
+    [("f", 2), ("f", 3), ("f", 6), ("f16", 2), ("f16", 8), ("f64", 4), ("b", 4)],
+)
+def test_records_move_whole_at_any_alignment(native, suffix, length):
+    record, rng = getattr(native, f"ArrayX{suffix}"), np.random.default_rng(0)
+    flat, index, keep = jc.value_t(record), rng.permutation(1500), rng.random(1500) < 0.9
+    values = flat(rng.integers(0, 9, 1500 * length)).numpy().reshape(-1, length)
+    source, target = flat(values.ravel()), jc.zeros(flat, values.size)
+    where, active = native.UInt32(index), native.Bool(keep)
+    got = jc.gather(record, source, where, active, shape=(length, 1500))
+    jc.scatter(target, got, where, active)
+    jc.eval(got, target)
+    assert_array_equal(got.numpy(), values[index].T * keep)
+    assert_array_equal(target.numpy().reshape(-1, length)[index], values[index] * keep[:, None])
+    inner = jc.gather(record, source, where, shape=(length, 1500))  # Without its first field.
+    assert_array_equal(jc.max(list(inner)[1:]), values[index, 1:].max(1))
+
+
+@pytest.mark.parametrize("size", [50, 1 << 16])
+@pytest.mark.parametrize("run", [1, 7])
+def test_sums_of_records_keep_zeros_and_subnormals(native, size, run):
+    rng, tiny = np.random.default_rng(0), np.float32(2.0**-140)
+    index = np.repeat(rng.integers(0, size, 3000), run)
+    scales = np.where(np.arange(size)[:, None] % 3 == np.arange(4) % 3, tiny, 1)
+    scales[::2] = 1
+    values = (rng.integers(0, 9, (len(index), 4)) * scales[index]).astype(np.float32)
+    target, want = native.Float(scales.ravel()), scales.copy()
+    jc.scatter_add(target, native.Array4f(values.T), native.UInt32(index))
+    np.add.at(want, index, values)
+    assert_array_equal(target.numpy(), want.ravel())
+
+
 def test_scatter_adds_keep_subnormals(native):
     tiny = np.float32(2.0**-140)
     target = native.Float(np.full(100_000, tiny))

@@ -15,7 +15,7 @@ from jitcore.ir.dtypes import VarType, from_numpy
 from jitcore.runtime import commands, scheduler
 from jitcore.tracing.node import data, lock
 
-_GPU_ALIGNMENT = 16  # Kernels assume it of packed matrices.
+_GPU_ALIGNMENT = 16  # Kernels assume it of packed matrices and of records.
 
 
 def _is_addressable(foreign: Foreign) -> bool:

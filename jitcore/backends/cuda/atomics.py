@@ -7,7 +7,7 @@ copies start from the neutral value, and are merged into the target when the blo
 from __future__ import annotations
 
 from jitcore.backends.cuda import elementwise, runs
-from jitcore.backends.cuda.assembly import at, kind, suffix
+from jitcore.backends.cuda.assembly import at, braces, kind, suffix
 from jitcore.backends.cuda.context import Context
 from jitcore.backends.cuda.words import NOT_PRIVATE
 from jitcore.ir.dtypes import VarType
@@ -80,8 +80,23 @@ class Atomics:
         return [runs.merged(self.context, combine.op, dtype, write) for write in writes]
 
     def _directly(self, origin: int, combine: ReduceOp, writes: list[runs.Write]) -> None:
-        for write in self._merged(origin, combine, writes):
-            self._update_target(origin, combine, *write)
+        for index, values, mask in self._merged(origin, combine, writes):
+            if len(values) == 1:
+                self._update_target(origin, combine, index, values[0], mask)
+            else:
+                self._add_vector(origin, index, values, mask)
+
+    def _add_vector(self, origin: int, index: str, values: list[str], mask: str) -> None:
+        """Add aligned Float32 values at once, unless one of them is tiny: see `_update`."""
+        asm, usual = self.asm, mask
+        for value in values:
+            size = asm.make("b32", "abs.f32", value)
+            usual = asm.make("pred", "setp.geu.and.f32", size, _TINY, usual)
+        address = at(asm.element(self.context.scalar(origin), index, 4))
+        asm.do(f"red.global.add.v{len(values)}.f32", address, braces(values), when=usual)
+        with asm.only_if(rest := asm.make("pred", "xor.pred", mask, usual)):
+            for i, value in enumerate(values):
+                self._update_target(origin, ReduceOp.Add, asm.u32("add", index, i), value, rest)
 
     def combine(self, origin: int, combine: ReduceOp, writes: list[runs.Write]) -> None:
         """Combine each write into the memory of an OPEN."""
@@ -94,10 +109,11 @@ class Atomics:
             # Neighbouring threads use different copies, which lie interleaved.
             mine = asm.make("b32", "bfe.u32", self.context.thread, 0, shift)
             retries = dtype.is_float or dtype.bits > 32 or not _instruction(combine, dtype)
-            for index, value, mask in self._merged(origin, combine, writes) if retries else writes:
-                place = asm.u32("add", asm.u32("shl", index, shift), mine)
-                address = asm.u32("mad.lo", place, dtype.itemsize, base)
-                self._update("shared", combine, dtype, address, value, mask)
+            for index, values, mask in self._merged(origin, combine, writes) if retries else writes:
+                for i, value in enumerate(values):
+                    place = asm.u32("add", asm.u32("shl", asm.u32("add", index, i), shift), mine)
+                    address = asm.u32("mad.lo", place, dtype.itemsize, base)
+                    self._update("shared", combine, dtype, address, value, mask)
         with asm.only_if(asm.make("pred", "not.pred", private)):
             self._directly(origin, combine, writes)
 

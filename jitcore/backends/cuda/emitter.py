@@ -18,6 +18,7 @@ from jitcore.backends.cuda.local_vectors import MAX_IN_REGISTERS, LocalVectors
 from jitcore.backends.cuda.matmul import Tile
 from jitcore.backends.cuda.matvec import Products
 from jitcore.backends.cuda.outer import OuterProducts
+from jitcore.backends.cuda.records import Records
 from jitcore.backends.cuda.reductions import Reductions
 from jitcore.backends.cuda.scans import Scans
 from jitcore.backends.cuda.targets import Target
@@ -37,6 +38,7 @@ class _Emitter:
         in_memory = long and not context.resources.tensor_cores
         self.vectors = (LocalVectors if in_memory else Vectors)(context)
         self.atomics = Atomics(context)
+        self.records = Records(context, self.atomics)
         self.reductions = Reductions(context)
         self.scans = Scans(context)
         self.staging = Staging(context, self.vectors)
@@ -68,7 +70,10 @@ class _Emitter:
         loads = [value for value in values if self.instrs[value].op is Op.LOAD]
         for value in dict.fromkeys(loads[: self.context.resources.early_loads] + values):
             instr = self.instrs[value]
-            HANDLERS.get(instr.op, _Emitter._value)(self, value, instr)
+            if value in self.records.pieces:
+                (self.records.write if instr.op is Op.WRITE else self.records.gather)(value, instr)
+            else:
+                HANDLERS.get(instr.op, _Emitter._value)(self, value, instr)
             if value in self.context.resources.residents:
                 self.outer.settle(value)
         self.outer.forget_order()
@@ -107,7 +112,7 @@ class _Emitter:
             self._scalar(value, instr)
             return
         values, indices, masks = (self.context.scalars[arg] for arg in instr.args[1:])
-        writes = list(zip(indices, values, masks))
+        writes = [(index, [item], mask) for index, item, mask in zip(indices, values, masks)]
         self.atomics.combine(self.context.origins[value], instr.attr.combine, writes)
 
     def _any(self, vote: Vote | None, condition: int) -> str:

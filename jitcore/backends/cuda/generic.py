@@ -125,5 +125,5 @@ class GenericProducts:
                 terms = [elementwise.combine(asm, Op.MUL, dtype, scale, x) for x in chunk]
                 index = position(context, spread, asm.u32("add", context.seat, first), start)
                 exists = asm.test("lt", context.seat, len(chunk))
-                writes.append((index, self._sum_over_warp(dtype, terms), exists))
+                writes.append((index, [self._sum_over_warp(dtype, terms)], exists))
             self.atomics.combine(context.origins[value], ReduceOp.Add, writes)

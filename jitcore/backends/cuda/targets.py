@@ -49,6 +49,11 @@ class Target(NamedTuple):
     def architecture(self) -> str:
         return f"sm_{self.sm}{'a' * self.wgmma}"
 
+    @property
+    def vector_atomics(self) -> bool:
+        """Whether one instruction adds two or four floats to memory."""
+        return self.sm >= 90 and self.ptx >= (8, 1)
+
     def __str__(self) -> str:
         return f"{self.architecture}, PTX {self.ptx[0]}.{self.ptx[1]}"
 

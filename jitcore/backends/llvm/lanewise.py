@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from jitcore.backends.llvm.arithmetic import RULES
 from jitcore.backends.llvm.formats import IN_MEMORY
 from jitcore.backends.llvm.frame import Frame
-from jitcore.backends.llvm.records import MAX_FIELDS
 from jitcore.backends.llvm.writer import Loop, Reg
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op, ReduceOp
+from jitcore.ir.records import MAX_FIELDS
 
 _ATOMICS = {
     (Op.ADD, "f"): "fadd",

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from typing import Any
 
-from jitcore.backends.llvm.writer import Reg
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op
 from jitcore.ir.placement import Placement
@@ -15,7 +15,7 @@ MAX_FIELDS = 4
 _MAX_STRIDE = 16  # A record that is read may fill a stride up to this.
 
 
-def _split_index(kernel: Kernel, value: int) -> tuple[int, int]:
+def split_index(kernel: Kernel, value: int) -> tuple[int, int]:
     """An index as another value and the constant that is added to it."""
     offset = 0
     while (instr := kernel.instrs[value]).op is Op.ADD:
@@ -26,11 +26,11 @@ def _split_index(kernel: Kernel, value: int) -> tuple[int, int]:
     return value, offset
 
 
-def _room(kernel: Kernel, root: int) -> int:
-    """The most fields of a record that is read at `root` plus constants."""
-    instr = kernel.instrs[root]
-    strides = [kernel.literal(arg) or 0 for arg in instr.args] if instr.op is Op.MUL else []
-    return max([MAX_FIELDS, *(stride for stride in strides if stride <= _MAX_STRIDE)])
+def stride_of(kernel: Kernel, value: int) -> int:
+    """A constant that an index is known to be a multiple of, before it wraps around."""
+    instr = kernel.instrs[value]
+    factors = [kernel.literal(arg) or 1 for arg in instr.args] if instr.op is Op.MUL else []
+    return math.prod(factors)
 
 
 def find_records(
@@ -47,7 +47,7 @@ def find_records(
     for value in kernel.find(Op.GATHER, Op.WRITE):
         instr = kernel.instrs[value]
         token, *_, index, mask = instr.args
-        origin, (root, offset) = kernel.instrs[origins[token]], _split_index(kernel, index)
+        origin, (root, offset) = kernel.instrs[origins[token]], split_index(kernel, index)
         if origin.op is Op.LOCAL:
             continue
         key = origins[token], root, mask, placement.scopes[value], instr.attr.combine
@@ -58,30 +58,11 @@ def find_records(
     records: dict[int, list[int]] = {}
     for (memory, root, *_), group in groups.items():
         by_offset = dict(group)  # Of two writes to one element, the earlier stays by itself.
-        limit = _room(kernel, root) if kernel.instrs[memory].op is Op.MEMORY else MAX_FIELDS
+        stride, is_read = stride_of(kernel, root), kernel.instrs[memory].op is Op.MEMORY
+        limit = stride if is_read and MAX_FIELDS < stride <= _MAX_STRIDE else MAX_FIELDS
         for offset in sorted(by_offset):
             record = records.get(by_offset.get(offset - 1, -1), [])
             record = record if len(record) < limit else []
             record.append(by_offset[offset])
             records[by_offset[offset]] = record
     return records
-
-
-def fields_of(interleaved: Reg, count: int) -> list[Reg]:
-    """Each field of the records in a vector."""
-    if count == 1:
-        return [interleaved]
-    positions = range(interleaved.width)
-    if count > 2 and count % 2 == 0:  # LLVM would pick each field from all registers by itself.
-        even, odd = (fields_of(half, count // 2) for half in fields_of(interleaved, 2))
-        return [field for pair in zip(even, odd) for field in pair]
-    return [interleaved.shuffle(interleaved, positions[field::count]) for field in range(count)]
-
-
-def interleave(fields: Sequence[Reg], width: int) -> Reg:
-    """The inverse of `fields_of`. A single field may stay a scalar."""
-    if len(fields) == 1:
-        return fields[0]
-    a, b, c, d = (field.splat(width) for field in [*fields, *fields][:MAX_FIELDS])
-    positions = [field * width + lane for lane in range(width) for field in range(len(fields))]
-    return a.shuffle(b, range(2 * width)).shuffle(c.shuffle(d, range(2 * width)), positions)
