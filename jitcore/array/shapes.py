@@ -73,7 +73,7 @@ def ravel(array: Any, order: str = "A") -> Any:
         tensor = as_tensor(array)
         return (tensor.T if columns_first else tensor).array.__copy__()
     leaves, (starts, step) = array._leaves(), _layout(array.shape, columns_first)
-    result = layout.filled(leaves[0], 0, math.prod(array.shape))
+    result = layout.unfilled(leaves[0], math.prod(array.shape))
     lane, always = layout.lanes(result, array.shape[-1]), layout.always(result)
     entries = [(leaf, lane * step + start) for leaf, start in zip(leaves, starts)]
     with layout.own_lanes(result, "flatten"):

@@ -12,7 +12,7 @@ from jitcore.ir.ops import Op
 from jitcore.runtime import cache, commands, diagnostics, hooks, recomputation
 from jitcore.runtime.planning import launch_shape, plan
 from jitcore.runtime.walk import NeedsPlan, Walk
-from jitcore.tracing.node import LITERAL, LOAD, Node, data, lock
+from jitcore.tracing.node import LITERAL, LOAD, Blank, Node, data, lock
 from jitcore.tracing.pending import pending
 from jitcore.tracing.regions import is_symbolic, require_concrete
 
@@ -129,7 +129,8 @@ def _open(opens: dict[Node, int], buffers: list[Buffer]) -> dict[Node, Node]:
         reuse = _isolate(origin)
         (old,) = origin.args
         if old.op is LITERAL:
-            buffers[slot] = commands.allocate(old.device, old.dtype, old.width, old.attr)
+            bits = None if type(old) is Blank else old.attr
+            buffers[slot] = commands.allocate(old.device, old.dtype, old.width, bits)
         else:
             buffers[slot] = commands.writable(old.device, old.buffer, reuse)
             if buffers[slot] is old.buffer:

@@ -90,6 +90,15 @@ class Node:
         return f"<Node {self.op.name} {self.dtype.name} of width {self.width} on {self.device}>"
 
 
+class Blank(Node):
+    """Zeros that writes are going to replace entirely, so that their memory need not be cleared."""
+
+    __slots__ = ()
+
+    def __init__(self, device: Device, dtype: VarType, width: int) -> None:
+        super().__init__(LITERAL, dtype, 0, 0, (), checked_width(width), device, None)
+
+
 # Keys hold the ids of operands. An entry counts only while its node lives and still holds these
 # operands, so a reused id does no harm, and dead entries can wait for a sweep.
 _table: dict[tuple[Any, ...], ref[Node]] = {}

@@ -114,6 +114,15 @@ def test_ravel_and_unravel(t):
         jc.unravel(t.Array3f, t.Float(1, 2, 3, 4))
 
 
+def test_a_result_that_is_overwritten_is_not_cleared_first(t, launches):
+    vectors = t.Array3f(np.arange(12).reshape(3, 4))
+    assert list(jc.ravel(vectors)) == [0, 4, 8, 1, 5, 9, 2, 6, 10, 3, 7, 11]
+    assert not launches(jc.KernelType.Memset)
+    zeros = jc.zeros(t.Float, 12)  # Which gets the memory of that result.
+    jc.scatter(zeros, 1, t.UInt32(0, 1))
+    assert list(zeros) == [1, 1] + [0] * 10
+
+
 def test_nested_arrays_and_trees(t):
     values = np.array([[1, 2], [3, 3], [5, 7]])
     x = t.Array3i(values[0], 3, values[2])

@@ -20,7 +20,7 @@ from jitcore.autodiff import bodies, primitives
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Access, Op
 from jitcore.tracing import regions
-from jitcore.tracing.node import Node
+from jitcore.tracing.node import Blank, Node
 
 if TYPE_CHECKING:
     from jitcore.array.flat import FlatArray
@@ -140,6 +140,11 @@ def widened(array: FlatArray, width: int) -> FlatArray:
 def filled(like: FlatArray, value: Any, width: int) -> FlatArray:
     """An array of the type of `like` whose elements are all `value`."""
     return widened(type(like)(value), width)
+
+
+def unfilled(like: FlatArray, width: int) -> FlatArray:
+    """An array of the type of `like`, every element of which is going to be overwritten."""
+    return like._of(Blank(like._node.device, like._dtype, width))
 
 
 def take(array: FlatArray, index: FlatArray, mask: Any = True) -> FlatArray:

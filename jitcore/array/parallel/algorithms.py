@@ -120,7 +120,7 @@ def scan(array: FlatArray, shape: layout.Shape, exclusive: bool) -> FlatArray:
     if groups > 1:
         earlier = scan(total, grid, exclusive=True)
         sums = [earlier + value for value in sums]
-    result = layout.filled(array, 0, len(array))
+    result = layout.unfilled(array, len(array))
     entries = [(value, first + i * inner) for i, value in enumerate(sums)]
     whole, unchecked = len(entries) - spare, Access(checked=False)
     with layout.own_lanes(array, "scan"):
@@ -142,7 +142,7 @@ def compress(mask: FlatArray) -> FlatArray:
         count = ranks[-1] if len(mask) else 0
         if count == len(mask):
             return lane
-        result = layout.filled(lane, 0, count)
+        result = layout.unfilled(lane, count)
         if count:
             layout.put(result, lane, ranks - 1, mask)
         return result

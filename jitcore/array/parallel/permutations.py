@@ -26,7 +26,7 @@ def _argument(like: FlatArray, number: int) -> FlatArray:
 
 
 def _scattered(array: FlatArray, positions: FlatArray) -> FlatArray:
-    result = layout.filled(array, 0, len(array))
+    result = layout.unfilled(array, len(array))
     layout.put(result, array, positions)
     return result
 
@@ -97,12 +97,12 @@ def _by_digit(keys: FlatArray, order: FlatArray, size: int, bit: int) -> list[Fl
         layout.put(results[0], key, position, exists)
         layout.put(results[1], layout.take(order, first + i, exists), position, exists)
 
-    counts, table = primitives.Local(_DIGITS, zero), layout.filled(zero, 0, _DIGITS * len(zero))
+    counts, table = primitives.Local(_DIGITS, zero), layout.unfilled(zero, _DIGITS * len(zero))
     _for_each(zero, _CHUNK, lambda i: rank(counts, i))
     _for_each(zero, _DIGITS, store_count)
     starts = algorithms.scan(table, (1, len(table), 1), exclusive=True)
     positions = primitives.Local(_DIGITS, zero)
-    results = [layout.filled(array, 0, len(keys)) for array in (keys, order)]
+    results = [layout.unfilled(array, len(keys)) for array in (keys, order)]
     _for_each(zero, _DIGITS, load_start)
     _for_each(zero, _CHUNK, move)
     return results
