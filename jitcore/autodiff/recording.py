@@ -29,7 +29,7 @@ _MIXED = (
 
 def zeros(like: tape.Typed, dtype: VarType, width: int) -> Variable:
     """An array to write into. It is no other zero, so that no loop seems to read what it writes."""
-    return Variable._of(Node(Op.LITERAL, dtype, 0, 0, (), width, like.device, None))
+    return Variable._of(node.fresh(Op.LITERAL, dtype, 0, 0, (), width, like.device, None))
 
 
 def _parameter(param: Node, source: Vertex | None, armed: bool) -> Variable:

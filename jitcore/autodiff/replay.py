@@ -12,7 +12,7 @@ from jitcore.autodiff.terms import Term
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
 from jitcore.tracing import regions
-from jitcore.tracing.node import Node, Scope, make
+from jitcore.tracing.node import Node, Scope, fresh, make
 
 _UNREPEATABLE = (
     "cannot differentiate a symbolic loop or branch that uses scatter_inc, or local memory from "
@@ -115,7 +115,7 @@ class Replay:
             # These lie outside the scope that their operands belong to.
             around = args[0].args[1] if op is Op.REGION else args[0]
             attr = attr and regions.Effects(attr.count, counts_up=False)
-            return Node(op, dtype, node.length, attr, args, self.width, self.device, around.scope)
+            return fresh(op, dtype, node.length, attr, args, self.width, self.device, around.scope)
         copy = make(op, dtype, args, attr, node.length, self.width)
         if op is Op.SCOPE:
             assert args[1].scope is not None

@@ -227,6 +227,7 @@ def _push_vector(sweep: Sweep, vertex: Vertex, tangents: list[Partial]) -> Parti
 def _pull_matvec(sweep: Sweep, vertex: Vertex, g: Partial) -> None:
     (weights, x, addend), (offset, product) = vertex.inputs, vertex.attr
     sweep.give(addend, g)
+    g = Partial(g.by_lane(), g.lanes)
     if sweep.wants(weights):
         _add_outer(sweep, vertex, product.matrix, g, sweep.saved(vertex, 1))
     if sweep.wants(x):

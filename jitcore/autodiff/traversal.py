@@ -56,13 +56,14 @@ def clear_edges(cuts: _Cuts) -> None:
         return
     cleared = Vertex(Mark.CLEARED, next(iter(cuts)), None)
     cleared.active, cleared.order = True, -1
-    cleared.attr = [ref(source) for source in {s for sources in cuts.values() for s in sources}]
-    for weak in cleared.attr:
-        weak().feed(cleared)
-    cleared.consumers = [ref(vertex) for vertex in cuts]
+    sources = list(map(ref, {source for cut in cuts.values() for source in cut}))
+    cleared.consumers = list(map(ref, cuts))
     while cuts:
         _redirect(*cuts.popitem(), cleared)
-    cleared.attr = [weak for weak in cleared.attr if weak() is not None]
+    cleared.attr = [weak for weak in sources if weak() is not None]
+    for weak in cleared.attr:
+        if (source := weak()) is not None:
+            source.feed(cleared)
     cleared.prune()
 
 

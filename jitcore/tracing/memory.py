@@ -20,6 +20,7 @@ from jitcore.tracing.node import (
     common_device,
     common_width,
     elementwise,
+    fresh,
     innermost_scope,
     literal,
     lock,
@@ -41,7 +42,7 @@ def _is_off(mask: Node) -> bool:
 
 def unshared(node: Node) -> Node:
     """A new node with the same value, which can be evaluated even if `node` is a literal."""
-    return Node(Op.BROADCAST, node.dtype, 0, None, (node,), node.width, node.device, None)
+    return fresh(Op.BROADCAST, node.dtype, 0, None, (node,), node.width, node.device, None)
 
 
 def memory(source: Node) -> Node:
@@ -104,7 +105,7 @@ def _symbolic_chain(cell: Cell) -> Chain:
         base = regions.outer_value(before, "write into")
         # Any later write might combine values, which needs the wide type.
         chain = _open(base, base.dtype.wide)
-        cell._node = Node(
+        cell._node = fresh(
             Op.COMMIT, base.dtype, 0, chain, (base,), base.width, base.device, WRITTEN
         )
         stack.frames[-1].first_writes.append((cell, before, cell._node))

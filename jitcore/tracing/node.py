@@ -46,38 +46,26 @@ class Scope:
 
 
 class Node:
-    """A value for each of `width` lanes; one of width 1 broadcasts. Only this module makes them."""
+    """A value for each of `width` lanes; one of width 1 broadcasts."""
 
     __slots__ = (
         "__weakref__", "args", "attr", "buffer", "device", "dtype", "length", "op", "runs", "scope",
         "user", "width",
     )  # fmt: skip
 
+    op: Op
+    dtype: VarType
+    length: int
+    attr: Any
+    args: tuple[Node, ...]
+    width: int
+    device: Device
+    scope: Scope | None
     buffer: Buffer  # Only once it is evaluated. No two nodes share a buffer.
-
-    def __init__(
-        self,
-        op: Op,
-        dtype: VarType,
-        length: int,
-        attr: Any,
-        args: tuple[Node, ...],
-        width: int,
-        device: Device,
-        scope: Scope | None,
-    ) -> None:
-        self.op = op
-        self.dtype = dtype
-        self.length = length
-        self.attr = attr
-        self.args = args
-        self.width = width
-        self.device = device
-        self.scope = scope
-        self.runs = 0  # See `runtime/recomputation.py`.
-        # Most nodes have one user, which is found here faster than in the table of all others.
-        # None only as long as it has never had one that could be shared.
-        self.user: ref[Node] | None = None
+    runs: int  # See `runtime/recomputation.py`.
+    # Most nodes have one user, which is found here faster than in the table of all others.
+    # None only as long as it has never had one that could be shared.
+    user: ref[Node] | None
 
     def become(self, buffer: Buffer) -> None:
         """Turn into data, and release the operands."""
@@ -95,8 +83,29 @@ class Blank(Node):
 
     __slots__ = ()
 
-    def __init__(self, device: Device, dtype: VarType, width: int) -> None:
-        super().__init__(LITERAL, dtype, 0, 0, (), checked_width(width), device, None)
+
+def fresh(
+    op: Op,
+    dtype: VarType,
+    length: int,
+    attr: Any,
+    args: tuple[Node, ...],
+    width: int,
+    device: Device,
+    scope: Scope | None,
+    kind: type[Node] = Node,
+) -> Node:
+    """A node that is no other one. Calling an `__init__` would take twice as long."""
+    node = kind()
+    node.op, node.dtype, node.length = op, dtype, length
+    node.attr, node.args, node.width = attr, args, width
+    node.device, node.scope = device, scope
+    node.runs, node.user = 0, None
+    return node
+
+
+def blank(device: Device, dtype: VarType, width: int) -> Node:
+    return fresh(LITERAL, dtype, 0, 0, (), checked_width(width), device, None, Blank)
 
 
 # Keys hold the ids of operands. An entry counts only while its node lives and still holds these
@@ -133,7 +142,7 @@ def _leaf(op: Op, device: Device, dtype: VarType, attr: Any, width: int) -> Node
     node = weak() if (weak := _table.get(key)) else None
     if node is not None and node.op is op:
         return node
-    return _remember(key, Node(op, dtype, 0, attr, (), checked_width(width), device, None))
+    return _remember(key, fresh(op, dtype, 0, attr, (), checked_width(width), device, None))
 
 
 def literal_bits(device: Device, dtype: VarType, bits: int, width: int = 1) -> Node:
@@ -160,7 +169,7 @@ def lane(device: Device, width: int) -> Node:
 
 def data(device: Device, buffer: Buffer) -> Node:
     """An evaluated node that takes a buffer over."""
-    node = Node(LOAD, buffer.dtype, 0, None, (), checked_width(buffer.size), device, None)
+    node = fresh(LOAD, buffer.dtype, 0, None, (), checked_width(buffer.size), device, None)
     node.buffer = buffer
     return node
 
@@ -227,7 +236,7 @@ def make(
         width = lanes
     if foldable and (folded := _fold(op, dtype, args, length, width)) is not None:
         return folded
-    node = Node(op, dtype, length, attr, args, width, device, scope)
+    node = fresh(op, dtype, length, attr, args, width, device, scope)
     return node if op.unique else _shared(node)
 
 
@@ -292,7 +301,7 @@ def _unary(op: Op, dtype: VarType, a: Node, attr: Any) -> Node:
     """`make`, for an element-wise op that is no identity."""
     if a.op is LITERAL or a.scope is not None:
         return make(op, dtype, (a,), attr, a.length)
-    return _shared(Node(op, dtype, a.length, attr, (a,), a.width, a.device, None))
+    return _shared(fresh(op, dtype, a.length, attr, (a,), a.width, a.device, None))
 
 
 def elementwise(op: Op, *args: Node) -> Node:
@@ -329,7 +338,7 @@ def binary(op: Op, a: Node, b: Node) -> Node:
     ):
         return elementwise(op, a, b)
     attr, dtype = flags.precision if dtype.is_float else None, BOOL if op.comparison else dtype
-    return _shared(Node(op, dtype, wide.length, attr, (a, b), wide.width, a.device, scope))
+    return _shared(fresh(op, dtype, wide.length, attr, (a, b), wide.width, a.device, scope))
 
 
 def with_number(op: Op, a: Node, number: Number, reflected: bool) -> Node:
@@ -340,7 +349,7 @@ def with_number(op: Op, a: Node, number: Number, reflected: bool) -> Node:
     if a.op is LITERAL or b.attr in NOTABLE[op] or (a.scope is not None and a.scope.refusal):
         return elementwise(op, *args)
     attr = flags.precision if dtype.is_float else None
-    node = Node(op, dtype, a.length, attr, args, a.width, device, a.scope)
+    node = fresh(op, dtype, a.length, attr, args, a.width, device, a.scope)
     if a.user is None and b.user is not None:  # The commonest case by far.
         a.user = ref(node)
         return node

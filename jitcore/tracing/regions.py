@@ -26,6 +26,7 @@ from jitcore.tracing.node import (
     common_device,
     common_width,
     elementwise,
+    fresh,
     innermost_scope,
     literal,
     make,
@@ -255,7 +256,7 @@ def _close(
     outer = None if outermost else stack.frames[-2].scope.scope
 
     def outside(op: Op, like: Node, attr: Effects | None, *args: Node) -> Node:
-        return Node(op, like.dtype, like.length, attr, args, width, common_device(args), outer)
+        return fresh(op, like.dtype, like.length, attr, args, width, common_device(args), outer)
 
     closed = outside(Op.REGION, scope, effects, *values, *kept)
     for chain in chains:
@@ -287,7 +288,9 @@ def _by_elements(result: Node, stored: list[Node]) -> Node:
 def commit(chain: Chain, size: int, count: int = 0) -> Node:
     """The memory after a chain of writes, to which `count` more may be added."""
     origin = chain.origin
-    node = Node(Op.COMMIT, origin.dtype, 0, count, (chain.token, origin), size, origin.device, None)
+    node = fresh(
+        Op.COMMIT, origin.dtype, 0, count, (chain.token, origin), size, origin.device, None
+    )
     pending.add(node)
     return node
 

@@ -20,7 +20,7 @@ from jitcore.autodiff import bodies, primitives
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Access, Op
 from jitcore.tracing import regions
-from jitcore.tracing.node import Blank, Node
+from jitcore.tracing.node import Node, blank
 
 if TYPE_CHECKING:
     from jitcore.array.flat import FlatArray
@@ -144,7 +144,7 @@ def filled(like: FlatArray, value: Any, width: int) -> FlatArray:
 
 def unfilled(like: FlatArray, width: int) -> FlatArray:
     """An array of the type of `like`, every element of which is going to be overwritten."""
-    return like._of(Blank(like._node.device, like._dtype, width))
+    return like._of(blank(like._node.device, like._dtype, width))
 
 
 def take(array: FlatArray, index: FlatArray, mask: Any = True) -> FlatArray:

@@ -12,7 +12,7 @@ from jitcore.array import trees
 from jitcore.array.kinds import unshaped
 from jitcore.autodiff.variable import Variable
 from jitcore.backends import devices
-from jitcore.tracing.node import LITERAL, LOAD, Node, forget_literals, lock
+from jitcore.tracing.node import LITERAL, LOAD, Node, forget_literals, fresh, lock
 
 _labels: WeakKeyDictionary[Node, str] = WeakKeyDictionary()
 
@@ -31,7 +31,7 @@ def set_label(value: Any = None, label: str | None = None, /, **named: Any) -> N
     if isinstance(value, Variable):
         node = value._node
         if node.op is LITERAL:  # All equal literals are one node, which must not get the label.
-            node = Node(LITERAL, node.dtype, 0, node.attr, (), node.width, node.device, None)
+            node = fresh(LITERAL, node.dtype, 0, node.attr, (), node.width, node.device, None)
             value._node = node
         _labels.pop(node, None)
         if label is not None:

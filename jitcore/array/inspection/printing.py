@@ -27,7 +27,7 @@ from jitcore.ir.ops import Access, Fault, Op
 from jitcore.runtime import commands, scheduler
 from jitcore.tracing import callers, memory, regions
 from jitcore.tracing.flags import flags
-from jitcore.tracing.node import Node, broadcast, common_width, elementwise, literal, lock
+from jitcore.tracing.node import Node, broadcast, common_width, elementwise, fresh, literal, lock
 from jitcore.tracing.pending import pending
 
 CAPACITY = 1 << 16
@@ -146,7 +146,7 @@ class _Message:
         slot = memory.increment(cells[0], zero, mask)
         fits = elementwise(Op.AND, mask, elementwise(Op.LT, slot, literal(device, _UINT, capacity)))
         # A region does not know its width yet, so this takes that of whichever kernel runs it.
-        lane = Node(Op.LANE, _UINT, 0, None, (), 1, device, None)
+        lane = fresh(Op.LANE, _UINT, 0, None, (), 1, device, None)
         for node in (lane, *self.columns):
             cells.append(Variable._of(broadcast(literal(device, node.dtype, 0), capacity)))
             memory.scatter(cells[-1], [(node, slot)], fits, Access(checked=False))
