@@ -118,6 +118,23 @@ def nearest_point(lib):
     return checked(lib, search, want)
 
 
+@workload
+def hash_grid_gradient(lib):
+    """Sixteen levels of two features, or 256 reads and as many scatter-adds in each lane."""
+    jc, t, host = lib.ops, lib.types, uniform(0, (3, lib.size(16, 22)))
+    grid = lib.nn.HashGridEncoding(t.Float, 3, n_levels=16, n_features_per_level=2)
+    grid.set_params(jc.opaque(t.Float, 0.5, len(grid.params)))
+    points = lib.upload(t.Array3f, host)
+    jc.enable_grad(grid.params)
+
+    def step():
+        jc.clear_grad(grid.params)
+        jc.backward(sum(feature * feature for feature in grid(points)))
+        return lib.evaluated(jc.grad(grid.params))
+
+    return step, lambda r: assert_close(r.numpy().sum(dtype=float), 32 * host.shape[1], 1e-4)
+
+
 def row_sums(lib, length):
     host = uniform(0, (lib.size(22, 26) // length, length))
     rows = lib.upload(lib.types.TensorXf, host)

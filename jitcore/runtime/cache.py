@@ -101,9 +101,10 @@ def lookup(device: Device, code: Code, numbers: list[int], buffers: int) -> Foun
     arguments = [numbers[i] for i in entry.varying]
     if [*map((first + arguments).__getitem__, entry.sources)] != numbers:
         places = _arguments(entry, code, numbers)
-        entry.general, source = _obtain(device, _specialize(code, numbers, places, buffers))
-        entry.varying = list({argument: i for i, argument in places.items()}.values())
-        entry.sources = [len(first) + places[i] if i in places else i for i in range(len(first))]
+        general, source = _obtain(device, _specialize(code, numbers, places, buffers))
+        varying = list({argument: i for i, argument in places.items()}.values())
+        sources = [len(first) + places[i] if i in places else i for i in range(len(first))]
+        entry.general, entry.varying, entry.sources = general, varying, sources
         entry.compilations += 1
         arguments = [numbers[i] for i in entry.varying]
     assert entry.general is not None

@@ -59,7 +59,7 @@ def test_a_body_reuses_what_the_condition_computed(shift, inside):
 
         return builder.loop((x * 3).apply(Op.SIN) > 0, [x], body)[0]
 
-    kernel = eliminate_dead(carry(kernel_of(loop)))
+    kernel = carry(kernel_of(loop))
     scopes = Placement(kernel).scopes
     assert count(kernel, Op.SIN, Op.PARAM) == [1 + inside, 3 - inside]
     assert sum(scopes[value] != ROOT for value in kernel.find(Op.SIN)) == inside

@@ -129,6 +129,8 @@ class Lanewise:
                 self._visit(base, kind, indices, active, update)
 
             def shared() -> None:
+                with _each(active) as lane:  # Atomics would wait for one miss after the other.
+                    _address(base, kind, indices, lane).prefetch(1)
                 with _each(active) as lane:
                     address = _address(base, kind, indices, lane)
                     for i in range(count):

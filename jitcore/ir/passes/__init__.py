@@ -29,7 +29,6 @@ def lower(kernel: Kernel, supports: Supports, voting: Voting) -> Kernel:
         simplify_regions,
         eliminate_dead,
         carry,
-        eliminate_dead,
         check_bounds,
         partial(decompose, supports=supports),
         eliminate_dead,

@@ -10,6 +10,7 @@ from __future__ import annotations
 from jitcore.ir.builder import Builder, Value, rewrite
 from jitcore.ir.kernel import Instr, Kernel, Region
 from jitcore.ir.ops import Op
+from jitcore.ir.passes.cleanup import eliminate_dead
 from jitcore.ir.placement import Placement
 
 _PURE = {Op.GATHER, Op.PACK, Op.EXTRACT, Op.MATVEC}
@@ -33,7 +34,7 @@ def _successors(kernel: Kernel, placement: Placement, loop: Region) -> dict[int,
 
 
 def carry(kernel: Kernel) -> Kernel:
-    """Add the parameters. Those that only feed others of them are left for `eliminate_dead`."""
+    """Make a parameter of every such value, and drop those that only fed others of them."""
     loops = kernel.loops()
     if not loops:
         return kernel
@@ -67,4 +68,4 @@ def carry(kernel: Kernel) -> Kernel:
     def note(builder: Builder, value: int, instr: Instr, args: list[Value]) -> Value:
         return values.setdefault(value, replace(builder, value, instr, args))
 
-    return rewrite(kernel, note)
+    return eliminate_dead(rewrite(kernel, note))
