@@ -7,6 +7,7 @@ exactly which values anybody can still read.
 from __future__ import annotations
 
 import functools
+import operator
 import os
 import threading
 from collections.abc import Iterable
@@ -114,6 +115,7 @@ _table: dict[tuple[Any, ...], ref[Node]] = {}
 _sweep_at = 4096
 # Width-1 literals by the Python number that they came from, which saves encoding it again.
 _numbers: dict[tuple[Device, VarType, Number | str], Node] = {}
+_fields = operator.attrgetter("dtype", "attr", "length", "width")
 _compute_bits = functools.lru_cache(1024)(compute_bits)
 
 
@@ -248,14 +250,13 @@ def _shared(node: Node) -> Node:
             arg.user, vacant = ref(node), arg
     if vacant is not None:
         return node
-    op, fields = node.op, (node.dtype, node.attr, node.length, node.width)
+    op, fields = node.op, _fields(node)
     for arg in args:
-        user = arg.user()  # type: ignore[misc]
+        user = arg.user and arg.user()
         if user is None:
             vacant = arg
-        elif user.args == args and user.op is op:  # noqa: SIM102
-            if (user.dtype, user.attr, user.length, user.width) == fields:
-                return user
+        elif user.args == args and user.op is op and _fields(user) == fields:
+            return user
     key = (op, fields, *map(id, args))
     known = weak() if (weak := _table.get(key)) else None
     if known is not None and known.op is op:

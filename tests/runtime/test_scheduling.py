@@ -245,3 +245,12 @@ def test_threads_trace_and_evaluate_at_once(t):
         thread.join()
     for number in 2, 3, 4, 5:
         assert_array_equal(results[number], 30 * (np.arange(100) * 2 + number))
+
+
+def test_a_write_shares_its_kernel_with_what_a_later_one_needs_stored(t, launches):
+    x, target = t.Float(1, 2, 3), jc.zeros(t.Float, 5)
+    jc.scatter(target, x * 2, t.UInt32(4, 0, 2))
+    picked = jc.gather(t.Float, x * 2 + 1, t.UInt32(2, 0))
+    jc.eval(picked)
+    assert [record["size"] for record in launches()] == [3, 2]
+    assert (list(target), list(picked)) == ([4, 0, 6, 0, 2], [7, 3])

@@ -70,3 +70,13 @@ def test_the_table_forgets_dead_nodes(t):
 
 def test_a_lane_index_of_width_one_broadcasts_as_zero(t):
     assert list(jc.arange(t.UInt32, 1) + t.UInt32(5, 6, 7)) == [5, 6, 7]
+
+
+def test_equal_nodes_are_one_whichever_operand_has_had_users(t):
+    a, b, c = (t.Float(i, 2 * i) for i in (1, 2, 3))
+    forms = [lambda: a * b, lambda: a * c, lambda: c * b, lambda: a + b, lambda: 3 * a, lambda: -a]
+    kept = [form() for form in forms]
+    del kept[0]  # Which leaves a vacancy in both of its operands.
+    kept.insert(0, forms[0]())
+    assert all(form()._node is first._node for form, first in zip(forms, kept))
+    assert len({x._node for x in kept}) == len(forms)
