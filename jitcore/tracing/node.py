@@ -252,7 +252,7 @@ def _shared(node: Node) -> Node:
         return node
     op, fields = node.op, _fields(node)
     for arg in args:
-        user = arg.user and arg.user()
+        user = arg.user() if arg.user else None
         if user is None:
             vacant = arg
         elif user.args == args and user.op is op and _fields(user) == fields:
