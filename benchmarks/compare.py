@@ -49,6 +49,11 @@ def in_process(names, library, args):
     return rows
 
 
+def rank(row):
+    """Of several rounds the fastest counts, but a failure is never hidden."""
+    return "error" not in row, "wrong" not in row, row.get("step", 0)
+
+
 def batches(names):
     yield from ([name] for name in names if WORKLOADS[name].group == "main")
     for group in dict.fromkeys(WORKLOADS[name].group for name in names):
@@ -63,6 +68,9 @@ def main():
     parser.add_argument("--backend", default="llvm", choices=["llvm", "cuda"])
     parser.add_argument("--libraries", default="jitcore,drjit,numpy,torch,jax,triton")
     parser.add_argument("--seconds", type=float, default=1, help="how long to repeat each step")
+    parser.add_argument(
+        "--rounds", type=int, default=1, help="turns of each library; the best counts"
+    )
     parser.add_argument("--json", help="also write the measurements to this file")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -75,10 +83,11 @@ def main():
     libraries = [name for name in args.libraries.split(",") if importlib.util.find_spec(name)]
     results = {name: {} for name in names}
     for batch in batches(names):
-        for library in libraries:
+        for library in libraries * args.rounds:
             if own := [name for name in batch if library in WORKLOADS[name].builders]:
                 for name, row in in_process(own, library, args).items():
-                    results[name] |= {library: row} if row else {}
+                    if row:
+                        results[name][library] = min(row, results[name].get(library, row), key=rank)
         for name in batch:
             print(report.line(name, results[name], args.backend), flush=True)
         if args.json:
