@@ -31,6 +31,8 @@ _FUEL = 1 << 21
 
 _PREFETCH = {1: 4096, 2: 1024, 3: 512}
 """Bytes ahead, by the number of arrays loaded. More arrays keep the memory bus busy unaided."""
+_PREFETCH_FAR = {1: 8192, 2: 4096, 3: 2048, 4: 2048}
+"""The same for processors with AVX-512, which keep more lines in flight."""
 
 _BLOCK_SIZE = 256
 _MAX_UNIFORMS = 256
@@ -60,7 +62,8 @@ class Emitter:
             value: Scan(frame, self.kernel.instrs[value], number)
             for number, value in enumerate(self.kernel.find(Op.SCAN))
         }
-        self._stores, self._ahead = Stores(frame), _PREFETCH.get(len(self.kernel.find(Op.LOAD)), 0)
+        distances = _PREFETCH_FAR if frame.target.vector_bytes == 64 else _PREFETCH
+        self._stores, self._ahead = Stores(frame), distances.get(len(self.kernel.find(Op.LOAD)), 0)
         self._fuel = self.code.assign("ptr", 0, "alloca i64")
         self._exit = self.code.label()
         self._handlers: dict[Op, Callable[..., Reg | None]] = {
