@@ -85,6 +85,15 @@ def test_sums_of_records_keep_zeros_and_subnormals(native, size, run):
     assert_array_equal(target.numpy(), want.ravel())
 
 
+def test_very_many_blocks_keep_their_rounds_apart(native):
+    t, rng, lanes = native, np.random.default_rng(0), (1 << 22) + 300
+    lane, own = jc.arange(t.UInt32, lanes), jc.alloc_local(t.UInt32, 2, value=t.UInt32(7))
+    own[lane % 2] = lane
+    assert_array_equal(own[0].numpy(), np.where(np.arange(lanes) % 2, 7, np.arange(lanes)))
+    a, b = rng.integers(-2, 3, (2, 16_500, 24, 24), np.int8).astype("f")
+    assert_array_equal(jc.matmul(t.TensorXf(a), t.TensorXf(b)).numpy(), a @ b)
+
+
 def test_scatter_adds_keep_subnormals(native):
     tiny = np.float32(2.0**-140)
     target = native.Float(np.full(100_000, tiny))

@@ -23,9 +23,10 @@ if TYPE_CHECKING:
 MAX_ROUNDS = 256
 """Per block. This bounds the terms in a thread's float32 sums, at any number of lanes."""
 
-_MANY_BLOCKS = (
-    1 << 14
-)  # From here on each takes two rounds, which halves the cost of starting them.
+_MANY_BLOCKS = 1 << 14
+"""From here on a block takes two rounds, unless it has shared memory, which a scan or a matrix
+product uses for one round only."""
+
 _PRIVATE_BYTES = 64 << 10
 _PRIVATE_ENTRIES = 256  # Copies of a tiny target multiply up to this, to spread the contention.
 
@@ -97,7 +98,7 @@ class Launcher:
             private, shared = self._privatize(lanes, rounds, buffers)
         if self._persistent or shared != self._shared:
             grid = self._grid(rounds, shared)
-        elif rounds >= _MANY_BLOCKS and not self._scans:
+        elif rounds >= _MANY_BLOCKS and not shared:
             grid = -(-rounds // 2)
         words = [lanes, device.fault_address, device.ticket_address, 0]
         # Temporaries may go back to the pool at once: whoever gets them next runs later.
