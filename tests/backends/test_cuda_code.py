@@ -1,6 +1,7 @@
 """The PTX that we write, as far as it can be checked without running it."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -82,6 +83,18 @@ def test_records_take_vector_instructions_where_a_card_has_them(compiled):
     for sm in 80, 90:
         text, _ = emitter.generate(compiled[-1], targets.choose(13000, sm))
         assert "ld.global.nc.v4.b32" in text and ("red.global.add.v4.f32" in text) == (sm == 90)
+
+
+@needs_ptxas
+@pytest.mark.parametrize("sm", [60, 75, 90, 120])
+def test_narrowing_conversions_read_a_renewed_operand(compiled, sm):
+    jc.flush_kernel_cache()
+    double, long = jc.llvm.Float64(1, 2), jc.llvm.Int64(3, 4)
+    jc.eval(Float(double), Float16(double), UInt32(double), Float(long), UInt32(long))
+    text, _, _ = assemble(compiled[-1], targets.choose(13000, sm))
+    renewed = re.findall(r"shr\.u64 (%d\d+),", text)
+    narrowed = re.findall(r"cvt\.r\w+\.\w(?:16|32)\.\w64 %\w+, (%d\d+);", text)
+    assert narrowed and narrowed == renewed
 
 
 def test_more_buffers_than_the_parameters_hold(compiled):

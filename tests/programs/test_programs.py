@@ -27,6 +27,16 @@ KEPT = {
             )),
         ],))], contract=False, threads=1, runs=1,
     ),
+    "narrowing conversions of doubles that share their low word": Program(
+        (2, 1023), ("Int64", "Bool", "UInt8"), 622,
+        [
+            Statement("derive", 1, 7, 6, 5, 3316, ([Statement("select", 0, 4, 2, 1, 3143)],)),
+            Statement("derive", 7, 1, 4, 7, 2017, ([
+                Statement("reduce", 1, 7, 3, 7, 1441), Statement("gather", 0, 2, 0, 1, 3390),
+                Statement("scatter_reduce", 0, 6, 6, 6, 790),
+            ],)),
+        ],
+    ),
     "a masked-off write to memory that is local to a branch": Program(
         (32, 1), ("Float16", "Float32", "UInt64"), 182,
         [Statement("switch", 7, 2, 5, 6, 2306, (

@@ -64,7 +64,18 @@ def _count(name: str) -> Rule:
     return rule
 
 
+def _renewed(asm: Assembly, a: str) -> str:
+    """The same 64 bits, shifted by a zero that the assembler does not know to be one.
+
+    ptxas 13.0 may take two narrowing conversions for one if their operands share the low word, as
+    0.0 and 1.0 do. After the shift, that word depends on the high one.
+    """
+    return asm.make("b64", "shr.u64", a, asm.copy("%ctaid.y", "b32"))
+
+
 def _cast(asm: Assembly, source: VarType, dtype: VarType, a: str) -> str:
+    if source.bits == 64 > dtype.bits and (source.is_float or dtype.is_float):
+        a = _renewed(asm, a)
     if dtype.is_float:
         rounding = "" if source.is_float and source.bits < dtype.bits else ".rn"
         return asm.make(kind(dtype), f"cvt{rounding}.{suffix(dtype)}.{suffix(source)}", a)
