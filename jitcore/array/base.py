@@ -59,7 +59,7 @@ class Typed:
 
     @classmethod
     def _device(cls) -> Device:
-        return devices.current.get(cls._backend) or devices.device(cls._backend)
+        return devices.device(cls._backend)
 
 
 class ArrayBase(Typed, Operators):

@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 
 from jitcore.autodiff.variable import Variable
 
-_SEQUENCES = tuple, list
-
 
 class Branch(NamedTuple):
     """One level of a tree."""
@@ -48,7 +46,7 @@ def _items(tree: dict[Any, Any]) -> Branch:
 def branch(tree: Any) -> Branch | None:
     """The top level of a tree, or None for a leaf."""
     kind = type(tree)
-    if kind in _SEQUENCES:
+    if kind is tuple or kind is list:
         return Branch(tree, len(tree), kind)
     if isinstance(tree, Variable):
         return None
@@ -77,14 +75,12 @@ def variables(tree: Any) -> Iterator[Variable]:
     """The flat arrays and cooperative vectors in a tree."""
     if isinstance(tree, Variable):
         yield tree
-    elif type(tree) in _SEQUENCES:
-        for child in tree:
+    elif (level := branch(tree)) is not None:
+        for child in level.children:
             if isinstance(child, Variable):
                 yield child
             else:
                 yield from variables(child)
-    elif (level := branch(tree)) is not None:
-        yield from variables(list(level.children))
 
 
 def map_tree(function: Callable[[Any], Any], tree: Any, stop: Any = Variable) -> Any:

@@ -219,8 +219,7 @@ def is_active(variable: Variable) -> bool:
 
 def own(node: Node, vertex: Vertex) -> Variable:
     """The variable for a new vertex."""
-    vertex.handle = ref(handle := Handle(vertex))
-    return Variable._of(node, handle)
+    return Variable._of(node, Handle(None).adopt(vertex))
 
 
 def record(

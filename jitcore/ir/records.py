@@ -12,7 +12,7 @@ from jitcore.ir.ops import Op
 from jitcore.ir.placement import Placement
 
 MAX_FIELDS = 4
-_MAX_STRIDE = 16  # A record that is read may fill a stride up to this.
+MAX_STRIDE = 16  # A record that is read may fill a stride up to this.
 
 
 def split_index(kernel: Kernel, value: int) -> tuple[int, int]:
@@ -59,7 +59,7 @@ def find_records(
     for (memory, root, *_), group in groups.items():
         by_offset = dict(group)  # Of two writes to one element, the earlier stays by itself.
         stride, is_read = stride_of(kernel, root), kernel.instrs[memory].op is Op.MEMORY
-        limit = stride if is_read and MAX_FIELDS < stride <= _MAX_STRIDE else MAX_FIELDS
+        limit = stride if is_read and MAX_FIELDS < stride <= MAX_STRIDE else MAX_FIELDS
         for offset in sorted(by_offset):
             record = records.get(by_offset.get(offset - 1, -1), [])
             record = record if len(record) < limit else []

@@ -275,13 +275,13 @@ def _fold(op: Op, dtype: VarType, args: tuple[Node, ...], length: int, width: in
         if a.op is not LITERAL or length:
             return None
         if op is _BROADCAST:
-            return _leaf(LITERAL, a.device, dtype, a.attr, width)
+            return literal_bits(a.device, dtype, a.attr, width)
     elif op is _SELECT and args[0].op is not LITERAL and args[1] is not args[2]:
         return None
     bits = [arg.attr if arg.op is LITERAL else None for arg in args]
     if op.exact and None not in bits and not length:
         known = tuple([(arg.dtype, arg.attr) for arg in args])
-        return _leaf(LITERAL, args[0].device, dtype, _compute_bits(op, dtype, known), width)
+        return literal_bits(args[0].device, dtype, _compute_bits(op, dtype, known), width)
     position = surviving_operand(op, dtype, bits)
     if op is _SELECT and args[1] is args[2]:
         position = 1

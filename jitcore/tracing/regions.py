@@ -131,8 +131,7 @@ def unmasked() -> Setting:
 
 def restrict(mask: Node, *operands: Node) -> Node:
     """The mask of an access, less the lanes that the surrounding control flow has switched off."""
-    if stack.masks:
-        mask = _within_masks(mask, operands)
+    mask = _within_masks(mask, operands)
     return elementwise(Op.AND, mask, stack.frames[-1].scope) if stack.frames else mask
 
 

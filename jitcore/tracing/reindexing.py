@@ -7,14 +7,13 @@ and reductions along an axis with whatever computes their operand.
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterator
 from typing import NamedTuple
 from weakref import WeakSet
 
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Access, Op
+from jitcore.tracing.flags import Setting
 from jitcore.tracing.node import (
     LITERAL,
     LOAD,
@@ -52,14 +51,9 @@ _state = _State()
 _refused: WeakSet[Node] = WeakSet()  # These are stored anyway, which makes them leaves.
 
 
-@contextlib.contextmanager
-def read_once() -> Iterator[None]:
+def read_once() -> Setting:
     """Promise that the gathers in this block read each element once, and so repeat nothing."""
-    before, _state.budget = _state.budget, _READ_ONCE
-    try:
-        yield
-    finally:
-        _state.budget = before
+    return Setting(_state, "budget", _READ_ONCE)
 
 
 def _is_stored(node: Node) -> bool:

@@ -75,7 +75,6 @@ def test_training_fits_the_shared_memory_of_each_card(sm, sizes):
     assert facts["shared"] <= target.shared_bytes
 
 
-@needs_ptxas
 def test_records_take_vector_instructions_where_a_card_has_them(compiled):
     index, film = UInt32(2, 0, 1), jc.zeros(Float, 12)
     jc.scatter_add(film, jc.gather(jc.llvm.Array4f, Float(np.arange(12)), index), index)
@@ -97,6 +96,7 @@ def test_narrowing_conversions_read_a_renewed_operand(compiled, sm):
     assert narrowed and narrowed == renewed
 
 
+@needs_ptxas
 def test_more_buffers_than_the_parameters_hold(compiled):
     jc.eval(sum(UInt32(i, i + 1) for i in range(300)))
     text, _, _ = assemble(compiled[-1], targets.choose(11000, 80))

@@ -48,7 +48,7 @@ def test_runs_of_equal_indices_count_every_lane(native, size, op, dtype, diverge
         jc.while_loop((active,), lambda on: on, lambda on: (write(where) or ~on,))
     else:
         write(where, active)
-    {"Add": np.add, "Max": np.maximum, "Min": np.minimum}[op].at(want, index[keep], values[keep])
+    UFUNCS[op].at(want, index[keep], values[keep])
     np.testing.assert_array_equal(target.numpy(), want)
 
 

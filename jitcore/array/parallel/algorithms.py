@@ -11,6 +11,7 @@ from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Access, Op, ReduceOp
+from jitcore.ir.records import MAX_STRIDE
 from jitcore.runtime import commands, scheduler
 from jitcore.tracing import reindexing
 
@@ -23,8 +24,7 @@ RUN = 64
 UNROLLED = 4  # So few need no loop, and then fuse with slices of their result.
 _ROWS = 8  # The rows that one lane scans.
 _NEIGHBOURS = 16  # Lanes that should read adjacent elements.
-_RECORD = 16  # A packet reads rows up to this long as one piece, if no loop divides them.
-_MANY = 1 << 18  # Elements that are worth the longer code for that.
+_MANY = 1 << 18  # Elements that are worth the longer code of reading short rows as records.
 
 
 def repeat_loop(
@@ -70,7 +70,7 @@ def _combine_runs(
         return combined
 
     with reindexing.read_once():
-        if count > (_RECORD if as_records else UNROLLED):
+        if count > (MAX_STRIDE if as_records else UNROLLED):
             with layout.own_lanes(array, "reduce"):
                 return repeat_loop(count, layout.widened(kind(neutral), len(first)), step)
         total = term(0)
