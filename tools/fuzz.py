@@ -1,7 +1,7 @@
 """Run generated programs on a back end, and compare each with eager NumPy.
 
     python tools/fuzz.py --backend llvm|cuda|reference --programs N --jobs J
-                         [--seed S] [--seconds T] [--size STATEMENTS]
+                         [--seed S] [--seconds T] [--size STATEMENTS] [--mix NAME]
 
 The programs are those numbered from S on. Each failure is shrunk, and printed as an entry for
 `KEPT` in tests/programs/test_programs.py. The exit status is 1 if there was any.
@@ -34,7 +34,7 @@ import jitcore as jc
 from jitcore.array.types import types_of
 from jitcore.runtime import disk
 from tests.programs import check
-from tests.programs.generator import SIZE, Program, generate, shrink
+from tests.programs.generator import MIXES, SIZE, Program, generate, shrink
 
 BACKENDS = {backend.name.lower(): backend for backend in jc.JitBackend}
 PATIENCE = 30  # Seconds for one program, and for shrinking one.
@@ -109,8 +109,8 @@ class Worker:
 class Campaign:
     """The numbers that are left, and what came of the others. Each worker's thread takes part."""
 
-    def __init__(self, seeds: range, seconds: float, size: int) -> None:
-        self.size = size
+    def __init__(self, seeds: range, seconds: float, size: int, mix: str | None = None) -> None:
+        self.size, self.mix = size, mix
         self.seeds, self.deadline = iter(seeds), time.monotonic() + seconds
         self.finished: list[int] = []
         self.failed: list[int] = []
@@ -118,7 +118,7 @@ class Campaign:
     def work(self, worker: Worker) -> None:
         try:
             while time.monotonic() < self.deadline and (seed := next(self.seeds, None)) is not None:
-                failure = worker.run(generate(seed, limit=self.size))
+                failure = worker.run(generate(seed, self.mix, self.size))
                 self.finished.append(seed)
                 if failure:
                     self.failed.append(seed)
@@ -137,7 +137,7 @@ class Campaign:
                 seen.append(again)
             return bool(same)
 
-        program = shrink(generate(seed, limit=self.size), fails)
+        program = shrink(generate(seed, self.mix, self.size), fails)
         details = textwrap.indent(seen[-1].details, "# ")
         print(f'{details}"program {seed}, {failure.kind}": {program},\n', flush=True)
 
@@ -153,13 +153,14 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=random.randrange(10**9))
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no program later")
     parser.add_argument("--size", type=int, default=SIZE, help="the most statements in a program")
+    parser.add_argument("--mix", choices=MIXES, help="the kinds of statement (default: in turns)")
     options = parser.parse_args()
     # The workers inherit these. The driver's cache would fill up with kernels that never return.
     os.environ.update(OPENBLAS_NUM_THREADS="1", CUDA_CACHE_DISABLE="1")
     print(f"{options.backend}: {options.programs} programs from seed {options.seed}", flush=True)
     start = time.monotonic()
     seeds = range(options.seed, options.seed + options.programs)
-    campaign = Campaign(seeds, options.seconds, options.size)
+    campaign = Campaign(seeds, options.seconds, options.size, options.mix)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.jobs) as pool:
         workers = [Worker(options.backend, f"{folder}/{job}") for job in range(options.jobs)]
         jobs = [pool.submit(campaign.work, worker) for worker in workers]

@@ -14,7 +14,7 @@ SIMPLE = {
     "operate": 8, "in_place": 2, "select": 2, "bitcast": 1, "alias": 1, "copy": 2, "reset": 2,
     "gather": 4, "scatter": 3, "scatter_reduce": 4, "increment": 1, "reduce": 2, "scan": 1,
     "compress": 1, "slice": 1, "assign_slice": 1, "local": 2, "matvec": 2,
-    "eval": 2, "schedule": 1, "read": 1, "multiply_add": 2, "rearrange": 2,
+    "eval": 2, "schedule": 1, "read": 1, "multiply_add": 2, "rearrange": 2, "formula": 1,
 }  # fmt: skip
 """The kinds of statement, with their relative frequencies."""
 
@@ -27,6 +27,7 @@ SMOOTH += ["copy", "reset", "eval", "loop", "branch", "switch"]
 
 MIXES = {
     "arithmetic": "operate in_place multiply_add select bitcast copy reset",
+    "formulas": "formula",
     "memory": "operate alias copy reset gather scatter scatter_reduce increment reduce rearrange "
     "eval schedule read",
     "control": "operate in_place gather scatter scatter_reduce local matvec eval "

@@ -7,9 +7,11 @@ need no rounding. Only derivatives are inexact, so they are kept apart from the 
 
 import copy
 import itertools
+import random
 
 import numpy as np
 
+from tests.programs.formulas import Formulas, grow
 from tests.programs.generator import DTYPES, REGISTERS, pick
 from tests.programs.smooth import derivatives
 from tests.programs.values import family, number, random_values
@@ -52,13 +54,14 @@ class Interpreter:
         self.registers = {r: self.fresh(r, program.seed + r) for r in range(REGISTERS)}
         self.state = self.sources = list(range(REGISTERS))
         self.written, self.mode, self.frozen, self.locals = None, None, False, {}
+        self.formulas = []
         self.totals = {dtype: machine.full(dtype, 0, 300) for dtype in ("Float32", "Float64")}
 
     def run(self):
         """The exact read-backs, and the derivatives."""
         self.block(self.program.statements)
         kept = [x for r, x in self.registers.items() if (r + self.program.seed) % 5]
-        kept += self.totals.values()
+        kept += [*self.totals.values(), *self.formulas]
         self.registers.clear()
         self.m.evaluate("eval", kept + self.slopes if self.program.seed % 4 else [])
         return self.seen + [self.m.read(x) for x in kept], [self.m.read(x) for x in self.slopes]
@@ -168,6 +171,13 @@ class Interpreter:
         product = apply("mul", a, self.small(b, dtype, span=3))
         terms = pick([(product, c), (c, product), (product, product)], s.option // 5)
         return apply(pick("add sub", s.option // 15), *terms)
+
+    def _formula(self, r, s):
+        rng = random.Random(repr((self.program.seed, s)))
+        result = Formulas(self, r).compute(grow(rng, rng.choice(DTYPES), rng.randint(1, 4)))
+        if self.mode or self.frozen:
+            return result
+        self.formulas.append(result)
 
     def _select(self, r, s):
         a, b = (self.operand(r, choice, self.dtype(r)) for choice in (s.a, s.b))
@@ -369,7 +379,7 @@ class Interpreter:
             return self.block(s.blocks[0])
         inner = copy.copy(self)
         inner.frozen = True
-        inner.registers = inner.locals = inner.seen = inner.slopes = None
+        inner.registers = inner.locals = inner.seen = inner.slopes = inner.formulas = None
 
         def step(registers):
             run = copy.copy(inner)

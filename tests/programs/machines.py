@@ -14,7 +14,6 @@ _UFUNCS = {
     "Add": np.add, "Mul": np.multiply, "Min": np.minimum, "Max": np.maximum,
     "And": np.bitwise_and, "Or": np.bitwise_or,
 }  # fmt: skip
-_NUMPY_NAMES = {"select": "where", "round": "rint"}
 _LENIENT = jc.ADFlag.Default | jc.ADFlag.AllowNoGrad
 _STEP, _DIFFERENCE = 1e-100, 1e-7
 
@@ -39,6 +38,11 @@ class Traced:
 
     def apply(self, name, *operands):
         return (getattr(operator, name, None) or getattr(jc, name))(*operands)
+
+    def apply_in_vectors(self, name, *operands):
+        vectors = [coop.CoopVec(x, -x) for x in operands]
+        first, second = self.apply(name, *vectors)
+        return jc.select(jc.arange(self.types.UInt32, len(first)) % 2 == 0, first, second)
 
     def update(self, name, target, operand):
         return getattr(operator, "i" + name.strip("_"))(target, operand)
@@ -196,6 +200,29 @@ def _convert(values, dtype):
     return result
 
 
+def _of_digits(function):
+    """A function of a string of binary digits, as one of integer arrays."""
+
+    def apply(x):
+        unsigned = x.view(f"u{x.itemsize}")
+        digits = [format(n, f"0{8 * x.itemsize}b") for n in unsigned.tolist()]
+        return np.array([function(each) for each in digits], unsigned.dtype).view(x.dtype)
+
+    return apply
+
+
+_FUNCTIONS = {
+    "select": np.where,
+    "round": np.rint,
+    "fma": lambda a, b, c: a * b + c,
+    "mul_hi": lambda a, b: (a.astype(object) * b.astype(object) >> 8 * a.itemsize).astype(a.dtype),
+    "popcnt": _of_digits(lambda digits: digits.count("1")),
+    "lzcnt": _of_digits(lambda digits: (digits + "1").index("1")),
+    "tzcnt": _of_digits(lambda digits: (digits[::-1] + "1").index("1")),
+    "brev": _of_digits(lambda digits: int(digits[::-1], 2)),
+}
+
+
 class Eager:
     """Control flow runs every body on all lanes, with `active` masking its side effects."""
 
@@ -217,8 +244,13 @@ class Eager:
         return Box(x.values.view(dtype.lower()))
 
     def apply(self, name, *operands):
-        function = getattr(operator, name, None) or getattr(np, _NUMPY_NAMES.get(name, name))
+        function = _FUNCTIONS.get(name) or getattr(operator, name, None) or getattr(np, name)
         return Box(function(*_unbox(operands)))
+
+    def apply_in_vectors(self, name, *operands):
+        first = self.apply(name, *operands).values
+        second = self.apply(name, *(-x for x in _unbox(operands))).values
+        return Box(np.where(np.arange(len(first)) % 2, second, first))
 
     def update(self, name, target, operand):
         target.values = self.apply(name, target, operand).values

@@ -75,7 +75,9 @@ def test_a_failure_shrinks_to_a_few_statements(t, monkeypatch):
     programs = (generate(seed, "everything", 40) for seed in range(100))
     large = next(each for each in programs if size(each.statements) > 20 and fails(each, t))
     small = shrink(large, lambda program: fails(program, t))
-    assert size(small.statements) <= 3 and fails(small, t)
+    assert size(small.statements) <= size(large.statements) // 4 and fails(small, t)
+    for others in itertools.combinations(small.statements, len(small.statements) - 1):
+        assert not fails(small._replace(statements=list(others)), t)
 
 
 def test_a_crash_is_reported_as_data_and_the_other_programs_still_run(tmp_path, capsys):
