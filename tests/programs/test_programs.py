@@ -37,6 +37,23 @@ KEPT = {
             ],)),
         ],
     ),
+    "a shift of a comparison by 64, in a branch": Program(
+        (2, 2), ("UInt64", "Float16", "Float64"), 834,
+        [Statement("branch", 1, 0, 7, 0, 424, (
+            [Statement("operate", 7, 2, 2, 2, 3598), Statement("in_place", 7, 7, 7, 7, 4848)], [],
+        ))],
+    ),
+    "a negated zero that came from a Bool": Program(
+        (2, 2), ("Bool", "Float16", "Float64"), 994,
+        [Statement("bitcast", 1, 1, 6, 0, 229), Statement("operate", 7, 0, 7, 6, 792)],
+    ),
+    "a negative byte as a UInt32, and then as a float": Program(
+        (2, 2), ("Float16", "Int8", "UInt32"), 624,
+        [
+            Statement("operate", 2, 6, 4, 2, 1769), Statement("copy", 6, 1, 3, 7, 2335),
+            Statement("copy", 2, 3, 5, 2, 2560),
+        ],
+    ),
     "a masked-off write to memory that is local to a branch": Program(
         (32, 1), ("Float16", "Float32", "UInt64"), 182,
         [Statement("switch", 7, 2, 5, 6, 2306, (

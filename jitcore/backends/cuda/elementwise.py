@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from jitcore.backends.cuda import hiding
 from jitcore.backends.cuda.assembly import Assembly, kind, suffix
 from jitcore.backends.cuda.targets import Target
 from jitcore.ir.dtypes import VarType
@@ -31,7 +32,10 @@ def _plain(floats: str | None, integers: str | None = None) -> Rule:
 
 
 def _abs(asm: Assembly, source: VarType, dtype: VarType, a: str) -> str:
-    return a if source.kind == "u" else asm.make(kind(dtype), f"abs.{suffix(source)}", a)
+    if source.kind == "u":
+        return a
+    result = asm.make(kind(dtype), f"abs.{suffix(source)}", a)
+    return result if source.is_float else hiding.hide(asm, result)
 
 
 def _extreme(name: str) -> Rule:
@@ -48,10 +52,15 @@ def _extreme(name: str) -> Rule:
 
 def _shift(name: str) -> Rule:
     def rule(asm: Assembly, source: VarType, dtype: VarType, a: str, amount: str) -> str:
-        # The hardware clamps the amount, but reads only 32 bits of it.
-        if source.bits == 64:
-            amount = asm.make("b32", "cvt.u32.u64", asm.make("b64", "min.u64", amount, 64))
-        return _plain(None, name)(asm, source, dtype, a, amount)
+        if source.bits < 64:
+            return _plain(None, name)(asm, source, dtype, a, amount)
+        # The hardware clamps the amount, but reads only 32 bits of it. And ptxas 13.0 may take a
+        # shift by 64 for one by 0.
+        places = asm.make("b32", "cvt.u32.u64", asm.make("b64", "min.u64", amount, 63))
+        result = _plain(None, name)(asm, source, dtype, a, places)
+        if name.startswith("shr") and source.is_signed:
+            return result
+        return asm.select(asm.make("pred", "setp.lt.u64", amount, 64), result, 0)
 
     return rule
 
@@ -64,18 +73,8 @@ def _count(name: str) -> Rule:
     return rule
 
 
-def _renewed(asm: Assembly, a: str) -> str:
-    """The same 64 bits, shifted by a zero that the assembler does not know to be one.
-
-    ptxas 13.0 may take two narrowing conversions for one if their operands share the low word, as
-    0.0 and 1.0 do. After the shift, that word depends on the high one.
-    """
-    return asm.make("b64", "shr.u64", a, asm.copy("%ctaid.y", "b32"))
-
-
 def _cast(asm: Assembly, source: VarType, dtype: VarType, a: str) -> str:
-    if source.bits == 64 > dtype.bits and (source.is_float or dtype.is_float):
-        a = _renewed(asm, a)
+    a = hiding.before_conversion(asm, a, source, dtype)
     if dtype.is_float:
         rounding = "" if source.is_float and source.bits < dtype.bits else ".rn"
         return asm.make(kind(dtype), f"cvt{rounding}.{suffix(dtype)}.{suffix(source)}", a)
@@ -192,6 +191,7 @@ def emit(asm: Assembly, kernel: Kernel, instr: Instr, args: Sequence[str]) -> st
     divides = instr.op is Op.QUOTIENT and instr.dtype is VarType.UInt32
     if divides and (divisor := kernel.literal(instr.args[1])):
         return asm.divide(args[0], divisor)
+    args = hiding.operands(asm, kernel, instr, args)
     return RULES[instr.op](asm, kernel.instrs[instr.args[-1]].dtype, instr.dtype, *args)
 
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from jitcore.backends.cuda import elementwise, resources, scalars, words
-from jitcore.backends.cuda.assembly import ALL_LANES
+from jitcore.backends.cuda import elementwise, hiding, resources, scalars, words
+from jitcore.backends.cuda.assembly import ALL_LANES, Assembly
 from jitcore.backends.cuda.atomics import Atomics
 from jitcore.backends.cuda.context import Context
 from jitcore.backends.cuda.generic import GenericProducts
@@ -146,7 +146,9 @@ class _Emitter:
         scalar, copies = self.context.scalars, []
         for param, following in zip(region.params, region.nexts):
             if param in scalar:
-                copies.append([self.asm.copy(register) for register in scalar[following]])
+                unknown = hiding.known(self.context.kernel, following) is None
+                read = Assembly.copy if unknown else hiding.hide
+                copies.append([read(self.asm, register) for register in scalar[following]])
             else:
                 copies.append(self.vectors.read_for(param, following))
         for param, registers in zip(region.params, copies):

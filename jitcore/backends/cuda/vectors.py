@@ -15,7 +15,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
-from jitcore.backends.cuda import elementwise
+from jitcore.backends.cuda import elementwise, hiding
 from jitcore.backends.cuda.assembly import at, braces, kind
 from jitcore.backends.cuda.context import Context
 from jitcore.backends.cuda.resources import blocks_in
@@ -58,6 +58,8 @@ class Vectors:
     def define_elements(self, value: int, elements: list[str]) -> None:
         dtype, padded = self.instrs[value].dtype, [*elements, elements[-1]]
         pairs = [self.pair(dtype, *padded[i : i + 2]) for i in range(0, len(elements), 2)]
+        if dtype is HALF:
+            pairs = [(hiding.hide(self.asm, word),) for (word,) in pairs]
         self.define(value, LANES, [pairs[i : i + 4] for i in range(0, len(pairs), 4)])
 
     def block(self, value: int, layout: bool, j: int) -> Block:
