@@ -54,6 +54,12 @@ KEPT = {
             Statement("copy", 2, 3, 5, 2, 2560),
         ],
     ),
+    "flags that take each other's values in the derivative of a loop": Program(
+        (2, 2), ("UInt32", "Int8", "Int8"), 843,
+        [Statement("derive", 1, 3, 4, 0, 1655, ([Statement("loop", 2, 6, 3, 1, 4584, ([
+            Statement("scatter_reduce", 6, 7, 6, 0, 4790), Statement("operate", 1, 7, 0, 7, 325),
+        ],))],))],
+    ),
     "a masked-off write to memory that is local to a branch": Program(
         (32, 1), ("Float16", "Float32", "UInt64"), 182,
         [Statement("switch", 7, 2, 5, 6, 2306, (

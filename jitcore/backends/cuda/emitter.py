@@ -146,8 +146,8 @@ class _Emitter:
         scalar, copies = self.context.scalars, []
         for param, following in zip(region.params, region.nexts):
             if param in scalar:
-                unknown = hiding.known(self.context.kernel, following) is None
-                read = Assembly.copy if unknown else hiding.hide
+                computed = self.context.kernel.literal(following) is None
+                read = Assembly.copy if computed else hiding.hide
                 copies.append([read(self.asm, register) for register in scalar[following]])
             else:
                 copies.append(self.vectors.read_for(param, following))

@@ -26,10 +26,10 @@ _CARRIERS = {Op.BROADCAST, Op.PIN, Op.PARAM, Op.RESULT}
 
 
 def hide(asm: Assembly, register: str) -> str:
-    """The same bits, of which the assembler knows none."""
+    """A copy, of whose bits the assembler knows none unless it is a predicate."""
     kind = kind_of(register)
     if kind == "pred":
-        return register
+        return asm.copy(register)
     zero = asm.make("b32", "neg.s32", asm.copy("%ctaid.y", "b32"))
     return asm.make(kind, f"xor.{kind}", register, asm.from_words(kind, [zero, zero]))
 
@@ -41,7 +41,7 @@ def before_conversion(asm: Assembly, register: str, source: VarType, dtype: VarT
     return hide(asm, register) if source is VarType.UInt32 and dtype.is_float else register
 
 
-def known(kernel: Kernel, value: int) -> int | None:
+def _known(kernel: Kernel, value: int) -> int | None:
     """The bits that the assembler may know a value to have."""
     while (instr := kernel.instrs[value]).op in _CARRIERS:
         value = instr.args[-1]
@@ -51,9 +51,9 @@ def known(kernel: Kernel, value: int) -> int | None:
 def operands(asm: Assembly, kernel: Kernel, instr: Instr, args: Sequence[str]) -> list[str]:
     """The registers that an element-wise op reads in place of these."""
     hidden = []
-    if instr.op is Op.SELECT and None not in (known(kernel, arg) for arg in instr.args[1:]):
+    if instr.op is Op.SELECT and None not in (_known(kernel, arg) for arg in instr.args[1:]):
         hidden = [1]
     elif instr.op in (Op.LT, Op.LE) and kernel.instrs[instr.args[0]].dtype is VarType.Float32:
-        bounds = enumerate(known(kernel, arg) for arg in instr.args)
+        bounds = enumerate(_known(kernel, arg) for arg in instr.args)
         hidden = [i for i, bits in bounds if bits is not None and not 0 < bits < 2**31]
     return [hide(asm, arg) if i in hidden else arg for i, arg in enumerate(args)]
