@@ -1,4 +1,4 @@
-"""Small expressions that share nothing, so that a compiler's every shortcut applies to them.
+"""Small expressions, each with inputs of its own, so that a compiler's shortcuts apply to them.
 
 Their operands are partly known: one of two numbers, a widened byte, a shifted word. We do not fold
 those, but LLVM and the GPU's assembler do, and the latter not always rightly.
@@ -25,17 +25,15 @@ _FIELDS = [8, 16, 24, 32, 48, 56, 65, 0x7F, 0x80, 0xFF, 0x100, 0xFFFF, 0xFFFFFFF
 
 def grow(rng, dtype, depth):
     """A formula: a method of `Formulas`, the type of its result, and its other arguments."""
-    kind = family(dtype)
+    kind, other = family(dtype), rng.choice([each for each in DTYPES if each != dtype])
 
     def operands(dtype, count):
         """The others are plain numbers, new formulas, the first again, or a part of it."""
         grown = [first := grow(rng, dtype, depth - 1)]
         parts = [x for x in (first, *first) if isinstance(x, tuple) and x[1] == dtype]
         for _ in range(count - 1):
-            plain, new = (
-                ("number", dtype, rng.randrange(999)),
-                grow(rng, dtype, rng.randrange(depth)),
-            )
+            plain = "number", dtype, rng.randrange(999)
+            new = grow(rng, dtype, rng.randrange(depth))
             grown += rng.choices([plain, new, rng.choice(parts)], [3, 2, 1])
         return grown[:: rng.choice([1, 1, -1])]
 
@@ -44,20 +42,14 @@ def grow(rng, dtype, depth):
         return leaf, dtype, rng.randrange(10**6)
     form = rng.choice(["operation"] * 5 + ["cast"] * 3 + ["select", "bitcast", "vector"])
     if kind == "b" and rng.random() < 0.7:
-        name = pick("eq ne lt le gt ge", rng.randrange(6))
-        return "operation", dtype, name, *operands(rng.choice([d for d in DTYPES if d != dtype]), 2)
+        return "operation", dtype, pick("eq ne lt le gt ge", rng.randrange(6)), *operands(other, 2)
     if form == "select":
-        return (
-            "operation",
-            dtype,
-            form,
-            grow(rng, "Bool", rng.randrange(depth)),
-            *operands(dtype, 2),
-        )
+        mask = grow(rng, "Bool", rng.randrange(depth))
+        return "operation", dtype, form, mask, *operands(dtype, 2)
     if form == "bitcast" and dtype[-2:] in ("32", "64"):
         return form, dtype, grow(rng, rng.choice(["Int", "UInt", "Float"]) + dtype[-2:], depth - 1)
     if form in ("cast", "bitcast"):
-        return "cast", dtype, grow(rng, rng.choice([d for d in DTYPES if d != dtype]), depth - 1)
+        return "cast", dtype, grow(rng, other, depth - 1)
     name = rng.choice(_OPERATIONS[kind].split())
     return form if kind == "f" else "operation", dtype, name, *operands(dtype, _ARITY.get(name, 2))
 

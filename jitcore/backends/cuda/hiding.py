@@ -23,6 +23,7 @@ from jitcore.ir.ops import Op
 
 # A region's parameter and its result are its initial value, on some paths.
 _CARRIERS = {Op.BROADCAST, Op.PIN, Op.PARAM, Op.RESULT}
+_SIGN = 1 << 31
 
 
 def hide(asm: Assembly, register: str) -> str:
@@ -55,5 +56,5 @@ def operands(asm: Assembly, kernel: Kernel, instr: Instr, args: Sequence[str]) -
         hidden = [1]
     elif instr.op in (Op.LT, Op.LE) and kernel.instrs[instr.args[0]].dtype is VarType.Float32:
         bounds = enumerate(_known(kernel, arg) for arg in instr.args)
-        hidden = [i for i, bits in bounds if bits is not None and not 0 < bits < 2**31]
+        hidden = [i for i, bits in bounds if bits is not None and not 0 < bits < _SIGN]
     return [hide(asm, arg) if i in hidden else arg for i, arg in enumerate(args)]
