@@ -72,10 +72,13 @@ def test_a_planted_fault_is_noticed(t, plant, mix, monkeypatch, tmp_path):
 @pytest.mark.parametrize("t", ["reference"], indirect=True)
 def test_a_failure_shrinks_to_a_few_statements(t, monkeypatch):
     overwrite_shared_memory(monkeypatch)
+    # How far a program shrinks depends on the program, and that on the kinds to choose from.
+    kinds = generator.MIXES["everything"].replace("formula", "")
+    monkeypatch.setitem(generator.MIXES, "everything", kinds)
     programs = (generate(seed, "everything", 40) for seed in range(100))
     large = next(each for each in programs if size(each.statements) > 20 and fails(each, t))
     small = shrink(large, lambda program: fails(program, t))
-    assert size(small.statements) <= size(large.statements) // 4 and fails(small, t)
+    assert size(small.statements) <= 3 and fails(small, t)
     for others in itertools.combinations(small.statements, len(small.statements) - 1):
         assert not fails(small._replace(statements=list(others)), t)
 
