@@ -103,16 +103,13 @@ class Formulas:
     def cast(self, dtype, x):
         return self.m.cast(dtype, x)
 
-    def without_nan(self, x):
-        return self.m.apply("select", self.m.apply("eq", x, x), x, 1)
-
     def bitcast(self, dtype, x):
-        return self.m.bitcast(dtype, self.without_nan(x))
+        return self.m.bitcast(dtype, self.outer.without_nan(x))
 
     def operation(self, dtype, name, *operands, apply=None):
         operands = list(operands)
         if name == "copysign":
-            operands[1] = self.without_nan(operands[1])
+            operands[1] = self.outer.without_nan(operands[1])
         if name == "mul":
             operands[1] = self.outer.factor(name, operands[1], dtype)
         if name == "fma" and family(dtype) == "f":

@@ -121,6 +121,9 @@ class Interpreter:
     def unsigned_zeros(self, x, dtype):
         return self.m.apply("add", x, 0.0) if family(dtype) == "f" else x
 
+    def without_nan(self, x):
+        return self.m.apply("select", self.m.apply("eq", x, x), x, 1)
+
     def address(self, r, s, size):
         """Indices that collide, and are out of range only where the mask is off."""
         apply, dtype = self.m.apply, pick("UInt32 Int32 Int64 UInt64", s.option // 8)
@@ -185,8 +188,7 @@ class Interpreter:
 
     def _bitcast(self, r, s):
         source = pick([dtype for dtype in DTYPES if dtype[-2:] in ("32", "64")], s.option)
-        x = self.operand(r, s.a, source)
-        x = self.m.apply("select", self.m.apply("eq", x, x), x, self.m.array(source, [1]))
+        x = self.without_nan(self.operand(r, s.a, source))
         return self.m.bitcast(pick("Int UInt Float", s.b) + source[-2:], x)
 
     def _alias(self, r, s):

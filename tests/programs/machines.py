@@ -42,7 +42,7 @@ class Traced:
     def apply_in_vectors(self, name, *operands):
         vectors = [coop.CoopVec(x, -x) for x in operands]
         first, second = self.apply(name, *vectors)
-        return jc.select(jc.arange(self.types.UInt32, len(first)) % 2 == 0, first, second)
+        return jc.select(self.lane(len(first)) % 2 == 0, first, second)
 
     def update(self, name, target, operand):
         return getattr(operator, "i" + name.strip("_"))(target, operand)
