@@ -48,19 +48,17 @@ class Tensor(ArrayBase):
         return f"TensorX{SUFFIXES[dtype]}"
 
     def _split(self) -> tuple[Sequence[Any], Any]:
-        return (self._array,), self._shape
+        return (self.array,), self._shape
 
     @classmethod
     def _join(cls, children: Sequence[Any], shape: Any) -> Tensor:
         (array,) = children
-        if len(array) not in (1, math.prod(shape)):
-            raise ValueError(f"{len(array)} elements do not make a tensor of shape {shape}")
-        return shaped(layout.widened(array, math.prod(shape)), shape)
+        return shaped(layout.widened(_fitting(array, shape), math.prod(shape)), shape)
 
     def _operand(self, value: Any) -> tuple[Any, Shape]:
         """Anything that may stand beside a tensor, as a flat array or a number, and a shape."""
         if isinstance(value, Tensor):
-            return value._array, value._shape
+            return value.array, value._shape
         if isinstance(value, FlatArray):
             return value, () if len(value) == 1 else value.shape
         if (chief := first_array(value)) is not None:
@@ -68,7 +66,7 @@ class Tensor(ArrayBase):
         shape = np.shape(value)
         if shape:
             value = np.ravel(value) if isinstance(value, np.ndarray) else np.ravel(value).tolist()
-        return self._array._operand(value), shape
+        return self.array._operand(value), shape
 
     def _lift(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
         pairs = [self._operand(operand) for operand in operands]
@@ -86,13 +84,14 @@ class Tensor(ArrayBase):
         return tuple(map(restore, result)) if isinstance(result, tuple) else restore(result)
 
     def _assign(self, source: Self) -> None:
-        self._array._rebind(source._array)
+        self._array._rebind(source.array)
         self._shape = source._shape
 
     @property
     def array(self) -> FlatArray:
         """The elements in row-major order. Writing to them changes the tensor."""
-        return self._array
+        # A write cannot tell that a lone element is a tensor's, and may broadcast it.
+        return _fitting(self._array, self._shape)
 
     @property
     def shape(self) -> Shape:
@@ -101,10 +100,10 @@ class Tensor(ArrayBase):
     @property
     def state(self) -> VarState:
         """Where the value is."""
-        return self._array.state
+        return self.array.state
 
     def _permuted(self, axes: Sequence[int]) -> Tensor:
-        return shaped(*layout.permuted(self._array, self._shape, axes))
+        return shaped(*layout.permuted(self.array, self._shape, axes))
 
     @property
     def T(self) -> Tensor:
@@ -133,7 +132,7 @@ class Tensor(ArrayBase):
         return self._update("__matmul__", other)
 
     def numpy(self) -> NDArray:
-        return self._array.numpy().reshape(self._shape)
+        return self.array.numpy().reshape(self._shape)
 
     def __len__(self) -> int:
         if not self._shape:
@@ -144,13 +143,13 @@ class Tensor(ArrayBase):
         return map(self.__copy__().__getitem__, range(len(self)))
 
     def __index__(self) -> int:
-        return self._array.__index__()
+        return self.array.__index__()
 
     def _subscript(self, key: Any) -> tuple[Any, FlatArray | None]:
         """A subscript, and its elements if it is a mask that has or broadcasts to our shape."""
         if type(key) is tuple:
             return key, None
-        entry = subscripts.as_entry(self._array, key)
+        entry = subscripts.as_entry(self.array, key)
         if not isinstance(entry, subscripts.Indices) or not entry.is_mask:
             return entry, None
         own, shape = entry.shape, self._shape
@@ -162,11 +161,11 @@ class Tensor(ArrayBase):
         entry, mask = self._subscript(key)
         if mask is not None:
             return selection.deferred(self, mask)
-        return shaped(*access.read(self._array, self._shape, entry))
+        return shaped(*access.read(self.array, self._shape, entry))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         entry, mask = self._subscript(key)
-        array, shape, kind = self._array, self._shape, type(self._array)
+        array, shape, kind = self.array, self._shape, type(self.array)
         if mask is None:
             access.write(array, shape, entry, *_elements(value, kind))
         else:
@@ -189,6 +188,13 @@ def shaped(array: FlatArray, shape: Shape) -> Tensor:
     tensor = object.__new__(array_type(Tensor, array._dtype, array._backend))
     tensor._array, tensor._shape = array, shape
     return tensor
+
+
+def _fitting(array: FlatArray, shape: Shape) -> FlatArray:
+    """The array, if it fills the shape or broadcasts to it."""
+    if array._node.width not in (1, math.prod(shape)):
+        raise ValueError(f"{len(array)} elements do not make a tensor of shape {shape}")
+    return array
 
 
 def is_factor(value: Any) -> bool:

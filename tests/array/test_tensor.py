@@ -183,3 +183,16 @@ def test_copies_have_no_derivative_while_it_is_suspended(t):
     with jc.suspend_grad():
         copies = [x[:], x.T, jc.copy(x), jc.ravel(x), jc.squeeze(x), t.TensorXf(x), x[x > 0]]
     assert not jc.grad_enabled(copies)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [jc.sum, jc.max, jc.sort, jc.ravel, repr, lambda x: x[0], lambda x: x.T, lambda x: x @ x],
+)
+@pytest.mark.parametrize("width", [0, 3])
+def test_a_tensor_whose_lone_element_was_broadcast_refuses_every_use(t, use, width):
+    x = t.TensorXf([[1]])
+    elements = x.array
+    elements += jc.arange(t.Float, width)
+    with pytest.raises(ValueError, match=rf"{width} elements do not make a tensor of shape \(1, 1"):
+        use(x)

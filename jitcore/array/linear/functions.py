@@ -40,7 +40,7 @@ def matmul(
                 raise TypeError(f"matmul: At, Bt and Ct need tensors, got {type(chief).__name__}")
             return a @ b if bias is None else a @ b + bias
         a, b = (_tensor("matmul", x, leader((a, b, bias))) for x in (a, b))
-    operands = [(a._array, a._shape), (b._array, b._shape)]
+    operands = [(a.array, a._shape), (b.array, b._shape)]
     if bias is not None:
         operands.append(a._operand(bias))
     return shaped(*products.multiply(operands, bool(At), bool(Bt), bool(Ct)))
@@ -67,14 +67,14 @@ def grouped_matmul(
         like = leader(factors + addends)
         factors = [_tensor("grouped_matmul", x, like) for x in factors]
     first, biased = factors[0], any(x is not None for x in addends)
-    nothing = first._array, ()  # Never read.
+    nothing = first.array, ()  # Never read.
     if biased and any(x is None for x in addends):
-        zero = scheduler.upload(first._array._node.device, np.zeros(1, first._dtype.numpy))
-        nothing = first._array._of(zero), ()
+        zero = scheduler.upload(first.array._node.device, np.zeros(1, first._dtype.numpy))
+        nothing = first.array._of(zero), ()
     operands: list[Any] = []
     for a, b, bias in zip(factors, factors[len(inputs) :], addends):
         addend = nothing if bias is None else first._operand(bias)
-        operands += (a._array, a._shape), (b._array, b._shape), addend
+        operands += (a.array, a._shape), (b.array, b._shape), addend
     given, shapes = zip(*operands)
     job, (arrays, nodes) = groups(shapes, biased), products.unified(given)
     kind, starts = type(arrays[0]), range(0, len(arrays), 3)
