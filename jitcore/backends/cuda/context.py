@@ -5,7 +5,7 @@ from __future__ import annotations
 from jitcore.backends.cuda.assembly import WARP, Assembly, at, kind
 from jitcore.backends.cuda.resources import Resources
 from jitcore.backends.cuda.targets import Target
-from jitcore.backends.cuda.words import Words, private_candidates
+from jitcore.backends.cuda.words import COUNTERS, Words, private_candidates
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.placement import Placement
@@ -23,6 +23,7 @@ class Context:
         self.words = Words(kernel.buffers, kernel.arguments, len(self.private))
         self.asm = asm = Assembly(target)
         self.scalars: dict[int, list[str]] = {}  # One register for each lane of this thread.
+        self.block = "%ctaid.x"  # Scans renumber the blocks.
         self.thread = asm.copy("%tid.x", "b32")
         self.warp = asm.u32("shr", self.thread, 5)
         self.seat = asm.u32("and", self.thread, WARP - 1)  # Within the warp.
@@ -39,6 +40,16 @@ class Context:
                 space, dtype, at(self.asm.element(self.asm.copy(base, "b64"), position, 8))
             )
         return self.load(space, dtype, at(base, 8 * position))
+
+    def leader(self) -> str:
+        return self.asm.test("eq", self.thread, 0)
+
+    def ticket(self, counter: int) -> str:
+        """Count this block. Its leader learns how many came before it."""
+        # The counter wraps to 0 at the last block, ready for the next kernel.
+        last = self.asm.u32("sub", self.asm.copy("%nctaid.x", "b32"), 1)
+        address = at(self.word(COUNTERS), counter)
+        return self.asm.make("b32", "atom.global.inc.u32", address, last, when=self.leader())
 
     def scalar(self, value: int) -> str:
         """The register of a uniform value, or of any where a thread has one lane."""

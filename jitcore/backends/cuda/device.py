@@ -84,8 +84,8 @@ class CudaDevice(Device):
             self.fault_address = int(checked(api.cuMemHostGetDevicePointer(host, 0)))
             self._report = (ctypes.c_char * _REPORT.size).from_address(host)
             _REPORT.pack_into(self._report, 0, 0, 0, 0)
-            self.ticket_address = int(checked(api.cuMemAlloc(4)))
-            checked(api.cuMemsetD32Async(self.ticket_address, 0, 1, self.stream))
+            self.counters_address = int(checked(api.cuMemAlloc(8)))
+            checked(api.cuMemsetD32Async(self.counters_address, 0, 2, self.stream))
 
     def _acquire(self, nbytes: int) -> int:
         try:

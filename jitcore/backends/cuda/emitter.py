@@ -50,11 +50,11 @@ class _Emitter:
         context, asm = self.context, self.asm
         threads, per_thread = context.resources.threads, context.resources.lanes_per_thread
         self._block(PROLOGUE)
-        for part in self.staging, self.atomics, self.outer:
+        for part in self.staging, self.atomics, self.outer, self.scans:
             part.begin()
         total, size = context.word(words.LANES, VarType.UInt32), context.resources.round
         rounds = asm.u32("add", asm.divide(asm.u32("sub", total, 1), size), 1)
-        with asm.count("%ctaid.x", rounds, asm.copy("%nctaid.x", "b32")) as context.round:
+        with asm.count(context.block, rounds, asm.copy("%nctaid.x", "b32")) as context.round:
             first = asm.u32("mad.lo", context.round, size, context.thread)
             context.lanes = [asm.u32("add", first, threads * i) for i in range(per_thread)]
             context.active = [asm.test("lt", lane, total) for lane in context.lanes]

@@ -100,7 +100,7 @@ class Launcher:
             grid = self._grid(rounds, shared)
         elif rounds >= _MANY_BLOCKS and not shared:
             grid = -(-rounds // 2)
-        words = [lanes, device.fault_address, device.ticket_address, 0]
+        words = [lanes, device.fault_address, device.counters_address, 0]
         # Temporaries may go back to the pool at once: whoever gets them next runs later.
         if self._scratch_words:
             scratch = device.pool.allocate(VarType.UInt64, grid * self._scratch_words)

@@ -64,19 +64,15 @@ class Reductions:
         if not self._totals:
             return
         context, asm = self.context, self.asm
-        block, blocks = asm.copy("%ctaid.x", "b32"), asm.copy("%nctaid.x", "b32")
-        leader = asm.test("eq", context.thread, 0)
+        block, blocks = asm.copy(context.block, "b32"), asm.copy("%nctaid.x", "b32")
+        leader = context.leader()
         for value, instr, partials in self._partials(blocks):
             mine = functools.reduce(functools.partial(self._combine, instr), self._totals[value])
             total = self._over_block(instr, mine)
             context.store("global", instr.dtype, at(asm.element(partials, block, 8)), total, leader)
         asm.do("membar.gl")
-        # The counter wraps to 0 at the last block, ready for the next kernel.
-        last, counter = asm.u32("sub", blocks, 1), at(context.word(words.TICKET))
-        ticket = asm.make("b32", "atom.global.inc.u32", counter, last, when=leader)
-        with asm.only_if(
-            asm.make("pred", "bar.red.or.pred", 0, asm.test("eq", ticket, last, leader))
-        ):
+        last = asm.test("eq", context.ticket(words.FINISHED), asm.u32("sub", blocks, 1), leader)
+        with asm.only_if(asm.make("pred", "bar.red.or.pred", 0, last)):
             asm.do("membar.gl")
             for _, instr, partials in self._partials(blocks):
                 total = self._neutral(instr)

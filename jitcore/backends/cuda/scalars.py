@@ -72,7 +72,8 @@ def _local(context: Context, instr: Instr, lane: int, value: str, mask: str) -> 
 def _check(
     context: Context, instr: Instr, lane: int, value: str | None, a: str, b: str, failed: str
 ) -> str | None:
-    # One store, so that the reports of two lanes cannot mix.
+    # One store keeps the reports of two lanes apart. PTX does not promise that, but a mix of two
+    # would still raise one lane's exception, with the other's number in its message.
     report = braces([*context.asm.to_words(a), context.asm.to_words(b)[0], instr.attr.code])
     context.asm.do("st.global.v4.b32", at(context.word(words.FAULT)), report, when=failed)
     return value

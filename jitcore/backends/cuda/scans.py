@@ -2,7 +2,8 @@
 
 Each block sums its own lanes and publishes the total. It then looks back through the records of the
 blocks before it, adding their totals, until it meets one that already knows its whole prefix.
-Blocks start in the order of their indices, so none waits for a block that cannot run.
+CUDA may start blocks in any order, so they number themselves as they start: then none waits for a
+block that cannot run.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
 
 RECORD_BYTES = 16
-"""A block's record is a 64-bit sum and its state, written and read as one. The launch zeroes it."""
+"""A block's record is a 64-bit sum and its state. The launch zeroes it. PTX keeps only 64 bits of
+an access together, so each half of the sum travels with the state. No state is written twice."""
 _UNKNOWN, _OWN_TOTAL, _PREFIX = range(3)
 
 
@@ -29,6 +31,15 @@ class Scans:
         self._values = context.kernel.find(Op.SCAN)
         if self._values:
             self._board = self.asm.reserve_shared(8 * max(self._count, WARP))
+
+    def begin(self) -> None:
+        if not self._values:
+            return
+        context, asm = self.context, self.asm
+        place = at(asm.reserve_shared(4))
+        asm.do("st.shared.b32", place, context.ticket(words.STARTED), when=context.leader())
+        asm.sync_block()
+        context.block = context.load("shared", VarType.UInt32, place)
 
     def _add(self, dtype: VarType, a: str, b: str) -> str:
         return elementwise.combine(self.asm, Op.ADD, dtype, a, b)
@@ -45,24 +56,33 @@ class Scans:
         asm = self.asm
         return asm.select(asm.test("ne", self.context.seat, 0), asm.shuffle("up", sums, 1), 0)
 
+    def _publish(self, record: str, amount: str, state: int) -> None:
+        asm, tag = self.asm, self.asm.copy(state, "b32")
+        halves = braces(asm.from_words("b64", [half, tag]) for half in asm.to_words(amount))
+        first = asm.test("eq", self.context.seat, 0)
+        asm.do("st.volatile.global.v2.b64", record, halves, when=first)
+
+    def _read(self, record: str, exists: str) -> tuple[str, str]:
+        """A record's sum and state. Before the first block, the prefix is 0."""
+        asm = self.asm
+        halves = asm.make_many("b64", 2, "ld.volatile.global.v2.b64", record, when=exists)
+        (low, state), (high, other) = map(asm.to_words, halves)
+        state = asm.select(asm.test("eq", state, other), state, _UNKNOWN)
+        return asm.from_words("b64", [low, high]), asm.select(exists, state, _PREFIX)
+
     def _look_back(self, value: int, dtype: VarType, total: str) -> str:
         """Publish this block's total, and return the sum of all lanes before it."""
         context, asm = self.context, self.asm
-        block, blocks = asm.copy("%ctaid.x", "b32"), asm.copy("%nctaid.x", "b32")
+        block, blocks = context.block, asm.copy("%nctaid.x", "b32")
         start = RECORD_BYTES * self._values.index(value)
         records = asm.element(context.word(words.SCRATCH), blocks, start)
-        mine, leader = (
-            at(asm.element(records, block, RECORD_BYTES)),
-            asm.test("eq", context.seat, 0),
-        )
-        asm.do("st.volatile.global.v2.b64", mine, braces((total, _OWN_TOTAL)), when=leader)
+        mine = at(asm.element(records, block, RECORD_BYTES))
+        self._publish(mine, total, _OWN_TOTAL)
         found, distance = asm.copy(0, "b64"), asm.u32("add", context.seat, 1)
         head = asm.label()
-        amount, state = asm.copy(0, "b64"), asm.copy(_PREFIX, "b64")
         theirs = at(asm.element(records, asm.u32("sub", block, distance), RECORD_BYTES))
-        exists = asm.test("le", distance, block)
-        asm.do("ld.volatile.global.v2.b64", braces((amount, state)), theirs, when=exists)
-        unknown, complete = (asm.make("pred", "setp.eq.b64", state, s) for s in (_UNKNOWN, _PREFIX))
+        amount, state = self._read(theirs, asm.test("le", distance, block))
+        unknown, complete = (asm.test("eq", state, each) for each in (_UNKNOWN, _PREFIX))
         asm.do("bra", head, when=asm.make("pred", "vote.sync.any.pred", unknown, ALL_LANES))
         completes = asm.make("b32", "vote.sync.ballot.b32", complete, ALL_LANES)
         nearer = asm.u32("and", completes, asm.copy("%lanemask_lt", "b32"))
@@ -70,8 +90,7 @@ class Scans:
         asm.do("add.u32", distance, distance, WARP)
         asm.do("bra", head, when=asm.test("eq", completes, 0))
         before = asm.shuffle("idx", self._over_warp(dtype, found), WARP - 1)
-        prefix = braces((self._add(dtype, before, total), _PREFIX))
-        asm.do("st.volatile.global.v2.b64", mine, prefix, when=leader)
+        self._publish(mine, self._add(dtype, before, total), _PREFIX)
         return before
 
     def _offsets(self, value: int, dtype: VarType) -> None:

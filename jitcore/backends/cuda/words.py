@@ -7,9 +7,12 @@ from typing import NamedTuple
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op, ReduceOp
 
-LANES, FAULT, TICKET, SCRATCH = range(4)
-"""The lane count; where to report a failed check; a counter of finished blocks; and memory
-with a record per block for each scan, followed by a partial result per block for each reduction."""
+LANES, FAULT, COUNTERS, SCRATCH = range(4)
+"""The lane count; where to report a failed check; two counters of blocks; and memory with a record
+per block for each scan, followed by a partial result per block for each reduction."""
+
+STARTED, FINISHED = 0, 4
+"""The offsets of the counters."""
 
 NOT_PRIVATE = 2**32 - 1
 MAX_PARAMETER_BYTES = 4096
