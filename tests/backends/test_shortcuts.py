@@ -17,6 +17,20 @@ def either(t, dtype, a, b):
     return jc.select(mask(t), dtype(a), dtype(b))
 
 
+def either_vector(t, step=lambda x: x):
+    return jc.select(mask(t), step(CoopVec(t.Float(TINY), 0)), CoopVec(t.Float(0), 0))
+
+
+def left_over(t, same=lambda x: x):
+    x = t.UInt32(3, 4)
+    return jc.trunc(jc.reinterpret_array(t.Float, jc.select(mask(t), same(x + 1) - x, 0)))
+
+
+def by_way_of_a_float(x):
+    negated = -jc.reinterpret_array(jc.float32_array_t(x), x)
+    return jc.reinterpret_array(type(x), -negated)
+
+
 def assigned_in_a_loop(t):
     state = t.UInt32(0), t.Float(0)
     trips = t.UInt32(1, 0)
@@ -34,6 +48,13 @@ CASES = {
     "the bits 1 as a float": (lambda t: t.Float64(either(t, t.Float, TINY, 0)), [TINY, 0.0]),
     "the bits 1 as a half": (lambda t: jc.floor(either(t, t.Float16, 2.0**-24, 0)), [0.0, 0.0]),
     "the bits 1 from a loop": (lambda t: jc.trunc(assigned_in_a_loop(t)), [0.0, 0.0]),
+    "the bits 1 in a vector": (lambda t: jc.trunc(either_vector(t))[0], [0.0, 0.0]),
+    "the bits 1 from a vector": (lambda t: -either_vector(t)[0], [-TINY, -0.0]),
+    "the bits 1 worked out": (lambda t: jc.floor(either_vector(t, abs)[0]), [0.0, 0.0]),
+    "the bits 1 left over": (left_over, [0.0, 0.0]),
+    "the bits 1 after a maximum": (lambda t: left_over(t, lambda x: jc.maximum(x, x)), [0.0, 0.0]),
+    "the bits 1 after packing": (lambda t: left_over(t, lambda x: (~CoopVec(~x))[0]), [0.0, 0.0]),
+    "the bits 1 after a float": (lambda t: left_over(t, by_way_of_a_float), [0.0, 0.0]),
     "all bits below zero": (lambda t: either(t, t.UInt32, 2**32 - 1, 0) < 0, [False, False]),
     "a choice shifted by 64": (lambda t: either(t, t.UInt64, 1, 2) << 64, [0, 0]),
     "a product shifted by 64": (lambda t: t.UInt64(27, 1) * 32 << 64, [0, 0]),

@@ -77,21 +77,29 @@ class Formulas:
     def loaded(self, dtype, seed):
         return self.m.array(dtype, random_values(dtype, self.width, seed))
 
-    def choice(self, dtype, seed):
-        """A mask and two numbers, which are often 0 and 1."""
+    def choice(self, dtype, seed, choose):
+        """One of two numbers, which are often 0 and 1, and sometimes in cooperative vectors."""
         choices = divmod(seed, 1000) if seed % 4 else pick([(4, 7), (7, 4)], seed // 4)
-        return self.loaded("Bool", seed), *(self.number(dtype, each) for each in choices)
+        numbers = [self.number(dtype, each) for each in choices]
+        choose = functools.partial(choose, self.loaded("Bool", seed))
+        length = pick([0, 0, 0, 0, 1, 2, 3], seed) if family(dtype) == "f" else 0
+        chosen = self.m.through_vectors(choose, length, *numbers) if length else choose(*numbers)
+        return self.wide(chosen)
 
     def either(self, dtype, seed):
-        return self.m.apply("select", *self.choice(dtype, seed))
+        return self.choice(dtype, seed, functools.partial(self.m.apply, "select"))
 
     def branch(self, dtype, seed):
-        mask, a, b = self.choice(dtype, seed)
-        return self.wide(self.m.branch([a], mask, [lambda _: (b,), lambda x: (x,)], "symbolic")[0])
+        def choose(mask, a, b):
+            return self.m.branch([a], mask, [lambda _: (b,), lambda x: (x,)], "symbolic")[0]
+
+        return self.choice(dtype, seed, choose)
 
     def loop(self, dtype, seed):
-        mask, a, b = self.choice(dtype, seed)
-        return self.wide(self.m.loop([a], self.cast("UInt32", mask), lambda _: (b,), "symbolic")[0])
+        def choose(mask, a, b):
+            return self.m.loop([a], self.cast("UInt32", mask), lambda _: (b,), "symbolic")[0]
+
+        return self.choice(dtype, seed, choose)
 
     def masked(self, dtype, seed):
         index, mask = self.m.lane(self.width), self.loaded("Bool", seed + 1)

@@ -44,6 +44,9 @@ class Traced:
         first, second = self.apply(name, *vectors)
         return jc.select(self.lane(len(first)) % 2 == 0, first, second)
 
+    def through_vectors(self, function, length, *operands):
+        return function(*(coop.CoopVec([x] * length) for x in operands))[length // 2]
+
     def update(self, name, target, operand):
         return getattr(operator, "i" + name.strip("_"))(target, operand)
 
@@ -251,6 +254,9 @@ class Eager:
         first = self.apply(name, *operands).values
         second = self.apply(name, *(-x for x in _unbox(operands))).values
         return Box(np.where(np.arange(len(first)) % 2, second, first))
+
+    def through_vectors(self, function, length, *operands):
+        return function(*operands)
 
     def update(self, name, target, operand):
         target.values = self.apply(name, target, operand).values

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from jitcore.backends.cuda.assembly import WARP, Assembly, at, kind
+from jitcore.backends.cuda.constants import known_in
 from jitcore.backends.cuda.resources import Resources
 from jitcore.backends.cuda.targets import Target
 from jitcore.backends.cuda.words import COUNTERS, Words, private_candidates
@@ -19,6 +20,7 @@ class Context:
     ) -> None:
         self.kernel, self.instrs, self.origins = kernel, kernel.instrs, kernel.origins()
         self.placement, self.target, self.resources = placement, target, resources
+        self.known = known_in(kernel)
         self.private = private_candidates(kernel, set(resources.sums))
         self.words = Words(kernel.buffers, kernel.arguments, len(self.private))
         self.asm = asm = Assembly(target)

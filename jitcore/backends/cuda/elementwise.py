@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 
 from jitcore.backends.cuda import hiding
 from jitcore.backends.cuda.assembly import Assembly, kind, suffix
+from jitcore.backends.cuda.context import Context
 from jitcore.backends.cuda.targets import Target
 from jitcore.ir.dtypes import VarType
-from jitcore.ir.kernel import Instr, Kernel
+from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
 
 # Each takes the assembly, the operands' type, the result's type, and the operands.
@@ -54,8 +55,7 @@ def _shift(name: str) -> Rule:
     def rule(asm: Assembly, source: VarType, dtype: VarType, a: str, amount: str) -> str:
         if source.bits < 64:
             return _plain(None, name)(asm, source, dtype, a, amount)
-        # The hardware clamps the amount, but reads only 32 bits of it. And ptxas 13.0 may take a
-        # shift by 64 for one by 0.
+        # The hardware clamps the amount, but reads only 32 bits of it. For 63, see `hiding.py`.
         places = asm.make("b32", "cvt.u32.u64", asm.make("b64", "min.u64", amount, 63))
         result = _plain(None, name)(asm, source, dtype, a, places)
         if name.startswith("shr") and source.is_signed:
@@ -184,15 +184,17 @@ def supports(target: Target, op: Op, source: VarType, dtype: VarType, approximat
     return source is VarType.Bool and op in (Op.NOT, Op.AND, Op.OR, Op.XOR)
 
 
-def emit(asm: Assembly, kernel: Kernel, instr: Instr, args: Sequence[str]) -> str:
+def emit(context: Context, instr: Instr, args: Sequence[str]) -> str:
     """An instruction that `supports` accepts, on one register of each operand."""
+    asm, kernel = context.asm, context.kernel
     if instr.attr:
         return asm.make("b32", APPROXIMATIONS[instr.op], *args)
     divides = instr.op is Op.QUOTIENT and instr.dtype is VarType.UInt32
     if divides and (divisor := kernel.literal(instr.args[1])):
         return asm.divide(args[0], divisor)
-    args = hiding.operands(asm, kernel, instr, args)
-    return RULES[instr.op](asm, kernel.instrs[instr.args[-1]].dtype, instr.dtype, *args)
+    source = kernel.instrs[instr.args[-1]].dtype
+    args = hiding.operands(asm, context.known, instr, source, args)
+    return RULES[instr.op](asm, source, instr.dtype, *args)
 
 
 def combine(asm: Assembly, op: Op, dtype: VarType, *args: str) -> str:

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 
 from jitcore.backends.cuda import elementwise, hiding, resources, scalars, words
-from jitcore.backends.cuda.assembly import ALL_LANES, Assembly
+from jitcore.backends.cuda.assembly import ALL_LANES
 from jitcore.backends.cuda.atomics import Atomics
 from jitcore.backends.cuda.context import Context
 from jitcore.backends.cuda.generic import GenericProducts
@@ -102,7 +102,7 @@ class _Emitter:
         for lane in range(1 if uniform else per_thread):
             args = self._operands(instr, lane)
             if instr.op.elementwise:
-                results.append(elementwise.emit(self.asm, context.kernel, instr, args))
+                results.append(elementwise.emit(context, instr, args))
             else:
                 results.append(scalars.RULES[instr.op](context, instr, lane, *args) or "")
         context.scalars[value] = results * per_thread if uniform else results
@@ -145,12 +145,8 @@ class _Emitter:
         """One parameter's next value may be another parameter, so all are read first."""
         scalar, copies = self.context.scalars, []
         for param, following in zip(region.params, region.nexts):
-            if param in scalar:
-                computed = self.context.kernel.literal(following) is None
-                read = Assembly.copy if computed else hiding.hide
-                copies.append([read(self.asm, register) for register in scalar[following]])
-            else:
-                copies.append(self.vectors.read_for(param, following))
+            read = scalar[following] if param in scalar else self.vectors.read_for(param, following)
+            copies.append(hiding.carried(self.asm, self.context.known, following, read))
         for param, registers in zip(region.params, copies):
             if param not in scalar:
                 self.vectors.overwrite(param, registers)

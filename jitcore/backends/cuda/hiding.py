@@ -7,6 +7,7 @@ ptxas 13.0, and so the driver, does the following to valid PTX:
 - It takes `abs(x) >= 0` for granted, also for NaN and for the lowest integer.
 - It converts a UInt32 to a float as a signed number if it sees that it came from one.
 - It takes two narrowing conversions for one if their operands share the low word.
+- It may take a 64-bit shift by 64 for one by 0, so `elementwise.py` writes none.
 - It gets a sign wrong in a product of two Float16 pairs whose second halves it knows to be negated.
 
 Grids have one dimension, so `%ctaid.y` is a zero that it does not know.
@@ -17,12 +18,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jitcore.backends.cuda.assembly import Assembly, kind_of
+from jitcore.backends.cuda.constants import Known
 from jitcore.ir.dtypes import VarType
-from jitcore.ir.kernel import Instr, Kernel
+from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
 
-# A region's parameter and its result are its initial value, on some paths.
-_CARRIERS = {Op.BROADCAST, Op.PIN, Op.PARAM, Op.RESULT}
 _SIGN = 1 << 31
 
 
@@ -42,19 +42,19 @@ def before_conversion(asm: Assembly, register: str, source: VarType, dtype: VarT
     return hide(asm, register) if source is VarType.UInt32 and dtype.is_float else register
 
 
-def _known(kernel: Kernel, value: int) -> int | None:
-    """The bits that the assembler may know a value to have."""
-    while (instr := kernel.instrs[value]).op in _CARRIERS:
-        value = instr.args[-1]
-    return kernel.literal(value)
-
-
-def operands(asm: Assembly, kernel: Kernel, instr: Instr, args: Sequence[str]) -> list[str]:
+def operands(
+    asm: Assembly, known: Known, instr: Instr, source: VarType, args: Sequence[str]
+) -> list[str]:
     """The registers that an element-wise op reads in place of these."""
     hidden = []
-    if instr.op is Op.SELECT and None not in (_known(kernel, arg) for arg in instr.args[1:]):
+    if instr.op is Op.SELECT and all(arg in known for arg in instr.args[1:]):
         hidden = [1]
-    elif instr.op in (Op.LT, Op.LE) and kernel.instrs[instr.args[0]].dtype is VarType.Float32:
-        bounds = enumerate(_known(kernel, arg) for arg in instr.args)
-        hidden = [i for i, bits in bounds if bits is not None and not 0 < bits < _SIGN]
+    elif instr.op in (Op.LT, Op.LE) and source is VarType.Float32:
+        bounds = [(i, known[arg]) for i, arg in enumerate(instr.args) if arg in known]
+        hidden = [i for i, bits in bounds if not bits or bits >= _SIGN]
     return [hide(asm, arg) if i in hidden else arg for i, arg in enumerate(args)]
+
+
+def carried(asm: Assembly, known: Known, value: int, registers: Sequence[str]) -> list[str]:
+    """A copy of a parameter's next value. A region's result is a choice of that or the first."""
+    return [hide(asm, each) if value in known else asm.copy(each) for each in registers]

@@ -83,9 +83,7 @@ class LocalVectors(Vectors):
             }
             for value in group:
                 args = [items[arg] for arg in self.instrs[value].args]
-                items[value] = elementwise.emit(
-                    self.asm, self.context.kernel, self.instrs[value], args
-                )
+                items[value] = elementwise.emit(self.context, self.instrs[value], args)
                 if self._uses[value] > inside[value]:
                     self._allocate(value, group[0])
                     self._store(value, index, items[value])

@@ -177,7 +177,7 @@ class Vectors:
 
         def one_by_one(*pairs: Pair) -> Pair:
             columns = zip(*map(self.halves, pairs))
-            results = (elementwise.emit(asm, self.context.kernel, instr, args) for args in columns)
+            results = (elementwise.emit(self.context, instr, args) for args in columns)
             return self.pair(dtype, *results)
 
         return instr.args, one_by_one
@@ -199,8 +199,8 @@ class Vectors:
         self.define(value, layout, [[tuple(map(self.asm.copy, p)) for p in b] for b in blocks])
 
     def read_for(self, param: int, value: int) -> list[str]:
-        """A copy of a vector, with which to `overwrite` a parameter."""
-        return [self.asm.copy(register) for register in self._registers(value, self.layouts[param])]
+        """A vector's registers, in the form in which they `overwrite` a parameter."""
+        return self._registers(value, self.layouts[param])
 
     def overwrite(self, param: int, registers: list[str]) -> None:
         for target, source in zip(self._registers(param, self.layouts[param]), registers):
