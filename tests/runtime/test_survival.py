@@ -118,8 +118,9 @@ if sys.platform == "linux":
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_process_survives(name, monkeypatch):
-    # Else glibc reserves 64 MiB of addresses for each worker, whenever that gets round to starting.
-    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
+    if "RLIMIT_AS" in PROGRAMS[name]:
+        # Else glibc reserves 64 MiB of addresses for each worker, however late that starts.
+        monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
     afterwards = "assert list(Float(1, 2) * 3) == [3, 6]"
     source = _START + textwrap.dedent(PROGRAMS[name]) + afterwards
     result = subprocess.run([sys.executable, "-c", source], capture_output=True, timeout=60)
