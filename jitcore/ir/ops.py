@@ -130,6 +130,11 @@ class Op(Symbol):
     REGION = "scope again ...", _ANY, Trait.UNIQUE  # attr: the number of parameters.
     RESULT = "region param"
 
+    # Fragments. They are inlined before any pass, so only the trace has these.
+    INPUT = ""  # Stands for an operand while a fragment is traced.
+    CALL = "..."  # attr: Fragment.
+    CALL_WRITES = "token ...", _ANY, Trait.ORDERED | Trait.UNIQUE  # attr: Fragment. Only adds.
+
     # Cooperative vectors.
     PACK = "..."
     EXTRACT = "vector"  # attr: the element's position.

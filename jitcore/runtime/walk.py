@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jitcore.ir.dtypes import VarType
+from jitcore.ir.fragments import in_order, inline
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
 from jitcore.runtime.planning import operands
@@ -21,7 +22,7 @@ the type of a number.
 """
 
 _HEADER, _ATTR = 5, 3
-_SPECIAL = {LOAD, Op.MEMORY, Op.OPEN, Op.REGION, Op.REDUCE, Op.SCAN, Op.COMMIT}
+_SPECIAL = {LOAD, Op.MEMORY, Op.OPEN, Op.REGION, Op.REDUCE, Op.SCAN, Op.COMMIT, Op.INPUT}
 _STORE, _UNIFORM, _COMMIT = Op.STORE, Op.UNIFORM, Op.COMMIT
 _MEMORY, _OPEN, _REGION, _ARGUMENT = Op.MEMORY, Op.OPEN, Op.REGION, Op.ARGUMENT
 
@@ -101,6 +102,8 @@ class Walk:
             return _UNIFORM if node.width == 1 else op, slot, ()
         if op is _REGION and (self.planned or not node.attr.siblings()):
             return op, node.attr.count, operands(node)
+        if op is Op.INPUT:
+            raise RuntimeError("the arguments of a fragment have no values while it is traced")
         if op is _MEMORY and node.args[0].op is LOAD:
             self.buffers.append(node.args[0].buffer)
         elif op is _OPEN and not node.args:
@@ -149,17 +152,8 @@ def instructions(code: Code, numbers: list[int], arguments: Mapping[int, int]) -
         for i, (at, x) in enumerate(zip(places, numbers))
     }
     sinks, operands = _operands(code)
-    instrs: list[Instr] = []
-    values: dict[int, int] = {}
-    todo = sinks[::-1]
-    while todo:
-        at = todo.pop()
-        own = operands.get(at, [])
-        # First operands go first, which keeps few values alive in a long sum, and numbers last.
-        if missing := [arg for arg in own[::-1] if arg not in values]:
-            todo += at, *sorted(missing, key=operands.__contains__)
-        elif at not in values:
-            values[at] = len(instrs)
-            op, dtype, length, attr = leaves.get(at) or code[at : at + _HEADER - 1]
-            instrs.append(Instr(op, dtype, length, attr, tuple([values[arg] for arg in own])))
-    return instrs
+    graph = {at: Instr(*leaf, ()) for at, leaf in leaves.items()}
+    for at, args in operands.items():
+        op, dtype, length, attr = code[at : at + _HEADER - 1]
+        graph[at] = Instr(op, dtype, length, attr, tuple(args))
+    return inline(in_order(graph, sinks))

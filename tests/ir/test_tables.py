@@ -23,7 +23,8 @@ def same(a, b):
 def test_every_op_has_a_meaning():
     assert set(SEMANTICS) == {op for op in Op if op.elementwise}
     structural = {Op.SCOPE, Op.PARAM, Op.AFTER, Op.COMMIT}
-    assert set(HANDLERS) | structural == {op for op in Op if not op.elementwise}
+    inlined = {Op.INPUT, Op.CALL, Op.CALL_WRITES}
+    assert set(HANDLERS) | structural | inlined == {op for op in Op if not op.elementwise}
 
 
 @pytest.mark.parametrize("dtype", VarType)
