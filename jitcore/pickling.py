@@ -24,7 +24,7 @@ from jitcore.coop import CoopVec, MatrixView
 from jitcore.ir.dtypes import VarType
 from jitcore.opt.state import Parameter, Rate
 
-VERSION = 1
+VERSION = 2
 Fields = dict[str, Any]
 
 _KINDS: dict[str, Any] = {
@@ -47,7 +47,7 @@ _VIEW = "buffer", "shape", "layout", "offset", "stride", "size", "transpose"
 
 # Private attributes, by the fields that hold them.
 _PRIVATE: dict[type, dict[str, str]] = {
-    nn.HashGridEncoding: {"settings": "_settings"},
+    nn.HashGridEncoding: {"settings": "_settings", "enlarged": "_enlarged"},
     opt.Optimizer: {"rate": "_rate", "parameters": "_parameters"},
     opt.GradScaler: {"streak": "_streak", "applied": "_applied"},
 }

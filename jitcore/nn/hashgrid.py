@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from jitcore.array import evaluation
 from jitcore.array.base import ArrayBase, array_type
@@ -20,17 +20,11 @@ from jitcore.autodiff import primitives
 from jitcore.coop import CoopVec
 from jitcore.ir.dtypes import VarType
 from jitcore.nn.layers import on_vectors
+from jitcore.nn.levels import Layout, Level, levels
 from jitcore.nn.module import Module, generator_or
 
 # The customary multipliers, one for each axis. Stored tables depend on them.
 _PRIMES = (1, 2654435761, 805459861, 3674653429, 2097192037, 1434869437, 2165219737)
-
-
-class _Level(NamedTuple):
-    scale: float  # Cells per unit of length.
-    resolution: int  # Vertices along an axis.
-    size: int  # Vertices in the table.
-    offset: int
 
 
 def _setting(name: str) -> Any:
@@ -49,6 +43,8 @@ class HashGridEncoding(Module):
     `torchngp_compat` insists on. `smooth_weight_gradients` adds, to the derivative of each
     interpolation weight `w`, `smooth_weight_lambda` times that of `(1 - cos(pi w)) / 2`.
     """
+
+    _enlarged = 0  # See `levels.py`.
 
     def __init__(
         self,
@@ -90,8 +86,9 @@ class HashGridEncoding(Module):
             "smooth_weight_lambda": smooth_weight_lambda,
             "init_scale": init_scale,
         }
-        flat = flat_type(dtype)
-        uniform = generator_or(rng, 0).random(flat._as(flat._dtype.wide), self.n_params)
+        flat, layout = flat_type(dtype), Layout(**sizes).customary()
+        self._enlarged = layout.enlarged
+        uniform = generator_or(rng, 0).random(flat._as(flat._dtype.wide), layout.n_params)
         self.data = flat((uniform * 2 - 1) * init_scale)
         evaluation.make_opaque(self.data)
 
@@ -120,7 +117,7 @@ class HashGridEncoding(Module):
     @property
     def n_params(self) -> int:
         """The width of the table."""
-        return int(self.level_offset(self.n_levels) * self.n_features_per_level)
+        return len(self.data)
 
     @property
     def params(self) -> FlatArray:
@@ -133,9 +130,7 @@ class HashGridEncoding(Module):
 
     def set_params(self, values: Any) -> None:
         """Overwrite the table in place, with values such as those of an optimizer."""
-        table = self.dtype(values)
-        self._require_table(table)
-        self.data._assign(table)
+        self._set("data", values if type(values) is self.dtype else self.dtype(values))
 
     def level_offset(self, level_i: int) -> int:
         """How many vertices come before a level in the table. `n_levels` gives the total."""
@@ -143,20 +138,15 @@ class HashGridEncoding(Module):
             raise IndexError(f"expected a level from 0 to {self.n_levels}, got {level_i}")
         return sum(level.size for level in self._levels()[:level_i])
 
-    def _levels(self) -> list[_Level]:
-        levels, offset, features = [], 0, self.n_features_per_level
-        for i in range(self.n_levels):
-            span = self.base_resolution * self.per_level_scale**i
-            # The last bit of a power differs between platforms, and a stored table's size must not.
-            resolution = math.ceil(span * (1 - 1e-12))
-            vertices = resolution**self.dimension
-            rounded_up = vertices + -vertices % features
-            size = min(rounded_up, self.hashmap_size)
-            levels.append(_Level(span - 1, resolution, size, offset))
-            offset += size
-        return levels
+    def _layout(self, n_params: int) -> Layout:
+        """That of a table of this width. `ValueError` if the grid can have no such table."""
+        settings = [self._settings[name] for name in Layout._fields[:-1]]
+        return Layout._make([*settings, self._enlarged]).fitting(n_params)
 
-    def _corners(self, position: Sequence[Any], level: _Level) -> list[tuple[Any, Any]]:
+    def _levels(self) -> tuple[Level, ...]:
+        return levels(self._layout(len(self.data)))
+
+    def _corners(self, position: Sequence[Any], level: Level) -> list[tuple[Any, Any]]:
         """The entry in the table and the weight of each vertex of the cell around a position."""
         shift = 0.0 if self.align_corners and not self.torchngp_compat else 0.5
         dense = level.resolution**self.dimension <= level.size
@@ -185,10 +175,6 @@ class HashGridEncoding(Module):
         for i in range(self.n_features_per_level):
             yield wrap(primitives.gather(self.data, first + i, mask, checked=False))
 
-    def _require_table(self, table: FlatArray) -> None:
-        if len(table) != self.n_params:
-            raise ValueError(f"the hash grid's table has {self.n_params} values, got {len(table)}")
-
     def _features(self, p: Any, active: Any) -> list[Any]:
         coordinates = [p] if isinstance(p, FlatArray) else list(p)
         if len(coordinates) != self.dimension:
@@ -199,7 +185,6 @@ class HashGridEncoding(Module):
         dtypes = [x._dtype for x in (self.data, *coordinates) if isinstance(x, ArrayBase)]
         real = self.data._as(VarType.Float64 if VarType.Float64 in dtypes else VarType.Float32)
         position = [select(active, real(x), 0) for x in coordinates]
-        self._require_table(self.data)
         mask = real._as(VarType.Bool)(active)
         features: list[Any] = []
         for level in self._levels():
@@ -229,7 +214,7 @@ class HashGridEncoding(Module):
 
 
 class HashEncodingLayer(Module):
-    """A hash grid as a layer. `alloc` and `pack` keep the grid itself, with its table as it is."""
+    """A hash grid as a layer. The first `alloc` keeps the grid itself, and later ones copy it."""
 
     def __init__(self, encoding: HashGridEncoding) -> None:
         self.encoding = encoding

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import operator
 import os
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
@@ -9,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jitcore.array import derivatives
 from jitcore.array.base import ArrayBase
 from jitcore.array.kinds import is_subtype, is_tensor
 from jitcore.array.random import generator
@@ -51,10 +54,21 @@ class Module(MutableMapping[str, Any]):
 
         `size` may be left out if the first layers know theirs. Without `rng`, a generator from
         `jitcore.rng`, every call gives the same weights.
+
+        What needs no allocation, such as a hash grid, keeps its values. No two networks from one
+        description share it: the first takes the object itself, and later ones take copies.
         """
         if not (is_subtype(dtype, Tensor) and dtype._dtype.is_float):
             raise TypeError(f"alloc: expected a float tensor type such as TensorXf16, got {dtype}")
-        return self._alloc(dtype, operator.index(size), generator_or(rng, _WEIGHT_SEED))[0]
+        net = self._alloc(dtype, operator.index(size), generator_or(rng, _WEIGHT_SEED))[0]
+        own = {id(place.array) for place in parameters.places(self)}
+        if not own <= {id(place.array) for place in parameters.places(net)}:
+            return _separate(net, {})  # type: ignore[no-any-return]  # This is a network already.
+        if net is self and not hasattr(self, "_layout"):
+            net = copy.copy(self)
+        if net is not self:
+            vars(self).update(vars(_separate(self, {})))
+        return net
 
     def _alloc(self, dtype: Any, size: int, rng: Any, /) -> tuple[Self, int]:
         """The allocated copy, and its number of outputs for `size` inputs (-1 if unknown).
@@ -76,7 +90,7 @@ class Module(MutableMapping[str, Any]):
         """
         given = other if hasattr(other, "keys") and not arrays else dict(other, **arrays)
         own = parameters.named(self, by_buffer=True)
-        new = {key: _fitted(key, given[key], own[key][0].array) for key in own if key in given}
+        new = {key: _fitted(key, given[key], own[key][0]) for key in own if key in given}
         for key, array in new.items():
             for place in own[key]:
                 place.assign(array)
@@ -93,6 +107,9 @@ class Module(MutableMapping[str, Any]):
         """
         storage.load(parameters.named(self, by_buffer=False), path)
         return self
+
+    def _set(self, attribute: str, value: Any) -> None:
+        self[f"{self.prefix}.{attribute}" if self.prefix else attribute] = value
 
     def _find(self, key: str) -> parameters.Place:
         own = parameters.named(self, by_buffer=True)
@@ -160,6 +177,19 @@ def generator_or(rng: Any, seed: int) -> generator.Generator:
     return generator.rng(seed=seed) if rng is None else rng
 
 
+def _separate(part: Any, done: dict[int, Any]) -> Any:
+    """A copy that shares no parameter with the original, and has the same ties within."""
+    if id(part) not in done:
+        if isinstance(part, ArrayBase):
+            done[id(part)] = derivatives.detach(part)
+        elif isinstance(part, MatrixView):
+            done[id(part)] = dataclasses.replace(part, buffer=_separate(part.buffer, done))
+        else:
+            kinds = Module, ArrayBase, MatrixView
+            done[id(part)] = parameters.rebuilt(part, lambda x: _separate(x, done), kinds)
+    return done[id(part)]
+
+
 def _converted(part: Any, function: Callable[[Any], Any], done: dict[int, Any]) -> Any:
     if isinstance(part, Module):
         kinds = (Module, Tensor, MatrixView) if part._has_matrices else ()
@@ -171,11 +201,14 @@ def _converted(part: Any, function: Callable[[Any], Any], done: dict[int, Any]) 
     return done[id(part)]
 
 
-def _fitted(key: str, value: Any, like: Any) -> Any:
+def _fitted(key: str, value: Any, place: parameters.Place) -> Any:
     """A copy of a parameter's new value, in the type of the old one."""
     if not isinstance(value, ArrayBase | np.ndarray | MatrixView | list | tuple):
         raise TypeError(f"expected an array for parameter {key!r}, got {type(value).__name__}")
     shape = value.shape if hasattr(value, "shape") else np.shape(value)
-    if shape != like.shape:
+    like = place.array
+    if place.is_table and len(shape) == 1:
+        place.owner._layout(shape[0])
+    elif shape != like.shape:
         raise ValueError(f"parameter {key!r} has the shape {like.shape}, got one of {shape}")
     return type(like)(value)

@@ -24,8 +24,13 @@ class Place(NamedTuple):
     def array(self) -> Any:
         return self.value.buffer if isinstance(self.value, MatrixView) else self.value
 
+    @property
+    def is_table(self) -> bool:
+        """Whether this is the table of a hash grid, which comes in several widths."""
+        return self.path[-1] == "data" and hasattr(type(self.owner), "_layout")
+
     def assign(self, array: Any) -> None:
-        if self.array is self.value and _is_module(self.owner):
+        if self.array is self.value and _is_module(self.owner) and not self.is_table:
             vars(self.owner)[self.path[-1]] = array
         else:  # Other views share a buffer, and a container may be immutable.
             self.array._assign(array)

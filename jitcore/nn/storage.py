@@ -16,8 +16,9 @@ from jitcore.coop import MatrixView
 from jitcore.ir.dtypes import NDArray
 from jitcore.nn.parameters import Place
 
-VERSION = 1
+VERSION = 2
 VERSION_KEY = "jitcore.format_version"
+ENLARGED_KEY = "jitcore.enlarged_levels."
 
 Parameters = dict[str, list[Place]]
 
@@ -50,7 +51,13 @@ def save(parameters: Parameters, path: str | os.PathLike[str]) -> None:
     for name, (place, *_) in parameters.items():
         values = contents[id(place.array)]
         tensors[name] = values[_positions(place)] if isinstance(place.value, MatrixView) else values
-    _replace(Path(path).resolve(), safetensors.numpy.save(tensors, {VERSION_KEY: str(VERSION)}))
+    metadata = {
+        ENLARGED_KEY + name: str(enlarged)
+        for name, (place, *_) in parameters.items()
+        if place.is_table and (enlarged := place.owner._layout(len(place.array)).enlarged)
+    }
+    metadata[VERSION_KEY] = "2" if metadata else "1"
+    _replace(Path(path).resolve(), safetensors.numpy.save(tensors, metadata))
 
 
 def _replace(path: Path, contents: bytes) -> None:
@@ -70,8 +77,15 @@ def _replace(path: Path, contents: bytes) -> None:
 
 def load(parameters: Parameters, path: str | os.PathLike[str]) -> None:
     _require_parameters("load", parameters)
-    tensors, contents = _read(path, parameters), _download(parameters)
+    (tensors, metadata), contents = _read(path, parameters), _download(parameters)
+    grids = []
     for name, (place, *_) in parameters.items():
+        if place.is_table:
+            layout = place.owner._layout(tensors[name].size)
+            if VERSION_KEY in metadata:
+                layout = layout._replace(enlarged=int(metadata.get(ENLARGED_KEY + name, 0)))
+            grids.append((place.owner, layout.enlarged))
+            contents[id(place.array)] = np.empty(layout.n_params, place.array._dtype.numpy)
         target = contents[id(place.array)]
         where = _positions(place) if isinstance(place.value, MatrixView) else ...
         target[where] = _converted(f"{name!r} in {path}", tensors[name], target[where])
@@ -83,6 +97,8 @@ def load(parameters: Parameters, path: str | os.PathLike[str]) -> None:
             changes.append((group, array))
             if derivatives.grad_enabled(old):
                 derivatives.enable_grad(array)
+    for grid, enlarged in grids:
+        grid._enlarged = enlarged
     for group, array in changes:
         for place in group:
             place.assign(array)
@@ -99,21 +115,24 @@ def _converted(what: str, values: NDArray, like: NDArray) -> NDArray:
     return converted.reshape(like.shape)
 
 
-def _read(path: str | os.PathLike[str], names: Collection[str]) -> dict[str, NDArray]:
+def _read(
+    path: str | os.PathLike[str], names: Collection[str]
+) -> tuple[dict[str, NDArray], dict[str, str]]:
     """The tensors of a file that holds these names and no others."""
     import safetensors
 
     Path(path).open("rb").close()  # For Python's own errors, which name the file.
     try:
         with safetensors.safe_open(os.fspath(path), "np") as file:
-            version = (file.metadata() or {}).get(VERSION_KEY)
+            metadata = file.metadata() or {}
+            version = metadata.get(VERSION_KEY)
             if version not in (None, *map(str, range(1, VERSION + 1))):
                 raise ValueError(
                     f"{path} has format version {version}, but this jitcore reads up to version "
                     f"{VERSION}. Upgrade jitcore"
                 )
             stored = _matched(path, list(file.keys()), names, foreign=version is None)
-            return {name: _tensor(path, file, key) for name, key in stored.items()}
+            return {name: _tensor(path, file, key) for name, key in stored.items()}, metadata
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is not a valid safetensors file: {error}") from None
 

@@ -239,3 +239,21 @@ def test_mistakes_are_named(t):
     ]:
         with pytest.raises(error, match=message):
             mistake()
+
+
+class Gained(nn.Module):
+    def __init__(self, t, grid):
+        self.parts, self.linear = [grid, grid, t.Float(1)], nn.Linear(-1, 1)
+
+
+def test_networks_from_one_description_share_nothing(t):
+    grid = nn.HashGridEncoding(t.Float, 1, n_levels=1)
+    description, table = Gained(t, grid), grid.params.numpy()
+    first = description.alloc(t.TensorXf)
+    first.update({key: value + 1 for key, value in first.items()})
+    second = description.alloc(t.TensorXf)
+    third = second.alloc(t.TensorXf)
+    third.update({key: value + 2 for key, value in third.items()})
+    assert first.parts[0] is grid and second.parts[0] is second.parts[1]
+    assert [net.parts[2].item() for net in (first, second, third)] == [2, 1, 3]
+    np.testing.assert_array_equal(second.parts[0].params, table)

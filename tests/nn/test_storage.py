@@ -75,7 +75,7 @@ def test_a_file_as_pytorch_writes_it(t, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "version", "message"),
     [
-        ({}, "2", "version 2.*Upgrade"),
+        ({}, "3", "version 3.*Upgrade"),
         ({"layers.3.bias": None}, "1", r"lacks \['layers.3.bias'\]"),
         ({"stray": np.zeros(1)}, "1", r"extra \['stray'\]"),
         ({"layers.3.weights": np.zeros((9, 2))}, "1", r"layers.3.weights.*\(9, 2\).*\(2, 9\)"),
