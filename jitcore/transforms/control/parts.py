@@ -2,41 +2,50 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
-from jitcore.array import trees
+from jitcore import trees
 from jitcore.array.base import ArrayBase
 from jitcore.autodiff.variable import Variable
 from jitcore.tracing.regions import WRITTEN
+from jitcore.trees import Place, Role
+from jitcore.trees.kinds import SEALED, Global
 
-UNBOUND: Any = type("Unbound", (), {"__repr__": lambda _: "<unbound>"})()
-"""The value of a Python variable that has none."""
+UNBOUND = trees.ABSENT
 
 
 def _branch(tree: Any) -> trees.Branch | None:
-    """Like `trees.branch`, with the attributes that a dataclass has besides its fields."""
-    level = trees.branch(tree)
-    if level is None or hasattr(tree, "_split") or isinstance(tree, tuple | list | dict):
-        return level
-    attributes = getattr(tree, "__dict__", {})
-    others = [n for n in sorted(attributes.keys() - level.extra) if not _is_cached(tree, n)]
-    if not others:
-        return level
-    names = (*level.extra, *others)
-
-    def join(children: Sequence[Any]) -> Any:
-        result = level.join(children)
-        refill(result, names, children)
-        return result
-
-    return trees.Branch([getattr(tree, name) for name in names], names, join)
+    """Like `trees.branch`, but each object is a level of its own, with all of its entries."""
+    kind = trees.kind_of(type(tree))
+    if kind is None or kind.role is Role.CODE:
+        return None
+    if kind.role is Role.SEALED or type(tree) in (tuple, list, dict):
+        return trees.branch(tree)
+    entries = kind.entries(tree)
+    # The order in which attributes were first assigned means nothing.
+    keys = tuple(sorted(entries) if kind.step == ".{}" else entries)
+    children = [entries[key] for key in keys]
+    return trees.Branch(children, keys, lambda new: kind.rebuild(tree, dict(zip(keys, new))))
 
 
-def _is_cached(tree: Any, name: str) -> bool:
-    return isinstance(getattr(type(tree), name, None), functools.cached_property)
+def is_object(thing: Any) -> bool:
+    """Whether this is an object of the user's that is no container and no record."""
+    kind = trees.kind_of(type(thing))
+    return kind is not None and kind.role is Role.OBJECT
+
+
+def _is_local(place: Place) -> bool:
+    return type(place.key) is not Global and trees.is_reachable(place)
+
+
+def _can_be_copied(thing: Any) -> bool:
+    """Whether an object holds arrays, and nothing in it would go on referring to the original."""
+    if isinstance(thing, set | frozenset) or not trees.holds_arrays(thing):
+        return False
+    inside = trees.walk(thing, _is_local)
+    return not any(place.value is thing and type(place.key) is not Global for place in inside)
 
 
 def is_memory(thing: Any) -> bool:
@@ -45,13 +54,18 @@ def is_memory(thing: Any) -> bool:
 
 
 class Part:
-    """A snapshot of one object in a tree: an array's value, a container's children, or a leaf."""
+    """A snapshot of one object in a tree: an array's value, a container's children, or a leaf.
+
+    Without `objects`, only containers, records and our own classes are looked into.
+    """
 
     __slots__ = ("children", "is_variable", "level", "origin", "path", "source", "value")
 
     value: Variable  # Only of a Variable.
 
-    def __init__(self, source: Any, path: str, ancestors: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, source: Any, path: str, ancestors: tuple[int, ...] = (), objects: bool = True
+    ) -> None:
         self.source, self.path = source, path
         self.children: list[Part] = []
         self.origin: Part | None = None  # The input that this object is the body's copy of.
@@ -60,28 +74,31 @@ class Part:
         if self.is_variable:
             self.value = Variable._like(source)
         elif id(source) not in ancestors and not is_memory(source):
-            self.level = _branch(source)
+            is_leaf = is_object(source) and not (objects and _can_be_copied(source))
+            self.level = None if is_leaf else _branch(source)
         if self.level is not None:
             ancestors = (*ancestors, id(source))
             for step, child in zip(self._steps(self.level), self.level.children):
-                self.children.append(Part(child, path + step, ancestors))
+                self.children.append(Part(child, path + step, ancestors, objects))
 
     def _steps(self, level: trees.Branch) -> list[str]:
-        if isinstance(self.source, dict):
-            return [f"[{key!r}]" for key in level.extra]
-        if isinstance(self.source, tuple | list) or self.is_sealed:
+        kind = trees.kind_of(type(self.source))
+        if kind is None or kind.role is Role.SEALED or isinstance(level.extra, int):
             return [f"[{position}]" for position in range(len(level.children))]
-        return [f".{name}" for name in level.extra]
+        return [kind.spell(key) for key in level.extra]
 
     @property
     def is_sealed(self) -> bool:
         """Whether this is a class of our own, whose children can only be changed in place."""
-        return hasattr(type(self.source), "_split")
+        return trees.kind_of(type(self.source)) is SEALED
 
     @property
     def has_identity(self) -> bool:
         """Whether this is a mutable container. Arrays and tuples are values."""
-        return self.level is not None and not isinstance(self.source, ArrayBase | tuple)
+        if self.level is None or isinstance(self.source, ArrayBase):
+            return False
+        kind = trees.kind_of(type(self.source))
+        return kind is not None and kind.put is not None
 
     def walk(self) -> list[Part]:
         """This part and all below it, depth first."""
@@ -148,13 +165,7 @@ def overwrite(target: Variable, source: Variable) -> None:
 
 
 def refill(target: Any, keys: Any, children: Sequence[Any]) -> None:
-    """Give a list, a dict or a record other children, in place."""
-    if isinstance(target, list):
-        target[:] = children
-    elif isinstance(target, dict):
-        for key in target.keys() - set(keys):
-            del target[key]
-        target.update(zip(keys, children))
-    else:
-        for name, child in zip(keys, children):
-            object.__setattr__(target, name, child)
+    """Give a mutable container or an object other children, in place."""
+    kind = trees.kind_of(type(target))
+    assert kind is not None
+    kind.refill(target, dict(enumerate(children) if isinstance(keys, int) else zip(keys, children)))

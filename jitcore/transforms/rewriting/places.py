@@ -6,20 +6,16 @@ variables that the statement mentions, and goes on through objects, bound method
 
 from __future__ import annotations
 
-import functools
 import types
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jitcore.transforms.control.parts import (
-    UNBOUND,
-    Part,
-    leaves,
-)
-from jitcore.transforms.introspection import cells_of, is_ours_or_standard, package_of, slot_names
+from jitcore.transforms.control.parts import UNBOUND, Part, is_object, leaves
 from jitcore.transforms.rewriting.analysis import Jump
 from jitcore.transforms.rewriting.recompilation import PREFIX
+from jitcore.trees.kinds import FUNCTION, OBJECT, RECORD, Role, cells_of, kind_of
+from jitcore.trees.origins import is_inert
 
 _CELL = "cell_contents"
 
@@ -90,21 +86,6 @@ def _cells(function: types.FunctionType) -> Iterator[tuple[str, types.CellType]]
     return ((name, cell) for name, cell in pairs if not name.startswith(PREFIX))
 
 
-def _is_inert(module: str | None) -> bool:
-    """Whether a module's objects are known to hold no array that a statement could change."""
-    package = package_of(module)
-    return package == "numpy" or is_ours_or_standard(package)
-
-
-def _attributes(thing: Any) -> list[str] | None:
-    """The names of what an object of the user's holds. None for anything else."""
-    kind = type(thing)
-    inert = _is_inert(kind.__module__) and kind is not types.SimpleNamespace
-    if inert or isinstance(thing, type):
-        return None
-    return [*getattr(thing, "__dict__", ()), *slot_names(kind)]
-
-
 class _Search:
     def __init__(self, site: Site) -> None:
         self.site = site
@@ -122,7 +103,7 @@ class _Search:
         """Follow a path to the place that holds what is assigned, even if that is new."""
         for name in attributes:
             owner = place.get()
-            if _attributes(owner) is None or Part(owner, "").level is not None:
+            if kind_of(type(owner)) is not OBJECT:
                 break
             if isinstance(getattr(type(owner), name, None), property):
                 return  # What its setter assigns is found with the rest of the object.
@@ -132,24 +113,28 @@ class _Search:
     def run(self) -> dict[Place, Part]:
         found = {}
         for place in self.todo:  # Which grows on the way.
-            root = Part(place.get(), place.label)
+            root = Part(place.get(), place.label, objects=False)
+            if place.assigned or place.stored or leaves([root]):
+                # It may become state as a whole, and so may the objects in it.
+                if any(is_object(part.source) for part in root.walk()):
+                    root = Part(root.source, place.label)
+                found[place] = root
             for part in root.walk():
                 if part.level is None and not part.is_variable:
                     self._enter(part.source, part.path)
-            if place.assigned or place.stored or leaves([root]):
-                found[place] = root
         return found
 
     def _enter(self, thing: Any, path: str) -> None:
-        if id(thing) in self.visited:
+        kind = kind_of(type(thing))
+        if kind is None or id(thing) in self.visited:
             return
         self.visited.add(id(thing))
-        if isinstance(thing, types.MethodType):
-            self._enter(thing.__self__, f"{path}.__self__")
-        elif isinstance(thing, functools.partial):
-            self._enter(thing.func, f"{path}.func")
-        elif isinstance(thing, types.FunctionType):
-            for name, cell in () if _is_inert(thing.__module__) else _cells(thing):
+        if kind is FUNCTION:
+            for name, cell in () if is_inert(thing.__module__) else _cells(thing):
                 self.add(Place(f"{name} in {path}", cell, _CELL))
-        for name in _attributes(thing) or ():
-            self.add(Place(f"{path}.{name}", thing, name))
+        elif kind is OBJECT or kind is RECORD:
+            for name in kind.entries(thing):
+                self.add(Place(f"{path}.{name}", thing, name))
+        elif kind.role is not Role.SEALED:
+            for key, value in kind.entries(thing).items():
+                self._enter(value, path + kind.spell(key))

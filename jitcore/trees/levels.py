@@ -1,0 +1,177 @@
+"""Trees: containers and objects as values, with Variables and anything else as leaves.
+
+A class of our own takes part through two methods: `_split()` gives its children and some hashable
+extra data, and the class method `_join(children, extra)` puts an instance together from them.
+
+Any other object may be part of a cycle. So it is one level together with all that it holds, whose
+children are the arrays in it and the numbers beside them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from jitcore.autodiff.variable import Variable
+from jitcore.trees.kinds import (
+    MAPPING,
+    RECORD,
+    SEALED,
+    TUPLE,
+    Attribute,
+    Kind,
+    Role,
+    duplicate,
+    kind_of,
+)
+from jitcore.trees.origins import package_of
+from jitcore.trees.places import Place, holds_arrays, is_data, owners, rebuilt, walk
+
+
+class Branch(NamedTuple):
+    """One level of a tree."""
+
+    children: Sequence[Any]
+    extra: Any  # The length, the keys or the names, or what `_split` gave.
+    join: Callable[[Sequence[Any]], Any]  # A tree like this one, with other children.
+
+
+def _sequence(tree: Any) -> Branch:
+    return Branch(tree, len(tree), type(tree))
+
+
+def _named_tuple(tree: Any) -> Branch:
+    return Branch(tree, len(tree), tree._make)
+
+
+def _dict(tree: dict[Any, Any]) -> Branch:
+    keys = tuple(tree)
+    return Branch(list(tree.values()), keys, lambda new: dict(zip(keys, new)))
+
+
+def _sealed(tree: Any) -> Branch:
+    kind, (children, extra) = type(tree), tree._split()
+    return Branch(children, extra, lambda new: kind._join(new, extra))
+
+
+def _container(kind: Kind, tree: Any) -> Branch | None:
+    entries = kind.entries(tree)
+    extras = [key for key in entries if type(key) is Attribute]
+    if extras and holds_arrays([entries[key] for key in extras]):
+        return _object(tree)
+    keys = tuple(entries)[: len(entries) - len(extras)]
+    extra = keys if kind.entries is MAPPING.entries or isinstance(tree, dict) else len(keys)
+    children = [entries[key] for key in keys]
+    return Branch(children, extra, lambda new: kind.rebuild(tree, entries | dict(zip(keys, new))))
+
+
+def _record(names: tuple[str, ...], declared: frozenset[str], tree: Any) -> Branch | None:
+    if not declared.issuperset(getattr(tree, "__dict__", ())):
+        extras = [value for name, value in RECORD.entries(tree).items() if name not in declared]
+        if holds_arrays(extras):
+            return _object(tree)
+
+    def join(children: Sequence[Any]) -> Any:
+        result = duplicate(tree)
+        for name, child in zip(names, children):
+            object.__setattr__(result, name, child)  # A frozen dataclass has no other way.
+        return result
+
+    return Branch([getattr(tree, name) for name in names], names, join)
+
+
+def _is_closed(item: Any) -> bool:
+    """Whether this is an object of ours from which no way leads back to one of the user's."""
+    return kind_of(type(item)) is SEALED and not any(
+        (kind := kind_of(type(place.value))) and (kind.role is Role.OBJECT or kind is RECORD)
+        for place in walk(item)
+    )
+
+
+def _object(tree: Any, wanted: Any = Variable) -> Branch | None:
+    places = list(walk(tree, lambda place: is_data(place) and not _is_closed(place.value)))
+    ends = [p for p in places if isinstance(p.value, wanted) or _is_closed(p.value)]
+    if not ends:
+        return None
+    holders, arrays = owners(places, ends), set(ends)
+
+    def is_number(place: Place) -> bool:
+        own = id(place.owner) in holders and place.kind is not SEALED
+        return own and type(place.value) in (bool, int, float)
+
+    chosen = [place for place in places if place in arrays or is_number(place)]
+    children, names = [p.value for p in chosen], tuple(p.label for p in chosen)
+    return Branch(children, names, lambda new: rebuilt(tree, places, dict(zip(chosen, new))))
+
+
+def _declared(kind: Any) -> tuple[str, ...]:
+    if dataclasses.is_dataclass(kind):
+        return tuple(field.name for field in dataclasses.fields(kind))
+    return tuple(kind.DRJIT_STRUCT)
+
+
+class _Splitters(dict[type, Callable[[Any], Branch | None] | None]):
+    """For each type, what takes its instances apart."""
+
+    def __missing__(self, of: type) -> Callable[[Any], Branch | None] | None:
+        if len(self) > 1024:  # Or classes that are made on the fly would never die.
+            self.clear()
+        kind = kind_of(of)
+        split: Any = None
+        if of in (tuple, list, dict):
+            split = _dict if of is dict else _sequence
+        elif kind is TUPLE and hasattr(of, "_make"):
+            split = _named_tuple
+        elif kind is RECORD:
+            names = _declared(of)
+            split = functools.partial(_record, names, frozenset(names))
+        elif kind is not None:
+            container = functools.partial(_container, kind)
+            by_role = {Role.CONTAINER: container, Role.SEALED: _sealed, Role.OBJECT: _object}
+            split = by_role.get(kind.role)
+        return self.setdefault(of, split)
+
+
+_splitters = _Splitters()
+
+
+def branch(tree: Any) -> Branch | None:
+    """The top level of a tree, or None for a leaf."""
+    split = _splitters[type(tree)]
+    return split and split(tree)
+
+
+def field_names(tree: Any) -> tuple[str, ...]:
+    """The names of the children of a record or an object. Empty for any other tree."""
+    kind = kind_of(type(tree))
+    if kind is not None and (kind is RECORD or kind.role is Role.OBJECT):
+        return level.extra if (level := branch(tree)) else ()
+    return tuple(getattr(type(tree), "_fields", None) or getattr(type(tree), "DRJIT_STRUCT", ()))
+
+
+def variables(tree: Any) -> Iterator[Variable]:
+    """The flat arrays and cooperative vectors in a tree."""
+    if isinstance(tree, Variable):
+        yield tree
+    elif (split := _splitters[type(tree)]) and (level := split(tree)):
+        for child in level.children:
+            if isinstance(child, Variable):
+                yield child
+            else:
+                yield from variables(child)
+
+
+def map_tree(function: Callable[[Any], Any], tree: Any, stop: Any = Variable) -> Any:
+    """A tree with `function(x)` in place of each instance `x` of the type or types `stop`."""
+    if isinstance(tree, stop):
+        return function(tree)
+    split = _splitters[type(tree)]
+    if split is _object and isinstance(stop, type) and package_of(stop.__module__) == "jitcore":
+        level = _object(tree, (Variable, stop))  # Which may stand where arrays were.
+    else:
+        level = split and split(tree)
+    if level is None:
+        return tree
+    return level.join([map_tree(function, child, stop) for child in level.children])
