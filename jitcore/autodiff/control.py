@@ -16,8 +16,8 @@ from jitcore.autodiff.bodies import WRITES, Body, Target, is_sum, is_write
 from jitcore.autodiff.primitives import WRITE_INDEX, WRITE_MASK
 from jitcore.autodiff.replay import Replay
 from jitcore.autodiff.sweep import Claims, Rule, Sweep
-from jitcore.autodiff.tape import Typed, Vertex, gradient_dtype
-from jitcore.autodiff.terms import Partial, Sum, Term, buffer, constant, everywhere, join, lane
+from jitcore.autodiff.tape import Typed, Vertex
+from jitcore.autodiff.terms import Partial, Sum, Term, buffer, constant, everywhere, lane
 from jitcore.autodiff.transposes import pull_written, push_written
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import MAX_LANES, Access, Fault, Op, ReduceOp
@@ -65,7 +65,7 @@ class _Derivative:
 
     def carry_state(self, parts: Sequence[Partial | None]) -> list[Term]:
         params = [self.body.params[i] for i in self.body.moving]
-        return [x for part, p in zip(parts, params) for x in self.carry(part, p, gradient_dtype(p))]
+        return [x for part, p in zip(parts, params) for x in self.carry(part, p, p.dtype.wide)]
 
     def replay(self, state: list[Term]) -> Replay:
         return Replay(self.sweep, self.whole, state, self.width)
@@ -273,7 +273,7 @@ class _Store:
         index, always, state = iteration & (self.room - 1), everywhere(iteration._node), []
         for memories, node in zip(self.memories, self.nodes):
             elements = [Term._like(local.read(index, always)) for local in memories]
-            state.append(join(elements, node) if node.length else elements[0])
+            state.append(Term._like(primitives.pack(elements)) if node.length else elements[0])
         return state
 
 

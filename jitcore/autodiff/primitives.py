@@ -23,7 +23,7 @@ from jitcore.tracing.node import LITERAL, Node
 
 # Where vertices save their indices and masks. An OUTER has its mask where a WRITE has.
 GATHER_INDEX, GATHER_MASK = 1, 2
-WRITE_INDEX, WRITE_MASK = 2, 3
+WRITE_INDEX, WRITE_MASK, OUTER_SCALE = 2, 3, 4
 
 V = TypeVar("V", bound=Variable)
 _MAX, _SELECT = Op.MAX, Op.SELECT
@@ -292,20 +292,28 @@ def matvec(
 
 
 def add_outer_product(
-    target: Variable, offset: int, matrix: Matrix, a: Variable, b: Variable, mask: Variable
+    target: Variable,
+    offset: int,
+    matrix: Matrix,
+    a: Variable,
+    b: Variable,
+    mask: Variable,
+    scale: Variable | None = None,
 ) -> None:
     """Add the sum over the lanes of `a b^T` to the matrix at `offset` in `target`.
 
-    `a` and `b` have one type, whose wide type is that of the target's.
+    `a` and `b` have one type, whose wide type is that of the target's. `scale` is a power
+    of two in that wide type by which `a` is multiplied. It has no derivative.
     """
     base, inputs = outer_vertex(target), [tracked(a), tracked(b)]
-    memory.add_outer_product(target, offset, matrix, a._node, b._node, mask._node)
+    factor = None if scale is None else scale._node
+    memory.add_outer_product(target, offset, matrix, a._node, b._node, mask._node, factor)
     if not (base or any(inputs) or regions.is_symbolic()):
         target._vertex = None
         return
     active = regions.restrict(mask._node, a._node, b._node)
     active = node.broadcast(active, node.common_width((a._node, b._node, active)))
-    saved = [None, a._node if inputs[1] else None, b._node if inputs[0] else None, active]
+    saved = [None, a._node if inputs[1] else None, b._node if inputs[0] else None, active, factor]
     if regions.is_symbolic():
         recording.write(Op.OUTER, target, base, (offset, matrix), [None, *inputs], saved)
     else:

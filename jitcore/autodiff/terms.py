@@ -9,12 +9,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from jitcore.autodiff import primitives, recording
-from jitcore.autodiff.tape import Typed, gradient_dtype
+from jitcore.autodiff.tape import Typed
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import Number, VarType
 from jitcore.ir.operators import Operators
 from jitcore.ir.ops import Access, Op, ReduceOp
 from jitcore.tracing.node import LITERAL, Node, literal
+
+HALF = VarType.Float16
+_EXPONENT, _ONE = 0x7F800000, 0x3F800000  # Bits of a Float32.
+_LOWEST, _HIGHEST = 2.0**-126, 2.0**126  # The scales whose reciprocals are normal too.
+_LOWEST_TRACKED = 2.0**-64  # A higher derivative is multiplied by a scale and by its reciprocal.
+_MAX_PRODUCTS = 6  # Each may shrink a derivative, so after this many it is scaled anew.
 
 
 class Term(Variable, Operators):
@@ -30,6 +36,9 @@ class Term(Variable, Operators):
 
     def cast(self, dtype: VarType) -> Term:
         return self if self._node.dtype is dtype else Term._like(primitives.cast(self, dtype))
+
+    def bitcast(self, dtype: VarType) -> Term:
+        return Term._like(primitives.bitcast(self, dtype))
 
     def spread(self, width: int, length: int | None = None) -> Term:
         """At least that wide, and a vector if a length is given."""
@@ -67,7 +76,7 @@ def lane(like: Typed, width: int) -> Term:
 
 def zero(like: Typed) -> Term:
     """The zero gradient of a node or a vertex."""
-    return constant(like, gradient_dtype(like), 0).spread(like.width, like.length)
+    return constant(like, like.dtype.wide, 0).spread(like.width, like.length)
 
 
 def buffer(like: Typed) -> Term:
@@ -81,7 +90,7 @@ def select(condition: Term, a: Any, b: Any) -> Term:
 
 def join(elements: list[Term], like: Typed) -> Term:
     """The inverse of `Term.elements`, in the type of the gradient of `like`."""
-    elements = [element.cast(gradient_dtype(like)) for element in elements]
+    elements = [element.cast(like.dtype.wide) for element in elements]
     return Term._like(primitives.pack(elements)) if like.length else elements[0]
 
 
@@ -100,29 +109,57 @@ def _either(a: Term | None, b: Term | None) -> Term | None:
     return None if a is None or b is None or _opposite(a, b) else a | b
 
 
+def _reciprocal(scale: Term) -> Term:
+    inverse: Term = (2 * _ONE - scale.bitcast(VarType.UInt32)).bitcast(VarType.Float32)
+    return inverse
+
+
+def _larger(a: Term, b: Term | float) -> Term:
+    return a._apply(Op.MAX, a, b)
+
+
+def in_half(value: Term) -> tuple[Term, Term]:
+    """A Float32 vector or array as a Float16 one whose largest element is about 1, and the power
+    of two by which that has to be multiplied. A vector has one in each lane."""
+    constant_value = Term._of(value._node)
+    if value._node.length:
+        largest = functools.reduce(_larger, map(abs, constant_value.elements()))
+    else:
+        largest = abs(constant_value).reduce(ReduceOp.Max)
+    power = (largest.bitcast(VarType.UInt32) & _EXPONENT).bitcast(VarType.Float32)
+    scale = _larger(power, _LOWEST if value._vertex is None else _LOWEST_TRACKED)
+    scale = scale._apply(Op.MIN, scale, _HIGHEST)
+    return (value * _reciprocal(scale)).cast(HALF), scale
+
+
 class Partial(NamedTuple):
     """A tangent or a cotangent that is zero outside its masks, whatever `value` holds there.
 
     Masks are applied as late as possible, after all multiplications, so that zero times infinity
     never arises in a discarded lane. Memory keeps no masks: what comes from there is `sparse`,
     which means that an exact zero stands for a lane that nothing reached.
+
+    The derivative of a Float16 value is a Float32. But tensor cores need Float16, whose range is
+    too small for it. So from one product to the next it is a Float16 vector times a `scale`.
     """
 
     value: Term
     lanes: Term | None = None
     elements: Term | None = None  # Of a vector.
     sparse: bool = False
+    scale: Term | None = None  # A Float32 power of two in each lane, which is never differentiated.
+    products: int = 0  # How many it has gone through since the scale was chosen.
 
     def where(self, mask: Term | None) -> Partial:
         if mask is None or (mask._node.op is LITERAL and mask._node.attr):
             return self
-        value, lanes, elements, sparse = self
+        value, lanes, elements, *rest = self
         if mask._node.length:
-            return Partial(value, lanes, mask if elements is None else elements & mask, sparse)
-        return Partial(value, mask if lanes is None else lanes & mask, elements, sparse)
+            return Partial(value, lanes, mask if elements is None else elements & mask, *rest)
+        return Partial(value, mask if lanes is None else lanes & mask, elements, *rest)
 
     def holding(self, value: Term) -> Partial:
-        return Partial(value, self.lanes, self.elements, self.sparse)
+        return Partial(value, *self[1:])
 
     def guarded(self) -> Partial:
         """Ready to be multiplied by something that may be infinite."""
@@ -130,23 +167,55 @@ class Partial(NamedTuple):
             return self
         # A zero that is itself differentiated is no constant, and has to stay.
         mask = self.value != 0 if self.value._vertex is None else None
-        return Partial(self.value, self.lanes, self.elements).where(mask)
+        return Partial(self.value, self.lanes, self.elements, False, *self[4:]).where(mask)
 
     def mask(self) -> Term:
         return everywhere(self.value._node) if self.lanes is None else self.lanes
 
+    def selected(self) -> Term:
+        """The value, with only `lanes` and `scale` left to apply."""
+        return self.value if self.elements is None else select(self.elements, self.value, 0)
+
     def by_lane(self) -> Term:
         """The value, with only `lanes` left to apply."""
-        return self.value if self.elements is None else select(self.elements, self.value, 0)
+        return self.selected() if self.scale is None else self.unscaled().selected()
 
     def dense(self) -> Term:
         return self.by_lane() if self.lanes is None else select(self.lanes, self.by_lane(), 0)
+
+    def unscaled(self) -> Partial:
+        if self.scale is None:
+            return self
+        return Partial(self.value.cast(VarType.Float32) * self.scale, *self[1:4])
+
+    def factor(self, dtype: VarType) -> Partial:
+        """A vector's derivative as the operand of a product in that type."""
+        if dtype is not HALF or (self.scale is not None and self.products < _MAX_PRODUCTS):
+            return Partial(self.selected(), self.lanes, None, False, *self[4:])
+        value, scale = in_half(self.by_lane().cast(VarType.Float32))
+        return Partial(value, self.lanes, scale=scale)
 
     def flattened(self) -> Partial:
         """Without masks, to be moved across lanes."""
         return Partial(self.dense(), sparse=self.sparse or self.lanes is not None)
 
     def plus(self, other: Partial) -> Partial:
+        if self.scale is None or other.scale is None:
+            return self.unscaled()._plus(other.unscaled())
+        scale = self.scale
+        if scale._node is not other.scale._node:
+            scale = _larger(select(self.mask(), scale, _LOWEST), other.scale)
+            scale = select(other.mask(), scale, self.scale)
+        both = self._in_units_of(scale)._plus(other._in_units_of(scale))
+        return both._replace(scale=scale, products=max(self.products, other.products))
+
+    def _in_units_of(self, scale: Term) -> Partial:
+        assert self.scale is not None
+        if scale._node is self.scale._node:
+            return Partial(*self[:4])
+        return Partial(self.value * (self.scale * _reciprocal(scale)).cast(HALF), *self[1:4])
+
+    def _plus(self, other: Partial) -> Partial:
         sparse = self.sparse or other.sparse
         if _node(self.lanes) is not _node(other.lanes):
             if self.lanes is not None and _opposite(self.lanes, other.lanes):
@@ -160,13 +229,23 @@ class Partial(NamedTuple):
             lanes, value = self.lanes, self.by_lane() + other.by_lane()
         return Partial(value, lanes, _either(self.elements, other.elements), sparse)
 
+    def element(self, position: int) -> Partial:
+        value = self.selected().element(position)
+        if self.scale is not None:
+            value = value.cast(VarType.Float32) * self.scale
+        return Partial(value, self.lanes, None, self.sparse or self.elements is not None)
+
     def fitted(self, like: Typed) -> Partial:
         """In the type and the shape of the gradient of `like`, but with all its own lanes."""
-        node, dtype = self.value._node, gradient_dtype(like)
+        node, dtype = self.value._node, like.dtype.wide
         if node.length and not like.length:
-            elements = [element.cast(dtype) for element in self.by_lane().elements()]
-            sparse = self.sparse or self.elements is not None
-            return Partial(functools.reduce(operator.add, elements), self.lanes, None, sparse)
+            parts = [self.element(i) for i in range(node.length)]
+            values = [part.value.cast(dtype) for part in parts]
+            return parts[0].holding(functools.reduce(operator.add, values))
+        if self.scale is not None:
+            if like.dtype is not HALF:
+                return self.unscaled().fitted(like)
+            dtype = HALF
         if node.dtype is dtype and node.length == like.length and like.width in (1, node.width):
             return self
         return self.holding(self.value.cast(dtype).spread(like.width, like.length))
@@ -201,6 +280,7 @@ class Addend(NamedTuple):
     a: Term
     b: Term
     mask: Term
+    scale: Term | None = None  # Of the first factor of an outer product.
 
 
 def add_all(target: Term, addends: list[Addend]) -> None:
@@ -211,12 +291,12 @@ def add_all(target: Term, addends: list[Addend]) -> None:
         calls[addend.a._node.width, call].append(addend)
     # The narrow ones may wait for sums that the widest kernel computes.
     for key in sorted(calls, key=lambda key: -key[0]):
-        how, a, b, mask = calls[key][0]
+        how, a, b, mask, scale = calls[key][0]
         if isinstance(how, Access):
             primitives.scatter(target, [(each.a, each.b) for each in calls[key]], mask, how)
         else:
             offset, matrix = how
-            primitives.add_outer_product(target, offset, matrix, a, b, mask)
+            primitives.add_outer_product(target, offset, matrix, a, b, mask, scale)
 
 
 class Sum:

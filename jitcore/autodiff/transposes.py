@@ -10,16 +10,25 @@ from __future__ import annotations
 from typing import Any
 
 from jitcore.autodiff import primitives, slopes
-from jitcore.autodiff.primitives import GATHER_INDEX, GATHER_MASK, WRITE_INDEX, WRITE_MASK
+from jitcore.autodiff.primitives import (
+    GATHER_INDEX,
+    GATHER_MASK,
+    OUTER_SCALE,
+    WRITE_INDEX,
+    WRITE_MASK,
+)
 from jitcore.autodiff.sweep import Rule, Sweep
-from jitcore.autodiff.tape import Mark, Vertex, gradient_dtype
+from jitcore.autodiff.tape import Mark, Vertex
 from jitcore.autodiff.terms import (
+    HALF,
     Addend,
     Partial,
     Term,
+    add_all,
     buffer,
     constant,
     everywhere,
+    in_half,
     lane,
     narrowed,
     packed,
@@ -37,7 +46,9 @@ Tangents = list[Partial | None]
 def _chain(sweep: Sweep, vertex: Vertex, position: int, g: Partial) -> Partial:
     """`g` times the partial derivative of an element-wise op by one operand."""
     assert isinstance(vertex.op, Op)
-    slope, dtype = slopes.SLOPES[vertex.op][position], gradient_dtype(vertex)
+    slope, dtype = slopes.SLOPES[vertex.op][position], vertex.dtype.wide
+    if g.scale is not None:
+        g, dtype = (g, HALF) if vertex.dtype is HALF else (g.unscaled(), dtype)
     assert slope is not None
     if slope is slopes.same and g.value._node.dtype is dtype:
         return g
@@ -82,9 +93,28 @@ def _push_gather(sweep: Sweep, vertex: Vertex, tangents: list[Partial]) -> Parti
 
 
 def _times(weights: Term, offset: int, product: Product, x: Partial) -> Partial:
-    vector = x.by_lane()
-    value = primitives.matvec(weights.cast(vector._node.dtype), offset, product, vector)
-    return Partial(Term._like(value), x.lanes)
+    """A matrix times a derivative."""
+    x = x.factor(weights._node.dtype)
+    value = Term._like(primitives.matvec(weights, offset, product, x.value))
+    return Partial(value, x.lanes, None, False, x.scale, x.products + 1)
+
+
+def _as_matrix(derivative: Partial, dtype: VarType) -> tuple[Term, Term | None]:
+    """The derivative of an array of weights in the type of a product, and its scale."""
+    return in_half(derivative.dense()) if dtype is HALF else (derivative.dense().cast(dtype), None)
+
+
+def _times_vector(derivative: Partial, offset: int, product: Product, x: Term) -> Partial:
+    """The derivative of a matrix times a vector."""
+    weights, scale = _as_matrix(derivative, x._node.dtype)
+    return Partial(Term._like(primitives.matvec(weights, offset, product, x)), scale=scale)
+
+
+def _times_scale(sweep: Sweep, outer: Vertex, g: Partial) -> Partial:
+    if outer.saved[OUTER_SCALE] is None:
+        return g
+    g = g.unscaled()
+    return g.holding(g.value * sweep.saved(outer, OUTER_SCALE))
 
 
 def pull_written(sweep: Sweep, vertex: Vertex, g: Partial, mask: Term) -> None:
@@ -97,8 +127,9 @@ def pull_written(sweep: Sweep, vertex: Vertex, g: Partial, mask: Term) -> None:
     offset, matrix = how
     for own, other, oriented in (1, 2, matrix), (2, 1, matrix.transposed()):
         if sweep.wants(vertex.inputs[own]):
-            factor = Partial(sweep.saved(vertex, other).spread(mask._node.width), mask)
-            sweep.give(vertex.inputs[own], _times(g.dense(), offset, Product(oriented), factor))
+            factor = sweep.saved(vertex, other).spread(mask._node.width)
+            share = _times_vector(g, offset, Product(oriented), factor).where(mask)
+            sweep.give(vertex.inputs[own], _times_scale(sweep, vertex, share))
 
 
 def push_written(sweep: Sweep, vertex: Vertex, tangents: Tangents, target: Term) -> None:
@@ -106,10 +137,11 @@ def push_written(sweep: Sweep, vertex: Vertex, tangents: Tangents, target: Term)
     how, mask = vertex.attr.how, sweep.saved(vertex, WRITE_MASK)
     if vertex.op is Op.OUTER:
         offset, matrix = how
-        for position, t in enumerate(tangents):
-            if position and t is not None:
-                a, b = (t.by_lane() if i == position else sweep.saved(vertex, i) for i in (1, 2))
-                primitives.add_outer_product(target, offset, matrix, a, b, t.where(mask).mask())
+        for own, other, oriented in (1, 2, matrix), (2, 1, matrix.transposed()):
+            if (t := tangents[own]) is not None:
+                b = sweep.saved(vertex, other)
+                t = _times_scale(sweep, vertex, t).where(mask).factor(b._node.dtype)
+                add_all(target, [Addend((offset, oriented), t.value, b, t.mask(), t.scale)])
     elif (t := tangents[1]) is not None or how.combine is ReduceOp.Identity:
         value = constant(vertex, vertex.dtype.wide, 0) if t is None else t.dense()
         primitives.scatter(target, [(value, sweep.saved(vertex, WRITE_INDEX))], mask, how)
@@ -185,15 +217,10 @@ def _pull_scan(sweep: Sweep, vertex: Vertex, g: Partial) -> None:
         sweep.give(vertex.inputs[0], backwards(_push_scan(sweep, vertex, [backwards(g)])))
 
 
-def _element(vector: Partial, position: int) -> Partial:
-    sparse = vector.sparse or vector.elements is not None
-    return Partial(vector.by_lane().element(position), vector.lanes, None, sparse)
-
-
 def _pull_pack(sweep: Sweep, vertex: Vertex, g: Partial) -> None:
     for position, source in enumerate(vertex.inputs):
         if sweep.wants(source):
-            sweep.give(source, _element(g, position))
+            sweep.give(source, g.element(position))
 
 
 def _push_pack(sweep: Sweep, vertex: Vertex, tangents: Tangents) -> Partial:
@@ -205,31 +232,26 @@ def _pull_slot(sweep: Sweep, vertex: Vertex, g: Partial) -> None:
         sweep.sum_at(vertex.inputs[0]).slot(vertex.attr).add(g)
 
 
-def _add_outer(sweep: Sweep, vertex: Vertex, matrix: Matrix, g: Partial, x: Term) -> None:
-    a, b = g.by_lane(), x.spread(common_width((g.value._node, x._node)))
-    if matrix.rows.step < matrix.cols.step:
-        # `A x` and `A^T x` then add to the same matrix, and can share its accumulators.
-        a, b, matrix = b, a, matrix.transposed()
-    sweep.write(vertex.inputs[0], Addend((vertex.attr[0], matrix), a, b, g.mask()))
-
-
 def _pull_vector(sweep: Sweep, vertex: Vertex, g: Partial) -> None:
     if sweep.wants(vertex.inputs[0]):
         one = Term._like(primitives.pack([constant(vertex, vertex.dtype, 1)]))
-        sweep.write(vertex.inputs[0], Addend(vertex.attr, g.by_lane(), one, g.mask()))
+        g = g.factor(vertex.dtype)
+        sweep.write(vertex.inputs[0], Addend(vertex.attr, g.value, one, g.mask(), g.scale))
 
 
 def _push_vector(sweep: Sweep, vertex: Vertex, tangents: list[Partial]) -> Partial:
-    vector = primitives.load_vector(tangents[0].dense().cast(vertex.dtype), *vertex.attr)
-    return Partial(Term._like(vector))
+    weights, scale = _as_matrix(tangents[0], vertex.dtype)
+    return Partial(Term._like(primitives.load_vector(weights, *vertex.attr)), scale=scale)
 
 
 def _pull_matvec(sweep: Sweep, vertex: Vertex, g: Partial) -> None:
     (weights, x, addend), (offset, product) = vertex.inputs, vertex.attr
     sweep.give(addend, g)
-    g = Partial(g.by_lane(), g.lanes)
+    g = g.factor(vertex.dtype)
     if sweep.wants(weights):
-        _add_outer(sweep, vertex, product.matrix, g, sweep.saved(vertex, 1))
+        b = sweep.saved(vertex, 1)
+        b = b.spread(common_width((g.value._node, b._node)))
+        sweep.write(weights, Addend((offset, product.matrix), g.value, b, g.mask(), g.scale))
     if sweep.wants(x):
         transposed = product._replace(matrix=product.matrix.transposed())
         sweep.give(x, _times(sweep.saved(vertex, 0), offset, transposed, g))
@@ -239,10 +261,10 @@ def _push_matvec(sweep: Sweep, vertex: Vertex, tangents: Tangents) -> Partial | 
     (weights, x, addend), (offset, product) = tangents, vertex.attr
     terms = [] if addend is None else [addend]
     if weights is not None:
-        terms.append(_times(weights.dense(), offset, product, Partial(sweep.saved(vertex, 1))))
+        terms.append(_times_vector(weights, offset, product, sweep.saved(vertex, 1)))
     if x is not None:
         terms.append(_times(sweep.saved(vertex, 0), offset, product, x))
-    return total(terms)
+    return total(term.fitted(vertex) for term in terms)
 
 
 def _refuse(sweep: Sweep, vertex: Vertex, _: Any) -> None:
@@ -264,7 +286,7 @@ RULES: dict[Op | Mark, Rule] = {
     Op.REDUCE: Rule(_pull_reduce, _push_reduce, lanewise=False),
     Op.SCAN: Rule(_pull_scan, _push_scan, lanewise=False),
     Op.PACK: Rule(_pull_pack, _push_pack),
-    Op.EXTRACT: Rule(_pull_slot, lambda sweep, vertex, t: _element(t[0], vertex.attr)),
+    Op.EXTRACT: Rule(_pull_slot, lambda sweep, vertex, t: t[0].element(vertex.attr)),
     Op.RESULT: Rule(_pull_slot, lambda sweep, vertex, t: t[0].get(vertex.attr), lanewise=False),
     Op.VECTOR: Rule(_pull_vector, _push_vector),
     Op.MATVEC: Rule(_pull_matvec, _push_matvec),

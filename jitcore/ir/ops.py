@@ -140,7 +140,9 @@ class Op(Symbol):
     EXTRACT = "vector"  # attr: the element's position.
     VECTOR = "memory offset", _FLOATS  # attr: a Matrix of one column. The same in every lane.
     MATVEC = "memory offset vector ...", _FLOATS  # attr: Product. A fourth operand is added.
-    OUTER = "token offset a b mask", _FLOATS, _ACCESS  # attr: Matrix. Adds a b^T of every lane.
+    # attr: Matrix. Adds a b^T of every lane. A power of two before the mask scales a.
+    OUTER = "token offset a b mask ...", _FLOATS, _ACCESS
+    UNIT = "scale mask", _FLOATS, Trait.MASKED  # No less than any scale in the block, and uniform.
 
     STORE = "value", _ANY, Trait.SINK  # attr: a slot.
     REDUCE = "value", _ANY, Trait.SINK  # attr: (slot, ReduceOp); in the trace, the ReduceOp.

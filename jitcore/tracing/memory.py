@@ -190,10 +190,11 @@ def scatter_each(cell: Cell, entries: Sequence[tuple[Node, Node, Node]], access:
 
 
 def add_outer_product(
-    cell: Cell, offset: int, matrix: Matrix, a: Node, b: Node, mask: Node
+    cell: Cell, offset: int, matrix: Matrix, a: Node, b: Node, mask: Node, scale: Node | None
 ) -> None:
-    """Add the sum over all lanes of `a b^T` to a matrix within an array."""
-    operands = literal(a.device, VarType.UInt32, offset), a, b, restrict(mask, a, b)
+    """Add the sum over all lanes of `a b^T`, times `scale` if given, to a matrix in an array."""
+    factors = (a, b) if scale is None else (a, b, scale)
+    operands = literal(a.device, VarType.UInt32, offset), *factors, restrict(mask, a, b)
 
     def append(chain: Chain) -> None:
         extend(chain, make(Op.OUTER, chain.origin.dtype, (chain.token, *operands), matrix))

@@ -180,6 +180,7 @@ HANDLERS: dict[Op, Callable[[_Emitter, int, Instr], None]] = {
     Op.VECTOR: lambda emitter, value, instr: emitter.staging.vector(value, instr),
     Op.MATVEC: _Emitter._matvec,
     Op.OUTER: _Emitter._outer,
+    Op.UNIT: lambda emitter, value, instr: emitter.outer.unit(value, instr),
 }
 """The other ops are in the tables of `elementwise.py` and `scalars.py`."""
 
@@ -187,6 +188,8 @@ HANDLERS: dict[Op, Callable[[_Emitter, int, Instr], None]] = {
 def _voting(
     target: Target, fragments: bool, lanes: int, kernel: Kernel, instr: Instr
 ) -> Vote | None:
+    if instr.op is Op.UNIT:
+        return Vote.BLOCK
     if instr.op is Op.OUTER:
         return Vote.BLOCK if resources.on_tensor_cores(target, kernel, instr) else Vote.WARP
     if fragments and (instr.length or instr.op is Op.EXTRACT):

@@ -10,17 +10,20 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from jitcore.backends.cuda.assembly import at, braces
+from jitcore.backends.cuda.assembly import ALL_LANES, at, braces
 from jitcore.backends.cuda.context import Context
 from jitcore.backends.cuda.matvec import descriptor, mma, warpgroup
 from jitcore.backends.cuda.resources import BLOCK_BYTES, blocks_in
 from jitcore.backends.cuda.vectors import FRAGMENTS, Vectors
 from jitcore.backends.cuda.weights import beyond, first_element, position
 from jitcore.ir.kernel import Instr
-from jitcore.ir.ops import TILE, Matrix
+from jitcore.ir.ops import TILE, Matrix, Op
 
 REGISTER_BUDGET = 128
 """For the sums that last. Further ones are added to memory after every round of lanes."""
+
+_ONE, _LOWEST = 0x3F800000, 0x00800000  # The bits of 1 and of the lowest normal Float32.
+_SPAN = 60 << 23  # A unit stays within 2^60 of the highest so far, so that no sum overflows in it.
 
 Totals = dict[tuple[int, int], list[str]]
 """16 x 8 tiles, by their first block of rows and their block of columns within a warp's part."""
@@ -59,6 +62,8 @@ class OuterProducts:
         # Since the last barrier: whether this warp wrote its arena, and what others may be reading.
         self._written = True
         self._read: list[range] = []
+        self._units: dict[tuple[int, int, Matrix], str] = {}  # In which lasting sums are counted.
+        self._polled = True  # Whether others may be reading the warps' largest scales.
 
     def _key(self, instr: Instr) -> tuple[int, int, Matrix]:
         return self.context.origins[instr.args[0]], instr.args[1], instr.attr
@@ -75,20 +80,56 @@ class OuterProducts:
                 left -= split.registers
                 totals = self._zeros(range(0, split.rows, 2), split.cols)
                 self._lasting[self._key(instr)] = instr, totals
+        if self.context.kernel.find(Op.UNIT):
+            self._units = {key: self.asm.copy(_LOWEST, "b32") for key in self._lasting}
+            self._floor, self._poll = self.asm.copy(_LOWEST, "b32"), self.asm.reserve_shared(128)
 
     def end(self) -> None:
-        for instr, totals in self._lasting.values():
-            self._flush(instr, totals)
+        for key, (instr, totals) in self._lasting.items():
+            self._flush(instr, totals, self._units.get(key))
 
     def forget_order(self) -> None:
         """At a point that control reaches from several others, assume the worst."""
         self._written, self._read = True, [range(self.context.resources.arena_bytes)]
+        self._polled = True
 
     def _barrier(self) -> None:
         if self._written and self.context.target.wgmma:
             self.asm.do("fence.proxy.async.shared::cta")
         self.asm.sync_block()
-        self._written, self._read = False, []
+        self._written, self._read, self._polled = False, [], False
+
+    def _largest(self, word: str) -> str:
+        """Among the threads of the warp."""
+        if self.context.target.sm >= 80:
+            return self.asm.make("b32", "redux.sync.max.u32", word, ALL_LANES)
+        for distance in 1, 2, 4, 8, 16:
+            word = self.asm.u32("max", word, self.asm.shuffle("bfly", word, distance))
+        return word
+
+    def unit(self, value: int, instr: Instr) -> None:
+        """Positive floats have the order of their bits."""
+        context, asm, (scale, mask) = self.context, self.asm, map(self.context.scalar, instr.args)
+        mine = self._largest(asm.select(mask, scale, 0))
+        if self._polled:
+            self._barrier()
+        asm.do("st.shared.b32", at(asm.u32("mad.lo", context.warp, 4, self._poll)), mine)
+        self._barrier()
+        place = asm.u32(
+            "mad.lo", asm.remainder(context.seat, context.resources.warps), 4, self._poll
+        )
+        unit = asm.u32(
+            "max", self._largest(asm.make("b32", "ld.shared.b32", at(place))), self._floor
+        )
+        asm.do("max.s32", self._floor, self._floor, asm.u32("sub", unit, _SPAN))
+        context.scalars[value], self._polled = [unit], True
+
+    def _count_in(self, unit: str, key: tuple[int, int, Matrix]) -> None:
+        asm, old = self.asm, self._units[key]
+        ratio = asm.make("b32", "mul.rn.f32", old, asm.u32("sub", 2 * _ONE, unit))
+        for register in itertools.chain(*self._lasting[key][1].values()):
+            asm.do("mul.rn.f32", register, register, ratio)
+        asm.assign(old, unit)
 
     def _extent(self, vector: int, offset: int) -> range:
         return range(offset, offset + blocks_in(self.context.instrs[vector].length) * BLOCK_BYTES)
@@ -132,7 +173,8 @@ class OuterProducts:
 
     def add(self, value: int, instr: Instr) -> None:
         context, asm, resources = self.context, self.asm, self.context.resources
-        *_, a, b, mask = instr.args
+        _, _, a, b, *units, mask = instr.args
+        unit = context.scalar(units[0]) if units else None
         for vector in dict.fromkeys((a, b)):
             if (value, vector) in resources.visitors:
                 self._park(vector, resources.visitors[value, vector], context.scalar(mask))
@@ -146,6 +188,8 @@ class OuterProducts:
             self._read.append(self._extent(vector, offset))
             sources.append(asm.u32("add", asm.u32("mad.lo", start, BLOCK_BYTES, first), offset))
         if self._key(instr) in self._lasting:
+            if unit:
+                self._count_in(unit, self._key(instr))
             # `wgmma` computes 64 rows, and gives 16 to each of four warps.
             fits = split.row_ways == 4 and blocks_in(instr.attr.rows.size) == 8
             multiply = self._by_warpgroup if fits and context.target.wgmma else self._multiply
@@ -155,7 +199,7 @@ class OuterProducts:
         for row in range(0, split.rows, step):
             totals = self._zeros(range(row, min(row + step, split.rows), 2), split.cols)
             self._multiply(split, sources, totals)
-            self._flush(instr, totals)
+            self._flush(instr, totals, unit)
 
     def _by_warpgroup(self, split: Split, sources: list[str], totals: Totals) -> None:
         asm, resources, run = self.asm, self.context.resources, BLOCK_BYTES // 4
@@ -192,7 +236,7 @@ class OuterProducts:
             for (row, col), total in totals.items():
                 mma(asm, total, a[row], a.get(row + 1, a[row]), b[col])
 
-    def _flush(self, instr: Instr, totals: Totals) -> None:
+    def _flush(self, instr: Instr, totals: Totals, unit: str | None) -> None:
         context, asm, vectors = self.context, self.asm, self.vectors
         (rows, cols, _), (split, starts, _) = instr.attr, self._part(instr)
         row, col = (
@@ -211,4 +255,5 @@ class OuterProducts:
                 inside = asm.test("lt", r, rows.size, asm.test("lt", c, cols.size))
                 inside = asm.test("ge", r, own_row, asm.test("ge", c, own_col, inside))
                 place = beyond(context, mine, 4 * (rows.at(down) + cols.at(across)))
-                asm.do("red.global.add.f32", place, register, when=inside)
+                term = asm.make("b32", "mul.rn.f32", register, unit) if unit else register
+                asm.do("red.global.add.f32", place, term, when=inside)

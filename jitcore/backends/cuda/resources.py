@@ -17,7 +17,7 @@ BLOCK_BYTES = WARP * TILE * 2
 """Eight Float16 elements of each lane of a warp."""
 
 _EARLY_REGISTERS = 24
-_RESERVE = 1024  # Shared memory for reductions.
+_RESERVE = 1024 + 128  # Shared memory for reductions, and for agreeing on a UNIT.
 
 
 def blocks_in(length: int) -> int:
@@ -32,7 +32,8 @@ def on_tensor_cores(target: Target, kernel: Kernel, instr: Instr) -> bool:
         parked = sum(map(blocks_in, instr.attr.shape)) * BLOCK_BYTES
         if 2 * parked > target.shared_bytes:
             return False
-    return kernel.instrs[instr.args[2]].dtype is VarType.Float16
+    factors = instr.args[2 : 4 if instr.op is Op.OUTER else 3]
+    return all(kernel.instrs[factor].dtype is VarType.Float16 for factor in factors)
 
 
 def uses_tensor_cores(target: Target, kernel: Kernel) -> bool:
@@ -138,7 +139,7 @@ def _fill_arena(kernel: Kernel, placement: Placement, plan: Resources, waiting: 
     # A stay begins and ends at (position in the root block, outer product within it).
     stays: dict[int | tuple[int, int], tuple[tuple[int, int], tuple[int, int], int]] = {}
     for outer in plan.sums:
-        *_, a, b, mask = kernel.instrs[outer].args
+        _, _, a, b, *_, mask = kernel.instrs[outer].args
         for vector in a, b:
             # Parking zeroes the lanes that are masked off, so they must be of no further use.
             whole = kernel.instrs[mask].op is Op.ACTIVE and placement.scopes[vector] == ROOT

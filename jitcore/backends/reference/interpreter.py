@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -131,9 +132,11 @@ class Interpreter:
         return sum(bias, matrix @ x.astype(np.float64))
 
     def _outer(
-        self, instr: Instr, memory: NDArray, offset: NDArray, a: NDArray, b: NDArray, mask: NDArray
+        self, instr: Instr, memory: NDArray, offset: NDArray, a: NDArray, b: NDArray, *rest: NDArray
     ) -> None:
-        product = a[:, mask].astype(np.float64) @ b[:, mask].astype(np.float64).T
+        *scales, mask = rest
+        scaled = math.prod((x[mask] for x in scales), start=a[:, mask].astype(np.float64))
+        product = scaled @ b[:, mask].astype(np.float64).T
         np.add.at(memory, _positions(instr.attr, offset), product)
 
     def _matmul(self, instr: Instr) -> None:
@@ -187,6 +190,7 @@ HANDLERS: dict[Op, Callable[..., Any]] = {
     Op.VECTOR: lambda run, instr, memory, offset: memory[_positions(instr.attr, offset)],
     Op.MATVEC: Interpreter._matvec,
     Op.OUTER: Interpreter._outer,
+    Op.UNIT: lambda run, instr, scale, mask: np.full_like(scale, scale[mask].max(initial=0)),
     Op.MATMUL: Interpreter._matmul,
     Op.STORE: Interpreter._store,
     Op.SCAN: Interpreter._scan,

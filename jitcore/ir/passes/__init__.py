@@ -13,6 +13,7 @@ from jitcore.ir.passes.cleanup import eliminate_dead, simplify_regions
 from jitcore.ir.passes.contraction import contract
 from jitcore.ir.passes.decomposition import Supports, decompose
 from jitcore.ir.passes.predication import Voting, predicate
+from jitcore.ir.passes.scaling import apply_scales
 from jitcore.ir.verifier import verify
 
 __all__ = ["Supports", "Voting", "lower"]
@@ -29,6 +30,7 @@ def lower(kernel: Kernel, supports: Supports, voting: Voting) -> Kernel:
         simplify_regions,
         eliminate_dead,
         carry,
+        partial(apply_scales, voting=voting),
         check_bounds,
         partial(decompose, supports=supports),
         eliminate_dead,

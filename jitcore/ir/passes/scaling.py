@@ -1,0 +1,42 @@
+"""Applying the scales of outer products, and turning all sums into one matrix the same way round.
+
+Tensor cores multiply Float16 vectors only, in which a scale may be out of range. There, the lanes
+of a block agree on a unit, and each multiplies its vector by its own scale in that unit.
+"""
+
+from __future__ import annotations
+
+from jitcore.ir.builder import Builder, Value, rewrite
+from jitcore.ir.functions.floats import bits_of, from_bits
+from jitcore.ir.kernel import Instr, Kernel
+from jitcore.ir.ops import Op, Vote
+from jitcore.ir.passes.predication import Voting
+
+_TWICE_ONE = 0x7F000000  # Less the bits of a power of two, these are those of its reciprocal.
+
+
+def apply_scales(kernel: Kernel, voting: Voting) -> Kernel:
+    """Afterwards, an OUTER has a scale only if a block computes it together, and that is a UNIT."""
+    outers = [kernel.instrs[value] for value in kernel.find(Op.OUTER)]
+    if not outers:
+        return kernel
+    scaled = any(len(instr.args) > len(Op.OUTER.operands) for instr in outers)
+
+    def apply(builder: Builder, value: int, instr: Instr, args: list[Value]) -> Value | None:
+        if instr.op is not Op.OUTER:
+            return None
+        token, offset, a, b, *scales, mask = args
+        units = []
+        if scaled and voting(kernel, instr) is Vote.BLOCK:
+            (scale,) = scales or [builder.literal(instr.dtype, 1)]
+            units = [builder.emit(Op.UNIT, instr.dtype, (scale, mask))]
+            a *= (scale * from_bits(_TWICE_ONE - bits_of(units[0]))).cast(a.dtype)
+        elif scales:
+            a = a.cast(instr.dtype) * scales[0]
+        matrix = instr.attr
+        if matrix.rows.step < matrix.cols.step:
+            # `A x` and `A^T x` then add to the same matrix, and can share its accumulators.
+            a, b, matrix = b, a, matrix.transposed()
+        return builder.copy(instr._replace(attr=matrix), (token, offset, a, b, *units, mask))
+
+    return rewrite(kernel, apply)
