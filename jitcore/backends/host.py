@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,20 @@ def as_ndarray(buffer: Buffer) -> NDArray:
     """A view of a host buffer, valid while the buffer lives."""
     memory: Any = (ctypes.c_char * 2**62).from_address(buffer.address)
     return np.ndarray(buffer.size, buffer.dtype.numpy, memory)
+
+
+@contextlib.contextmanager
+def restored_on_failure(buffers: Sequence[Buffer], pool: Pool) -> Iterator[None]:
+    """Keep copies of buffers for the length of a block, and put them back if it raises."""
+    copies = [pool.allocate(buffer.dtype, buffer.size) for buffer in buffers]
+    for buffer, copy in zip(buffers, copies):
+        ctypes.memmove(copy.address, buffer.address, buffer.nbytes)
+    try:
+        yield
+    except BaseException:
+        for buffer, copy in zip(buffers, copies):
+            ctypes.memmove(buffer.address, copy.address, buffer.nbytes)
+        raise
 
 
 class HostDevice(Device):

@@ -34,7 +34,11 @@ class Binary(NamedTuple):
 
 
 Launcher = Callable[[int, Sequence[Buffer], Sequence[int]], None]
-"""Runs a kernel, given the lane count (at least 1), the buffers and the bits of the arguments."""
+"""Runs a kernel, given the lane count (at least 1), the buffers and the bits of the arguments.
+
+If it raises, the buffers that are `reused` hold what they did before, or else all that they should.
+Inside an `interrupts.Hold`, it is the former.
+"""
 
 
 class Device(ABC):
@@ -68,9 +72,8 @@ class Device(ABC):
     @abstractmethod
     def fill(self, target: Buffer, bits: int) -> None: ...
 
-    @abstractmethod
-    def take_fault(self) -> Exception | None:
-        """The first CHECK that failed since the last call, among the kernels that have finished."""
+    def settle(self) -> None:  # noqa: B027
+        """Settle the `faults.Report` of each kernel so far. They must have finished."""
 
     def lower(self, kernel: Kernel) -> Kernel:
         """A kernel after the passes that `compile` runs on it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from jitcore.ir.dtypes import VarType
 
@@ -18,7 +19,10 @@ class Buffer:
     One with an `owner` borrows that object's memory: it has no padding and is never written.
     """
 
-    __slots__ = ("address", "dtype", "size", "owner", "_shelf", "__weakref__")  # noqa: RUF023
+    __slots__ = ("__weakref__", "_shelf", "address", "dtype", "owner", "reports", "reused", "size")
+
+    reports: tuple[Any, ...]  # Of the checks that its elements depend on: see `faults.py`.
+    reused: bool  # Set only once a kernel is to overwrite the value that it holds.
 
     def __init__(
         self,
@@ -28,7 +32,7 @@ class Buffer:
         shelf: list[int] | None = None,
         owner: object = None,
     ) -> None:
-        self._shelf = shelf
+        self._shelf, self.reports = shelf, ()
         self.address, self.dtype, self.size, self.owner = address, dtype, size, owner
 
     @property

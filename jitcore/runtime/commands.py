@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from jitcore.backends import devices
+from jitcore.backends import devices, faults
 from jitcore.backends.interface import Device
 from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import NDArray, VarType, from_numpy
@@ -59,13 +59,19 @@ def allocate(device: Device, dtype: VarType, size: int, bits: int | None = None)
 
 
 def writable(device: Device, source: Buffer, reuse: bool) -> Buffer:
-    """A buffer with the contents of `source` that a kernel may write to: itself, or a copy."""
+    """A buffer with the contents of `source` that a kernel may write to: itself, or a copy.
+
+    With `reuse`, an `interrupts.Hold` has to last until the arrays have their new values.
+    """
     target = source
     if not reuse or source.owner is not None:
         target = device.pool.allocate(source.dtype, source.size)
         _observe(
             device, partial(device.copy, target, source), type=KernelType.Memcpy, size=source.size
         )
+        target.reports = source.reports
+    else:
+        source.reused = True
     if current.listener is not None:
         current.listener.opened(device, source, target)
     return target
@@ -133,29 +139,42 @@ def download(device: Device, source: Buffer, start: int, count: int) -> NDArray:
     if current.listener is not None:
         current.listener.reading(source)
     values = device.download(source, start, count)
-    _raise_fault(device)
+    _raise_fault(device, source)
     return values
 
 
-def synchronize(device: Device) -> None:
+def synchronize(device: Device, source: Buffer | None = None) -> None:
+    """Wait for a device, and raise this thread's first fault, or one behind `source`."""
     device.synchronize()
-    _raise_fault(device)
+    _raise_fault(device, source)
 
 
-def _raise_fault(device: Device) -> None:
+def _raise_fault(device: Device, source: Buffer | None) -> None:
     hooks.raise_failure()
-    if (fault := device.take_fault()) is not None:
+    device.settle()
+    if faults.unheard or (source is not None and source.reports):
+        _raise(faults.take(source))
+
+
+def _raise(error: BaseException | None) -> None:
+    if error is not None:
         try:
-            raise fault
+            raise error
         finally:
-            del fault  # Or its traceback would hold it, and with it the caller's arrays.
+            del error  # Or its traceback would hold it, and with it the caller's arrays.
 
 
 def sync_thread() -> None:
-    """Wait for all launched kernels, and raise the first fault that one of them met."""
+    """Wait for all launched kernels, and raise the first fault that one of this thread's met.
+
+    The main thread also gets the faults that threads have left behind when they ended.
+    """
     with lock:
         for device in list(devices.started.values()):
             synchronize(device)
+        _raise(faults.inherit())
+        for owner in filter(faults.is_heir, list(hooks.failures)):
+            _raise(hooks.failures.pop(owner))
 
 
 def flush_malloc_cache() -> None:

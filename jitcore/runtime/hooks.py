@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Sequence
+from threading import Thread, current_thread
 from typing import Any
 
 from jitcore.tracing.node import lock
@@ -33,8 +34,8 @@ class Hook:
 
 # These change only under the lock.
 chain: list[Hook] = []
-failures: list[Exception] = []
-_running: list[Callback] = []
+failures: dict[Thread, BaseException] = {}  # The first of each thread.
+_running: list[Thread] = []
 
 
 class LaunchHooks:
@@ -72,34 +73,37 @@ class LaunchHooks:
 launch_hooks = LaunchHooks()
 
 
-def _call(callback: Callback | None, record: Record) -> bool:
+def _call(callback: Callback | None, record: Record, kept: type[BaseException]) -> bool:
     """False if it failed. Raising now would leave a write half done, so that has to wait."""
     if callback is None:
         return True
-    _running.append(callback)
+    depth = len(_running)
     try:
+        _running.append(current_thread())
         callback(record)
-    except Exception as error:
-        failures.append(error)
+    except kept as error:
+        failures.setdefault(current_thread(), error)
         return False
     finally:
-        _running.pop()
+        del _running[depth:]
     return True
 
 
 def around(command: Callable[[], None], record: Record, innermost: Sequence[Hook]) -> None:
     """Run a command inside the chain and some more hooks. The chain does not see its own work."""
     hooks = [*(() if _running else chain), *innermost]
-    entered = [hook for hook in hooks if _call(hook._before, record)]
+    entered = []
     try:
+        for hook in hooks:
+            if _call(hook._before, record, Exception):
+                entered.append(hook)
         command()
     finally:
         for hook in reversed(entered):
-            _call(hook._after, record)
+            _call(hook._after, record, BaseException)
 
 
 def raise_failure() -> None:
-    """Raise the first exception of a callback since the last call, if there was one."""
-    if failures and not _running:
-        del failures[1:]
-        raise failures.pop()
+    """Raise the first exception of a callback in this thread since the last call, if any."""
+    if failures and (thread := current_thread()) in failures and thread not in _running:
+        raise failures.pop(thread)

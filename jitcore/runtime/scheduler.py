@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from weakref import ref
 
 from jitcore.backends.interface import Device
+from jitcore.backends.interrupts import Hold
 from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import NDArray
 from jitcore.ir.ops import Op
 from jitcore.runtime import cache, commands, diagnostics, hooks, recomputation
+from jitcore.runtime.cache import Found
 from jitcore.runtime.planning import launch_shape, plan
 from jitcore.runtime.walk import NeedsPlan, Walk
 from jitcore.tracing.node import LITERAL, LOAD, Blank, Node, data, lock
@@ -99,18 +101,13 @@ def _run(sinks: list[Node], roots: list[Node] | None = None) -> list[list[Node]]
     for node, slot in walk.outputs.items():
         if node.op is not _COMMIT:
             buffers[slot] = commands.allocate(device, node.dtype, node.width)
-    overwritten = _open(walk.opens, buffers) if walk.opens else {}
-    try:
+    if walk.opens:
+        _write(walk, device, found, lanes)
+    else:
         if found is not None:
             commands.launch(device, found, lanes, buffers)
-    except MemoryError:  # A launcher allocates before it starts, so the writes can run again.
-        for origin, old in overwritten.items():
-            origin.args = (old,)
-        raise
-    for node, slot in walk.outputs.items():
-        node.become(buffers[slot])
-    for origin in walk.opens:
-        origin.args = ()
+        for node, slot in walk.outputs.items():
+            node.become(buffers[slot])
     if len(walk.repeats) >= recomputation.TOLERATED_REPEATS:
         suspects = recomputation.suspects(walk.values, walk.repeats)
         del walk
@@ -119,10 +116,51 @@ def _run(sinks: list[Node], roots: list[Node] | None = None) -> list[list[Node]]
     return later
 
 
+def _write(walk: Walk, device: Device, found: Found | None, lanes: int) -> None:
+    """Launch a kernel with writes. Whatever interrupts that, no array is left half written."""
+    buffers = walk.buffers
+    with Hold() as hold:
+        overwritten = _open(walk.opens, buffers)
+        try:
+            if found is not None:
+                commands.launch(device, found, lanes, buffers)
+        except BaseException as error:  # A launch that fails has changed nothing.
+            for origin, old in overwritten.items():
+                origin.args = (old,)
+            if hold.stopped and _take_back(walk.outputs):
+                error.add_note(
+                    "A symbolic loop was stopped, and the writes that need it are undone"
+                )
+            raise
+        for node, slot in walk.outputs.items():
+            node.become(buffers[slot])
+        for origin in walk.opens:
+            origin.args = ()
+
+
+def _take_back(outputs: Iterable[Node]) -> bool:
+    """Undo the writes that need a loop. It may be endless, and their arrays would be unreadable."""
+    undone = [node for node in outputs if node.op is _COMMIT and _needs_loop(node)]
+    for node in undone:
+        node.op, node.attr, node.args = Op.BROADCAST, None, node.args[1].args
+    return bool(undone)
+
+
+def _needs_loop(root: Node) -> bool:
+    todo, seen = [root], {root}
+    while todo:
+        node = todo.pop()
+        if node.op is Op.REGION and (node.args[1].op is not LITERAL or node.args[1].attr):
+            return True
+        todo += (new := set(node.args) - seen)
+        seen |= new
+    return False
+
+
 def _open(opens: dict[Node, int], buffers: list[Buffer]) -> dict[Node, Node]:
     """Give each chain of writes its buffer. Returns the old values that will be overwritten.
 
-    Their chains let go of them, so that after a failed launch only the others can run again.
+    Their chains let go of them, so that nothing that runs during the launch can use them.
     """
     overwritten = {}
     for origin, slot in opens.items():

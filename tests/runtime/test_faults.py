@@ -69,14 +69,13 @@ def test_writes_survive_a_lack_of_memory(t, monkeypatch, stage):
     assert [list(x) for x in arrays] == [[11, 12, 3], [14, 15, 6], [4, 5, 6]]
 
 
-def test_an_interrupt_loses_only_what_was_being_overwritten(t, monkeypatch):
+def test_writes_survive_a_launch_that_is_interrupted(t, monkeypatch):
     alone, shared, other = two_writes(t)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(commands, "launch", failing(KeyboardInterrupt))
         jc.eval()
     assert (list(shared), list(other)) == ([14, 15, 6], [4, 5, 6])
-    with pytest.raises(RuntimeError, match="interrupted"):
-        alone.numpy()
+    assert list(alone) == [11, 12, 3]
 
 
 def test_the_pool_releases_idle_memory_before_it_gives_up(t, monkeypatch):

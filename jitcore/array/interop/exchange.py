@@ -61,9 +61,14 @@ _claims: weakref.WeakValueDictionary[Buffer, _Claim] = weakref.WeakValueDictiona
 def _is_alone(array: FlatArray) -> bool:
     """Whether only this array and consumers hold its node, which shows when they let go of it."""
     weak, claim = weakref.ref(array._node), _claims.get(array._node.buffer, _Claim())
-    array._node = claim.node = data(array._node.device, array._node.buffer)
-    if (survivor := weak()) is not None:
-        array._node = claim.node = survivor
+    stand_in = data(array._node.device, array._node.buffer)
+    try:
+        array._node = claim.node = stand_in
+        survivor = weak()
+    except BaseException:  # After Ctrl-C too, no two nodes may share a buffer.
+        array._node = claim.node = weak() or stand_in
+        raise
+    array._node = claim.node = survivor or stand_in
     return survivor is None
 
 
@@ -82,7 +87,7 @@ def _claim(array: FlatArray, pass_on_read_only: bool) -> _Claim:
         claim = _claims.setdefault(array._node.buffer, _Claim())
         array.label, claim.node = label, array._node
         if device.backend is not JitBackend.CUDA:
-            commands.synchronize(device)  # This is a read-back, which reports faults.
+            commands.synchronize(device, buffer)  # This is a read-back, which reports faults.
         return claim
 
 
@@ -172,7 +177,7 @@ def _cuda_array_interface(array: ArrayBase) -> dict[str, Any]:
     if claim not in loans:
         loans[claim] = _loan(claim)
     with lock:  # Not every consumer heeds `stream`, and those that do wait on the host too.
-        commands.synchronize(claim.node.device)
+        commands.synchronize(claim.node.device, claim.node.buffer)
     return interface | {"stream": None} | ({} if claim.node.width else {"data": (0, False)})
 
 

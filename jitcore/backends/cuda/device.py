@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
-import struct
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
-from jitcore.backends.cuda import driver, targets
+from jitcore.backends.cuda import driver, reports, targets
 from jitcore.backends.cuda.driver import api, checked
 from jitcore.backends.cuda.emitter import generate, lower_for
 from jitcore.backends.cuda.launcher import Launcher
@@ -19,9 +17,7 @@ from jitcore.backends.interface import Binary, Device, JitBackend, Unavailable
 from jitcore.backends.memory import Buffer, Pool
 from jitcore.ir.dtypes import NDArray
 from jitcore.ir.kernel import Kernel
-from jitcore.ir.ops import Fault
 
-_REPORT = struct.Struct("<qII")  # A failed check: its two numbers, and its code.
 _MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
 _MAX_PARKED, _MAX_PARKED_BYTES = 256, 256 << 20
 Result = TypeVar("Result")
@@ -79,11 +75,9 @@ class CudaDevice(Device):
         self.context = driver.PrimaryContext(handle, default=index == 0)
         with self.context:
             self.stream = checked(api.cuStreamCreate(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
-            # Kernels report to host memory, so that looking for a fault costs no transfer.
-            host = int(checked(api.cuMemHostAlloc(_REPORT.size, api.CU_MEMHOSTALLOC_DEVICEMAP)))
-            self.fault_address = int(checked(api.cuMemHostGetDevicePointer(host, 0)))
-            self._report = (ctypes.c_char * _REPORT.size).from_address(host)
-            _REPORT.pack_into(self._report, 0, 0, 0, 0)
+            host = int(checked(api.cuMemHostAlloc(reports.BYTES, api.CU_MEMHOSTALLOC_DEVICEMAP)))
+            mapped = int(checked(api.cuMemHostGetDevicePointer(host, 0)))
+            self.reports = reports.Reports(host, mapped, self.wait)
             self.counters_address = int(checked(api.cuMemAlloc(8)))
             checked(api.cuMemsetD32Async(self.counters_address, 0, 2, self.stream))
 
@@ -207,14 +201,9 @@ class CudaDevice(Device):
                 self._reclaiming.release()
             self.reclaim(eagerly)  # An import may have held one of our own exports.
 
-    def take_fault(self) -> Exception | None:
-        if self.context.inherited:
-            return None
-        a, b, code = _REPORT.unpack_from(self._report)
-        if not code:
-            return None
-        _REPORT.pack_into(self._report, 0, 0, 0, 0)
-        return Fault.exception(code, a, b)
+    def settle(self) -> None:
+        if not self.context.inherited:
+            self.reports.settle()
 
     def timestamp(self) -> _Event:
         with self.context:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jitcore.backends import faults
 from jitcore.backends.cuda.driver import api, checked
 from jitcore.backends.cuda.scans import RECORD_BYTES
 from jitcore.backends.cuda.words import NOT_PRIVATE, SCRATCH, Words
@@ -16,6 +17,7 @@ from jitcore.backends.interface import Binary
 from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
+from jitcore.ir.ops import Op
 
 if TYPE_CHECKING:
     from jitcore.backends.cuda.device import CudaDevice
@@ -44,6 +46,9 @@ class Launcher:
             (facts[f"slot {i}"], facts[f"writes {i}"]) for i in range(facts["private"])
         ]
         self._words = Words(kernel.buffers, kernel.arguments, len(self._private))
+        self._written = faults.written_slots(kernel)
+        self._checks = bool(kernel.find(Op.CHECK, Op.MEMORY, Op.OPEN, Op.LOCAL))
+        self._no_report = device.reports.address, ()
         self._indirect = self._words.indirect
         self._format = struct.Struct(f"<{self._words.total}Q")
         self._block = ctypes.create_string_buffer(self._format.size)
@@ -100,7 +105,8 @@ class Launcher:
             grid = self._grid(rounds, shared)
         elif rounds >= _MANY_BLOCKS and not shared:
             grid = -(-rounds // 2)
-        words = [lanes, device.fault_address, device.counters_address, 0]
+        record, reports = device.reports.current() if self._checks else self._no_report
+        words, reported = [lanes, record, device.counters_address, 0], self._checks
         # Temporaries may go back to the pool at once: whoever gets them next runs later.
         if self._scratch_words:
             scratch = device.pool.allocate(VarType.UInt64, grid * self._scratch_words)
@@ -111,6 +117,10 @@ class Launcher:
             words.append(buffer.address)
         for buffer in buffers:
             words.append(buffer.size)
+            if buffer.reports:
+                reported = True
+        if reported:
+            faults.spread(buffers, self._written, reports)
         self._format.pack_into(self._block, 0, *words, *arguments, *private)
         if self._indirect:
             table = device.pool.allocate(VarType.UInt64, self._words.total)

@@ -36,15 +36,29 @@ look:
   %now = call i32 @clock()
   %elapsed = sub i32 %now, %last
   %due = icmp ugt i32 %elapsed, $TICKS
-  br i1 %due, label %check, label %done
+  %job.at = getelementptr %Crew, ptr %crew, i64 0, i32 3
+  %job = load ptr, ptr %job.at
+  %function.at = getelementptr i64, ptr %job, i64 $ON_POLL
+  %function = load ptr, ptr %function.at
+  %stoppable = icmp ne ptr %function, null
+  %wanted = and i1 %due, %stoppable
+  br i1 %wanted, label %check, label %done
 check:
   store i32 %now, ptr %last.at
   %python.at = getelementptr %Crew, ptr %crew, i64 0, i32 4
   %python = load ptr, ptr %python.at
   call void @PyEval_RestoreThread(ptr %python)
   %status = call i32 @PyErr_CheckSignals()
+  %quiet = icmp eq i32 %status, 0
+  br i1 %quiet, label %ask, label %answer
+ask:
+  %result = call ptr @PyObject_CallNoArgs(ptr %function)
+  %failed = icmp eq ptr %result, null
+  call void @Py_DecRef(ptr %result)
+  br label %answer
+answer:
+  %raised = phi i1 [true, %check], [%failed, %ask]
   call ptr @PyEval_SaveThread()
-  %raised = icmp ne i32 %status, 0
   %flag = zext i1 %raised to i64
   store atomic i64 %flag, ptr %cancelled.at monotonic, align 8
   ret i1 %raised
@@ -260,6 +274,8 @@ declare i32 @clock()
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare i32 @PyErr_CheckSignals()
+declare ptr @PyObject_CallNoArgs(ptr)
+declare void @Py_DecRef(ptr)
 declare i32 @PyThread_start_new_thread(ptr, ptr)
 declare ptr @PyThread_allocate_lock()
 declare i32 @PyThread_acquire_lock_timed(ptr, i64, i32)

@@ -22,9 +22,9 @@ from jitcore.backends.llvm.threads import MAX_THREADS
 
 _PYTHON = """
     PyEval_SaveThread PyEval_RestoreThread PyErr_CheckSignals PyThread_start_new_thread
-    PyThread_allocate_lock PyThread_acquire_lock_timed PyThread_release_lock
+    PyObject_CallNoArgs Py_DecRef PyThread_allocate_lock
+    PyThread_acquire_lock_timed PyThread_release_lock
 """
-_KEPT_SCRATCH = 64 << 20
 
 
 @functools.cache
@@ -76,10 +76,6 @@ class Crew:
         self.capacity = 0
         self._memory = np.empty(nbytes + 64, np.uint8)
         self.scratch, self.capacity = _aligned(self._memory), nbytes
-
-    def trim(self) -> None:
-        if self.capacity > _KEPT_SCRATCH:
-            self.reserve(0)
 
 
 idle: list[Crew] = []

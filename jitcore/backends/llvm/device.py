@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-
 from jitcore.backends.host import HostDevice
 from jitcore.backends.interface import Binary, JitBackend
 from jitcore.backends.llvm import arithmetic, costs, engine
@@ -13,7 +11,7 @@ from jitcore.backends.llvm.job import Layout
 from jitcore.backends.llvm.launcher import Launcher
 from jitcore.backends.llvm.target import Target
 from jitcore.ir.kernel import Kernel
-from jitcore.ir.ops import Fault, Vote
+from jitcore.ir.ops import Vote
 from jitcore.ir.passes import lower
 from jitcore.ir.placement import Placement
 
@@ -30,7 +28,6 @@ class LLVMDevice(HostDevice):
             f"{target.cpu}, {8 * target.vector_bytes}-bit SIMD, LLVM {engine.VERSION}"
         )
         self.fingerprint = " ".join((self.name, engine.VERSION, *target))
-        self._fault = (ctypes.c_int64 * 3)()
 
     def lower(self, kernel: Kernel) -> Kernel:
         return lower(kernel, arithmetic.supports, lambda *_: Vote.THREAD)
@@ -50,13 +47,7 @@ class LLVMDevice(HostDevice):
 
     def load(self, kernel: Kernel, binary: Binary) -> Launcher:
         library = engine.Library(binary.code, self.target)
-        return Launcher(kernel, library, binary.facts, ctypes.addressof(self._fault))
-
-    def take_fault(self) -> Exception | None:
-        if not self._fault[0]:
-            return None
-        fault, self._fault[0] = Fault.exception(*self._fault), 0
-        return fault
+        return Launcher(kernel, library, binary.facts, self.pool)
 
 
 def start() -> LLVMDevice:

@@ -25,6 +25,7 @@ class Field(IntEnum):
     STRIDE = 7  # The bytes from there to the next thread's.
     TAIL = 8  # The position of the addresses that the partly filled packet loads from.
     SPOOL = 9  # Where in scratch memory each SCAN has 8 bytes for each lane of a chunk.
+    ON_POLL = 10  # A Python function that raises to stop the kernel. With 0 it runs to its end.
 
 
 class Post(IntEnum):

@@ -4,28 +4,43 @@ from __future__ import annotations
 
 import ctypes
 import struct
+import time
 from collections.abc import Sequence
 
+from jitcore.backends import faults, interrupts
+from jitcore.backends.host import restored_on_failure
 from jitcore.backends.llvm import crew as crews
 from jitcore.backends.llvm.engine import Library
 from jitcore.backends.llvm.job import MAX_CHUNKS, Field, Layout
 from jitcore.backends.llvm.threads import thread_count
-from jitcore.backends.memory import PADDING, Buffer
-from jitcore.ir.kernel import Kernel
-from jitcore.ir.ops import Op
+from jitcore.backends.memory import PADDING, Buffer, Pool
+from jitcore.ir.kernel import Kernel, Region
+from jitcore.ir.ops import Fault, Op
 
 _CHUNK_COST = 1 << 20
 """Lanes times their cost, for some tens of microseconds: enough to be worth a thread's while."""
 
-_MAX_PRIVATE_BYTES = 8 << 20
+_MAX_PRIVATE_BYTES, _KEPT_SCRATCH = 8 << 20, 64 << 20
 _FIELDS = len(Field)
+_POLL = id(interrupts.poll)
+
+_COPY_RATE = 5e9
+"""About as many bytes as one thread copies in a second."""
 
 
 class Launcher:
     """A kernel in executable memory."""
 
-    def __init__(self, kernel: Kernel, library: Library, facts: dict[str, int], fault: int) -> None:
-        self._library, self._head = library, (library.address("kernel"), fault)
+    def __init__(self, kernel: Kernel, library: Library, facts: dict[str, int], pool: Pool) -> None:
+        self._library, self._pool, self._fault = library, pool, (ctypes.c_int64 * 3)()
+        self._head = library.address("kernel"), ctypes.addressof(self._fault)
+        self._written = faults.written_slots(kernel)
+        self._opened = [kernel.instrs[value].attr for value in kernel.find(Op.OPEN)]
+        self._loops = any(
+            kernel.repeats(Region.of(kernel.instrs[i])) for i in kernel.find(Op.REGION)
+        )
+        self._reads_back = bool(kernel.find(Op.INCREMENT))
+        self._seconds = float("inf")  # That the last launch of a loop with writes took.
         self._width, self._scratch = facts["width"], facts["scratch"]
         self._grain = max(_CHUNK_COST // facts["cost"], 1)
         self._sized, private = Layout.of(kernel)
@@ -45,7 +60,41 @@ class Launcher:
         chunk = -(-max(self._grain, lanes // (MAX_CHUNKS - 1) + 1) // self._width) * self._width
         return lanes, chunk, -((rest - lanes) // chunk) + (rest > 0), rest
 
-    def __call__(self, lanes: int, buffers: Sequence[Buffer], arguments: Sequence[int]) -> None:
+    def _overwrite(
+        self, lanes: int, buffers: Sequence[Buffer], arguments: Sequence[int], slots: list[int]
+    ) -> None:
+        """Run a kernel that may never end, so that stopping it leaves these slots as they were.
+
+        That takes a copy of them or, if it is quicker, a first run that writes somewhere else.
+        """
+        targets = [buffers[slot] for slot in slots]
+        copying = sum(target.nbytes for target in targets) / _COPY_RATE
+        if self._reads_back or copying < self._seconds:
+            with restored_on_failure(targets, self._pool):
+                start = time.perf_counter()
+                self(lanes, buffers, arguments, _POLL)
+        else:
+            rehearsal = list(buffers)
+            for slot, target in zip(slots, targets):
+                rehearsal[slot] = self._pool.allocate(target.dtype, target.size)
+            self(lanes, rehearsal, arguments, _POLL)
+            start = time.perf_counter()
+            self(lanes, buffers, arguments, 0)
+        self._seconds = time.perf_counter() - start
+
+    def __call__(
+        self,
+        lanes: int,
+        buffers: Sequence[Buffer],
+        arguments: Sequence[int],
+        poll: int | None = None,
+    ) -> None:
+        if poll is None:
+            poll = _POLL
+            if self._opened and (reused := _reused(buffers, self._opened)):
+                if self._loops:
+                    return self._overwrite(lanes, buffers, arguments, reused)
+                poll = 0
         known, chunk, chunks, rest = self._latest
         if lanes != known:
             _, chunk, chunks, rest = self._latest = self._cut(lanes)
@@ -60,9 +109,12 @@ class Launcher:
             borrowed = _borrowed(buffers, self._loaded) if rest else []
             tail = self._words if borrowed else _FIELDS
             words = [*self._head, lanes, chunk, chunks, threads, crew.scratch, stride, tail]
-            words.append(self._scratch)
+            words += self._scratch, poll
+            reported = False
             for buffer in buffers:
                 words.append(buffer.address)
+                if buffer.reports:
+                    reported = True
             words += arguments
             for slot in self._sized:
                 words.append(buffers[slot].size)
@@ -71,9 +123,18 @@ class Launcher:
                 tails = ctypes.create_string_buffer(PADDING * len(borrowed))
                 job += _padded_tails(buffers, borrowed, lanes - rest, ctypes.addressof(tails))
             crew.launch(job)
+        except BaseException:
+            self._fault[0] = 0
+            raise
         finally:
             crews.idle.append(crew)
-        crew.trim()
+        if self._fault[0]:
+            error, self._fault[0] = Fault.exception(*self._fault), 0
+            faults.spread(buffers, self._written, (faults.Report().settle(error),))
+        elif reported:
+            faults.spread(buffers, self._written, ())
+        if crew.capacity > _KEPT_SCRATCH:
+            crew.reserve(0)
 
     def _place_copies(
         self, stride: int, lanes: int, buffers: Sequence[Buffer], threads: int
@@ -87,6 +148,10 @@ class Launcher:
             offsets.append(stride if wanted else 0)
             stride += wanted * -(-target.nbytes // PADDING) * PADDING
         return stride, offsets
+
+
+def _reused(buffers: Sequence[Buffer], slots: list[int]) -> list[int]:
+    return [slot for slot in slots if hasattr(buffers[slot], "reused")]
 
 
 def _borrowed(buffers: Sequence[Buffer], slots: list[int]) -> list[int]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitcore.backends.host import HostDevice, as_ndarray
+from jitcore.backends import faults, interrupts
+from jitcore.backends.host import HostDevice, as_ndarray, restored_on_failure
 from jitcore.backends.interface import Binary, JitBackend, Launcher
 from jitcore.backends.memory import Buffer
 from jitcore.backends.reference.interpreter import Interpreter
@@ -14,32 +15,32 @@ from jitcore.ir.printer import format_kernel
 from jitcore.ir.verifier import verify
 
 
+class _Stoppable(Interpreter):
+    def _block(self, scope: int) -> None:
+        interrupts.poll()
+        super()._block(scope)
+
+
 class ReferenceDevice(HostDevice):
     backend = JitBackend.Reference
     name = fingerprint = "reference"
     description = "a NumPy interpreter, for tests"
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._faults: list[Exception] = []
 
     def compile(self, kernel: Kernel) -> Binary:
         verify(kernel)
         return Binary(format_kernel(kernel), b"", {"operations": len(kernel.instrs)})
 
     def load(self, kernel: Kernel, binary: Binary) -> Launcher:
-        placement = Placement(kernel)
+        placement, written = Placement(kernel), faults.written_slots(kernel)
 
         def launch(lanes: int, buffers: Sequence[Buffer], arguments: Sequence[int]) -> None:
             arrays = [as_ndarray(buffer) for buffer in buffers]
-            faults = Interpreter(kernel, placement, lanes, arrays, arguments).run()
-            self._faults += faults[:1]
+            reused = [buffers[slot] for slot in written if hasattr(buffers[slot], "reused")]
+            with restored_on_failure(reused, self.pool):
+                errors = _Stoppable(kernel, placement, lanes, arrays, arguments).run()
+            faults.spread(buffers, written, (faults.Report().settle(errors[0]),) if errors else ())
 
         return launch
-
-    def take_fault(self) -> Exception | None:
-        faults, self._faults = self._faults, []
-        return faults[0] if faults else None
 
 
 def start() -> ReferenceDevice:
