@@ -12,7 +12,7 @@ from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.indexing import layout
 from jitcore.array.nested.vectors import VECTORS, ArrayX, Nested
-from jitcore.array.tensor import Tensor, first_array, shaped, tensor_type
+from jitcore.array.tensor import Tensor, first_array, listed_type, shaped, tensor_type
 from jitcore.backends import devices
 from jitcore.ir.dtypes import VarType, from_numpy
 
@@ -27,7 +27,7 @@ def as_tensor(value: Any, like: ArrayBase | None = None) -> Tensor:
     if isinstance(value, FlatArray):
         return shaped(value.__copy__(), value.shape)
     if (chief := first_array(value)) is not None:
-        return tensor_type(chief)(value)
+        return tensor_type(listed_type(chief, value))(value)
     host = np.asarray(value)
     if host.dtype.kind not in "biuf":
         raise TypeError(f"expected an array, got {type(value).__name__}")

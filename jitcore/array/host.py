@@ -60,8 +60,10 @@ def as_values(source: Any, dtype: VarType) -> NDArray:
 
 
 def natural_dtype(source: Any) -> VarType | None:
-    """The type of a NumPy array. A list has none, like the Python numbers in it."""
-    return from_numpy(source.dtype) if isinstance(source, np.ndarray) else None
+    """The type of a NumPy array or a list of Booleans. Other lists have none, like numbers."""
+    if isinstance(source, np.ndarray):
+        return from_numpy(source.dtype)
+    return VarType.Bool if all(isinstance(x, bool | np.bool_) for x in source) else None
 
 
 def upload(device: Device, values: NDArray) -> Node:

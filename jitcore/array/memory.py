@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, get_origin
 
 from jitcore.array.addresses import Address, checked_address, describe, require_backend
-from jitcore.array.base import ArrayBase
+from jitcore.array.base import ArrayBase, compute
 from jitcore.array.creation import checked_shape, makes_dtype, outer_sizes
 from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.indexing.layout import widened
@@ -15,8 +15,8 @@ from jitcore.array.nested.vectors import Nested
 from jitcore.array.trees import branch, map_tree, variables
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
-from jitcore.ir.dtypes import Symbol
-from jitcore.ir.ops import Access, ReduceOp
+from jitcore.ir.dtypes import Symbol, VarType
+from jitcore.ir.ops import Access, Op, ReduceOp
 from jitcore.tracing.node import common_width
 
 
@@ -156,7 +156,19 @@ def _written(function: str, op: ReduceOp, target: FlatArray, value: Any) -> list
     if dtype.is_float and op is not ReduceOp.Identity and getattr(value, "_dtype", 0) is not dtype:
         dtype = dtype.wide
     values = type(value)(value)._widen()._leaves() if isinstance(value, Nested) else [value]
+    if op in (ReduceOp.Min, ReduceOp.Max) and dtype.is_integer:
+        values = [_saturated(x, dtype) if isinstance(x, FlatArray) else x for x in values]
     return [target._as(dtype)(entry) for entry in values]
+
+
+def _saturated(value: FlatArray, dtype: VarType) -> Any:
+    """Integers within the range of a type, so that converting them keeps their order."""
+    for op, pick, own, limit in zip(
+        (Op.MAX, Op.MIN), (max, min), value._dtype.limits, dtype.limits
+    ):
+        if pick(own, limit) != own:
+            value = compute(op, value, limit)
+    return value
 
 
 def _refuse_product(array: Nested) -> Nested:

@@ -1,40 +1,82 @@
-"""The type in which an op on mixed operands is computed."""
+"""The type in which an op on mixed operands is computed.
+
+No conversion changes the sign of an operand or makes it infinite. Only a result may wrap or
+overflow, as it would in its type anyway.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
+from jitcore.array import signs
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.ir import semantics
-from jitcore.ir.dtypes import Number, VarType
+from jitcore.ir.dtypes import Number, VarType, sized
 from jitcore.ir.ops import Op
 
 Operand = Variable | Number
 _BOOL, _WIDEST = VarType.Bool, (VarType.Int64, VarType.UInt64)
+_HALF, _BYTES = VarType.Float16, {VarType.Int8, VarType.UInt8}
 _SELECT, _DIV, _AND, _POW = Op.SELECT, Op.DIV, Op.AND, Op.POW
+_EXTREMA = Op.MIN, Op.MAX, Op.FMIN, Op.FMAX
 _SMALL_POWERS = 1, 2, 3, 4, 5  # These are computed as products.
+_HALF_ZERO, _HALF_NORMAL, _HALF_INFINITE = 2.0**-25, 2.0**-14, 65520  # Where rounding changes.
 
 
-def common_dtype(operands: Sequence[Operand]) -> VarType:
-    """The highest type among the variables. A Python number raises only its kind, to 32 bits."""
-    dtype, floats, integers = _BOOL, False, False
-    for operand in operands:
-        if not isinstance(operand, Variable):
-            floats |= isinstance(operand, float)
-            integers |= type(operand) is int
-        elif operand._node.dtype.rank > dtype.rank:
-            dtype = operand._node.dtype
-    if floats and not dtype.is_float:
+def arithmetic_dtype(dtypes: Collection[VarType]) -> VarType:
+    """The type of a sum or a product of arrays of these types: mostly the highest."""
+    dtype = _BOOL
+    for other in dtypes:
+        if other.rank > dtype.rank:
+            dtype = other
+    return VarType.Int32 if dtype is VarType.UInt8 and VarType.Int8 in dtypes else dtype
+
+
+def holding_dtype(name: str, dtypes: Collection[VarType]) -> VarType:
+    """The type in which the function `name` passes on elements of any of these types."""
+    dtype = arithmetic_dtype(dtypes)
+    if dtype.kind == "u" and any(other.is_signed for other in dtypes):
+        return signs.holder(name, dtype)
+    return VarType.Float32 if dtype is _HALF and any(x.bits >= 32 for x in dtypes) else dtype
+
+
+def _dtypes(operands: Sequence[Any]) -> list[VarType]:
+    return [x._node.dtype for x in operands if isinstance(x, Variable)]
+
+
+def with_numbers(dtype: VarType, operands: Sequence[Any]) -> VarType:
+    """A number raises only the kind of a type, to 32 bits."""
+    if dtype.is_float:
+        return dtype
+    kinds = set(map(type, operands))
+    if any(issubclass(kind, float | np.floating) for kind in kinds):
         return VarType.Float32
+    integers = any(issubclass(kind, int | np.integer) for kind in kinds - {bool})
     return VarType.Int32 if integers and dtype is _BOOL else dtype
 
 
+def exceeds_half(number: Any, low: float = _HALF_NORMAL) -> bool:
+    """Whether Float16 has no normal value near a number: a finite one other than 0."""
+    return 0 < abs(number) < low or _HALF_INFINITE <= abs(number) < math.inf
+
+
+def common_dtype(operands: Sequence[Any]) -> VarType:
+    """The type for a list of variables and numbers that go into arithmetic together."""
+    dtype = with_numbers(arithmetic_dtype(_dtypes(operands)), operands)
+    numbers = (x for x in operands if isinstance(x, int | float | np.number))
+    overflows = dtype is _HALF and any(exceeds_half(number, 0) for number in numbers)
+    return VarType.Float32 if overflows else dtype
+
+
 def sum_dtype(dtype: VarType) -> VarType:
-    """The type of a sum of such elements: Booleans are counted."""
+    """The type of a sum of such elements. Bytes give 64 bits, as in NumPy. Booleans are counted."""
+    if dtype in _BYTES:
+        return sized(dtype.kind, 64)
     return VarType.UInt32 if dtype is _BOOL else dtype
 
 
@@ -79,33 +121,57 @@ def _small_power(base: Variable, exponent: int) -> Variable:
     return primitives.elementwise(Op.MUL, square, base) if exponent % 2 else square
 
 
+def _working_dtype(op: Op, dtype: VarType, operands: Sequence[Operand]) -> VarType:
+    """The float type that holds the operands well enough for a result of type `dtype`."""
+    dtypes = _dtypes(operands)
+    if op.comparison and not all(other.is_float for other in dtypes):
+        exact = len(dtypes) == 2 and all(x.is_float or x.bits < 32 for x in dtypes)
+        return dtype if exact else VarType.Float64
+    if dtype is not _HALF:
+        return dtype
+    # A subnormal element equals the number that it was made of.
+    low = _HALF_ZERO if op.comparison else _HALF_NORMAL
+    numbers = (x for x in operands if not isinstance(x, Variable))
+    wide = any(other.bits >= 32 for other in dtypes) or any(exceeds_half(x, low) for x in numbers)
+    return VarType.Float32 if wide else dtype
+
+
+def _select(operands: Sequence[Operand], like: Variable) -> Variable:
+    condition, *values = operands
+    if isinstance(condition, Variable) and condition._node.dtype is not _BOOL:
+        raise TypeError(f"select: expected a Bool condition, got {condition._node.dtype.name}")
+    dtype = with_numbers(holding_dtype("select", _dtypes(values)), values)
+    choices = [convert(value, dtype, like) for value in values]
+    return primitives.elementwise(_SELECT, convert(condition, _BOOL, like), *choices)
+
+
 def apply(op: Op, operands: Sequence[Operand]) -> Variable:
-    """An element-wise op on variables and numbers, in their common type."""
+    """An element-wise op on variables and numbers of any types."""
     like = operands[0]
     if not isinstance(like, Variable):
         like = next(operand for operand in operands if isinstance(operand, Variable))
     if len(operands) == 1:
         return primitives.elementwise(op, like)
     if op is _SELECT:
-        condition, *values = operands
-        if isinstance(condition, Variable) and condition._node.dtype is not _BOOL:
-            raise TypeError(f"select: expected a Bool condition, got {condition._node.dtype.name}")
-        dtype = common_dtype(values)
-        choices = [convert(value, dtype, like) for value in values]
-        return primitives.elementwise(op, convert(condition, _BOOL, like), *choices)
-    dtype = common_dtype(operands)
+        return _select(operands, like)
+    dtypes = _dtypes(operands)
+    dtype = with_numbers(arithmetic_dtype(dtypes), operands)
     if op.comparison and dtype.is_integer:
         return _compare_integers(op, operands[0], operands[1], dtype, like)
-    if op is _DIV and not dtype.is_float:
+    if dtype.kind == "u" and op in signs.RULES and any(other.is_signed for other in dtypes):
+        a, b = (convert(x, sized(own.kind, dtype.bits), like) for x, own in zip(operands, dtypes))
+        return signs.RULES[op][dtypes[1].is_signed](a, b)
+    if op is _DIV:
         dtype = quotient_dtype(dtype)
-    if op is _AND and dtype is not _BOOL and common_dtype(operands[1:]) is _BOOL:
-        return apply(Op.SELECT, (operands[1], operands[0], 0))
-    if op is _POW and not isinstance(operands[1], Variable) and operands[1] in _SMALL_POWERS:
+    elif op in _EXTREMA and dtype is _HALF:
+        dtype = holding_dtype(op.name.lower(), dtypes)
+    elif op is _AND and dtype is not _BOOL and common_dtype(operands[1:]) is _BOOL:
+        return _select((operands[1], operands[0], 0), like)
+    elif op is _POW and not isinstance(operands[1], Variable) and operands[1] in _SMALL_POWERS:
         return _small_power(convert(like, dtype, like), int(operands[1]))
-    converted = []
-    for operand in operands:
-        converted.append(convert(operand, dtype, like))
-    return primitives.elementwise(op, *converted)
+    working = _working_dtype(op, dtype, operands) if dtype.is_float else dtype
+    result = primitives.elementwise(op, *[convert(x, working, like) for x in operands])
+    return result if op.comparison else convert(result, dtype, like)
 
 
 def on_host(op: Op, operands: Sequence[Any]) -> Any:

@@ -156,7 +156,7 @@ def _promoted(arrays: Sequence[Any]) -> list[Tensor]:
         raise ValueError("expected at least one array to join, got none")
     chief = leader(arrays)
     tensors = [as_tensor(array, chief) for array in arrays]
-    dtype = promotion.common_dtype([tensor.array for tensor in tensors])
+    dtype = promotion.holding_dtype("concat", {tensor._dtype for tensor in tensors})
     return [tensors[0]._as(dtype)(tensor) for tensor in tensors]
 
 
@@ -185,7 +185,7 @@ def _concat_nested(arrays: Sequence[Nested], axis: int) -> Any:
     if arrays[0].ndim > 2:
         return concat([as_tensor(array) for array in arrays], axis)
     parts = [part for array in arrays for part in array]
-    kind = parts[0]._as(promotion.common_dtype(parts))
+    kind = parts[0]._as(promotion.holding_dtype("concat", {part._dtype for part in parts}))
     return vector([kind(part) for part in parts])
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jitcore.array import host
+from jitcore.array import host, promotion
 from jitcore.array.base import SUFFIXES, ArrayBase, VarState, array_type, is_operand, leader
 from jitcore.array.flat import FlatArray, flat_type
 from jitcore.array.indexing import access, layout, selection, subscripts
@@ -17,7 +17,7 @@ from jitcore.array.inspection import text
 from jitcore.array.interop import imports
 from jitcore.array.kinds import Rank, unshaped
 from jitcore.array.linear import products
-from jitcore.ir.dtypes import NDArray, VarType
+from jitcore.ir.dtypes import NDArray, VarType, from_numpy
 
 
 class Tensor(ArrayBase):
@@ -62,7 +62,7 @@ class Tensor(ArrayBase):
         if isinstance(value, FlatArray):
             return value, () if len(value) == 1 else value.shape
         if (chief := first_array(value)) is not None:
-            return _elements(value, flat_type(chief))
+            return _elements(value, listed_type(chief, value))
         shape = np.shape(value)
         if shape:
             value = np.ravel(value) if isinstance(value, np.ndarray) else np.ravel(value).tolist()
@@ -211,6 +211,17 @@ def first_array(source: Any) -> ArrayBase | None:
     if set(map(type, source)) <= {bool, int, float}:
         return None
     return leader([first_array(entry) for entry in source])
+
+
+def listed_type(chief: ArrayBase, source: Any) -> type[FlatArray]:
+    """The flat type for an array, or for all arrays and numbers in nested lists."""
+    entries = [source]
+    while any(map(host.may_hold_arrays, entries)):
+        entries = [x for row in entries for x in (row if host.may_hold_arrays(row) else [row])]
+    dtypes = {x._dtype for x in entries if isinstance(x, ArrayBase)}
+    dtypes |= {from_numpy(x.dtype) for x in entries if isinstance(x, np.ndarray)}
+    dtype = promotion.with_numbers(promotion.holding_dtype("a list", dtypes), entries)
+    return flat_type(chief)._as(dtype)
 
 
 def _elements(source: Any, kind: type[FlatArray]) -> tuple[FlatArray, Shape]:

@@ -30,11 +30,17 @@ _HALF = VarType.Float16
 
 
 def unified(operands: Sequence[Any]) -> tuple[Sequence[FlatArray], list[Node]]:
-    """Flat arrays and numbers in their common type, and their nodes outside all regions."""
+    """Flat arrays and numbers in the product's type, and their nodes outside all regions."""
     kind = type(operands[0])
-    if len(set(map(type, operands))) > 1:
+    if len(set(map(type, operands))) > 1 or kind._dtype.bits == 8:
         like = next(x for x in operands if isinstance(x, Variable))
-        kind = like._as(dtype := promotion.common_dtype(operands))  # type: ignore[attr-defined]
+        dtype = promotion.common_dtype(operands)
+        if dtype is _HALF:
+            dtypes = {x._node.dtype for x in operands if isinstance(x, Variable)}
+            dtype = promotion.holding_dtype("matmul", dtypes)
+        elif dtype.is_integer:
+            dtype = promotion.sum_dtype(dtype)
+        kind = like._as(dtype)  # type: ignore[attr-defined]
         operands = [kind._like(promotion.convert(x, dtype, like)) for x in operands]
     nodes = [x._node for x in operands]
     for position, node in enumerate(nodes):

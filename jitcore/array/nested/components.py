@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from jitcore.array import evaluation
+from jitcore.array import evaluation, promotion
 from jitcore.array.base import SUFFIXES, ArrayBase, VarState, array_type, common_state, compute
 from jitcore.array.flat import OPERATORS, FlatArray
 from jitcore.array.indexing import selection
@@ -69,11 +68,11 @@ class Components(ArrayBase):
 
     @classmethod
     def _adopt(cls, parts: list[Any]) -> Any:
-        """An array of this kind that takes over new components, in the highest of their types."""
+        """An array of this kind that takes over new components, in a type that holds them all."""
         if parts:
             first = type(parts[0])
             if len(set(map(type, parts))) > 1:
-                dtype = max((part._dtype for part in parts), key=operator.attrgetter("rank"))
+                dtype = promotion.holding_dtype(cls.__name__, {part._dtype for part in parts})
                 return cls._as(dtype)(parts)
             if first._dtype is not cls._dtype:
                 cls = cls._as(first._dtype)

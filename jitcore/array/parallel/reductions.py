@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import copy
 import functools
 import math
@@ -21,7 +20,7 @@ from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.parallel import algorithms
-from jitcore.array.promotion import quotient_dtype, sum_dtype
+from jitcore.array.promotion import arithmetic_dtype, quotient_dtype, sum_dtype
 from jitcore.array.tensor import Tensor, shaped
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import ReduceOp
@@ -154,11 +153,13 @@ def _over_sequence(rule: _Rule, entries: list[Any], axis: Any) -> Any:
         level, columns = found
         return level.join([_over_sequence(rule, list(column), 0) for column in columns])
     entries = [as_tensor(x) if isinstance(x, np.ndarray) else x for x in entries]
-    dtypes = [x._dtype for x in entries if isinstance(x, ArrayBase)] or [VarType.Float32]
-    typed = [_converted(x, rule.working(getattr(x, "_dtype", VarType.Float32))) for x in entries]
-    total = _fold(rule.combine, typed)
+    dtypes = {x._dtype for x in entries if isinstance(x, ArrayBase)} or {VarType.Float32}
+    if rule in (_MIN, _MAX):
+        return _fold(rule.combine, entries)
+    dtype = arithmetic_dtype(dtypes)
+    total = _fold(rule.combine, [_converted(x, rule.working(dtype)) for x in entries])
     total = total / len(entries) if rule.averages else total
-    result = rule.result(builtins.max(dtypes, key=operator.attrgetter("rank")))
+    result = rule.result(dtype)
     return _converted(total, result) if getattr(total, "_dtype", None) is result.wide else total
 
 
@@ -179,8 +180,8 @@ def sum(value: Any, axis: Any = ..., mode: str | None = None, keepdims: bool = F
     """The sum along an axis, a tuple of axes, or all of them (None).
 
     The default is all axes of a tensor, and the first axis of anything else: the components of a
-    nested array, or the entries of a list. Small types are summed in 32 bits, and Booleans give a
-    UInt32. `mode` has no effect: a reduction always fuses with its operand.
+    nested array, or the entries of a list. Float16 is summed in 32 bits, bytes give 64 bits, and
+    Booleans a UInt32. `mode` has no effect: a reduction always fuses with its operand.
     """
     return _reduce(_SUM, value, axis, keepdims, mode)
 

@@ -59,8 +59,8 @@ def _scan(value: Any, axis: Any, exclusive: bool, reverse: bool) -> Any:
 def prefix_sum(value: Any, axis: Any = 0, reverse: bool = False) -> Any:
     """The sum of the elements before each one, along an axis or several; with `reverse`, after it.
 
-    Small types are summed in 32 bits, and Booleans give a UInt32. An axis of None stands for all
-    elements of a tensor, which it flattens, or else for the lanes.
+    The result has the type that `sum` gives. An axis of None stands for all elements of a tensor,
+    which it flattens, or else for the lanes.
     """
     return _scan(value, axis, exclusive=True, reverse=reverse)
 

@@ -17,7 +17,7 @@ from jitcore.array.parallel.replays import replayed
 from jitcore.array.promotion import quotient_dtype, sum_dtype
 from jitcore.array.tensor import Tensor, shaped
 from jitcore.autodiff import primitives, tape
-from jitcore.ir.dtypes import sized
+from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.ops import Access, Op, ReduceOp
 from jitcore.runtime import scheduler
 
@@ -102,7 +102,8 @@ _REDUCTIONS: dict[str, Callable[[_Segments], Any]] = {
 
 
 def _traced(x: FlatArray, index: FlatArray, grid: Shape, names: tuple[str, ...]) -> FlatArray:
-    kind = x._as((quotient_dtype if "mean" in names else sum_dtype)(x._dtype))
+    dtype = sum_dtype(x._dtype) if "sum" in names or x._dtype is VarType.Bool else x._dtype
+    kind = x._as(quotient_dtype(x._dtype) if "mean" in names else dtype)
     if not len(x):
         return layout.widened(kind(0), math.prod(grid))
     segments = _Segments(kind._as(kind._dtype.wide)(x), index, grid)
