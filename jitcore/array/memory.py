@@ -9,6 +9,7 @@ from jitcore.array.addresses import Address, checked_address, describe, require_
 from jitcore.array.base import ArrayBase, compute
 from jitcore.array.creation import checked_shape, makes_dtype, outer_sizes
 from jitcore.array.flat import FlatArray, wrap
+from jitcore.array.indexing import temporaries
 from jitcore.array.indexing.layout import widened
 from jitcore.array.kinds import is_subtype, is_tensor, unshaped
 from jitcore.array.nested.vectors import Nested
@@ -204,6 +205,7 @@ def _scatter(
         primitives.scatter(array, entries, active, Access(len(entries) == 1, op))
 
 
+@temporaries.scatters(0)
 def scatter(
     target: Any, value: Any, index: Any, active: Any = True, mode: ReduceMode = ReduceMode.Auto
 ) -> None:
@@ -215,6 +217,7 @@ def scatter(
     _scatter("scatter", ReduceOp.Identity, target, value, index, active, mode)
 
 
+@temporaries.scatters(0)
 def scatter_add(
     target: Any, value: Any, index: Any, active: Any = True, mode: ReduceMode = ReduceMode.Auto
 ) -> None:
@@ -225,6 +228,7 @@ def scatter_add(
     _scatter("scatter_add", ReduceOp.Add, target, value, index, active, mode)
 
 
+@temporaries.scatters(1)
 def scatter_reduce(
     op: ReduceOp,
     target: Any,
@@ -239,6 +243,7 @@ def scatter_reduce(
     _scatter("scatter_reduce", op, target, value, index, active, mode)
 
 
+@temporaries.scatters(0)
 def scatter_inc(target: Any, index: Any, active: Any = True) -> Any:
     """Add 1 to `target[index]` where `active` holds, and return the count that each lane found.
 

@@ -11,7 +11,7 @@ import numpy as np
 from jitcore.array import host, promotion
 from jitcore.array.base import SUFFIXES, ArrayBase, VarState, array_type, is_operand, leader
 from jitcore.array.flat import FlatArray, flat_type
-from jitcore.array.indexing import access, layout, selection, subscripts
+from jitcore.array.indexing import access, layout, selection, subscripts, temporaries
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.inspection import text
 from jitcore.array.interop import imports
@@ -93,6 +93,17 @@ class Tensor(ArrayBase):
         # A write cannot tell that a lone element is a tensor's, and may broadcast it.
         return _fitting(self._array, self._shape)
 
+    @array.setter
+    @temporaries.assigns
+    def array(self, value: Any) -> None:
+        if getattr(value, "_dtype", self._dtype).is_float and not self._dtype.is_float:
+            raise TypeError(
+                f"expected elements for a {type(self).__name__}, got {type(value).__name__}. "
+                "Convert them, or the tensor"
+            )
+        elements = _fitting(type(self._array)(value), self._shape)
+        self._array._rebind(layout.widened(elements, math.prod(self._shape)))
+
     @property
     def shape(self) -> Shape:
         return self._shape
@@ -103,7 +114,10 @@ class Tensor(ArrayBase):
         return self.array.state
 
     def _permuted(self, axes: Sequence[int]) -> Tensor:
-        return shaped(*layout.permuted(self.array, self._shape, axes))
+        own = self._shape
+        moved, shape = layout.permuted(self.array, own, axes)
+        temporaries.taken_from(self._array, moved, lambda x: layout.permuted(x, own, axes)[0])
+        return shaped(moved, shape)
 
     @property
     def T(self) -> Tensor:
@@ -163,6 +177,7 @@ class Tensor(ArrayBase):
             return selection.deferred(self, mask)
         return shaped(*access.read(self.array, self._shape, entry))
 
+    @temporaries.assigns
     def __setitem__(self, key: Any, value: Any) -> None:
         entry, mask = self._subscript(key)
         array, shape, kind = self.array, self._shape, type(self.array)

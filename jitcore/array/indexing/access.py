@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from jitcore.array.base import compute
-from jitcore.array.indexing import layout
+from jitcore.array.indexing import layout, temporaries
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.indexing.subscripts import Indices, Window, parse
 from jitcore.autodiff import primitives
@@ -33,14 +34,20 @@ def _is_everything(window: Window, shape: Shape) -> bool:
 def read(array: FlatArray, shape: Shape, key: Any) -> tuple[FlatArray, Shape]:
     """The elements and the shape of `tensor[key]`."""
     window = parse(array, shape, key)
+    pick = functools.partial(_read_window, window, shape)
+    part = pick(array)
+    return part if window.lookups else temporaries.taken_from(array, part, pick), window.shape
+
+
+def _read_window(window: Window, shape: Shape, array: FlatArray) -> FlatArray:
     if _is_everything(window, shape):
-        return array.__copy__(), window.shape
+        return array.__copy__()
     index, valid = window.locate(array)
     if valid is True:
-        return layout.take(array, index), window.shape
+        return layout.take(array, index)
     # A gather that is unchecked, or has a literal index, could fold away with the pending report.
     index = compute(Op.SELECT, valid, index, MAX_LANES)
-    return array._like(primitives.gather(array, index, valid)), window.shape
+    return array._like(primitives.gather(array, index, valid))
 
 
 def _fitted(shape: Shape, target: Shape) -> Shape:

@@ -11,7 +11,7 @@ import numpy as np
 from jitcore.array import evaluation, promotion
 from jitcore.array.base import SUFFIXES, ArrayBase, VarState, array_type, common_state, compute
 from jitcore.array.flat import OPERATORS, FlatArray
-from jitcore.array.indexing import selection
+from jitcore.array.indexing import selection, temporaries
 from jitcore.array.inspection import text
 from jitcore.array.interop import dlpack
 from jitcore.array.kinds import Rank, is_tensor
@@ -221,7 +221,11 @@ class Components(ArrayBase):
     def array(self) -> Any:
         """The same components, in a type whose operators work on each one separately."""
         plain = self._plain()
-        return self if plain is type(self) else plain(self)
+        return self if plain is type(self) else temporaries.copied_from(self, plain(self))
+
+    @array.setter
+    def array(self, value: Any) -> None:
+        self._assign(type(self)(self._plain()(value)))
 
     def numpy(self) -> NDArray:
         shape = self.shape

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jitcore.array.base import ArrayBase
+from jitcore.array.indexing import temporaries
 from jitcore.array.kinds import Rank
 from jitcore.array.nested.algebras import Algebra
 from jitcore.array.nested.components import is_scalar, total
@@ -48,7 +49,8 @@ class Matrix(Algebra):
     @property
     def T(self) -> Any:
         """The transpose."""
-        return type(self)(list(zip(*self)))
+        columns = list(zip(*self))
+        return temporaries.copied_from(columns, type(self)(columns))
 
     mT = T
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jitcore.array.base import ArrayBase, array_type
+from jitcore.array.indexing import temporaries
 from jitcore.array.indexing.layout import checked_index, widened
 from jitcore.array.kinds import Rank
 from jitcore.array.nested.components import Components, as_scalar, components_of, set_slot
@@ -60,10 +61,10 @@ class Nested(Components):
         if any(isinstance(value, Nested) for value in values):
             kind = SQUARES.get(len(values)) if len(values[0]) == len(values) else None
             if kind is None:
-                return [type(value)(value) for value in values]
+                return temporaries.copied_from(values, [type(value)(value) for value in values])
         else:
             kind = VECTORS.get(len(values), ArrayX)
-        return array_type(kind, self._dtype, self._backend)(values)
+        return temporaries.copied_from(values, array_type(kind, self._dtype, self._backend)(values))
 
     def __getitem__(self, key: Any) -> Any:
         if _is_mask(key):
@@ -73,6 +74,7 @@ class Nested(Components):
             return self._vector([_descend(part, rest) for part in self._parts[head]])
         return _descend(self._parts[self._position(head)], rest)
 
+    @temporaries.assigns
     def __setitem__(self, key: Any, value: Any) -> None:
         if _is_mask(key):
             key = copy.copy(key)  # It might be one of these components.
@@ -118,6 +120,7 @@ class Nested(Components):
             return self._parts[positions[0]]
         return self._vector([self._parts[position] for position in positions])
 
+    @temporaries.assigns
     def __setattr__(self, name: str, value: Any) -> None:
         if hasattr(type(self), name):
             set_slot(self, name, value)
