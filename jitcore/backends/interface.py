@@ -85,15 +85,15 @@ class Device(ABC):
     def wait(self) -> None:  # noqa: B027
         """`synchronize`, without a `reclaim`."""
 
-    def park(self, held: object, nbytes: int) -> None:  # noqa: B027
+    def park(self, held: object, nbytes: int, exported: bool) -> None:  # noqa: B027
         """Keep what holds memory that another library has shared, until a `reclaim`.
 
-        Work on it may still be running, on any stream. This can be called from any thread at any
-        time, so it takes no lock and issues no command.
+        Work on it may still be running: the other's if it was `exported`, and otherwise ours. This
+        can be called from any thread at any time, so it takes no lock and issues no command.
         """
 
     def reclaim(self, eagerly: bool = True) -> None:  # noqa: B027
-        """Wait for all libraries' work, and drop what is parked. Unless `eagerly`, only much."""
+        """Drop what is parked, once that is safe. Unless `eagerly`, only if it is much."""
 
     def timestamp(self) -> Any:
         """Mark the moment at which the commands so far will have finished."""

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import math
+import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from jitcore.backends.interrupts import Hold
+from jitcore.backends.stock import BARRED, Block, Stock
 from jitcore.ir.dtypes import VarType
 
 PADDING = 1024
 """A pooled allocation is a multiple of this many bytes, so that whole SIMD packets fit."""
 
-_IDLE_ALLOWANCE = 256 << 20
+_IDLE_ALLOWANCE = 256 << 20  # Or a quarter of the peak, if that is more.
+_REVIEW_BYTES = 16 << 20  # The pool grows by this much before it looks for something to release.
+_STALE_SECONDS = 10.0
+_REMEMBERED_MISSES = 1024
+
+
+class _Retired(list[int]):
+    """A shelf from which nothing is taken again."""
 
 
 class Buffer:
@@ -39,6 +51,11 @@ class Buffer:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def is_private(self) -> bool:
+        """Whether no other library can be using the memory."""
+        return self.owner is None and type(self._shelf) is not _Retired
+
     def __del__(self) -> None:
         # This can run at any point of any thread, so it takes no lock: appending is atomic.
         if self._shelf is not None:
@@ -46,19 +63,29 @@ class Buffer:
 
 
 class Pool:
-    """Keeps freed memory on shelves by size, since the system's allocators are slow."""
+    """Keeps freed memory on shelves by size, since the system's allocators are slow.
+
+    It does not wait for them to refuse: Windows spills into the host's memory instead, and Linux
+    kills the process. Rather than grow past the peak of what was in use, plus an allowance, it cuts
+    up an idle block, or else releases the oldest. Only a step that repeats may keep more.
+    """
 
     def __init__(
         self, acquire: Callable[[int], int], release: Callable[[int, int], None], name: str
     ) -> None:
         """`acquire(bytes)` gives an address or raises MemoryError; `release(address, bytes)`."""
         self._acquire, self._release, self._name = acquire, release, name
-        self._shelves: dict[int, list[int]] = {}
+        self._shelves: dict[int, list[int]] = defaultdict(list)
+        self._retired: dict[int, list[int]] = defaultdict(_Retired)
+        self._stock = Stock(self._free)
+        self._misses: dict[tuple[int, int], None] = {}
+        self._peak = self._unreviewed = 0
+        self._tidied = time.monotonic()
         self.reserved = 0  # Bytes held from the system, whether in use or idle.
 
     @property
     def idle(self) -> int:
-        return sum(capacity * len(shelf) for capacity, shelf in list(self._shelves.items()))
+        return _bytes(self._shelves) + _bytes(self._retired) + self._stock.nbytes
 
     @property
     def used(self) -> int:
@@ -69,18 +96,51 @@ class Pool:
         # Rounding up by at most 1/16 lets similar sizes share a shelf.
         step = PADDING if nbytes < 32 * PADDING else 1 << nbytes.bit_length() - 5
         capacity = -(-nbytes // step) * step or PADDING
-        shelf = self._shelves.get(capacity)
-        if shelf is None:
-            shelf = self._shelves.setdefault(capacity, [])
+        shelf = self._shelves[capacity]
         try:
             address = shelf.pop()
         except IndexError:
-            address = self._grow(capacity)
+            address = self._find(capacity)
         return Buffer(address, dtype, size, shelf)
 
+    def retire(self, buffer: Buffer) -> None:
+        """Never reuse a buffer's memory. Only the system knows when all work on it has ended."""
+        for capacity, shelf in list(self._shelves.items()):
+            if shelf is buffer._shelf:
+                buffer._shelf = self._retired[capacity]
+
+    def _find(self, capacity: int) -> int:
+        """A block of a size whose shelf is empty."""
+        address = self._stock.take(capacity)
+        if address is None and self._unreviewed + capacity >= _REVIEW_BYTES:
+            address = self._review(capacity)
+        return self._grow(capacity) if address is None else address
+
+    def _review(self, capacity: int) -> int | None:
+        """Cut a block out of idle memory, or make room for a new one, if the pool is too large."""
+        used = self.used
+        self._peak = max(self._peak, used + capacity)
+        excess = self.reserved + capacity - self._peak - max(_IDLE_ALLOWANCE, self._peak // 4)
+        if excess > 0:
+            with Hold():  # A handler could allocate as well.
+                self._clear_shelves()
+                if (address := self._stock.cut(capacity)) is not None:
+                    return address
+                repeats = self._repeats(capacity, used)
+                self._stock.release(excess, before=0 if repeats else math.inf)
+        self._unreviewed = -capacity
+        return None
+
+    def _repeats(self, capacity: int, used: int) -> bool:
+        """Whether the same request has failed with as much in use: at this point of a step."""
+        if (miss := (capacity, used >> 22)) in self._misses:
+            return True
+        self._misses[miss] = None
+        if len(self._misses) > _REMEMBERED_MISSES:
+            del self._misses[next(iter(self._misses))]
+        return False
+
     def _grow(self, capacity: int) -> int:
-        if self.idle > max(_IDLE_ALLOWANCE, 2 * self.used + 2 * capacity):
-            self.flush()
         try:
             address = self._acquire(capacity)
         except MemoryError:
@@ -92,12 +152,39 @@ class Pool:
                     f"cannot allocate {capacity} bytes on {self._name}, "
                     f"where arrays hold {self.reserved} bytes"
                 ) from None
+        self._unreviewed += capacity
         self.reserved += capacity
         return address
 
+    def _free(self, address: int, nbytes: int) -> None:
+        self.reserved -= nbytes
+        self._release(address, nbytes)
+
+    def _clear_shelves(self) -> None:
+        """Blocks get their date only here, so that dropping a buffer needs no clock."""
+        for shelves, date in (self._shelves, time.monotonic()), (self._retired, BARRED):
+            for capacity, shelf in list(shelves.items()):
+                while shelf:
+                    self._stock.add(Block(date, shelf.pop(), capacity))
+
+    def tidy(self) -> None:
+        """Release what has long been idle, beyond the allowance. This is cheap to call often."""
+        now = time.monotonic()
+        if now - self._tidied >= _STALE_SECONDS / 10:
+            self._tidied = now
+            if (excess := self.idle - _IDLE_ALLOWANCE) > 0:
+                self._shrink(excess, before=now - _STALE_SECONDS)
+
     def flush(self) -> None:
-        """Return all idle memory to the system."""
-        for capacity, shelf in list(self._shelves.items()):
-            while shelf:
-                self._release(shelf.pop(), capacity)
-                self.reserved -= capacity
+        """Return all allocations to the system of which no piece is in use."""
+        self._shrink(math.inf, before=math.inf)
+
+    def _shrink(self, nbytes: float, before: float) -> None:
+        with Hold():
+            self._clear_shelves()
+            self._stock.release(nbytes, before)
+        self._peak = min(self._peak, self.reserved)
+
+
+def _bytes(shelves: dict[int, list[int]]) -> int:
+    return sum([capacity * len(shelf) for capacity, shelf in list(shelves.items())])

@@ -64,7 +64,7 @@ def writable(device: Device, source: Buffer, reuse: bool) -> Buffer:
     With `reuse`, an `interrupts.Hold` has to last until the arrays have their new values.
     """
     target = source
-    if not reuse or source.owner is not None:
+    if not (reuse and source.is_private):
         target = device.pool.allocate(source.dtype, source.size)
         _observe(
             device, partial(device.copy, target, source), type=KernelType.Memcpy, size=source.size
@@ -139,6 +139,7 @@ def download(device: Device, source: Buffer, start: int, count: int) -> NDArray:
     if current.listener is not None:
         current.listener.reading(source)
     values = device.download(source, start, count)
+    device.pool.tidy()
     _raise_fault(device, source)
     return values
 
@@ -146,6 +147,7 @@ def download(device: Device, source: Buffer, start: int, count: int) -> NDArray:
 def synchronize(device: Device, source: Buffer | None = None) -> None:
     """Wait for a device, and raise this thread's first fault, or one behind `source`."""
     device.synchronize()
+    device.pool.tidy()
     _raise_fault(device, source)
 
 
@@ -182,4 +184,5 @@ def flush_malloc_cache() -> None:
     with lock:
         constants.clear()
         for device in list(devices.started.values()):
+            device.reclaim()
             device.pool.flush()

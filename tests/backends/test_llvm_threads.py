@@ -180,5 +180,19 @@ def test_a_forked_child_has_workers_of_its_own():
     assert output == ["True", "3", "0", "True"]
 
 
+@posix
+def test_workers_that_yield_as_on_windows_keep_the_order_of_a_scan():
+    output = run_script("""
+        import ctypes
+        from jitcore.backends.llvm import crew, engine
+        address = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
+        engine.define("SwitchToThread", address)
+        crew._NAP = crew._YIELD
+        jc.set_thread_count(16)
+        print(jc.cumsum(jc.arange(UInt32, 1 << 24) & 1)[-1])
+    """)
+    assert output == [str(1 << 23)]
+
+
 def test_importing_the_package_does_not_load_llvm():
     assert run_script("print('llvmlite' in sys.modules)") == ["False"]

@@ -3,6 +3,7 @@
 import ctypes
 import pickle
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,7 +15,9 @@ from jitcore.backends import devices
 from jitcore.backends.cuda.driver import api
 from jitcore.cuda import Array2f, Float, TensorXf
 
-notes = (ctypes.c_char * 4096).in_dll(ctypes.CDLL(sys.argv[1]), "notes")
+library = ctypes.CDLL(sys.argv[1])
+notes = (ctypes.c_char * 4096).in_dll(library, "notes")
+capturing, freed = (ctypes.c_int.in_dll(library, name) for name in ("capturing", "freed"))
 
 
 def noted():
@@ -60,17 +63,75 @@ with pytest.raises(ValueError, match="stream"):
     x.__dlpack__(stream=0)
 assert np.from_dlpack(x, device="cpu").tolist() == [1, 2, 3, 4]
 
-# Memory that a consumer has let go of returns to the pool only once all streams are idle.
+# Memory that a consumer has let go of is reused only after the work of the default stream.
 pool = x._device().pool
-used = pool.used
-Float(5, 6).__dlpack__(stream=77)
+jc.flush_malloc_cache()
+used, y = pool.used, Float(5, 6)
+y.__dlpack__()
+place = y._node.buffer.address
+del y
 assert pool.used > used
+capturing.value = 2
 noted()
 jc.sync_thread()
-assert "host after all" in noted() and pool.used == used
+assert noted() == ["host after 101", "host after 100"] and pool.used > used
+capturing.value = 0
+jc.sync_thread()
+assert noted() == ["host after 101", "host after 100", "100 after 1"] and pool.used == used
+assert Float(5, 6)._node.buffer.address == place
+
+# Any other stream may be gone by then. Its memory is neither overwritten nor reused, but freed.
+y = Float(5, 6)
+y.__dlpack__(stream=77)
+jc.sync_thread()
+jc.scatter_add(y, 1, jc.arange(jc.cuda.UInt32, 2))
+jc.eval(y)
+assert place not in (y._node.buffer.address, Float(5, 6)._node.buffer.address)
+del y
+assert pool.used == used and not any(note.endswith("77") for note in noted())
 for _ in range(1000):
     Float(5, 6).__dlpack__(stream=-1)
 assert pool.used - used < 300 << 10
+freed.value = 0
+jc.flush_malloc_cache()
+assert freed.value > 1000 and pool.reserved == used
+noted()
+
+# Nothing that we do spoils another library's capture of a graph, and its thread keeps its mode.
+capturing.value = 1
+jc.flush_kernel_cache()
+with jc.scoped_set_flag(jc.JitFlag.KernelHistory):
+    (jc.from_dlpack(described(Float(np.zeros(999)))) - 1).numpy()
+assert [launch["execution_time"] for launch in jc.kernel_history()] == [1.5]
+Float(5, 6).__dlpack__()
+jc.sync_thread()
+jc.flush_malloc_cache()
+assert not {"spoiled", "host after all"} & set(noted())
+assert api.cuThreadExchangeStreamCaptureMode(api.CUstreamCaptureMode(0))[1] == 0
+capturing.value = 0
+
+# A kernel's fault goes to its thread and to the readers of its results. Kernels of 13 lanes fail.
+with ThreadPoolExecutor(1) as other:
+    found = jc.gather(Float, x, jc.arange(jc.cuda.UInt32, 13))
+    jc.eval(found)
+    other.submit(lambda: jc.gather(Float, x, jc.arange(jc.cuda.UInt32, 3)).numpy()).result()
+    first = jc.gather(Float, found, jc.arange(jc.cuda.UInt32, 2))
+    assert isinstance(other.submit(first.numpy).exception(), IndexError)
+    with pytest.raises(IndexError, match=r"index 7 .* size 2"):
+        x.numpy()
+    found.numpy()
+noted()
+
+# `device=` moves an array, unless that is forbidden.
+for name in "cuda:1", (2, 1):
+    assert jc.from_dlpack(x, device=name).__dlpack_device__() == (2, 1)
+for name in "cuda", jc.JitBackend.CUDA:
+    assert jc.from_dlpack(np.ones(2), device=name).__dlpack_device__() == (2, 0)
+assert np.from_dlpack(jc.from_dlpack(x, device="cpu")).tolist() == [1, 2, 3, 4]
+assert address(jc.from_dlpack(x, device="cuda:0", copy=False)) == address(x)
+for source, name in (x, "cpu"), (x, "cuda:1"), (np.ones(2), "cuda"):
+    with pytest.raises(BufferError, match="They go to"):
+        jc.from_dlpack(source, device=name, copy=False)
 
 # An import waits for the producer's stream, and a copy is complete before it returns.
 jc.sync_thread()

@@ -151,6 +151,56 @@ def test_imports_take_any_layout_and_type():
         jc.from_dlpack([1, 2])
 
 
+class Producer:
+    """It shares `GRID` if it can. Otherwise it copies, or refuses if that is forbidden."""
+
+    def __init__(self, place=(1, 0), obeys=True):
+        self.place, self.obeys = place, obeys
+
+    def __dlpack_device__(self):
+        return self.place
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        assert (dl_device or self.place) == (1, 0)
+        if copy is False and self.obeys:
+            raise BufferError("the producer refuses")
+        return GRID.__dlpack__(max_version=max_version, copy=True)
+
+
+def test_copy_false_accepts_no_copy_by_the_producer():
+    with pytest.raises(BufferError, match="the producer refuses"):
+        jc.from_dlpack(Producer(), copy=False)
+    for source in Producer(obeys=False), llvm.Array2f(llvm.Float(1, 2), 3):
+        assert jc.from_dlpack(source).ndim == 2
+        for error in BufferError, ValueError:
+            with pytest.raises(error, match="must be copied"):
+                jc.from_dlpack(source, copy=False)
+
+
+def test_copy_false_accepts_no_negated_view(torch):
+    negated = torch.tensor([1 + 2j]).conj().imag
+    assert list(jc.from_dlpack(negated).array) == [-2]
+    with pytest.raises(BufferError, match="must be copied"):
+        jc.from_dlpack(negated, copy=False)
+    assert jc.from_dlpack(torch.ones(2), device=torch.device("cpu"), copy=False).shape == (2,)
+
+
+def test_an_import_goes_to_the_device_that_is_named():
+    for device in "cpu", GRID.device, GRID.__dlpack_device__(), jc.JitBackend.LLVM:
+        shared = jc.from_dlpack(GRID, device=device, copy=False)
+        assert type(shared) is llvm.TensorXf and np.shares_memory(np.from_dlpack(shared), GRID)
+    with pytest.raises(BufferError, match="'tpu'"):
+        jc.from_dlpack(GRID, device="tpu")
+    with pytest.raises(AttributeError, match="__dlpack__"):
+        jc.from_dlpack([1, 2], device="cpu")
+
+
+def test_memory_of_an_unknown_device_comes_to_the_host_on_request():
+    with pytest.raises(BufferError, match="device type 10"):
+        jc.from_dlpack(Producer((10, 0)))
+    assert jc.from_dlpack(Producer((10, 0)), device="cpu").numpy().tolist() == GRID.tolist()
+
+
 def test_the_copies_that_a_gpu_makes_are_right_on_a_cpu():
     device = llvm.Float._device()
     for view in VIEWS:
@@ -168,6 +218,8 @@ def test_read_only_memory_is_not_passed_on_as_writable():
     assert not np.shares_memory(np.from_dlpack(jc.from_dlpack(owner), copy=True), owner)
     owner.flags.writeable = False
     assert not np.from_dlpack(jc.from_dlpack(owner), copy=False).flags.writeable
+    with pytest.raises(BufferError, match="read-only"):
+        jc.from_dlpack(owner).__dlpack__(copy=False)
     assert not np.shares_memory(np.from_dlpack(jc.from_dlpack(owner)), owner)
 
 

@@ -115,3 +115,58 @@ def test_set_device_takes_only_gpus_that_exist(native):
     with pytest.raises(ValueError, match="got 999"):
         jc.cuda.set_device(999)
     assert native.Float(1, 2).__dlpack_device__() == (2, 0)
+
+
+def test_exported_memory_is_not_reused_while_the_default_stream_is_behind(on, torch):
+    for value in 2, 3, 4, 5:
+        tensor = jc.full(on.Float, value, SIZE).torch()
+        torch.cuda._sleep(CYCLES)
+        result = tensor + 0
+        del tensor
+        jc.sync_thread()
+        jc.make_opaque(jc.zeros(on.Float, SIZE))
+        assert (result == value).all().item()
+
+
+def test_memory_is_not_freed_under_a_side_stream(on, torch):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for value in 2, 3, 4, 5:
+            tensor = jc.full(on.Float, value, SIZE).torch()
+            torch.cuda._sleep(CYCLES)
+            result = tensor + 0
+            del tensor
+            jc.flush_malloc_cache()
+            jc.make_opaque(jc.zeros(on.Float, SIZE))
+            assert (result == value).all().item()
+
+
+@pytest.mark.parametrize("work", ["read", "compile", "free"])
+def test_our_work_leaves_a_capture_by_torch_intact(on, torch, work):
+    counter, graph = torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
+    counter += 1
+    shared = [on.Float(1, 2).torch(), jc.from_dlpack(torch.ones(4, device="cuda"))]
+    with torch.cuda.graph(graph):
+        counter += 1
+        shared.clear()
+        assert list(on.Float(1, 2)) == [1, 2]
+        if work == "compile":
+            jc.flush_kernel_cache()
+            assert jc.sum(jc.arange(on.UInt32, 1000) ^ 1)[0] == 499_500
+        if work == "free":
+            jc.flush_malloc_cache()
+        jc.sync_thread()
+    graph.replay()
+    assert counter.tolist() == [2] * 4
+
+
+def test_timing_by_the_function_of_older_drivers(native):
+    from jitcore.backends.cuda import driver
+
+    gpu = native.Float._device()
+    start = gpu.timestamp()
+    jc.eval(slowly(native, 2))
+    stop = gpu.timestamp()
+    expected = gpu.milliseconds(start, stop)
+    with gpu.context:
+        found = driver._elapsed_before_12_8(start.handle, stop.handle)
+    assert found == pytest.approx(expected, rel=0.01)

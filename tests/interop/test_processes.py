@@ -66,9 +66,11 @@ def test_data_parallel_training_matches_one_process(on, torch, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="it builds a .so")
-def test_driver_calls_for_streams_and_two_gpus_on_a_stand_in(tmp_path):
+@pytest.mark.parametrize("version", ["12020", "13000"])
+def test_driver_calls_for_streams_and_two_gpus_on_a_stand_in(tmp_path, version):
     if jc.has_backend(jc.JitBackend.CUDA):
         pytest.skip("the real driver might be loaded in its place")
     library = tmp_path / "libcuda.so.1"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, HERE / "stand_in.c"], check=True)
-    assert python(HERE / "stand_in.py", library, LD_LIBRARY_PATH=str(tmp_path)) == "done\n"
+    output = python(HERE / "stand_in.py", library, LD_LIBRARY_PATH=str(tmp_path), DRIVER=version)
+    assert output == "done\n"

@@ -7,6 +7,7 @@ flight, and crash when it is called late in the interpreter's exit.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from types import SimpleNamespace
 from typing import Any
@@ -19,6 +20,7 @@ from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import NDArray, VarType
 
 CPU, CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
+HOST = CPU, 0
 LEGACY_STREAM = 1
 _COPIED = 2  # A flag of a versioned capsule.
 # Byte offsets in the struct that a capsule points to. That of the device goes by its name.
@@ -30,6 +32,17 @@ _name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
 _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+class NeedsCopy(BufferError, ValueError):
+    """`copy=False` cannot be met. The array API asks for either base, in different places."""
+
+
+def _flags(capsule: Any) -> ctypes.c_uint64:
+    """To read or to write. A capsule without a version has none."""
+    if (name := _name(capsule)) == b"dltensor":
+        return ctypes.c_uint64()
+    return ctypes.c_uint64.from_address(_pointer(capsule, name) + _FLAGS_AT)
 
 
 def _device_field(capsule: Any) -> Any:
@@ -54,20 +67,21 @@ def make_capsule(
     """A capsule for the memory that an array interface describes."""
     capsule = _view(interface, owner).__dlpack__(max_version=(1, 0) if versioned else None)
     _device_field(capsule)[:] = place
-    if versioned and copied:
-        ctypes.c_uint64.from_address(_pointer(capsule, _name(capsule)) + _FLAGS_AT).value |= _COPIED
+    _flags(capsule).value |= _COPIED * copied
     return capsule
 
 
 class Loan:
     """Keeps memory that two libraries use, until neither has work on it that is still to run."""
 
-    def __init__(self, device: Device, held: object, nbytes: int, writable: bool = True) -> None:
-        self._device, self._held, self._nbytes, self.writable = device, held, nbytes, writable
+    def __init__(
+        self, device: Device, held: object, nbytes: int, exported: bool, writable: bool = True
+    ) -> None:
+        self._device, self._parked, self.writable = device, (held, nbytes, exported), writable
         device.reclaim(eagerly=False)
 
     def __del__(self) -> None:
-        self._device.park(self._held, self._nbytes)
+        self._device.park(*self._parked)
 
 
 def is_foreign(source: Any) -> bool:
@@ -84,24 +98,36 @@ def is_on_gpu(source: Any) -> bool:
     return not hasattr(source, "__dlpack__") or source.__dlpack_device__()[0] in (CUDA, _MANAGED)
 
 
-def _exportable(source: Any) -> Any:
-    """An array without what DLPack or NumPy cannot express."""
+def _exportable(source: Any) -> tuple[Any, bool]:
+    """An array without what DLPack or NumPy cannot express, and whether that took a copy."""
+    copied = False
     if hasattr(source, "resolve_neg"):  # PyTorch
+        copied = source.is_conj() or source.is_neg()
         source = source.detach().resolve_conj().resolve_neg()
     if str(getattr(source, "dtype", "")).endswith("bfloat16"):
-        return source.float() if hasattr(source, "float") else source.astype("float32")
-    return source
+        return source.float() if hasattr(source, "float") else source.astype("float32"), True
+    return source, copied
 
 
-def _consume(source: Any, **stream: int) -> NDArray:
-    try:
-        capsule = source.__dlpack__(max_version=(1, 0), **stream)
-    except TypeError:  # It predates DLPack 1.
-        capsule = source.__dlpack__(**stream)
+def _capsule(source: Any, stream: dict[str, int], wishes: dict[str, object]) -> Any:
+    """Ask in the newest way that a producer understands."""
+    for options in (wishes, {}) if wishes else ({},):
+        with contextlib.suppress(TypeError):
+            return source.__dlpack__(max_version=(1, 0), **stream, **options)
+    return source.__dlpack__(**stream)
+
+
+def _consume(source: Any, wishes: dict[str, object], **stream: int) -> tuple[NDArray, bool]:
+    """A view of an array's memory, and whether the producer says that it is a copy."""
+    capsule = _capsule(source, stream, wishes)
     field = _device_field(capsule)
-    place, field[:] = field[:], (CPU, 0)
+    copied, place = bool(_flags(capsule).value & _COPIED), field[:]
+    if place[0] not in ((CUDA, _MANAGED) if stream else (CPU, _PINNED)):
+        wanted = "CUDA" if stream else "host"
+        raise BufferError(f"expected {wanted} memory, got DLPack device type {place[0]}")
+    field[:] = HOST
     try:
-        return np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
+        return np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule)), copied
     except RuntimeError as error:
         raise BufferError(f"cannot import this {type(source).__name__}: {error}") from None
     finally:
@@ -113,19 +139,26 @@ class Foreign:
 
     gpu: Any = None  # The device, unless the memory is the host's.
 
-    def __init__(self, source: Any) -> None:
-        original, source = source, _exportable(source)
-        self.converted = getattr(source, "dtype", None) != getattr(original, "dtype", None)
+    def __init__(self, source: Any, copy: bool | None = None, to_host: bool = False) -> None:
+        """With `to_host`, the producer is asked to move what is on a device that we do not know."""
+        source, self.copied = _exportable(source)
+        wishes: dict[str, object] = {"copy": False} if copy is False else {}
         if hasattr(source, "__dlpack__"):
             kind, index = source.__dlpack_device__()
             if kind in (CUDA, _MANAGED):
                 self.gpu = devices.device(JitBackend.CUDA, index)
                 with self.gpu.context:  # PyTorch exports only from the thread's current GPU.
-                    self._view = _consume(source, stream=int(self.gpu.stream))
+                    self._view, copied = _consume(source, wishes, stream=int(self.gpu.stream))
             elif kind in (CPU, _PINNED):
-                self._view = _consume(source)
+                self._view, copied = _consume(source, wishes)
+            elif to_host:
+                self._view, copied = _consume(source, wishes | {"dl_device": HOST})
             else:
-                raise BufferError(f"expected host or CUDA memory, got DLPack device type {kind}")
+                raise BufferError(
+                    f"expected host or CUDA memory, got DLPack device type {kind}. "
+                    "from_dlpack(x, device='cpu') asks its library for a copy"
+                )
+            self.copied |= copied
         else:
             self._from_interface(source, source.__cuda_array_interface__)
         self.shape, self.strides = self._view.shape, self._view.strides
@@ -169,5 +202,5 @@ def readable(source: Any) -> Any:
     if not is_foreign(source):
         return source
     if hasattr(source, "__array__") and not is_on_gpu(source):
-        return np.asarray(_exportable(source))
+        return np.asarray(_exportable(source)[0])
     return Foreign(source).on_host()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import weakref
 from typing import Any
 
@@ -12,38 +13,69 @@ from jitcore.array.kinds import unshaped
 from jitcore.array.nested.algebras import Complex2
 from jitcore.array.tensor import Tensor, shaped, tensor_type
 from jitcore.backends import devices
-from jitcore.backends.interface import JitBackend
+from jitcore.backends.interface import Device, JitBackend
 from jitcore.backends.memory import Buffer
 from jitcore.runtime import commands, scheduler
 from jitcore.tracing.node import Node, data, lock
 
-_HOST = dlpack.CPU, 0
+_HOST = dlpack.HOST
 
 
-def from_dlpack(x: Any, /, *, copy: bool | None = None) -> Any:
-    """A tensor on the memory of another library's array, on the device where that is.
+class _NoProtocol(TypeError, AttributeError):
+    """An object offers no way to share its memory. The array API asks for an AttributeError."""
+
+
+def from_dlpack(x: Any, /, *, device: object = None, copy: bool | None = None) -> Any:
+    """A tensor on the memory of another library's array, by default on the device where that is.
 
     The tensor keeps the memory alive and reads it whenever a kernel runs. A write to the tensor
-    goes to a copy. An array that is strided, misaligned or of a type that jitcore lacks is copied,
-    which `copy=False` makes a `BufferError`. `copy=True` always copies.
+    goes to a copy. An array that is strided, misaligned, of a type that jitcore lacks or on another
+    device is copied, which `copy=False` makes a `BufferError`. `copy=True` always copies.
+
+    `device` is "cpu", "cuda", "cuda:1" or the like, a `torch.device`, a `JitBackend`, or what an
+    array's `__dlpack_device__()` gives.
     """
-    return imported(x, devices.host_backend(), copy)
+    return imported(x, devices.host_backend(), copy, None if device is None else _named(device))
 
 
-def imported(source: Any, host: JitBackend, copy: bool | None = None) -> Tensor:
+def _named(device: object) -> Device:
+    if isinstance(device, JitBackend):
+        return devices.device(device)
+    name = device
+    if isinstance(device, tuple) and len(device) == 2:
+        name = {dlpack.CPU: "cpu", dlpack.CUDA: f"cuda:{device[1]}"}.get(device[0])
+    if not (match := re.fullmatch(r"(cpu|cuda)(?::(\d+))?", str(name))):
+        raise BufferError(
+            f"from_dlpack: expected the device 'cpu', 'cuda' or 'cuda:N', got {device!r}"
+        )
+    if match[1] == "cpu":
+        return devices.device(devices.host_backend())
+    return devices.device(JitBackend.CUDA, int(match[2]) if match[2] else None)
+
+
+def imported(
+    source: Any, host: JitBackend, copy: bool | None = None, device: Device | None = None
+) -> Tensor:
     """`from_dlpack`, with the back end that host memory goes to."""
     if not (hasattr(source, "__dlpack__") or hasattr(source, "__cuda_array_interface__")):
-        raise TypeError(
+        raise _NoProtocol(
             "from_dlpack: expected an array with __dlpack__ or __cuda_array_interface__, got "
             f"{type(source).__name__}"
         )
-    foreign = dlpack.Foreign(source)
-    device, can_share = foreign.gpu or devices.device(host), imports.can_share(foreign)
-    if copy is False and foreign.size and (foreign.converted or not can_share):
-        raise BufferError(
+    foreign = dlpack.Foreign(source, copy, to_host=device is not None)
+    device = device or foreign.gpu or devices.device(host)
+    stays = foreign.gpu is (device if device.backend is JitBackend.CUDA else None)
+    can_share = stays and imports.can_share(foreign)
+    if copy is False and foreign.size and (foreign.copied or not can_share):
+        reason = "Only contiguous, aligned elements of jitcore's types can be shared"
+        if foreign.copied or not stays:
+            reason = (
+                "Their library cannot share them as they are" if stays else f"They go to {device}"
+            )
+        raise dlpack.NeedsCopy(
             f"from_dlpack: {getattr(source, 'dtype', foreign.dtype)} elements of shape "
             f"{foreign.shape} with strides {foreign.strides} at {foreign.address:#x} must be "
-            "copied. Only contiguous, aligned elements of jitcore's types can be shared"
+            f"copied, which copy=False forbids. {reason}"
         )
     take = imports.shared if can_share and not copy else imports.copied
     return shaped(take(foreign, FlatArray, device), foreign.shape)
@@ -72,7 +104,7 @@ def _is_alone(array: FlatArray) -> bool:
     return survivor is None
 
 
-def _claim(array: FlatArray, pass_on_read_only: bool) -> _Claim:
+def _claim(array: FlatArray, copy: bool | None, versioned: bool) -> _Claim:
     """Put an array into memory in which a consumer's write changes no other value."""
     with lock:
         label = array.label
@@ -82,7 +114,9 @@ def _claim(array: FlatArray, pass_on_read_only: bool) -> _Claim:
         if commands.current.listener is not None:
             commands.current.listener.reading(buffer)
         loan: Any = buffer.owner
-        if not (_is_alone(array) if loan is None else loan.writable or pass_on_read_only):
+        if copy is False and not versioned and loan is not None and not loan.writable:
+            raise dlpack.NeedsCopy("read-only memory must be copied for a consumer before DLPack 1")
+        if not (_is_alone(array) if loan is None else loan.writable or copy is False):
             array._node = data(device, commands.writable(device, buffer, reuse=False))
         claim = _claims.setdefault(array._node.buffer, _Claim())
         array.label, claim.node = label, array._node
@@ -111,7 +145,7 @@ def _lend(
         flat = as_tensor(array).array
     else:
         flat = unshaped(array)
-    claim = _claim(flat, copy is False and versioned)
+    claim = _claim(flat, copy, versioned)
     if copy and claim.node.buffer.owner is not None:
         with lock:
             device, buffer, claim = claim.node.device, claim.node.buffer, _Claim()
@@ -121,8 +155,15 @@ def _lend(
     return {"shape": shape, "typestr": typestr, "data": where, "strides": None, "version": 3}, claim
 
 
-def _loan(claim: _Claim) -> dlpack.Loan:
-    return dlpack.Loan(claim.node.device, claim, claim.node.buffer.nbytes)
+def _loan(claim: _Claim, stream: int | None) -> dlpack.Loan:
+    """A consumer's `stream` may be destroyed at any time, unless it is the default or ours."""
+    device: Any = claim.node.device
+    if device.backend is JitBackend.CUDA and stream not in (
+        dlpack.LEGACY_STREAM,
+        int(device.stream),
+    ):
+        device.pool.retire(claim.node.buffer)
+    return dlpack.Loan(device, claim, claim.node.buffer.nbytes, exported=True)
 
 
 def _dlpack_device(array: Any) -> tuple[int, int]:
@@ -145,8 +186,12 @@ def _dlpack(
     """Evaluate, and make a DLPack capsule whose contents are ready for work on `stream`."""
     place, versioned = _dlpack_device(array), max_version is not None and max_version[0] >= 1
     target = place if dl_device is None else tuple(dl_device)
-    if target not in (place, _HOST) or (target != place and copy is False):
-        raise BufferError(f"cannot export from DLPack device {place} to {target} with {copy=}")
+    if target not in (place, _HOST):
+        raise BufferError(f"cannot export from DLPack device {place} to {target}")
+    if target != place and copy is False:
+        raise dlpack.NeedsCopy(
+            f"an array on DLPack device {place} must be copied to reach {target}"
+        )
     if stream not in (None, -1) and (target == _HOST or not isinstance(stream, int) or stream < 1):
         wanted = "None" if target == _HOST else "None, -1, 1 (the default stream), 2 or a handle"
         raise ValueError(f"__dlpack__: expected a stream of {wanted}, got {stream!r}")
@@ -155,12 +200,17 @@ def _dlpack(
         return dlpack.make_capsule(values.__array_interface__, values, _HOST, versioned, True)
     whole = isinstance(array, FlatArray | Tensor)
     if copy is False and not whole:
-        raise BufferError(f"a {type(array).__name__} must be copied to be in one piece of memory")
+        raise dlpack.NeedsCopy(
+            f"a {type(array).__name__} must be copied to be in one piece of memory"
+        )
     interface, claim = _lend(array, copy, versioned)
+    stream = stream or dlpack.LEGACY_STREAM
     if place != _HOST and stream != -1:
         gpu: Any = claim.node.device
-        gpu.order(gpu.stream, stream or dlpack.LEGACY_STREAM)
-    return dlpack.make_capsule(interface, _loan(claim), place, versioned, bool(copy) or not whole)
+        gpu.order(gpu.stream, stream)
+    return dlpack.make_capsule(
+        interface, _loan(claim, stream), place, versioned, bool(copy) or not whole
+    )
 
 
 _interface_loans: dict[int, dict[_Claim, dlpack.Loan]] = {}  # By the id of the array.
@@ -175,7 +225,7 @@ def _cuda_array_interface(array: ArrayBase) -> dict[str, Any]:
         weakref.finalize(array, _interface_loans.pop, id(array), None).atexit = False
     loans = _interface_loans.setdefault(id(array), {})
     if claim not in loans:
-        loans[claim] = _loan(claim)
+        loans[claim] = _loan(claim, None)
     with lock:  # Not every consumer heeds `stream`, and those that do wait on the host too.
         commands.synchronize(claim.node.device, claim.node.buffer)
     return interface | {"stream": None} | ({} if claim.node.width else {"data": (0, False)})

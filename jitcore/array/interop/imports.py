@@ -36,7 +36,7 @@ def can_share(foreign: Foreign) -> bool:
 def shared(foreign: Foreign, flat: Any, device: Device) -> Any:
     """An array of the kind `flat` on the memory that the elements span."""
     buffer, _ = foreign.span(from_numpy(foreign.dtype))
-    buffer.owner = dlpack.Loan(device, foreign, buffer.nbytes, foreign.writable)
+    buffer.owner = dlpack.Loan(device, foreign, buffer.nbytes, False, foreign.writable)
     return array_type(flat, buffer.dtype, device.backend)._of(data(device, buffer))
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jitcore.backends.cuda import driver, reports, targets
-from jitcore.backends.cuda.driver import api, checked
+from jitcore.backends.cuda.driver import Relaxed, api, checked
 from jitcore.backends.cuda.emitter import generate, lower_for
 from jitcore.backends.cuda.launcher import Launcher
 from jitcore.backends.interface import Binary, Device, JitBackend, Unavailable
@@ -20,6 +20,7 @@ from jitcore.ir.kernel import Kernel
 
 _MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
 _MAX_PARKED, _MAX_PARKED_BYTES = 256, 256 << 20
+_LEGACY_STREAM = 1
 Result = TypeVar("Result")
 
 
@@ -70,10 +71,10 @@ class CudaDevice(Device):
         self.fingerprint = f"cuda {version} {capability} {self.target!r}"
         self.pool = Pool(self._acquire, self._release, self.name)
         self.retired: list[Any] = []  # Modules to unload.
-        self._parked: list[tuple[object, int]] = []
+        self._parked: list[tuple[object, int, bool]] = []
         self._reclaiming = threading.Lock()
         self.context = driver.PrimaryContext(handle, default=index == 0)
-        with self.context:
+        with Relaxed(self.context):
             self.stream = checked(api.cuStreamCreate(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
             host = int(checked(api.cuMemHostAlloc(reports.BYTES, api.CU_MEMHOSTALLOC_DEVICEMAP)))
             mapped = int(checked(api.cuMemHostGetDevicePointer(host, 0)))
@@ -82,8 +83,9 @@ class CudaDevice(Device):
             checked(api.cuMemsetD32Async(self.counters_address, 0, 2, self.stream))
 
     def _acquire(self, nbytes: int) -> int:
+        self.reclaim(eagerly=False)
         try:
-            with self.context:
+            with Relaxed(self.context):
                 return int(checked(api.cuMemAlloc(nbytes)))
         except MemoryError:
             self.reclaim()  # The pool tries again.
@@ -91,8 +93,8 @@ class CudaDevice(Device):
 
     def _release(self, address: int, nbytes: int) -> None:
         if not self.context.inherited:
-            self.synchronize()
-            with self.context:
+            with Relaxed(self.context):
+                checked(api.cuStreamSynchronize(self.stream))
                 checked(api.cuMemFree(address))
 
     def with_room(self, function: Callable[..., Result], *args: Any) -> Result:
@@ -109,13 +111,13 @@ class CudaDevice(Device):
 
     def compile(self, kernel: Kernel) -> Binary:
         ptx, facts = generate(kernel, self.target)
-        with self.context:
+        with Relaxed(self.context):
             return Binary(ptx, driver.assemble(ptx), facts)
 
     def load(self, kernel: Kernel, binary: Binary) -> Launcher:
-        with self.context:
+        with Relaxed(self.context):
             while self.retired:
-                self.synchronize()
+                self.wait()
                 checked(api.cuModuleUnload(self.retired.pop()))
             return self.with_room(Launcher, self, kernel, binary)
 
@@ -123,17 +125,17 @@ class CudaDevice(Device):
         if not values.size:
             return
         source = values.ctypes.data
-        with self.context:
+        with Relaxed(self.context):
             checked(api.cuMemcpyHtoDAsync(target.address, source, values.nbytes, self.stream))
             # The driver has staged pageable memory by now. What the GPU can reach, it reads later.
             kind = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
             locked = any(checked(api.cuPointerGetAttributes(1, [kind], source)))
             if locked or self._coherent:
-                self.synchronize()
+                checked(api.cuStreamSynchronize(self.stream))
 
     def download(self, source: Buffer, start: int, count: int) -> NDArray:
         values = np.empty(count, source.dtype.numpy)
-        with self.context:
+        with Relaxed(self.context):
             if count:
                 host, first = values.ctypes.data, source.address + start * source.dtype.itemsize
                 checked(api.cuMemcpyDtoHAsync(host, first, values.nbytes, self.stream))
@@ -165,7 +167,8 @@ class CudaDevice(Device):
 
     def wait(self) -> None:
         if not self.context.inherited:  # The parent's work is no concern of a forked child.
-            self.context.call(api.cuStreamSynchronize, self.stream)
+            with Relaxed(self.context):
+                checked(api.cuStreamSynchronize(self.stream))
 
     def order(self, first: Any, second: Any) -> None:
         """Make future work on the stream `second` wait for the work so far on `first`."""
@@ -183,23 +186,34 @@ class CudaDevice(Device):
         with self.context:
             return int(checked(api.cuPointerGetAttribute(ordinal, address)))
 
-    def park(self, held: object, nbytes: int) -> None:
-        self._parked.append((held, nbytes))
+    def park(self, held: object, nbytes: int, exported: bool) -> None:
+        self._parked.append((held, nbytes, exported))
 
     def reclaim(self, eagerly: bool = True) -> None:
+        """Waiting for the whole context would spoil another library's capture of a graph."""
         count = len(self._parked)
         if not count or self.context.inherited:
             return
-        much = count >= _MAX_PARKED or sum(n for _, n in self._parked) >= _MAX_PARKED_BYTES
+        much = count >= _MAX_PARKED or sum(n for _, n, _ in self._parked) >= _MAX_PARKED_BYTES
         if (eagerly or much) and self._reclaiming.acquire(blocking=False):
             try:
-                count = len(self._parked)
-                with self.context:
-                    checked(api.cuCtxSynchronize())
-                del self._parked[:count]
+                exported = [exported for _, _, exported in self._parked]
+                if not all(exported):
+                    self.wait()
+                if any(exported) and not self._follow_legacy_stream():
+                    return
+                del self._parked[: len(exported)]
             finally:
                 self._reclaiming.release()
             self.reclaim(eagerly)  # An import may have held one of our own exports.
+
+    def _follow_legacy_stream(self) -> bool:
+        """Make our stream wait for the default stream. False while a capture rules that out."""
+        with self.context:
+            status, _ = api.cuStreamIsCapturing(api.CUstream(_LEGACY_STREAM))
+        if not status:
+            self.order(_LEGACY_STREAM, self.stream)
+        return not status
 
     def settle(self) -> None:
         if not self.context.inherited:
@@ -210,9 +224,9 @@ class CudaDevice(Device):
             return _Event(self.stream)
 
     def milliseconds(self, start: _Event, stop: _Event) -> float:
-        with self.context:
+        with Relaxed(self.context):
             checked(api.cuEventSynchronize(stop.handle))
-            return float(checked(api.cuEventElapsedTime(start.handle, stop.handle)))
+            return driver.elapsed(start.handle, stop.handle)
 
 
 def start(index: int = 0) -> CudaDevice:

@@ -11,9 +11,10 @@ from cuda.bindings import driver as api
 
 from jitcore.backends.interface import Unavailable
 
-__all__ = ["PrimaryContext", "api", "assemble", "checked", "initialize"]
+__all__ = ["PrimaryContext", "Relaxed", "api", "assemble", "checked", "elapsed", "initialize"]
 
 _LOG_BYTES = 1 << 14
+_RELAXED = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -78,6 +79,47 @@ class PrimaryContext:
 
     def __exit__(self, *_: object) -> None:
         api.cuCtxPopCurrent()
+
+
+class Relaxed:
+    """A `with` block in a context, for calls that allocate, free or wait.
+
+    While any thread captures a graph, the driver by default refuses those, and spoils the capture.
+    They concern only our own stream, so this thread is exempted for the length of the block.
+    """
+
+    __slots__ = ("_context", "_mode")
+
+    def __init__(self, context: PrimaryContext) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        self._context.__enter__()
+        _, self._mode = api.cuThreadExchangeStreamCaptureMode(_RELAXED)
+
+    def __exit__(self, *_: object) -> None:
+        if self._mode is not None:  # Otherwise the driver has failed, as the block's calls said.
+            api.cuThreadExchangeStreamCaptureMode(self._mode)
+        self._context.__exit__()
+
+
+def elapsed(start: Any, stop: Any) -> float:
+    """The milliseconds between two events that have happened."""
+    try:
+        result = api.cuEventElapsedTime(start, stop)
+    except RuntimeError:  # From version 13 on, the bindings know only its form of CUDA 12.8.
+        return _elapsed_before_12_8(start, stop)
+    return float(checked(result))
+
+
+def _elapsed_before_12_8(start: Any, stop: Any) -> float:
+    address, _ = checked(api.cuGetProcAddress(b"cuEventElapsedTime", 12000, 0))
+    if not address:
+        raise RuntimeError("the CUDA driver has no cuEventElapsedTime")
+    function = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(int(address))
+    result = ctypes.c_float()
+    checked((api.CUresult(function(ctypes.byref(result), int(start), int(stop))),))
+    return result.value
 
 
 def assemble(ptx: str) -> bytes:

@@ -141,7 +141,7 @@ spin:
 nap:
   %lock.at = getelementptr %Crew, ptr %crew, i64 0, i32 7, i64 %thread, i32 1
   %lock = load ptr, ptr %lock.at
-  call i32 @PyThread_acquire_lock_timed(ptr %lock, i64 20, i32 0)
+  $NAP
   %stop = call i1 @poll(ptr %crew, i64 %thread)
   br i1 %stop, label %done, label %look
 done:
@@ -271,6 +271,7 @@ done:
 }
 
 declare i32 @clock()
+declare i32 @SwitchToThread()
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare i32 @PyErr_CheckSignals()

@@ -25,17 +25,26 @@ _PYTHON = """
     PyObject_CallNoArgs Py_DecRef PyThread_allocate_lock
     PyThread_acquire_lock_timed PyThread_release_lock
 """
+_NAP = "call i32 @PyThread_acquire_lock_timed(ptr %lock, i64 20, i32 0)"
+_YIELD = "call i32 @SwitchToThread()"  # Windows sleeps for a millisecond at least, and often 15.
+
+
+def _define(name: str, library: ctypes.CDLL) -> None:
+    engine.define(name, ctypes.cast(library[name], ctypes.c_void_p).value or 0)
 
 
 @functools.cache
 def _runtime() -> tuple[Any, Any, engine.Library]:
     for name in _PYTHON.split():
-        engine.define(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0)
+        _define(name, ctypes.pythonapi)
+    if windows := sys.platform == "win32":
+        _define("SwitchToThread", ctypes.CDLL("kernel32"))
     target = engine.host()
     text = Template(resources.files(__package__).joinpath("crew.ll").read_text()).substitute(
         {word.name: word.value for words in (Field, Post) for word in words},
         MAX_THREADS=MAX_THREADS,
-        TICKS=100 if sys.platform == "win32" else 100_000,  # A tenth of a second.
+        TICKS=100 if windows else 100_000,  # A tenth of a second.
+        NAP=_YIELD if windows else _NAP,
         PAUSE="call void @llvm.x86.sse2.pause()" if target.is_x86 else "fence seq_cst",
     )
     library = engine.Library(engine.assemble(text, target), target)
