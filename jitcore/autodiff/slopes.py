@@ -50,7 +50,37 @@ def digamma(a: Any) -> Any:
 
 
 def _share(a: Any, length: Any) -> Any:
-    return select(length == 0, 0, a / length)
+    """The slope of a length by one coordinate."""
+    return select(length == 0, 0, select(abs(a) == math.inf, copysign(1, a), a / length))
+
+
+def _wide(x: Any) -> Any:
+    return x.cast(x._node.dtype.wide)
+
+
+def _times(g: Any, slope: Any) -> Any:
+    """For a slope that Float16 would compute badly, and that was given `_wide` operands."""
+    return (_wide(g) * slope).cast(g._node.dtype)
+
+
+def _power(a: Any, b: Any) -> Any:
+    return b * a ** select((a == 0) & (b == 0), 1, b - 1)
+
+
+def _atan(g: Any, a: Any) -> Any:
+    large = abs(a) > 1  # Its square may overflow.
+    return g / select(large, a, 1) / select(large, a + 1 / a, 1 + a * a)
+
+
+def _atan2(g: Any, a: Any, length: Any) -> Any:
+    return select(length == 0, 0, g * _share(a, length) / length)
+
+
+def _tanh(a: Any, out: Any) -> Any:
+    """`1 - out^2`, which would cancel as `out` nears 1. This holds with either sign."""
+    sign = copysign(1, a)
+    rise = 1 + sign * out
+    return exp(-2 * sign * a) * (rise * rise)
 
 
 def same(g: Any) -> Any:
@@ -77,36 +107,36 @@ SLOPES: dict[Op, tuple[Slope | None, ...]] = {
     Op.SELECT: (None, lambda a: a, lambda a: ~a),
     Op.COPYSIGN: (lambda g, a, b: g * (copysign(1, a) * copysign(1, b)), None),
     Op.SQRT: (lambda g, out: g * (0.5 / out),),
-    Op.RSQRT: (lambda g, out: g * (-0.5 * out * out * out),),
+    Op.RSQRT: (lambda g, out: g * out * (-0.5 * out) * out,),
     Op.CBRT: (lambda g, out: g / (3 * out * out),),
     Op.HYPOT: (lambda g, a, out: g * _share(a, out), lambda g, b, out: g * _share(b, out)),
     Op.POW: (
-        lambda g, a, b: g * (b * a ** select((a == 0) & (b == 0), 1, b - 1)),
-        lambda g, a, b, out: g * select((a == 0) & (b >= 0), 0, out * log(a)),
+        lambda g, a, b: _times(g, _power(_wide(a), _wide(b))),
+        lambda g, a, b, out: g * select((out == 0) | (a == 0) & (b == 0), 0, out * log(a)),
     ),
     Op.EXP: (lambda g, out: g * out,),
     Op.EXP2: (lambda g, out: g * (LN2 * out),),
     Op.LOG: (lambda g, a: g / a,),
-    Op.LOG2: (lambda g, a: g / (LN2 * a),),
+    Op.LOG2: (lambda g, a: g / a * (1 / LN2),),
     Op.SIN: (lambda g, a: g * cos(a),),
     Op.COS: (lambda g, a: -g * sin(a),),
     Op.TAN: (lambda g, out: g * (1 + out * out),),
     Op.ASIN: (lambda g, a: g * rsqrt((1 - a) * (1 + a)),),
     Op.ACOS: (lambda g, a: -g * rsqrt((1 - a) * (1 + a)),),
-    Op.ATAN: (lambda g, a: g / (1 + a * a),),
+    Op.ATAN: (_atan,),
     Op.ATAN2: (
-        lambda g, a, b: g * (b / hypot(a, b) / hypot(a, b)),
-        lambda g, a, b: -g * (a / hypot(a, b) / hypot(a, b)),
+        lambda g, a, b: _atan2(g, b, hypot(a, b)),
+        lambda g, a, b: _atan2(-g, a, hypot(a, b)),
     ),
     Op.SINH: (lambda g, a: g * cosh(a),),
     Op.COSH: (lambda g, a: g * sinh(a),),
-    Op.TANH: (lambda g, out: g * ((1 - out) * (1 + out)),),
+    Op.TANH: (lambda g, a, out: g * _tanh(a, out),),
     Op.ASINH: (lambda g, a: g / hypot(a, 1),),
     Op.ACOSH: (lambda g, a: g * (rsqrt(a - 1) * rsqrt(a + 1)),),
     Op.ATANH: (lambda g, a: g / ((1 - a) * (1 + a)),),
-    Op.ERF: (lambda g, a: g * (2 / ROOT_PI * exp(-a * a)),),
+    Op.ERF: (lambda g, a: _times(g, 2 / ROOT_PI * exp(-_wide(a) * _wide(a))),),
     Op.ERFINV: (lambda g, out: g * (ROOT_PI / 2 * exp(out * out)),),
-    Op.LGAMMA: (lambda g, a: g * digamma(a),),
+    Op.LGAMMA: (lambda g, a: _times(g, digamma(_wide(a))),),
     # Steps: their results are constants.
     Op.FLOORDIV: (None, None),
     Op.FLOOR: (None,),
