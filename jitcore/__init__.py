@@ -65,6 +65,7 @@ from jitcore.tracing.flags import set_flag, flag, scoped_set_flag, JitFlag
 from jitcore.transforms.control.branches import if_stmt, switch
 from jitcore.transforms.custom_ops import CustomOp, custom
 from jitcore.transforms.frameworks import wrap
+from jitcore.transforms.functional import vjp, jvp, value_and_grad
 from jitcore.transforms.freezing.frozen import freeze
 from jitcore.transforms.control.local import alloc_local, Local
 from jitcore.transforms.control.loops import while_loop
@@ -125,6 +126,7 @@ __all__ = [
     "enable_grad", "disable_grad", "grad_enabled", "grad", "set_grad", "accum_grad", "clear_grad",
     "replace_grad", "detach", "backward", "backward_from", "backward_to", "forward", "forward_from",
     "forward_to", "suspend_grad", "resume_grad", "ADFlag", "CustomOp", "custom", "wrap",
+    "vjp", "jvp", "value_and_grad",
     # Inspection
     "kernel_history", "kernel_history_clear", "KernelType", "launch_hooks", "whos", "graphviz",
     "set_label", "print", "assert_true",

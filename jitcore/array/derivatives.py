@@ -126,13 +126,18 @@ def wide_grad(array: Any) -> Any:
 
 def grad(arg: T, preserve_type: bool = True) -> T:
     """The gradients of a tree: zero where there is none. A Float16 gradient is rounded here."""
+    return gradients_like(arg, _read)
+
+
+def gradients_like(tree: T, find: Callable[[Variable], Term | None]) -> T:
+    """A tree with what `find` gives for each array, and zeros for numbers."""
 
     def read(leaf: Any) -> Any:
         if not isinstance(leaf, Variable):
             return leaf if isinstance(leaf, enum.Enum) else type(leaf)(0)
-        return as_gradient(leaf, _read(leaf))
+        return as_gradient(leaf, find(leaf))
 
-    result: T = map_tree(read, arg, (Variable, int, float))
+    result: T = map_tree(read, tree, (Variable, int, float))
     return result
 
 
@@ -159,7 +164,7 @@ def accum_grad(target: Any, source: Any) -> None:
             traversal.expect_deposits()
             gradients.deposit(vertex, arrived)
         else:
-            gradients.add(vertex, arrived, Flow.SEED)
+            gradients.accumulate(vertex, arrived)
 
 
 def clear_grad(*args: Any) -> None:
@@ -225,6 +230,17 @@ def _targets(args: tuple[Any, ...], flags: int) -> tuple[Any, int]:
     return args[0] if len(args) == 1 else args, flags
 
 
+def _brought(tree: Any, results: traversal.Results) -> Any:
+    def find(variable: Variable) -> Term | None:
+        if (vertex := tape.vertex_of(variable)) is None:
+            return None
+        gradients.read(vertex)  # Which refuses one that is not to be had.
+        value = results.get(vertex)
+        return value and Term._like(tape.variable_of(value._node, tape.tracked(value)))
+
+    return gradients_like(tree, find)
+
+
 def backward(arg: Any, flags: int = ADFlag.Default, *, create_graph: bool = False) -> None:
     """Add the gradient of the sum of all elements of `arg` to the arrays that it depends on.
 
@@ -244,10 +260,13 @@ def backward_from(arg: Any, flags: int = ADFlag.Default, *, create_graph: bool =
 
 
 def backward_to(*args: Any, flags: int = ADFlag.Default, create_graph: bool = False) -> Any:
-    """Pass the gradients given with `set_grad` back to these arrays alone, and return theirs."""
+    """Pass the gradients given with `set_grad` back to these arrays alone.
+
+    Returns what this call has brought them. That is also added to their `.grad`.
+    """
     tree, flags = _targets(args, flags)
-    traversal.backward_to(_ends("backward_to", tree, flags), _options(flags, create_graph))
-    return grad(tree)
+    ends = _ends("backward_to", tree, flags)
+    return _brought(tree, traversal.backward_to(ends, _options(flags, create_graph)))
 
 
 def forward(arg: Any, flags: int = ADFlag.Default, *, create_graph: bool = False) -> None:
@@ -263,7 +282,10 @@ def forward_from(arg: Any, flags: int = ADFlag.Default, *, create_graph: bool = 
 
 
 def forward_to(*args: Any, flags: int = ADFlag.Default, create_graph: bool = False) -> Any:
-    """Pass the gradients given with `set_grad` forward to these arrays, and return theirs."""
+    """Pass the gradients given with `set_grad` forward to these arrays.
+
+    Returns what this call has brought them. That is also added to their `.grad`.
+    """
     tree, flags = _targets(args, flags)
-    traversal.forward_to(_ends("forward_to", tree, flags), _options(flags, create_graph))
-    return grad(tree)
+    ends = _ends("forward_to", tree, flags)
+    return _brought(tree, traversal.forward_to(ends, _options(flags, create_graph)))

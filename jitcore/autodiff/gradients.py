@@ -1,9 +1,12 @@
-"""The gradients that vertices hold between traversals."""
+"""The gradients that vertices hold between traversals.
+
+Threads share them. Whoever reads or changes one holds the lock, since a sum takes several steps.
+"""
 
 from __future__ import annotations
 
-from jitcore.autodiff import bodies, tape
-from jitcore.autodiff.tape import Flow, Handle, Vertex
+from jitcore.autodiff import bodies, seeds, tape
+from jitcore.autodiff.tape import Flow, Vertex
 from jitcore.autodiff.terms import (
     Addend,
     Partial,
@@ -16,6 +19,7 @@ from jitcore.autodiff.terms import (
     lane,
 )
 from jitcore.ir.ops import Access, Op, ReduceOp
+from jitcore.tracing.node import lock
 
 _LOST = (
     "this gradient would have come through a computation that an earlier traversal has cleared. "
@@ -44,11 +48,11 @@ def _require_settled(vertex: Vertex) -> None:
 
 def stored(vertex: Vertex) -> Term | None:
     """The gradient in its own type. It is on the tape if it was computed with `create_graph`."""
-    if vertex.grad is None:
-        return None
-    owner = vertex.owner()
-    link = owner and owner.link
-    return Term._of(vertex.grad, link and (link.owner() or Handle(None).adopt(link)))
+    with lock:
+        if vertex.grad is None:
+            return None
+        owner = vertex.owner()
+        return Term._like(tape.variable_of(vertex.grad, owner and owner.link))
 
 
 def read(vertex: Vertex) -> Term | None:
@@ -71,7 +75,17 @@ def replace(vertex: Vertex, value: Term | None) -> None:
     _require_settled(vertex)
     if value is not None and value._node.scope is not None and is_foreign(vertex):
         raise RuntimeError(_PENDING)
-    store(vertex, value, Flow.SPENT if value is None else Flow.SEED)
+    with lock:
+        store(vertex, value, Flow.SPENT if value is None else Flow.SEED)
+        if value is not None:
+            seeds.plant(vertex)
+
+
+def accumulate(vertex: Vertex, arrived: Sum) -> None:
+    """Add to a gradient on the user's behalf."""
+    with lock:
+        add(vertex, arrived, Flow.SEED)
+        seeds.plant(vertex)
 
 
 def add(vertex: Vertex, arrived: Sum, flow: Flow = Flow.SPENT) -> None:

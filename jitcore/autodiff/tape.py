@@ -21,7 +21,7 @@ from jitcore.ir.dtypes import Symbol, VarType
 from jitcore.ir.ops import Op
 from jitcore.tracing import regions
 from jitcore.tracing.flags import Setting
-from jitcore.tracing.node import Node, Scope
+from jitcore.tracing.node import Node, Scope, lock
 
 
 class Mark(Symbol):
@@ -99,7 +99,9 @@ class Vertex:
             self.prune()
 
     def prune(self) -> None:
-        self.consumers = [weak for weak in self.consumers if weak() is not None]
+        with lock:  # Other threads may append meanwhile.
+            known = self.consumers[:]
+            self.consumers[: len(known)] = [weak for weak in known if weak() is not None]
         self.prune_at = max(_FEW_CONSUMERS, 2 * len(self.consumers))
 
     def owner(self) -> Handle | None:
@@ -140,11 +142,6 @@ class Handle:
         return self
 
 
-def gradient_dtype(like: Typed) -> VarType:
-    """Float16 gradients are summed in float32, except in vectors, which feed tensor cores."""
-    return like.dtype if like.length else like.dtype.wide
-
-
 def reachable(roots: Iterable[Vertex], step: Callable[[Vertex], Iterable[Vertex]]) -> list[Vertex]:
     """The roots and all that `step` leads to from them, each after its inputs."""
     found = set(roots)
@@ -170,6 +167,10 @@ class Visibility(NamedTuple):
     def showing(self, vertices: frozenset[Vertex]) -> Visibility:
         return Visibility(min(self.since, now()), self.shown | vertices, self.hidden - vertices)
 
+    def including(self, start: int) -> Visibility:
+        """With all that is made from that time on."""
+        return self if self.since <= start else self._replace(since=start)
+
 
 EVERYTHING, NOTHING = Visibility(), Visibility(math.inf)
 
@@ -194,6 +195,11 @@ def seeing(visibility: Visibility) -> Setting:
     return Setting(state, "visibility", visibility)
 
 
+def is_recording() -> bool:
+    """False if all arrays are suspended."""
+    return state.visibility.since != math.inf
+
+
 def vertex_of(variable: Variable) -> Vertex | None:
     """The vertex of a variable, whether or not tracking is suspended."""
     handle: Handle | None = variable._vertex
@@ -215,6 +221,11 @@ def tracked(variable: Variable) -> Vertex | None:
 def is_active(variable: Variable) -> bool:
     vertex = tracked(variable)
     return vertex is not None and vertex.active
+
+
+def variable_of(node: Node, vertex: Vertex | None) -> Variable:
+    """A variable for a vertex that may have others already."""
+    return Variable._of(node, vertex and (vertex.owner() or Handle(None).adopt(vertex)))
 
 
 def own(node: Node, vertex: Vertex) -> Variable:
@@ -245,7 +256,7 @@ def record(
 def enable(variable: Variable) -> None:
     """Make a float variable a leaf, unless it has a derivative already."""
     node, vertex = variable._node, tracked(variable)
-    if not node.dtype.is_float or state.visibility.since == math.inf:
+    if not node.dtype.is_float or not is_recording():
         return
     if vertex is not None and vertex.active and not is_spent(vertex):
         return

@@ -4,21 +4,28 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 from weakref import ref
 
-from jitcore.autodiff import bodies, control, gradients, primitives, tape, transposes
+from jitcore.autodiff import bodies, control, gradients, primitives, saturation, tape, transposes
+from jitcore.autodiff import seeds as planted
 from jitcore.autodiff.sweep import CLEARED, Rule, Sweep
 from jitcore.autodiff.tape import Flow, Mark, Vertex, reachable
 from jitcore.autodiff.terms import Partial, Sum, Term, narrowed, total
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.ops import Op
 from jitcore.tracing import regions
+from jitcore.tracing.node import lock
 
-RULES: dict[Op | Mark, Rule] = {**transposes.RULES, Op.REGION: control.RULE}
+RULES: dict[Op | Mark, Rule] = {
+    **transposes.RULES,
+    **saturation.RULES,
+    **saturation.SHORTCUTS,
+    Op.REGION: control.RULE,
+}
 
-_SPENT, _BACKWARD, _is_active = Flow.SPENT, Flow.BACKWARD, operator.attrgetter("active")
+_SPENT, _is_active = Flow.SPENT, operator.attrgetter("active")
 _CARRIED = (
     "a derivative taken inside a symbolic loop depends on the loop's differentiable state, and "
     "cannot reach the other iterations. Detach that state in the body, or differentiate the result "
@@ -36,6 +43,8 @@ class Options(NamedTuple):
 
 
 Seeds = Mapping[Vertex, Sequence[Partial]]
+Results = dict[Vertex, Term | None]
+"""What one traversal has brought to its targets, whatever they held before."""
 _Cuts = dict[Vertex, list[Vertex]]
 
 
@@ -43,11 +52,12 @@ def _active_sources(vertex: Vertex) -> Iterator[Vertex]:
     return filter(_is_active, vertex.sources())
 
 
-def _waiting(vertex: Vertex, direction: Flow) -> list[Partial]:
-    """The stored gradient, if it is one to pass on in this direction."""
-    waits = vertex.flow is not _SPENT and direction in vertex.flow
-    value = gradients.stored(vertex) if waits else None
-    return [] if value is None else [Partial(value, sparse=True)]
+def _with_stored(seeds: Seeds, holders: list[Vertex], direction: Flow) -> Seeds:
+    """The seeds, and the stored gradients that are to be passed on along with them."""
+    if not holders:
+        return seeds
+    found = {v: gradients.stored(v) for v in planted.starts(holders, direction, bool(seeds))}
+    return {**{v: [Partial(x, sparse=True)] for v, x in found.items() if x is not None}, **seeds}
 
 
 def clear_edges(cuts: _Cuts) -> None:
@@ -91,36 +101,41 @@ def _guard_loops(vertices: list[Vertex], ends: Iterable[Vertex]) -> None:
         bodies.forbid_carrying(vertices, _CARRIED)
 
 
-def _sweep(vertices: list[Vertex], options: Options) -> Sweep:
+def sweep_over(vertices: list[Vertex], options: Options, observed: Iterable[Vertex]) -> Sweep:
+    """A sweep in which no shortcut passes by the `observed` vertices."""
     for vertex in vertices if tape.watchers else ():
         if (watcher := tape.watchers.pop(vertex, None)) is not None:
             watcher()
-    return Sweep(RULES, options.create_graph, set(vertices))
+    rules = RULES
+    if not options.interior or any(vertex.op in saturation.SKIPPED for vertex in observed):
+        rules = RULES | {op: transposes.RULES[op] for op in saturation.SHORTCUTS} | saturation.RULES
+    return Sweep(rules, options.create_graph, set(vertices))
 
 
 def backward_from(seeds: Seeds, options: Options) -> None:
     """Add to the gradients of all that the seeded vertices depend on."""
-    clear_edges(_reverse(reachable(seeds, _active_sources), seeds, (), options))
+    clear_edges(_reverse(reachable(seeds, _active_sources), seeds, {}, options))
 
 
-def backward_to(targets: Sequence[Vertex], options: Options) -> None:
+def backward_to(targets: Sequence[Vertex], options: Options) -> Results:
     """Pass the stored gradients of what depends on the targets back to them, and nowhere else."""
-    clear_edges(_reverse(reachable(targets, Vertex.users), {}, set(targets), options))
+    results: Results = dict.fromkeys(targets)
+    clear_edges(_reverse(reachable(targets, Vertex.users), {}, results, options))
+    return results
 
 
-def _reverse(
-    vertices: list[Vertex], seeds: Seeds, targets: Iterable[Vertex], options: Options
-) -> _Cuts:
-    sweep, symbolic = _sweep(vertices, options), regions.is_symbolic()
+def _reverse(vertices: list[Vertex], seeds: Seeds, results: Results, options: Options) -> _Cuts:
+    sweep, symbolic = sweep_over(vertices, options, results), regions.is_symbolic()
     if symbolic:
         sweep.tables = expect_deposits(options.create_graph)
         _guard_loops(vertices, vertices)
     cuts: _Cuts = {}
     visits: list[tuple[Vertex, Sum, bool]] = []
+    holders = [v for v in vertices if v.flow is not _SPENT]
+    holders = [v for v in holders if not sweep.wanted.isdisjoint(v.inputs)]
     with sweep.tracking():
-        for vertex in vertices:
-            waits = vertex.flow is not _SPENT and not sweep.wanted.isdisjoint(vertex.inputs)
-            for seed in seeds.get(vertex) or (_waiting(vertex, _BACKWARD) if waits else ()):
+        for vertex, parts in _with_stored(seeds, holders, Flow.BACKWARD).items():
+            for seed in parts:
                 sweep.give(vertex, _for_these_lanes(seed, vertices))
         seeded = set(sweep.sums)
         with regions.unmasked():
@@ -134,13 +149,30 @@ def _reverse(
                 if sources:
                     sweep.pull(vertex, arrived)
                     cuts[vertex] = sources
-                if vertex.owner() is not None and not (sources and gradients.is_foreign(vertex)):
-                    visits.append((vertex, arrived, not sources or vertex in targets))
+                is_seen = vertex.owner() is not None or vertex in seeded
+                if is_seen and not (sources and gradients.is_foreign(vertex)):
+                    visits.append((vertex, arrived, not sources or vertex in results))
             # Nothing is changed before it is certain that no rule refuses.
-            for vertex, arrived, is_end in visits:
-                _leave(vertex, arrived, is_end, vertex in seeded and vertex in cuts, options)
+            with lock:
+                _collect(results, visits, seeded)
+                for vertex, arrived, is_end in visits:
+                    _leave(vertex, arrived, is_end, vertex in seeded and vertex in cuts, options)
+                planted.use(seeded, options.inputs)
     # Control flow comes by again, and finds the same computations outside it.
     return cuts if options.edges and not symbolic and not regions.stack.masks else {}
+
+
+def _collect(
+    results: Results, visits: list[tuple[Vertex, Sum, bool]], seeded: Collection[Vertex]
+) -> None:
+    """Fill in the results. A target that was given a gradient is an output too."""
+    arrivals = {vertex: arrived for vertex, arrived, _ in visits} if results else {}
+    for vertex in results:
+        given = vertex.flow is Flow.SEED and vertex not in seeded
+        value = gradients.stored(vertex) if given else None
+        if vertex in arrivals and (part := arrivals[vertex].settle(vertex)) is not None:
+            value = part.dense() if value is None else value + part.dense()
+        results[vertex] = value
 
 
 def _lies_beyond(vertex: Vertex, sources: list[Vertex]) -> bool:
@@ -187,7 +219,7 @@ def _forward_from(seeds: Seeds, options: Options) -> _Cuts:
     if len(behind) > len(cleared) and len(vertices) == len(seeds):
         raise RuntimeError(CLEARED)
     ends = {vertex for vertex in vertices if not vertex.live_users()}
-    cuts = _forward(vertices, seeds, ends, options)
+    cuts = _forward(vertices, seeds, ends, {}, options)
     # Results of the earlier traversal stay as they are. Newer ones would lack a part.
     visited = set(vertices)
     for vertex in behind:
@@ -196,45 +228,60 @@ def _forward_from(seeds: Seeds, options: Options) -> _Cuts:
     return cuts
 
 
-def forward_to(targets: Sequence[Vertex], options: Options) -> None:
+def forward_to(targets: Sequence[Vertex], options: Options) -> Results:
     """Pass the stored gradients of what the targets depend on forward to them."""
-    clear_edges(_forward_to(targets, options))
+    results: Results = dict.fromkeys(targets)
+    clear_edges(_forward_to(results, options))
+    return results
 
 
-def _forward_to(targets: Sequence[Vertex], options: Options) -> _Cuts:
-    vertices = reachable(targets, Vertex.sources)
+def _forward_to(results: Results, options: Options) -> _Cuts:
+    vertices = reachable(results, Vertex.sources)
     for cleared in (vertex for vertex in vertices if vertex.op is Mark.CLEARED):
         if any((source := weak()) and source.flow is Flow.SEED for weak in cleared.attr):
             raise RuntimeError(CLEARED)
-    return _forward(vertices, {}, set(targets), options)
+    return _forward(vertices, {}, set(results), results, options)
 
 
-def _forward(vertices: list[Vertex], seeds: Seeds, ends: set[Vertex], options: Options) -> _Cuts:
-    sweep = _sweep(vertices, options)
+def _forward(
+    vertices: list[Vertex], seeds: Seeds, ends: set[Vertex], results: Results, options: Options
+) -> _Cuts:
+    seeded = _with_stored(seeds, [v for v in vertices if v.flow is not _SPENT], Flow.FORWARD)
+    sweep = sweep_over(vertices, options, seeded)
     cuts: _Cuts = {}
-    seeded = set()
     with sweep.tracking(), regions.unmasked():
         for vertex in vertices:
-            given = [s.fitted(vertex) for s in seeds.get(vertex) or _waiting(vertex, Flow.FORWARD)]
+            given = [s.fitted(vertex) for s in seeded.get(vertex, ())]
             if sources := [source for source in vertex.sources() if source in sweep.tangents]:
                 cuts[vertex] = sources
             tangent = sweep.push(vertex)
             if given:
-                seeded.add(vertex)
                 tangent = total(given if tangent is None else [*given, tangent])
             if tangent is not None:
                 sweep.tangents[vertex] = tangent
         _guard_loops(vertices, seeded)
-        for vertex, tangent in sweep.tangents.items():
-            keeps = vertex in ends or not (options.inputs if vertex in seeded else options.interior)
-            flow = vertex.flow if vertex in seeded else Flow.SPENT
-            if vertex in seeded or not keeps:
-                gradients.store(vertex, None)
-            if keeps and vertex.owner() is not None:
-                (arrived := Sum()).add(narrowed(tangent, vertex))
-                # The next traversal goes on from an end, unless it is to differentiate this one.
-                stops = vertex in ends and not options.create_graph
-                gradients.add(vertex, arrived, Flow.FORWARD if stops else flow)
+        with lock:
+            for vertex, tangent in sweep.tangents.items():
+                if vertex in results:
+                    tangent = narrowed(tangent, vertex)
+                    results[vertex] = tangent.dense()
+                _pass(vertex, tangent, vertex in ends, vertex in seeded, options)
+            planted.use(seeded, options.inputs)
     if not options.edges:
         return {}
     return {vertex: cut for vertex, cut in cuts.items() if not gradients.is_foreign(vertex)}
+
+
+def _pass(
+    vertex: Vertex, tangent: Partial, is_end: bool, was_seeded: bool, options: Options
+) -> None:
+    """Store or clear the gradient of a vertex that a forward traversal has come by."""
+    keeps = is_end or not (options.inputs if was_seeded else options.interior)
+    flow = vertex.flow if was_seeded else _SPENT
+    if was_seeded or not keeps:
+        gradients.store(vertex, None)
+    if keeps and vertex.owner() is not None:
+        (arrived := Sum()).add(narrowed(tangent, vertex))
+        # The next traversal goes on from an end, unless it is to differentiate this one.
+        stops = is_end and not options.create_graph
+        gradients.add(vertex, arrived, Flow.FORWARD if stops else flow)

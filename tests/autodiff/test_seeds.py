@@ -1,0 +1,93 @@
+"""Which gradients a traversal starts from, and which it returns."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from numpy.testing import assert_array_equal
+
+import jitcore as jc
+
+from .support import leaf, read
+
+pytestmark = pytest.mark.parametrize("t", ["reference"], indirect=True)
+KEEP = jc.ADFlag.ClearVertices
+
+
+def reverse(y, x, **options):
+    jc.set_grad(y, 1)
+    return jc.backward_to(x, **options)
+
+
+def forward(y, x, **options):
+    jc.set_grad(x, 1)
+    return jc.forward_to(y, **options)
+
+
+@pytest.mark.parametrize("second", [reverse, forward])
+@pytest.mark.parametrize("first", [reverse, forward])
+def test_each_call_returns_its_own_result(t, first, second):
+    x = leaf(t.Float, 2)
+    slope = first(x**4, x, create_graph=True)
+    curvature = second(slope, x, create_graph=True)
+    assert_array_equal(read([slope, curvature, first(curvature, x)]), [[32], [48], [48]])
+
+
+@pytest.mark.parametrize("mode", [reverse, forward])
+def test_an_earlier_result_is_no_seed_beside_a_new_one(t, mode):
+    x, w = leaf(t.Float, 2), leaf(t.Float, 5)
+    y = x * w
+    z = y * y
+    found = [mode(*pair, flags=KEEP) for pair in [(y, x), (y, w), (z, y), (z, x), (y, x), (z, w)]]
+    assert_array_equal(read(found), [[5], [2], [20], [100], [5], [40]])
+
+
+def test_a_result_in_the_interior_does_not_join_the_next_backward_pass(t):
+    x = leaf(t.Float, 2)
+    y = x * 3
+    reverse(y * y, y)
+    jc.backward(y)
+    assert x.grad.item() == 3
+
+
+def test_the_stored_gradient_still_adds_up(t):
+    x = leaf(t.Float, 2)
+    assert [reverse(x * k, x).item() for k in (3, 4)] == [3, 4]
+    assert x.grad.item() == 7
+
+
+def test_seeds_on_unnamed_values_count_once(t):
+    x = leaf(t.Float, 2, 3)
+    y = x * x
+    jc.set_grad(y * 2, 1)
+    jc.accum_grad(x[1:], 10)
+    del y
+    assert_array_equal(jc.backward_to(x).numpy(), [8, 22])
+    assert_array_equal(reverse(x * 5, x).numpy(), [5, 5])
+    jc.set_grad(x * x, 1)  # Never used, and no leak.
+
+
+def test_a_used_seed_does_not_outlive_its_array(t):
+    x = leaf(t.Float, 2)
+    for _ in range(2):
+        assert reverse(x * x, x, flags=jc.ADFlag.ClearNone).item() == 4
+
+
+def test_threads_add_to_one_weight(t):
+    w, index = leaf(t.Float, 1, 2), t.UInt32(1, 1, 0)
+
+    def work(factor):
+        for _ in range(40):
+            jc.backward(w * 2)
+            jc.backward(jc.gather(t.Float, w, index))
+            assert reverse(w * factor, w).numpy().tolist() == [factor] * 2
+            jc.eval(w.grad)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(work, [2, 3, 4]))
+    finally:
+        sys.setswitchinterval(interval)
+    assert w.grad.numpy().tolist() == [720, 840]
