@@ -22,6 +22,7 @@ class Fragment:
     instrs: Sequence[Instr] = field(repr=False)
     result: int
     params: tuple[int, ...]  # The instructions that the operands stand for.
+    size: int  # How many it has of its own.
 
 
 def in_order(graph: Mapping[int, Instr], sinks: Iterable[int]) -> list[Instr]:

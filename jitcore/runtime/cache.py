@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from jitcore.backends.interface import Binary, Device, Launcher
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op, Precision
-from jitcore.runtime import diagnostics, disk
+from jitcore.runtime import diagnostics, disk, plans
 from jitcore.runtime.walk import Code, instructions, number_types
 from jitcore.tracing.flags import flags
 from jitcore.tracing.node import lock
@@ -86,7 +86,7 @@ def _obtain(device: Device, kernel: Kernel) -> tuple[Program, str]:
 
 def lookup(device: Device, code: Code, numbers: list[int], buffers: int) -> Found:
     """Find or compile the program for the result of a walk."""
-    key = (device, flags.contract, buffers, *code)
+    key = (device, flags.contract, buffers, code)
     entry = _entries.get(key)
     if entry is None:
         program, source = _obtain(device, _specialize(code, numbers, {}, buffers))
@@ -133,3 +133,4 @@ def flush_kernel_cache() -> None:
     """Unload all compiled kernels. The disk cache keeps its copies."""
     with lock:
         _entries.clear()
+        plans.forget()

@@ -11,6 +11,7 @@ from jitcore.tracing.node import LITERAL, LOAD, Node
 
 _REGION = Op.REGION
 _INDEXING = {Op.MEMORY, Op.OPEN}
+_FEW_KERNELS, _MAX_DEPTH = 6, 4
 
 
 def launch_shape(sink: Node) -> tuple[Device, int]:
@@ -26,10 +27,10 @@ def operands(node: Node) -> tuple[Node, ...]:
 class _Graph:
     """The unevaluated nodes behind some roots, and which of them must be stored."""
 
-    def __init__(self, roots: Iterable[Node], independent: Iterable[Node]) -> None:
+    def __init__(self, roots: Iterable[Node]) -> None:
         self.sinks = sinks = dict.fromkeys(roots)
         self.users: dict[Node, list[Node]] = defaultdict(list)
-        self.missing = dict.fromkeys(independent, 0)  # How many operands each node is waiting for.
+        self.missing: dict[Node, int] = {}  # How many operands each node is waiting for.
         self._once: set[Node] = set()
         users, missing, todo = self.users, self.missing, list(sinks)
         while todo:
@@ -61,12 +62,9 @@ class _Graph:
         return [user for user in users if user.op in _INDEXING]
 
 
-def plan(roots: Iterable[Node], independent: Iterable[Node] = ()) -> list[list[Node]]:
-    """The nodes to store, grouped by kernel, in the order of launching.
-
-    Of the `independent` roots, it is known that they need no kernel before their own.
-    """
-    graph = _Graph(roots, independent)
+def plan(roots: Iterable[Node]) -> list[list[Node]]:
+    """The nodes to store, grouped by kernel, in the order of launching."""
+    graph = _Graph(roots)
     waiting = {sink: graph.waiting(sink) for sink in graph.sinks}
     order = {sink: position for position, sink in enumerate(graph.sinks)}
     unplanned = Counter(map(launch_shape, order))
@@ -90,4 +88,47 @@ def plan(roots: Iterable[Node], independent: Iterable[Node] = ()) -> list[list[N
         unplanned[shape] -= len(groups[-1])
         for node in groups[-1]:
             served += waiting[node]
-    return groups
+    return _without_chains(groups) if len(groups) > _FEW_KERNELS else groups
+
+
+def is_storable(node: Node) -> bool:
+    """Whether a kernel that computes a node on the way can store it as well."""
+    is_value = node.op.elementwise or node.op in (Op.RESULT, Op.GATHER, Op.EXTRACT, Op.CALL)
+    return is_value and node.scope is None and not node.length
+
+
+def _without_chains(groups: list[list[Node]]) -> list[list[Node]]:
+    """Store what later kernels need of the work that a kernel does on top of repeated work.
+
+    Otherwise each step of a time loop would repeat all steps before it. Only the next kernel to
+    come back to a step continues such a chain. Later ones, such as its adjoint's, want much more
+    of it, and may repeat a few kernels' work.
+    """
+    stored = {node for group in groups for node in group}
+    first: dict[Node, int] = {}  # The kernel that computes each first.
+    depths: dict[Node, int] = {}  # How many kernels' work lies behind it.
+    successors: dict[int, int] = {}
+    scalars: dict[int, list[Node]] = defaultdict(list)
+    for kernel, group in enumerate(groups):
+        own, todo = set(group), [(node, False) for node in group]
+        while todo:
+            node, ready = todo.pop()
+            args = [x for x in operands(node) if x.args and (x not in stored or x in own)]
+            if not ready:
+                if node not in first:
+                    todo += [(node, True), *((arg, False) for arg in args if arg not in first)]
+                continue
+            first[node], depths[node] = kernel, 0
+            for arg in args:
+                earlier = first.get(arg, kernel)
+                if earlier == kernel:
+                    depths[node] = max(depths[node], depths.get(arg, 0))
+                    continue
+                limit = 1 if successors.setdefault(earlier, kernel) == kernel else _MAX_DEPTH
+                if depths[arg] < limit or not is_storable(arg):
+                    depths[node] = max(depths[node], depths[arg] + 1)
+                elif arg not in stored:
+                    stored.add(arg)
+                    fits = launch_shape(arg) == launch_shape(groups[earlier][0])
+                    (groups[earlier] if fits else scalars[earlier]).append(arg)
+    return [each for i, group in enumerate(groups) for each in (group, scalars[i]) if each]

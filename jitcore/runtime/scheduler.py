@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 from weakref import ref
 
 from jitcore.backends.interface import Device
 from jitcore.backends.interrupts import Hold
 from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import NDArray
+from jitcore.ir.fragments import Fragment
 from jitcore.ir.ops import Op
-from jitcore.runtime import cache, commands, diagnostics, hooks, recomputation
-from jitcore.runtime.cache import Found
-from jitcore.runtime.planning import launch_shape, plan
-from jitcore.runtime.walk import NeedsPlan, Walk
+from jitcore.runtime import cache, commands, diagnostics, hooks, plans, recomputation
+from jitcore.runtime.planning import launch_shape
+from jitcore.runtime.plans import Step
 from jitcore.tracing.node import LITERAL, LOAD, Blank, Node, data, lock
 from jitcore.tracing.pending import pending
 from jitcore.tracing.regions import is_symbolic, require_concrete
 
-_COMMIT = Op.COMMIT
+_COMMIT, _OPEN = Op.COMMIT, Op.OPEN
 
 
 def schedule(node: Node) -> bool:
@@ -41,21 +43,11 @@ def evaluate(nodes: Iterable[Node] = ()) -> bool:
                 require_concrete(node, "evaluate")
             if node.op is not LOAD and node.op is not LITERAL:
                 sinks.append(node)
-        guess = sinks
-        if pending.nodes or len(sinks) > 1:
-            guess, sinks = _with_pending(sinks)
+        if pending.nodes:
+            sinks += pending.take()
         if not sinks:
             return False
-        try:
-            groups = _run(guess, roots=sinks)
-        except NeedsPlan:
-            groups = None
-        del guess
-        groups = (plan(sinks) if groups is None else groups)[::-1]
-        # A finished kernel's nodes are dropped at once, or later ones could not write in place.
-        while groups:
-            if sinks := [node for node in groups.pop() if node.op is not LOAD]:
-                _run(sinks)
+        _compute(sinks)
         hooks.raise_failure()
     if diagnostics.messages:
         diagnostics.log_messages()
@@ -73,68 +65,73 @@ def _evaluate_and_report(nodes: Iterable[Node]) -> bool:
     return computed
 
 
-def _with_pending(requested: list[Node]) -> tuple[list[Node], list[Node]]:
-    """A guess at the first kernel, which is that of the oldest pending node, and all to compute."""
-    waiting = pending.take()
-    roots = list(dict.fromkeys(requested + waiting))
-    if len(roots) < 2:
-        return roots, roots
-    shape = launch_shape((waiting or roots)[0])
-    return [node for node in roots if launch_shape(node) == shape], roots
+def _compute(roots: list[Node]) -> None:
+    """Run the plan for some nodes. Their list is emptied, or it would keep writes from being in
+    place."""
+    steps, nodes, numbers, suspects = plans.prepare(roots)
+    for step, own in zip(steps, numbers):
+        if not _run(step, nodes, own):
+            if left := [x for x in nodes if x is not None and x.op not in (LOAD, _OPEN)]:
+                nodes.clear()
+                _compute(left)
+            break
+    if suspects and (scalars := recomputation.keep_survivors(suspects)):
+        _compute(scalars)
 
 
-def _run(sinks: list[Node], roots: list[Node] | None = None) -> list[list[Node]]:
-    """Launch one kernel of a plan, or else the guess at the first kernel for some `roots`.
-
-    A good guess spares planning what is usually most of the graph. Returns the rest of the plan.
-    """
-    device, lanes = launch_shape(sinks[0])
-    walk = Walk(sinks, lanes, planned=roots is None)
-    later: list[list[Node]] = []
-    if roots is not None and len(roots) > len(sinks):
-        first, *later = plan(roots, independent=sinks)
-        if first != sinks:
-            walk.abandon()
-            raise NeedsPlan
-    buffers = walk.buffers
-    found = cache.lookup(device, walk.code, walk.numbers, len(buffers)) if lanes else None
-    for node, slot in walk.outputs.items():
+def _run(step: Step, nodes: list[Any], numbers: list[int]) -> bool:
+    """Launch one kernel. False if a launch hook has done some of its work in the meantime."""
+    code, slots, stored, opened, released = step
+    outputs = {nodes[place]: slot for place, slot in stored}
+    for node in outputs:
+        if node.op is LOAD:
+            return False
+    device, lanes = launch_shape(node)
+    found = cache.lookup(device, code, numbers, len(slots)) if lanes else None
+    buffers: list[Any] = [None if place < 0 else nodes[place].buffer for place in slots]
+    opens = {nodes[place]: slot for place, slot in opened} if opened else None
+    for place in released:
+        nodes[place] = None
+    for node, slot in outputs.items():
         if node.op is not _COMMIT:
             buffers[slot] = commands.allocate(device, node.dtype, node.width)
-    if walk.opens:
-        _write(walk, device, found, lanes)
-    else:
-        if found is not None:
-            commands.launch(device, found, lanes, buffers)
-        for node, slot in walk.outputs.items():
-            node.become(buffers[slot])
-    if len(walk.repeats) >= recomputation.TOLERATED_REPEATS:
-        suspects = recomputation.suspects(walk.values, walk.repeats)
-        del walk
-        if scalars := recomputation.keep_survivors(suspects):
-            _run(scalars)
-    return later
+    if opens:
+        _write(
+            partial(commands.launch, device, found, lanes) if found else len,
+            buffers,
+            outputs,
+            opens,
+        )
+        return True
+    if found is not None:
+        commands.launch(device, found, lanes, buffers)
+    for node, slot in outputs.items():
+        node.become(buffers[slot])
+    return True
 
 
-def _write(walk: Walk, device: Device, found: Found | None, lanes: int) -> None:
+def _write(
+    launch: Callable[[list[Buffer]], object],
+    buffers: list[Buffer],
+    outputs: dict[Node, int],
+    opens: dict[Node, int],
+) -> None:
     """Launch a kernel with writes. Whatever interrupts that, no array is left half written."""
-    buffers = walk.buffers
     with Hold() as hold:
-        overwritten = _open(walk.opens, buffers)
+        overwritten = _open(opens, buffers)
         try:
-            if found is not None:
-                commands.launch(device, found, lanes, buffers)
+            launch(buffers)
         except BaseException as error:  # A launch that fails has changed nothing.
             for origin, old in overwritten.items():
                 origin.args = (old,)
-            if hold.stopped and _take_back(walk.outputs):
+            if hold.stopped and _take_back(outputs):
                 error.add_note(
                     "A symbolic loop was stopped, and the writes that need it are undone"
                 )
             raise
-        for node, slot in walk.outputs.items():
+        for node, slot in outputs.items():
             node.become(buffers[slot])
-        for origin in walk.opens:
+        for origin in opens:
             origin.args = ()
 
 
@@ -151,6 +148,8 @@ def _needs_loop(root: Node) -> bool:
     while todo:
         node = todo.pop()
         if node.op is Op.REGION and (node.args[1].op is not LITERAL or node.args[1].attr):
+            return True
+        if isinstance(node.attr, Fragment) and any(x.op is Op.REGION for x in node.attr.instrs):
             return True
         todo += (new := set(node.args) - seen)
         seen |= new

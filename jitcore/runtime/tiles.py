@@ -11,6 +11,7 @@ from jitcore.ir.dtypes import NDArray
 from jitcore.ir.gemm import SIDE, Field, Gemm
 from jitcore.ir.ops import Op
 from jitcore.runtime import cache, commands, hooks, scheduler
+from jitcore.runtime.walk import Code
 from jitcore.tracing.node import LOAD, Node, data, lock
 
 _MATMUL, _FIELDS = Op.MATMUL, len(Field)
@@ -59,7 +60,8 @@ def multiply(job: Job, operands: Sequence[Node]) -> list[Node]:
             for slot in range(3):
                 buffers[1 + slot : 1 + 4 * groups : 4] = [x.buffer for x in operands[slot::3]]
             buffers[4 : 1 + 4 * groups : 4] = results
-            found = cache.lookup(device, [_MATMUL, dtype, 0, job.gemm, 0], [], len(buffers))
+            code = Code((_MATMUL, dtype, 0, job.gemm, 0))
+            found = cache.lookup(device, code, [], len(buffers))
             commands.launch(device, found, table.size // _FIELDS, buffers)
             hooks.raise_failure()
         return [data(device, buffer) for buffer in results]

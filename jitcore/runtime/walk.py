@@ -1,121 +1,98 @@
-"""The scheduling walk: from a kernel's nodes to its code, which is the cache key, and back."""
+"""The walk over one kernel: from its nodes to its code, which is the cache key, and back."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.fragments import in_order, inline
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
-from jitcore.runtime.planning import operands
+from jitcore.runtime.planning import launch_shape, operands
 from jitcore.runtime.recomputation import KEEP
 from jitcore.tracing.node import LITERAL, LOAD, Node
 
-Code = list[Any]
-"""A kernel in prefix notation, which takes one look at each node and no object of its own.
-
-An instruction is a header, `op, dtype, length, attr, number of operands`, and then its operands,
-from the last to the first. An operand is an instruction, the position of one that came before, or
-the type of a number.
-"""
-
 _HEADER, _ATTR = 5, 3
-_SPECIAL = {LOAD, Op.MEMORY, Op.OPEN, Op.REGION, Op.REDUCE, Op.SCAN, Op.COMMIT, Op.INPUT}
-_STORE, _UNIFORM, _COMMIT = Op.STORE, Op.UNIFORM, Op.COMMIT
-_MEMORY, _OPEN, _REGION, _ARGUMENT = Op.MEMORY, Op.OPEN, Op.REGION, Op.ARGUMENT
 
 
-class NeedsPlan(Exception):
-    """The nodes may not fit in one kernel."""
+class Code(tuple[Any, ...]):
+    """A kernel in prefix notation, without addresses, widths or the values of numbers.
+
+    An instruction is a header, `op, dtype, length, attr, number of operands`, and then its
+    operands, from the last to the first. An operand is an instruction, the position of one that
+    came before, or the type of a number.
+    """
+
+    def __init__(self, _: Iterable[Any]) -> None:
+        self._hash = tuple.__hash__(self)
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 class Walk:
-    """The kernel that stores `sinks`, and what its launch needs."""
+    """The kernel that stores `sinks`, once earlier kernels have stored the nodes `stored`."""
 
-    __slots__ = ("buffers", "code", "numbers", "opens", "outputs", "planned", "repeats", "values")
-
-    def __init__(self, sinks: list[Node], lanes: int, planned: bool) -> None:
-        self.planned = planned
-        self.code: Code = []
-        self.numbers: list[int] = []
-        self.buffers: list[Any] = []  # None where the launch has to allocate.
+    def __init__(self, sinks: list[Node], stored: Container[Node]) -> None:
+        self._stored = stored
+        self._code: list[Any] = []
+        self._values: dict[Node, int] = {}  # With their positions in the code.
+        self.numbers: list[tuple[Node, int]] = []  # Each is an operand of a node.
+        self.buffers: list[Node] = []  # For each slot, what it reads, stores or opens.
         self.outputs: dict[Node, int] = {}  # With their slots.
-        self.opens: dict[Node, int] = {}
-        self.values: dict[Node, int] = {}  # With their positions in the code.
-        self.repeats: list[Node] = []  # Nodes that an earlier kernel computed too.
-        try:
-            for sink in sinks:
-                self._sink(sink)
-        except NeedsPlan:
-            self.abandon()
-            raise
-        for node in self.repeats:
-            if node.runs == KEEP and node.width == lanes and node not in self.outputs:
+        for sink in sinks:
+            self._sink(sink)
+        _, lanes = launch_shape(sinks[0])
+        for node in [node for node in self._values if node.runs == KEEP and node.width == lanes]:
+            if node not in self.outputs and not self._is_data(node):
                 self._sink(node)
+        self.code = Code(self._code)
 
-    def abandon(self) -> None:
-        """Take back the note that the nodes have been computed."""
-        for node in self.values.keys() - self.repeats:
-            node.runs = 0
+    def _is_data(self, node: Node) -> bool:
+        return node.op is LOAD or node in self._stored
 
     def _sink(self, node: Node) -> None:
-        op, code = node.op, self.code
-        args, start = node.args if op.sink else (node,), len(code)
-        code += op if op.sink else _STORE, node.dtype, 0, None, len(args)
-        self._visit([*args])
-        if op is _COMMIT:
-            self.outputs[node] = self.opens[args[1]]
+        op, code = node.op, self._code
+        start = len(code)
+        code += op if op.sink else Op.STORE, node.dtype, 0, None, len(node.args) if op.sink else 1
+        self._visit([(x, node, i) for i, x in enumerate(node.args if op.sink else (node,))])
+        if op is Op.COMMIT:
+            self.outputs[node] = code[self._values[node.args[1]] + _ATTR]
             return
         slot = self.outputs[node] = len(self.buffers)
-        self.buffers.append(None)
+        self.buffers.append(node)
         code[start + _ATTR] = (slot, node.attr) if op.sink else slot
 
-    def _visit(self, todo: list[Node]) -> None:
-        values, code, numbers = self.values, self.code, self.numbers
+    def _visit(self, todo: list[tuple[Node, Node, int]]) -> None:
+        values, code = self._values, self._code
         while todo:
-            node = todo.pop()
-            op = node.op
-            if op is LITERAL:
+            node, user, position = todo.pop()
+            if node.op is LITERAL:
                 code.append(node.dtype)
-                numbers.append(node.attr)
+                self.numbers.append((user, position))
             elif node in values:
                 code.append(values[node])
             else:
-                attr, args = node.attr, node.args
-                if op in _SPECIAL:
-                    op, attr, args = self._translate(node)
+                op, attr, args = self._translate(node)
                 values[node] = len(code)
                 code += op, node.dtype, node.length, attr, len(args)
-                todo += args
-                if not node.runs:
-                    node.runs = 1
-                elif args:
-                    self.repeats.append(node)
+                todo += [(arg, node, i) for i, arg in enumerate(args)]
 
     def _translate(self, node: Node) -> tuple[Op, Any, tuple[Node, ...]]:
-        """The op, attribute and operands in a kernel. Raises if the node needs another kernel."""
+        """The op, the attribute and the operands that a node has in a kernel."""
         op, slot = node.op, len(self.buffers)
-        if op is LOAD:
-            self.buffers.append(node.buffer)
-            return _UNIFORM if node.width == 1 else op, slot, ()
-        if op is _REGION and (self.planned or not node.attr.siblings()):
-            return op, node.attr.count, operands(node)
-        if op is Op.INPUT:
-            raise RuntimeError("the arguments of a fragment have no values while it is traced")
-        if op is _MEMORY and node.args[0].op is LOAD:
-            self.buffers.append(node.args[0].buffer)
-        elif op is _OPEN and not node.args:
+        if self._is_data(node):
+            op = Op.UNIFORM if node.width == 1 else LOAD
+        elif op is Op.INPUT:
+            raise RuntimeError("it evaluates or reads back an array, or calls a function that does")
+        elif op is Op.OPEN and not node.args:
             raise RuntimeError(
-                "this value cannot be computed: it needs a write that has already run, or whose "
-                "kernel was interrupted"
+                "this value cannot be computed: it needs a write that has already run"
             )
-        elif op is _OPEN and node.args[0].op in (LOAD, LITERAL):
-            self.buffers.append(None)
-            self.opens[node] = slot
-        else:
-            raise NeedsPlan
+        elif op not in (Op.MEMORY, Op.OPEN):
+            return op, node.attr.count if op is Op.REGION else node.attr, operands(node)
+        self.buffers.append(node.args[0] if op is Op.MEMORY else node)
         return op, slot, ()
 
 
@@ -124,7 +101,7 @@ def _items(code: Code) -> Iterator[tuple[int, Any]]:
     at = 0
     while at < len(code):
         is_header = isinstance(code[at], Op)
-        yield at, code[at : at + _HEADER] if is_header else code[at]
+        yield at, [*code[at : at + _HEADER]] if is_header else code[at]
         at += _HEADER if is_header else 1
 
 
@@ -148,7 +125,9 @@ def instructions(code: Code, numbers: list[int], arguments: Mapping[int, int]) -
     """Each after its operands. The numbers are literals, unless `arguments` has their position."""
     places = (at for at, item in _items(code) if isinstance(item, VarType))
     leaves = {
-        at: (_ARGUMENT, code[at], 0, arguments[i]) if i in arguments else (LITERAL, code[at], 0, x)
+        at: (Op.ARGUMENT, code[at], 0, arguments[i])
+        if i in arguments
+        else (LITERAL, code[at], 0, x)
         for i, (at, x) in enumerate(zip(places, numbers))
     }
     sinks, operands = _operands(code)
