@@ -14,6 +14,7 @@ _cache = tempfile.TemporaryDirectory(prefix="jitcore-tests-")
 os.environ["JITCORE_CACHE_DIR"] = _cache.name
 
 import jitcore as jc  # noqa: E402
+from jitcore.array import fragments  # noqa: E402
 from jitcore.array.types import types_of  # noqa: E402
 from jitcore.backends import devices  # noqa: E402
 from jitcore.runtime import commands  # noqa: E402
@@ -66,6 +67,7 @@ def launches():
 def _alive():
     node.forget_literals()
     commands.constants.clear()
+    fragments.forget()
     nodes = sum(type(x) is node.Node for x in gc.get_objects())
     return nodes, sum(device.pool.used for device in devices.started.values())
 

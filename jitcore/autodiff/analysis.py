@@ -14,7 +14,10 @@ from jitcore.tracing import regions
 from jitcore.tracing.node import Node, Scope, common_width
 
 
-def _is_table(consumer: Vertex, position: int) -> bool:
+def is_table(consumer: Vertex, position: int) -> bool:
+    """Whether a vertex indexes into one of its inputs, rather than use it lane by lane."""
+    if consumer.op is Op.CALL:
+        return position in consumer.attr.tables
     if consumer.op is Op.REGION:
         body: Body = consumer.attr
         return position >= len(body.params) and body.tables[position - len(body.params)]
@@ -134,7 +137,7 @@ class Analysis:
         numbers = {entry: i for i, entry in enumerate(self.entries) if entry is not None}
         kept = live.union(effects)
         inner = [v for v in vertices if v in kept and self._holds(v) and v not in numbers]
-        uses = [(s, _is_table(v, i)) for v in inner for i, s in enumerate(v.inputs) if s]
+        uses = [(s, is_table(v, i)) for v in inner for i, s in enumerate(v.inputs) if s]
         uses += [(last, False) for last in self.exits if last is not None]
         captured = list(dict.fromkeys(use for use in uses if not self._holds(use[0])))
         captures = {use: i for i, use in enumerate(captured, len(self.params))}
@@ -145,7 +148,7 @@ class Analysis:
 
         steps = []
         for v in inner:
-            sources = tuple(number(s, _is_table(v, i)) for i, s in enumerate(v.inputs))
+            sources = tuple(number(s, is_table(v, i)) for i, s in enumerate(v.inputs))
             steps.append(Step(v.op, v.attr, sources, v.saved, v.dtype, v.length))
         params, nexts = ([x._node for x in group] for group in (self.params, self.nexts))
         needed = [*nexts, self.again, *(node for step in steps for node in step.saved)]

@@ -140,7 +140,11 @@ stack = _Stack()
 
 def outer_vertex(variable: Variable) -> Vertex | None:
     """The vertex of the array outside all regions that a table stands for."""
-    vertex = tape.tracked(variable)
+    return outside(tape.tracked(variable))
+
+
+def outside(vertex: Vertex | None) -> Vertex | None:
+    """The vertex outside all regions that one inside them passes on unchanged."""
     while vertex is not None and vertex.scope is not None:
         if vertex.op not in (Op.PIN, Op.PARAM):
             raise RuntimeError(

@@ -18,7 +18,7 @@ CLEARED = (
     "this derivative runs through a computation that an earlier traversal has cleared. Compute it "
     "again, detach it, or keep it by passing flags=ADFlag.ClearVertices to the earlier traversal"
 )
-_CLEARED, _SEVERAL_RESULTS = Mark.CLEARED, (Op.REGION, Mark.CUSTOM)
+_CLEARED, _SEVERAL_RESULTS = Mark.CLEARED, (Op.REGION, Op.CALL, Mark.CUSTOM)
 
 
 class Rule(NamedTuple):

@@ -14,6 +14,7 @@ from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import Number, VarType
 from jitcore.ir.operators import Operators
 from jitcore.ir.ops import Access, Op, ReduceOp
+from jitcore.tracing import memory
 from jitcore.tracing.node import LITERAL, Node, literal
 
 HALF = VarType.Float16
@@ -294,6 +295,9 @@ def add_all(target: Term, addends: list[Addend]) -> None:
         how, a, b, mask, scale = calls[key][0]
         if isinstance(how, Access):
             primitives.scatter(target, [(each.a, each.b) for each in calls[key]], mask, how)
+        elif isinstance(how, memory.Writes):
+            memory.add_writes(target, how)
+            target._vertex = target._vertex if target._node.scope else None
         else:
             offset, matrix = how
             primitives.add_outer_product(target, offset, matrix, a, b, mask, scale)

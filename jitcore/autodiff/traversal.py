@@ -8,7 +8,16 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 from weakref import ref
 
-from jitcore.autodiff import bodies, control, gradients, primitives, saturation, tape, transposes
+from jitcore.autodiff import (
+    bodies,
+    call_rules,
+    control,
+    gradients,
+    primitives,
+    saturation,
+    tape,
+    transposes,
+)
 from jitcore.autodiff import seeds as planted
 from jitcore.autodiff.sweep import CLEARED, Rule, Sweep
 from jitcore.autodiff.tape import Flow, Mark, Vertex, reachable
@@ -23,6 +32,7 @@ RULES: dict[Op | Mark, Rule] = {
     **saturation.RULES,
     **saturation.SHORTCUTS,
     Op.REGION: control.RULE,
+    Op.CALL: call_rules.RULE,
 }
 
 _SPENT, _is_active = Flow.SPENT, operator.attrgetter("active")
@@ -78,6 +88,8 @@ def clear_edges(cuts: _Cuts) -> None:
 
 
 def _redirect(vertex: Vertex, sources: list[Vertex], cleared: Vertex) -> None:
+    if vertex.op is Op.CALL:  # It goes with the last of its results. The others still need it.
+        return
     cut = set(sources)
     vertex.inputs = [cleared if source in cut else source for source in vertex.inputs]
     if tape.is_spent(vertex):

@@ -6,9 +6,11 @@ A write gives its array a new node, COMMIT(WRITE(OPEN(old), ...)), and leaves th
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 from weakref import ref
 
 from jitcore.ir.dtypes import VarType
+from jitcore.ir.fragments import Fragment
 from jitcore.ir.ops import Access, Fault, Matrix, Op, ReduceOp
 from jitcore.tracing import regions
 from jitcore.tracing.callers import located, site
@@ -114,7 +116,7 @@ def _symbolic_chain(cell: Cell) -> Chain:
 
 
 def _combines(token: Node) -> ReduceOp:
-    return ReduceOp.Add if token.op is Op.OUTER else token.attr.combine
+    return ReduceOp.Add if token.op in (Op.OUTER, Op.CALL_WRITES) else token.attr.combine
 
 
 def _reopen(cell: Cell, combine: ReduceOp, lanes: int, narrowed: bool) -> tuple[Chain, int] | None:
@@ -200,6 +202,26 @@ def add_outer_product(
         extend(chain, make(Op.OUTER, chain.origin.dtype, (chain.token, *operands), matrix))
 
     _write(cell, ReduceOp.Add, operands, append, narrowed=True)
+
+
+class Writes(NamedTuple):
+    """A fragment that is scatter-adds and outer products, and all its operands but the token."""
+
+    fragment: Fragment
+    operands: tuple[Node, ...]  # Their masks are restricted already.
+    lanes: Node  # Only its width counts.
+
+
+def add_writes(cell: Cell, writes: Writes) -> None:
+    """Have a fragment add to an array of a wide type."""
+    fragment, operands, lanes = writes
+
+    def append(chain: Chain) -> None:
+        args, scope = (chain.token, *operands), innermost_scope(operands)
+        dtype, device = chain.origin.dtype, lanes.device
+        extend(chain, fresh(Op.CALL_WRITES, dtype, 0, fragment, args, lanes.width, device, scope))
+
+    _write(cell, ReduceOp.Add, (lanes,), append)
 
 
 def _read(op: Op, chain: Chain, index: Node, mask: Node) -> Node:

@@ -8,6 +8,7 @@ and reductions along an axis with whatever computes their operand.
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterable
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -57,7 +58,12 @@ def read_once() -> Setting:
 
 
 def _is_stored(node: Node) -> bool:
-    return node.op is LOAD or node.op is Op.COMMIT or node in _refused
+    return node.op in (LOAD, Op.COMMIT, Op.INPUT) or node in _refused
+
+
+def treat_as_stored(nodes: Iterable[Node]) -> None:
+    """Have gathers read these nodes from memory, and never compute their elements again."""
+    _refused.update(nodes)
 
 
 def _expression(source: Node) -> list[Node] | None:

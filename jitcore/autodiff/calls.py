@@ -1,0 +1,289 @@
+"""Functions that are traced once, together with their part of the tape.
+
+A call is one vertex. Its derivative is traced from the function's own tape when it is first needed,
+and is such a function again, so that derivatives of every order are traced once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jitcore.autodiff import bodies, tape
+from jitcore.autodiff.analysis import is_table
+from jitcore.autodiff.bodies import Body
+from jitcore.autodiff.tape import Flow, Handle, Mark, Vertex
+from jitcore.autodiff.variable import Variable, watch
+from jitcore.ir.dtypes import VarType
+from jitcore.ir.ops import Op
+from jitcore.runtime import commands
+from jitcore.tracing import regions
+from jitcore.tracing.flags import Setting
+from jitcore.tracing.node import LOAD, Node, literal
+from jitcore.tracing.pending import pending
+from jitcore.tracing.templates import ANY_WIDTH, Template, behind, placeholder
+
+_HIDDEN, _DORMANT, _ACTIVE = 1, 2, 3
+_ACROSS_LANES = {Op.REDUCE, Op.SCAN, Op.COMMIT, Op.SCOPE}
+_TABLE_INSIDE = (
+    "inside a symbolic loop or branch, a fragment has no second derivative by the tangent of an "
+    "array that it indexes into. Detach that tangent, or use mode='evaluated'"
+)
+
+
+class Untraceable(Exception):
+    """No one trace can stand for a function. The message says why."""
+
+
+class _State(threading.local):
+    is_tracing = False
+
+
+_state = _State()
+
+
+def is_tracing() -> bool:
+    """Whether a function is being traced. Those that it calls become part of its trace."""
+    return _state.is_tracing
+
+
+@contextlib.contextmanager
+def isolated(visibility: tape.Visibility) -> Iterator[None]:
+    """Trace as if no control flow were open and nothing were scheduled."""
+    settings: list[tuple[object, str, object]] = [
+        (regions.stack, "frames", []), (regions.stack, "masks", []), (bodies.stack, "frames", []),
+        (pending, "nodes", []), (pending, "reports", []), (watch, "callback", None),
+        (tape.state, "visibility", visibility), (_state, "is_tracing", True),
+    ]  # fmt: skip
+    with contextlib.ExitStack() as stack:
+        for setting in settings:
+            stack.enter_context(Setting(*setting))
+        yield
+
+
+def stand_in(like: tape.Typed, width: int, has_vertex: bool) -> Variable:
+    """A placeholder for an operand. Its vertex is where the function's own tape ends."""
+    node = placeholder(like.device, like.dtype, like.length, width)
+    if not has_vertex:
+        return Variable._of(node)
+    vertex = Vertex(Mark.LEAF, node, None)
+    vertex.active, vertex.flow = True, Flow.LOST  # Reading its gradient raises.
+    return tape.own(node, vertex)
+
+
+def _nodes(op: Op | Mark, attr: Any, saved: Sequence[Node | None]) -> Iterator[Node]:
+    """All nodes that the rule of a vertex may read."""
+    yield from filter(None, saved)
+    if isinstance(attr, Body):
+        yield from filter(None, (*attr.params, *attr.nexts, attr.again))
+        for step in attr.steps:
+            yield from _nodes(step.op, step.attr, step.saved)
+
+
+def _within(roots: Sequence[Vertex], ends: Container[Vertex]) -> list[Vertex]:
+    return tape.reachable(roots, lambda vertex: () if vertex in ends else vertex.sources())
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    """Results of which none depends on another, and which therefore can be one vertex."""
+
+    results: list[Vertex]
+    inputs: list[Vertex]  # Operands, and results of earlier groups.
+    vertices: list[Vertex]  # Those in between and the results, each after its inputs.
+    tables: frozenset[int]  # The inputs that it indexes into.
+    saved: list[Node]  # What stands for the nodes that a call saves.
+    derivatives: dict[Any, Any] = field(default_factory=dict)
+
+
+class Call(NamedTuple):
+    """The attribute of a CALL vertex."""
+
+    group: Group
+    lanes: int
+
+    @property
+    def tables(self) -> frozenset[int]:
+        return self.group.tables
+
+
+def _groups(results: list[Vertex], ends: set[Vertex], saved: list[Node]) -> Iterator[Group]:
+    levels, known = dict.fromkeys(ends, 0), set(results)
+    for vertex in _within(results, ends):
+        if vertex not in ends:
+            steps = [levels[source] + (source in known) for source in vertex.sources()]
+            levels[vertex] = max(steps, default=0)
+    earlier = set(ends)
+    for level in sorted({levels[vertex] for vertex in results}):
+        own = [vertex for vertex in results if levels[vertex] == level]
+        reached = _within(own, earlier)
+        inputs = [vertex for vertex in reached if vertex in earlier]
+        inner = [vertex for vertex in reached if vertex not in earlier]
+        indexed = {s for v in inner for i, s in enumerate(v.inputs) if is_table(v, i)}
+        tables = frozenset(i for i, vertex in enumerate(inputs) if vertex in indexed)
+        yield Group(own, inputs, inner, tables, saved)
+        earlier.update(own)
+
+
+class Function:
+    """What has been traced from the placeholders `inputs`, with the vertices `ends`, to `results`.
+
+    `chains` and `scheduled` are as in `Template`.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Node],
+        ends: Sequence[Vertex | None],
+        results: Sequence[Variable],
+        chains: Sequence[tuple[Node, Node]] = (),
+        scheduled: Sequence[Node] = (),
+    ) -> None:
+        self._ends, self._exits = ends, [tape.vertex_of(result) for result in results]
+        given = set(filter(None, ends))
+        exits = [v for v in dict.fromkeys(self._exits) if v is not None and v not in given]
+        self.vertices = [vertex for vertex in _within(exits, given) if vertex not in given]
+        wanted = [node for v in self.vertices for node in _nodes(v.op, v.attr, v.saved)]
+        self.template = Template(inputs, [x._node for x in results], chains, wanted, scheduled)
+        self._groups = list(_groups(exits, given, list(self.template.kept)))
+        self._places = dict(zip(self._exits, self.template.results))
+        self._uploads = [node for node in self.template.constants if node.op is LOAD]
+        uses = {(s, is_table(v, i)) for v in self.vertices for i, s in enumerate(v.inputs) if s}
+        # A region sums a table's gradient outside itself, so it has to know the table.
+        self.has_plain_tables = all(s in given and (s, False) not in uses for s, t in uses if t)
+
+    def __call__(
+        self, operands: Sequence[Node], sources: Sequence[Vertex | None], lanes: int
+    ) -> tuple[list[Variable], list[Node]]:
+        """The results for these nodes and vertices, and all nodes of the template."""
+        if self._uploads and (listener := commands.current.listener) is not None:
+            for node in self._uploads:
+                listener.uploaded(node)
+        template = self.template
+        nodes = template.make(operands, lanes)
+        if not any(self._exits):
+            return [Variable._of(nodes[i]) for i in template.results], nodes
+        outer = dict(zip(self._ends, sources))
+        made: dict[Vertex | None, Variable] = {}
+        saved = [nodes[i] for i in template.kept.values()]
+        for group in self._groups:
+            values = [nodes[self._places[vertex]] for vertex in group.results]
+            inputs = [outer[vertex] for vertex in group.inputs]
+            whole = self._vertex(Call(group, lanes), values, inputs, saved)
+            for slot, (inner, value) in enumerate(zip(group.results, values)):
+                made[inner] = tape.record(Op.RESULT, value, [whole], (), slot)
+                outer[inner] = tape.vertex_of(made[inner])
+        results = []
+        for vertex, place in zip(self._exits, template.results):
+            if vertex in made and place == self._places[vertex]:
+                results.append(made[vertex])
+            else:  # An operand as it came, or a second value with the derivative of another.
+                source = None if vertex is None else outer[vertex]
+                results.append(Variable._of(nodes[place], source and _handle(source)))
+        return results, nodes
+
+    def _vertex(
+        self, call: Call, values: list[Node], inputs: list[Vertex | None], saved: list[Node]
+    ) -> Vertex | None:
+        scope = None
+        if regions.stack.frames:
+            if not self.has_plain_tables:
+                raise RuntimeError(_TABLE_INSIDE)
+            for position in call.tables:
+                inputs[position] = bodies.outside(inputs[position])
+            scopes = filter(None, [x.scope for x in (*values, *saved, *inputs) if x is not None])
+            scope = max(scopes, key=lambda each: each.depth, default=None)
+        return Vertex(Op.CALL, values[0], scope, inputs, saved, call) if any(inputs) else None
+
+
+def _handle(vertex: Vertex) -> Handle:
+    return vertex.owner() or Handle(None).adopt(vertex)
+
+
+def tracking(variable: Variable) -> int:
+    """How a function can find the derivative of an operand. 0 if it has none."""
+    vertex = tape.tracked(variable)
+    if vertex is None:
+        return 0 if tape.vertex_of(variable) is None else _HIDDEN
+    return _ACTIVE if vertex.active else _DORMANT
+
+
+def _is_lanewise(function: Function, results: Sequence[Node]) -> bool:
+    """Whether each lane computes on its own, so that it makes no difference which others do."""
+    nodes = [node for node in behind(results) if node.args]
+    tables = [node.args[0] for node in nodes if node.op is Op.MEMORY]
+    widths = {node.width for node in nodes} - {1}
+    # The gradient of a uniform gather would be summed over the lanes first.
+    uniform = any(v.op is Op.GATHER and v.width == 1 for v in function.vertices)
+    return (
+        function.has_plain_tables
+        and len(widths) + uniform <= 1
+        and not any(table.args for table in tables)
+        and not any(node.op in _ACROSS_LANES for node in nodes)
+    )
+
+
+def _require_closed(function: Function, results: Sequence[Node], start: int) -> None:
+    """Raise unless the trace and the tape say all about a function and its derivatives."""
+    if pending.reports:
+        raise Untraceable("it prints or asserts from a kernel")
+    nodes = behind(results)
+    if any(node.op is Op.INCREMENT for node in nodes):
+        raise Untraceable("it uses scatter_inc")
+    if any(node.scope is not None for node in results):
+        raise Untraceable("it captures a value of the loop or the branch around it")
+    for vertex in function.vertices:
+        if vertex.op is Mark.CUSTOM:
+            raise Untraceable("it differentiates through a CustomOp")
+        if isinstance(vertex.attr, Body) and vertex.attr.targets:
+            raise Untraceable("it differentiates a loop or a branch that writes to an array")
+        if vertex.order < start or (not any(vertex.inputs) and vertex.owner() is not None):
+            raise Untraceable("it has a derivative by an array that is none of its arguments")
+
+
+def trace(
+    body: Callable[[list[Variable]], Sequence[Variable]],
+    operands: Sequence[Variable],
+    widths: Sequence[int],
+    mask_width: int | None,
+) -> Function:
+    """Trace `body` on placeholders that are like the operands, but have these widths.
+
+    Under control flow, the mask of the lanes that take part is one more input, of `mask_width`.
+    """
+    states = list(map(tracking, operands))
+    start = tape.now()
+    params = [stand_in(x._node, w, bool(s)) for x, w, s in zip(operands, widths, states)]
+    params = [operand._like(param) for operand, param in zip(operands, params)]
+    inputs, ends = [x._node for x in params], [tape.vertex_of(x) for x in params]
+    for end, state in zip(ends, states):
+        if end is not None:
+            end.active = state != _DORMANT
+    hidden = frozenset(end for end, state in zip(ends, states) if end and state == _HIDDEN)
+    suspended = tape.state.visibility.since == math.inf
+    visibility = tape.Visibility(math.inf if suspended else 0, hidden=hidden)
+    with isolated(visibility):
+        if mask_width is not None:
+            inputs.append(placeholder(inputs[0].device, VarType.Bool, 0, mask_width))
+            regions.stack.masks = inputs[-1:]
+        results = body(params)
+        if any(end and (end.flow is not Flow.LOST or end.grad) for end in ends):
+            raise Untraceable("it changes the gradient of an argument")
+        nodes = [result._node for result in results]
+        function = Function(inputs, ends, results, scheduled=pending.take())
+        _require_closed(function, nodes, start)
+    is_stretched = ANY_WIDTH in widths
+    if (mask_width is not None or is_stretched) and not _is_lanewise(function, nodes):
+        raise Untraceable("it is called under control flow, and its lanes depend on each other")
+    return function
+
+
+def active_lanes(like: Node) -> Node | None:
+    """The mask of the surrounding control flow, if there is any."""
+    if not (regions.stack.frames or regions.stack.masks):
+        return None
+    return regions.restrict(literal(like.device, VarType.Bool, True))
