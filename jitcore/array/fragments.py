@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Hashable, Sequence
-from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 from jitcore import trees
@@ -78,7 +77,7 @@ def lookup(
         widths[len(operands) :] = [ANY_WIDTH] * (mask is not None)
     types = [(node.device, node.dtype, node.length) for node in nodes]
     states = [operand._vertex and calls.tracking(operand) for operand in operands]
-    key = (key, flags.traced, tape.state.visibility.since == inf, *types, *widths, *states)
+    key = (key, flags.traced, tape.is_recording(), *types, *widths, *states)
     trace = _traces.pop(key, None)
     if trace is None:
         try:

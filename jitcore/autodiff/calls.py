@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from jitcore.autodiff import bodies, tape
 from jitcore.autodiff.analysis import is_table
 from jitcore.autodiff.bodies import Body
-from jitcore.autodiff.tape import Flow, Handle, Mark, Vertex
+from jitcore.autodiff.tape import Flow, Mark, Vertex
 from jitcore.autodiff.variable import Variable, watch
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
@@ -78,6 +78,8 @@ def stand_in(like: tape.Typed, width: int, has_vertex: bool) -> Variable:
 def _nodes(op: Op | Mark, attr: Any, saved: Sequence[Node | None]) -> Iterator[Node]:
     """All nodes that the rule of a vertex may read."""
     yield from filter(None, saved)
+    if op is Op.DIV and saved[1] is not None:
+        yield from saved[1].args  # See `saturation.py`.
     if isinstance(attr, Body):
         yield from filter(None, (*attr.params, *attr.nexts, attr.again))
         for step in attr.steps:
@@ -183,7 +185,7 @@ class Function:
                 results.append(made[vertex])
             else:  # An operand as it came, or a second value with the derivative of another.
                 source = None if vertex is None else outer[vertex]
-                results.append(Variable._of(nodes[place], source and _handle(source)))
+                results.append(tape.variable_of(nodes[place], source))
         return results, nodes
 
     def _vertex(
@@ -198,10 +200,6 @@ class Function:
             scopes = filter(None, [x.scope for x in (*values, *saved, *inputs) if x is not None])
             scope = max(scopes, key=lambda each: each.depth, default=None)
         return Vertex(Op.CALL, values[0], scope, inputs, saved, call) if any(inputs) else None
-
-
-def _handle(vertex: Vertex) -> Handle:
-    return vertex.owner() or Handle(None).adopt(vertex)
 
 
 def tracking(variable: Variable) -> int:
@@ -264,7 +262,7 @@ def trace(
         if end is not None:
             end.active = state != _DORMANT
     hidden = frozenset(end for end, state in zip(ends, states) if end and state == _HIDDEN)
-    suspended = tape.state.visibility.since == math.inf
+    suspended = not tape.is_recording()
     visibility = tape.Visibility(math.inf if suspended else 0, hidden=hidden)
     with isolated(visibility):
         if mask_width is not None:

@@ -36,7 +36,7 @@ from jitcore.autodiff.terms import (
     total,
 )
 from jitcore.ir.dtypes import VarType
-from jitcore.ir.ops import Access, Matrix, Op, Product, ReduceOp
+from jitcore.ir.ops import Access, Op, Product, ReduceOp
 from jitcore.runtime import scheduler
 from jitcore.tracing.node import common_width
 
