@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 from jitcore.backends.memory import Buffer, Pool
@@ -49,6 +50,9 @@ class Device(ABC):
     description: str
     fingerprint: str  # All that the machine code depends on, apart from jitcore and the kernel.
     pool: Pool
+    # What holds memory that another library has shared, its bytes, and whether that was an export.
+    # Work on it may still be running, so a GPU keeps it until a `reclaim`. The host keeps nothing.
+    parked: MutableSequence[tuple[object, int, bool]] = deque(maxlen=0)  # noqa: RUF012
     packet = 0  # If not 0, adjacent elements are one load only where so many lanes read them.
 
     @abstractmethod
@@ -84,13 +88,6 @@ class Device(ABC):
 
     def wait(self) -> None:  # noqa: B027
         """`synchronize`, without a `reclaim`."""
-
-    def park(self, held: object, nbytes: int, exported: bool) -> None:  # noqa: B027
-        """Keep what holds memory that another library has shared, until a `reclaim`.
-
-        Work on it may still be running: the other's if it was `exported`, and otherwise ours. This
-        can be called from any thread at any time, so it takes no lock and issues no command.
-        """
 
     def reclaim(self, eagerly: bool = True) -> None:  # noqa: B027
         """Drop what is parked, once that is safe. Unless `eagerly`, only if it is much."""

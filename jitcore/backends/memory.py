@@ -6,6 +6,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from jitcore.backends.interrupts import Hold
@@ -19,6 +20,7 @@ _IDLE_ALLOWANCE = 256 << 20  # Or a quarter of the peak, if that is more.
 _REVIEW_BYTES = 16 << 20  # The pool grows by this much before it looks for something to release.
 _STALE_SECONDS = 10.0
 _REMEMBERED_MISSES = 1024
+_new = object.__new__
 
 
 class _Retired(list[int]):
@@ -31,21 +33,18 @@ class Buffer:
     One with an `owner` borrows that object's memory: it has no padding and is never written.
     """
 
-    __slots__ = ("__weakref__", "_shelf", "address", "dtype", "owner", "reports", "reused", "size")
+    __slots__ = ("__del__", "__weakref__", "address", "dtype", "owner", "reports", "reused", "size")
 
+    # This can run at any point of any thread, so it takes no lock: appending is atomic. Nor is it
+    # Python code, in which Ctrl-C would be ignored, and the memory lost.
+    __del__: Callable[[], object]
     reports: tuple[Any, ...]  # Of the checks that its elements depend on: see `faults.py`.
     reused: bool  # Set only once a kernel is to overwrite the value that it holds.
 
-    def __init__(
-        self,
-        address: int,
-        dtype: VarType,
-        size: int,
-        shelf: list[int] | None = None,
-        owner: object = None,
-    ) -> None:
-        self._shelf, self.reports = shelf, ()
+    def __init__(self, address: int, dtype: VarType, size: int, owner: object = None) -> None:
+        self.__del__ = tuple
         self.address, self.dtype, self.size, self.owner = address, dtype, size, owner
+        self.reports = ()
 
     @property
     def nbytes(self) -> int:
@@ -56,10 +55,10 @@ class Buffer:
         """Whether no other library can be using the memory."""
         return self.owner is None and type(self._shelf) is not _Retired
 
-    def __del__(self) -> None:
-        # This can run at any point of any thread, so it takes no lock: appending is atomic.
-        if self._shelf is not None:
-            self._shelf.append(self.address)
+    @property
+    def _shelf(self) -> list[int] | None:
+        finalizer: Any = self.__del__
+        return None if finalizer is tuple else finalizer.__func__.__self__
 
 
 class Pool:
@@ -101,13 +100,18 @@ class Pool:
             address = shelf.pop()
         except IndexError:
             address = self._find(capacity)
-        return Buffer(address, dtype, size, shelf)
+        buffer = _new(Buffer)  # Calling `__init__` would add a third to the time.
+        buffer.__del__ = MethodType(shelf.append, address)
+        buffer.address, buffer.dtype, buffer.size = address, dtype, size
+        buffer.owner, buffer.reports = None, ()
+        return buffer
 
     def retire(self, buffer: Buffer) -> None:
         """Never reuse a buffer's memory. Only the system knows when all work on it has ended."""
+        own = buffer._shelf
         for capacity, shelf in list(self._shelves.items()):
-            if shelf is buffer._shelf:
-                buffer._shelf = self._retired[capacity]
+            if shelf is own:
+                buffer.__del__ = MethodType(self._retired[capacity].append, buffer.address)
 
     def _find(self, capacity: int) -> int:
         """A block of a size whose shelf is empty."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -74,14 +75,14 @@ def make_capsule(
 class Loan:
     """Keeps memory that two libraries use, until neither has work on it that is still to run."""
 
+    __slots__ = ("__del__", "writable")
+
     def __init__(
         self, device: Device, held: object, nbytes: int, exported: bool, writable: bool = True
     ) -> None:
-        self._device, self._parked, self.writable = device, (held, nbytes, exported), writable
+        self.__del__ = partial(device.parked.append, (held, nbytes, exported))
+        self.writable = writable
         device.reclaim(eagerly=False)
-
-    def __del__(self) -> None:
-        self._device.park(*self._parked)
 
 
 def is_foreign(source: Any) -> bool:

@@ -71,7 +71,7 @@ class CudaDevice(Device):
         self.fingerprint = f"cuda {version} {capability} {self.target!r}"
         self.pool = Pool(self._acquire, self._release, self.name)
         self.retired: list[Any] = []  # Modules to unload.
-        self._parked: list[tuple[object, int, bool]] = []
+        self.parked = []
         self._reclaiming = threading.Lock()
         self.context = driver.PrimaryContext(handle, default=index == 0)
         with Relaxed(self.context):
@@ -186,23 +186,20 @@ class CudaDevice(Device):
         with self.context:
             return int(checked(api.cuPointerGetAttribute(ordinal, address)))
 
-    def park(self, held: object, nbytes: int, exported: bool) -> None:
-        self._parked.append((held, nbytes, exported))
-
     def reclaim(self, eagerly: bool = True) -> None:
         """Waiting for the whole context would spoil another library's capture of a graph."""
-        count = len(self._parked)
+        count = len(self.parked)
         if not count or self.context.inherited:
             return
-        much = count >= _MAX_PARKED or sum(n for _, n, _ in self._parked) >= _MAX_PARKED_BYTES
+        much = count >= _MAX_PARKED or sum(n for _, n, _ in self.parked) >= _MAX_PARKED_BYTES
         if (eagerly or much) and self._reclaiming.acquire(blocking=False):
             try:
-                exported = [exported for _, _, exported in self._parked]
+                exported = [exported for _, _, exported in self.parked]
                 if not all(exported):
                     self.wait()
                 if any(exported) and not self._follow_legacy_stream():
                     return
-                del self._parked[: len(exported)]
+                del self.parked[: len(exported)]
             finally:
                 self._reclaiming.release()
             self.reclaim(eagerly)  # An import may have held one of our own exports.

@@ -33,7 +33,7 @@ class Launcher:
 
     def __init__(self, kernel: Kernel, library: Library, facts: dict[str, int], pool: Pool) -> None:
         self._library, self._pool, self._fault = library, pool, (ctypes.c_int64 * 3)()
-        self._head = library.address("kernel"), ctypes.addressof(self._fault)
+        self._code, self._record = library.address("kernel"), ctypes.addressof(self._fault)
         self._written = faults.written_slots(kernel)
         self._opened = [kernel.instrs[value].attr for value in kernel.find(Op.OPEN)]
         self._loops = any(
@@ -108,8 +108,10 @@ class Launcher:
                 crew.reserve(threads * stride)
             borrowed = _borrowed(buffers, self._loaded) if rest else []
             tail = self._words if borrowed else _FIELDS
-            words = [*self._head, lanes, chunk, chunks, threads, crew.scratch, stride, tail]
-            words += self._scratch, poll
+            words = [
+                self._code, self._record, lanes, chunk, chunks, threads, crew.scratch, stride, tail,
+                self._scratch, poll,
+            ]  # fmt: skip
             reported = False
             for buffer in buffers:
                 words.append(buffer.address)
@@ -118,7 +120,8 @@ class Launcher:
             words += arguments
             for slot in self._sized:
                 words.append(buffers[slot].size)
-            job = self._pack(*words, *copies)
+            words += copies
+            job = self._pack(*words)
             if borrowed:
                 tails = ctypes.create_string_buffer(PADDING * len(borrowed))
                 job += _padded_tails(buffers, borrowed, lanes - rest, ctypes.addressof(tails))
