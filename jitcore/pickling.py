@@ -22,7 +22,9 @@ from jitcore.backends.devices import has_backend
 from jitcore.backends.interface import JitBackend
 from jitcore.coop import CoopVec, MatrixView
 from jitcore.ir.dtypes import VarType
-from jitcore.opt.state import Parameter, Rate
+from jitcore.opt import binding
+from jitcore.opt.parameter import Parameter
+from jitcore.opt.state import Rate
 
 VERSION = 2
 Fields = dict[str, Any]
@@ -40,6 +42,7 @@ _CLASSES: dict[Any, Any] = {
     f"{prefix}.{name}": getattr(module, name)
     for prefix, module in (("nn", nn), ("opt", opt))
     for name in module.__all__
+    if isinstance(getattr(module, name), type)
 }
 _CLASS_NAMES = {cls: name for name, cls in _CLASSES.items()}
 _BACKENDS = {backend.name.lower(): backend for backend in JitBackend}
@@ -137,6 +140,10 @@ def _from_object(fields: Fields) -> Any:
         state = state | private
     x = object.__new__(cls)
     getattr(x, "__setstate__", vars(x).update)(state)
+    if isinstance(x, nn.Module):
+        binding.rejoin_module(x)
+    elif isinstance(x, opt.Optimizer):
+        binding.rejoin_optimizer(x)
     return x
 
 
@@ -146,9 +153,12 @@ def _from_rate(fields: Fields) -> Rate:
 
 
 def _from_parameter(fields: Fields) -> Parameter:
-    parameter = Parameter(**fields | {"value": derivatives.detach(fields["value"])})
+    parameter = Parameter(**fields)
+    # The array itself, since a module that was stored along with it may hold it too.
+    derivatives.disable_grad(parameter.value)
     evaluation.make_opaque(parameter)
-    return parameter.track(parameter.value)
+    parameter.track(parameter.value)
+    return parameter
 
 
 class _Form(NamedTuple):
@@ -205,6 +215,7 @@ def _copy_of_module(module: Any, memo: dict[int, Any]) -> Any:
     """Like a pickled module, the copy has no derivatives that would go to the original."""
     result = _from_object(copy.deepcopy(_object(module), memo))
     derivatives.disable_grad(result)
+    binding.rejoin_module(result)
     return result
 
 

@@ -51,7 +51,7 @@ NN = """
     TriEncode HashGridEncoding HashEncodingLayer
 """
 OPT = """
-    Optimizer SGD RMSProp Adam AdamW GradScaler
+    Optimizer SGD RMSProp Adam AdamW GradScaler save_checkpoint load_checkpoint
 """
 SURFACE = {
     "jitcore": ARRAYS + MAIN,

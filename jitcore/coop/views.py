@@ -100,6 +100,14 @@ class MatrixView:
         index: Any = matrix.rows.at(row) + matrix.cols.at(col) + self.offset
         return wrap(primitives.gather(self.buffer, index, mask, checked=False))
 
+    def _write(self, buffer: FlatArray, elements: FlatArray) -> None:
+        """Put the rows of a matrix where this view would read them in another buffer."""
+        matrix, lane = self._matrix(), lanes(buffer, len(elements))
+        row: Any = lane // matrix.cols.size
+        col: Any = lane % matrix.cols.size
+        index: Any = matrix.rows.at(row) + matrix.cols.at(col) + self.offset
+        primitives.scatter(buffer, [(elements, index)], always(lane))
+
     def _as_tensor(self) -> Tensor:
         rows, cols = self._matrix().shape
         lane = lanes(self.buffer, rows * cols)

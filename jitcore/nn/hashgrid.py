@@ -86,7 +86,7 @@ class HashGridEncoding(Module):
             "smooth_weight_lambda": smooth_weight_lambda,
             "init_scale": init_scale,
         }
-        flat, layout = flat_type(dtype), Layout(**sizes).customary()
+        flat, layout = flat_type(dtype), Layout._make([*sizes.values(), 0]).customary()
         self._enlarged = layout.enlarged
         uniform = generator_or(rng, 0).random(flat._as(flat._dtype.wide), layout.n_params)
         self.data = flat((uniform * 2 - 1) * init_scale)

@@ -67,6 +67,9 @@ class Linear(Module):
         self.weights: Any = None
         self.bias: Any = None
 
+    def _is_allocated(self) -> bool:
+        return self.weights is not None
+
     def _alloc(self, dtype: Any, size: int, rng: Any, /) -> tuple[Self, int]:
         cols, rows, bias = self.config
         cols = size if cols < 0 else cols

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import operator
 import os
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, Self
 
-import numpy as np
-
-from jitcore.array import derivatives
-from jitcore.array.base import ArrayBase
+from jitcore import trees
 from jitcore.array.kinds import is_subtype, is_tensor
 from jitcore.array.random import generator
 from jitcore.array.tensor import Tensor
+from jitcore.array.textures import Texture
 from jitcore.coop import MatrixView
-from jitcore.nn import parameters, storage
+from jitcore.parameters import assignment, files, links, places, storage
 
 # Not 0, so that weights are independent of inputs that come from a default generator.
 _WEIGHT_SEED = 1 << 32
@@ -26,9 +23,10 @@ _WEIGHT_SEED = 1 << 32
 class Module(MutableMapping[str, Any]):
     """A function from one `CoopVec` to another, and a mapping of its parameters by dotted name.
 
-    A subclass defines `__call__`. Its parameters are the float arrays in its attributes, in
-    their lists, tuples, dicts and dataclasses, and in the modules among them. An attribute whose
-    name starts with an underscore holds none. Modules are trees.
+    A subclass defines `__call__`. Its parameters are the float arrays in its attributes, and in
+    the containers, objects, textures and modules among them. An attribute whose name starts with
+    an underscore holds none. Modules are trees. A new value replaces a parameter's array, so
+    `dict(module)` is a snapshot.
 
     `nn.pack(module)` gives a copy whose matrices and biases lie in one buffer, which is then the
     one parameter `weights`. It packs the tensors of one or two axes, and leaves other arrays alone.
@@ -41,6 +39,21 @@ class Module(MutableMapping[str, Any]):
 
     # A module is no mere mapping: two without parameters differ, and both are true.
     __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        module = super().__new__(cls)
+        links.modules[id(module)] = module
+        return module
+
+    def __init__(self) -> None:
+        pass  # That of `object` would take any arguments, now that there is a `__new__`.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        link = links.trained_at(self, name) if name in vars(self) else None
+        if link is None or not places.is_parameter(value) or isinstance(value, MatrixView):
+            super().__setattr__(name, value)
+        elif value is not link.get() or not links.is_leaf(value):
+            links.assign([link], value)
 
     def __bool__(self) -> bool:
         return True
@@ -61,14 +74,21 @@ class Module(MutableMapping[str, Any]):
         if not (is_subtype(dtype, Tensor) and dtype._dtype.is_float):
             raise TypeError(f"alloc: expected a float tensor type such as TensorXf16, got {dtype}")
         net = self._alloc(dtype, operator.index(size), generator_or(rng, _WEIGHT_SEED))[0]
-        own = {id(place.array) for place in parameters.places(self)}
-        if not own <= {id(place.array) for place in parameters.places(net)}:
-            return _separate(net, {})  # type: ignore[no-any-return]  # This is a network already.
+        before, after = (
+            {id(places.array_at(p)) for p in places.parameters(x)} for x in (self, net)
+        )
+        if not before <= after:  # This is no description but a network, which may be in training.
+            return places.separate(net)  # type: ignore[no-any-return]
         if net is self and not hasattr(self, "_layout"):
             net = copy.copy(self)
         if net is not self:
-            vars(self).update(vars(_separate(self, {})))
+            vars(self).update(vars(places.separate(self)))
+        links.modules[id(net)] = net
         return net
+
+    def _is_allocated(self) -> bool:
+        """Whether this module has its own weights, whatever the state of those in it."""
+        return True
 
     def _alloc(self, dtype: Any, size: int, rng: Any, /) -> tuple[Self, int]:
         """The allocated copy, and its number of outputs for `size` inputs (-1 if unknown).
@@ -76,98 +96,104 @@ class Module(MutableMapping[str, Any]):
         Unless a subclass overrides this, each module that it holds feeds the next.
         """
 
-        def allocate(module: Module) -> Module:
+        def allocate(place: trees.Place) -> Module:
             nonlocal size
-            module, size = module._alloc(dtype, size, rng)
-            return module
+            module, size = place.value._alloc(dtype, size, rng)
+            return module  # type: ignore[no-any-return]
 
-        return parameters.rebuilt(self, allocate, Module), size
+        return places.rebuilt(self, allocate, Module), size
 
     def update(self, other: Any = (), /, **arrays: Any) -> None:
-        """Take the parameters that this module has from a mapping, such as an optimizer.
+        """Take parameters from a mapping, such as a snapshot, another module or an optimizer.
 
-        Other keys are ignored. If a value does not fit, nothing changes.
+        An optimizer that trains this module goes on from them. Keys that belong to something else
+        are ignored. If no key matches, or a value does not fit, nothing changes.
         """
-        given = other if hasattr(other, "keys") and not arrays else dict(other, **arrays)
-        own = parameters.named(self, by_buffer=True)
-        new = {key: _fitted(key, given[key], own[key][0]) for key in own if key in given}
-        for key, array in new.items():
-            for place in own[key]:
-                place.assign(array)
+        if hasattr(other, "_serve") and not arrays:
+            other._serve(self)
+        else:
+            is_mapping = hasattr(other, "keys") and not arrays
+            assignment.update(self, other if is_mapping else dict(other, **arrays))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the parameters to a safetensors file, as those of the unpacked module."""
-        storage.save(parameters.named(self, by_buffer=False), path)
+        """Write all its arrays and generators to a safetensors file, as if it were unpacked."""
+        places.require_weights("save", self)
+        files.write(path, storage.contents_of(self))
 
     def load(self, path: str | os.PathLike[str]) -> Self:
-        """Read the parameters from a safetensors file, and return this module.
+        """Read what `save` wrote, and return this module. Its optimizer goes on from there.
 
         The module, packed or not, keeps its types and back end. If the file does not hold exactly
-        its parameters, in their shapes, `ValueError` is raised and nothing changes.
+        its arrays, in their shapes, `ValueError` is raised and nothing changes.
         """
-        storage.load(parameters.named(self, by_buffer=False), path)
+        places.require_weights("load", self)
+        for change in storage.changes_to(self, files.read(path), str(path)):
+            change()
         return self
 
     def _set(self, attribute: str, value: Any) -> None:
-        self[f"{self.prefix}.{attribute}" if self.prefix else attribute] = value
+        link = links.trained_at(self, attribute)
+        if link is None or value is not link.get() or not links.is_leaf(value):
+            self[places.dotted(self, (attribute,))] = value
 
-    def _find(self, key: str) -> parameters.Place:
-        own = parameters.named(self, by_buffer=True)
+    def _find(self, key: str, own: dict[str, places.Group]) -> places.Group:
         if key not in own:
             raise KeyError(f"{type(self).__name__} has no parameter {key!r}, only {list(own)}")
-        return own[key][0]
+        return own[key]
 
     def __getitem__(self, key: str) -> Any:
-        return self._find(key).array
+        group = self._find(key, places.named(self))
+        links.modules[id(self)] = self
+        if links.lent:
+            links.lent.difference_update(links.to_all(group.places))
+        return group.array
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self._find(key)
-        self.update({key: value})
+        group = self._find(key, places.with_aliases(self))
+        assignment.assign(group, assignment.fitted(key, value, group))
 
     def __delitem__(self, key: str) -> None:
         raise TypeError(f"cannot delete {key!r}: a module needs all its parameters")
 
     def __iter__(self) -> Iterator[str]:
-        return iter(parameters.named(self, by_buffer=True))
+        return iter(places.named(self))
 
     def __len__(self) -> int:
-        return len(parameters.named(self, by_buffer=True))
+        return len(places.named(self))
 
     def __repr__(self) -> str:
         settings = (
             f"{name}={getattr(value, '__name__', value)}"
-            for name, value in self._members().items()
-            if isinstance(value, int | float | str | type | Module)
+            for name, value in vars(self).items()
+            if isinstance(value, int | float | str | type | Module) and name[0] != "_"
         )
         return f"{type(self).__name__}({', '.join(settings)})"
 
-    def _members(self) -> dict[str, Any]:
-        """The attributes that may hold parameters."""
-        listed = getattr(self, "DRJIT_STRUCT", None)  # How programs ported from Dr.Jit say so.
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if (not name.startswith("_") if listed is None else name in listed)
-        }
-
     def _map_matrices(self, function: Callable[[Any], Any]) -> Self:
         """What `pack` and `unpack` make of this module. A shared matrix stays shared."""
-        return _converted(self, function, {})  # type: ignore[no-any-return]
+        done: dict[int, Any] = {}
+
+        def converted(place: trees.Place) -> Any:
+            if id(place.value) not in done and _is_matrix(place):
+                done[id(place.value)] = function(place.value)
+            return done.get(id(place.value), place.value) if _is_matrix(place) else place.value
+
+        result: Self = places.rebuilt(self, converted, Tensor | MatrixView)
+        links.modules[id(result)] = result
+        links.note_packing(self, result)
+        return result
 
     def _split(self) -> tuple[Sequence[Any], Any]:
-        first: dict[int, int] = {}
-        sharing = [first.setdefault(id(v.buffer), i) for i, v in enumerate(parameters.views(self))]
-        return list(vars(self).values()), (tuple(vars(self)), tuple(sharing))
+        module, ties = places.untied(self)
+        return list(vars(module).values()), (tuple(vars(module)), ties)
 
     @classmethod
     def _join(cls, children: Sequence[Any], extra: Any) -> Self:
         module = object.__new__(cls)
-        names, sharing = extra
+        names, ties = extra
         vars(module).update(zip(names, children))
-        # Each view was rebuilt alone, but only one buffer object is the parameter.
-        views = parameters.views(module)
-        for view, first in zip(views, sharing):
-            view.buffer = views[first].buffer
+        for path, earlier in ties:  # One object is one parameter, in the copy too.
+            links.tie(module, path, earlier)
         return module
 
 
@@ -177,38 +203,11 @@ def generator_or(rng: Any, seed: int) -> generator.Generator:
     return generator.rng(seed=seed) if rng is None else rng
 
 
-def _separate(part: Any, done: dict[int, Any]) -> Any:
-    """A copy that shares no parameter with the original, and has the same ties within."""
-    if id(part) not in done:
-        if isinstance(part, ArrayBase):
-            done[id(part)] = derivatives.detach(part)
-        elif isinstance(part, MatrixView):
-            done[id(part)] = dataclasses.replace(part, buffer=_separate(part.buffer, done))
-        else:
-            kinds = Module, ArrayBase, MatrixView
-            done[id(part)] = parameters.rebuilt(part, lambda x: _separate(x, done), kinds)
-    return done[id(part)]
-
-
-def _converted(part: Any, function: Callable[[Any], Any], done: dict[int, Any]) -> Any:
-    if isinstance(part, Module):
-        kinds = (Module, Tensor, MatrixView) if part._has_matrices else ()
-        return parameters.rebuilt(part, lambda inner: _converted(inner, function, done), kinds)
-    if is_tensor(part) and not (part.ndim in (1, 2) and part._dtype.is_float):
-        return part
-    if id(part) not in done:
-        done[id(part)] = function(part)
-    return done[id(part)]
-
-
-def _fitted(key: str, value: Any, place: parameters.Place) -> Any:
-    """A copy of a parameter's new value, in the type of the old one."""
-    if not isinstance(value, ArrayBase | np.ndarray | MatrixView | list | tuple):
-        raise TypeError(f"expected an array for parameter {key!r}, got {type(value).__name__}")
-    shape = value.shape if hasattr(value, "shape") else np.shape(value)
-    like = place.array
-    if place.is_table and len(shape) == 1:
-        place.owner._layout(shape[0])
-    elif shape != like.shape:
-        raise ValueError(f"parameter {key!r} has the shape {like.shape}, got one of {shape}")
-    return type(like)(value)
+def _is_matrix(place: trees.Place) -> bool:
+    """Whether a tensor or a view is one for `matvec`, and the code around it can take a view."""
+    value = place.value
+    if is_tensor(value) and not (value.ndim in (1, 2) and value._dtype.is_float):
+        return False
+    if isinstance(place.owner, Texture) or place.kind.role is trees.Role.OBJECT:
+        return False
+    return all(getattr(p.owner, "_has_matrices", True) for p in place._lineage())

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
 
 from jitcore.array import creation, derivatives, evaluation
 from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.flat import FlatArray, flat_type
-from jitcore.array.kinds import is_array
 from jitcore.array.mathematics import select
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.parallel import reductions
 from jitcore.array.tensor import Tensor
 from jitcore.ir.dtypes import VarType
-from jitcore.opt.state import Parameter, Rate, Stateful, elements, shaped_like
+from jitcore.opt import binding, rounds
+from jitcore.opt.parameter import Arrays, Parameter, precise
+from jitcore.opt.state import Rate, Stateful, aligned, shaped_like
+from jitcore.parameters import links
+from jitcore.parameters.links import Link
 
 State = dict[str, Any]
 
@@ -29,9 +32,10 @@ class StateNames(NamedTuple):
 class Optimizer(Stateful, MutableMapping[str, Any]):
     """A mapping of names to the arrays that are being optimized, and a tree of all its state.
 
-    `opt[name] = x` stores a copy with gradients enabled. Compute a loss from `opt[name]`, call
-    `backward`, and `step()` replaces it with the next value. Assigning again keeps the momentum,
-    unless the shape changes.
+    `params` is a module, a mapping of names to arrays or to modules, or a list of modules.
+    `opt[name] = x` stores a copy with gradients enabled. Compute a loss from `opt[name]` or with
+    the modules, call `backward`, and `step()` replaces the array in both with the next value.
+    Assigning again keeps the momentum, unless the shape changes.
 
     `lr` is the learning rate, a number or an array. With `mask_updates`, an element whose gradient
     is exactly 0 keeps its value and its momentum. With `promote_fp16`, the steps of a Float16
@@ -39,6 +43,8 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
     """
 
     __eq__, __hash__ = object.__eq__, object.__hash__
+    _transient = ("_round",)
+    _round: list[None] | None = None  # See `rounds.py`.
 
     def __init__(
         self,
@@ -64,35 +70,47 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
     def _promotes(self, value: Any) -> bool:
         return self.promote_fp16 and value._dtype is VarType.Float16
 
-    def _gradients(self) -> list[Any]:
-        return [parameter.gradient() for parameter in self._parameters.values()]
-
     def _find(self, key: str) -> Parameter:
         if key not in self._parameters:
             raise KeyError(f"{type(self).__name__} has no parameter {key!r}, only {list(self)}")
         return self._parameters[key]
 
-    def __getitem__(self, key: str) -> Any:
-        if self._find(key).is_edited():
-            self[key] = self._parameters[key].value
-        return self._parameters[key].value
+    def _current(self, key: str) -> Parameter:
+        """A parameter, after taking over what was done to it in a module or in place."""
+        parameter = self._find(key)
+        if (found := parameter.replacement()) is not None:
+            self._assign(key, found, keep=links.is_leaf(found) or not parameter.is_tracked())
+        elif parameter.is_edited():
+            self._assign(key, parameter.value)
+        return parameter
 
-    def __setitem__(self, key: str, value: Any) -> None:
-        if not (isinstance(value, FlatArray | Nested | Tensor) and value._dtype.is_float):
-            raise TypeError(
-                f"parameter {key!r} must be a float array or tensor, got {type(value).__name__}"
-            )
-        if 0 in value.shape:
-            raise ValueError(f"parameter {key!r} is empty: its shape is {value.shape}")
-        value, old = derivatives.detach(value), self._parameters.get(key)
-        if isinstance(value, Nested):
-            value._widen()
+    def _assign(self, key: str, value: Any, *, keep: bool = False) -> None:
+        """Make a copy of an array a parameter's value, or with `keep`, the array itself."""
+        old = self._parameters.get(key)
+        if not keep:
+            if old and type(value) is not type(old.value) and value is not old.replacement():
+                old.links = ()  # The modules keep their type, and `update` converts.
+            value = derivatives.detach(value)
+            if isinstance(value, Nested):
+                value._widen()
+        if old is None:
+            self._parameters[key] = Parameter(value, None, {}, {})
+            self._rate.store(value)
+        parameter = self._parameters[key]
         if old is None or _form(old.value) != _form(value):
             evaluation.make_opaque(value)
-            self._parameters[key] = Parameter(value, None, {}, {}, old.rate if old else None)
-            self._rate.store(value)
-            self.reset(key)
-        self._parameters[key].track(value)
+            parameter.master = None
+            self._clear(parameter, value)
+        (parameter.hold if keep else parameter.track)(value)
+
+    def __getitem__(self, key: str) -> Any:
+        parameter = self._current(key)
+        if parameter.links:
+            links.lent.update(parameter.links)
+        return parameter.value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
 
     def __delitem__(self, key: str) -> None:
         self._find(key)
@@ -107,22 +125,38 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
     def __len__(self) -> int:
         return len(self._parameters)
 
-    def __deepcopy__(self, memo: Any) -> Self:
-        """A checkpoint, which the gradients of this optimizer do not reach."""
-        twin = derivatives.detach(self)
-        for parameter in twin._parameters.values():
-            parameter.track(parameter.value)
-        return twin
-
     def __repr__(self) -> str:
         settings = "".join(f", {k}={v}" for k, v in vars(self).items() if not k.startswith("_"))
         return f"{type(self).__name__}(lr={self.lr}, params={list(self)}{settings})"
 
     def update(self, params: Mapping[str, Any] | None = None, **arrays: Any) -> None:  # type: ignore[override]
-        """Assign all the entries of a mapping, such as a module, and the keyword arguments."""
-        if params is not None and not hasattr(params, "keys"):
-            raise TypeError(f"expected a mapping of names to arrays, got {type(params).__name__}")
-        super().update(() if params is None else params, **arrays)
+        """Assign all the entries of a mapping, such as a module, and the keyword arguments.
+
+        From then on, each step updates the modules that hold them. If one does not fit, nothing
+        changes.
+        """
+        entries = binding.entries(self, params, arrays)
+        for key, value, _ in entries:
+            if not (isinstance(value, FlatArray | Nested | Tensor) and value._dtype.is_float):
+                raise TypeError(
+                    f"parameter {key!r} must be a float array or tensor, got {type(value).__name__}"
+                )
+            if 0 in value.shape:
+                raise ValueError(f"parameter {key!r} is empty: its shape is {value.shape}")
+        for key, value, held in entries:
+            if key in self._parameters and held is not None:
+                self._parameters[key].links = ()
+            self._assign(key, value)
+            if held:
+                self._link(key, held)
+
+    def _link(self, key: str, held: Sequence[Link]) -> None:
+        self._parameters[key].links = tuple(held)
+        self._parameters[key].hand_out()
+
+    def _serve(self, module: Any) -> None:
+        """What `module.update(self)` does."""
+        binding.serve(self, module)
 
     @property
     def lr(self) -> Any:
@@ -160,13 +194,43 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
 
     def reset(self, key: str | None = None) -> None:
         """Forget the momentum and the step count of one parameter, or of all."""
+        for name in self._parameters if key is None else [key]:
+            parameter = self._current(name)
+            self._clear(parameter, parameter.value)
+
+    def _clear(self, parameter: Parameter, value: Any) -> None:
         moments, clocks = self._state_names()
-        for parameter in self._parameters.values() if key is None else [self._find(key)]:
-            precise = parameter.precise()
-            parameter.master = precise if self._promotes(parameter.value) else None
-            parameter.moments = {name: creation.zeros_like(precise) for name in moments}
-            parameter.clocks = {name: flat_type(precise)(0) for name in clocks}
-            evaluation.make_opaque(parameter)
+        wide = precise(value, parameter.master)
+        parameter.master = wide if self._promotes(value) else None
+        parameter.moments = {name: creation.zeros_like(wide) for name in moments}
+        parameter.clocks = {name: flat_type(wide)(0) for name in clocks}
+        evaluation.make_opaque(parameter.master, parameter.moments, parameter.clocks)
+
+    def _ready(self) -> dict[str, Parameter]:
+        """The parameters that a step moves. Raises if a gradient has gone astray."""
+        binding.follow_packing(self)
+        ready = {}
+        for key, parameter in self._parameters.items():
+            found = parameter.replacement()
+            if found is None:
+                is_lost = parameter.is_edited()
+            elif not (is_lost := parameter.is_tracked() and not links.is_leaf(found)):
+                self._assign(key, found, keep=True)
+            if is_lost:
+                raise RuntimeError(
+                    f"step: {key!r} was changed in place, or by a loop or a branch, after it was "
+                    "fetched, and has lost its gradient. Compute with `x = x + ...` instead of "
+                    "`x += ...`, or fetch it again, with `opt[name]` or `net.update(opt)`"
+                )
+            if parameter.is_bypassed():
+                raise RuntimeError(
+                    f"step: {key!r} has no gradient, because the loss was computed from an array "
+                    "that it had before. Fetch it anew after each step, with `opt[name]` or "
+                    "`net.update(opt)`, or detach the old array"
+                )
+            if not parameter.links or parameter.is_tracked():
+                ready[key] = parameter
+        return ready
 
     def step(self, *, eval: bool = True, grad_scale: Any = None, active: Any = None) -> None:
         """Move every parameter against its gradient, times `grad_scale`, and clear the gradient.
@@ -174,46 +238,54 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
         Where the mask `active` is false, nothing else changes. With `eval=False` the new state is
         computed by the next evaluation.
         """
-        if edited := [key for key, parameter in self._parameters.items() if parameter.is_edited()]:
-            raise RuntimeError(
-                f"step: {edited[0]!r} was changed in place, or by a loop or a branch, after it was "
-                "fetched, and has lost its gradient. Compute with `x = x + ...` instead of "
-                "`x += ...`, or fetch it again"
+        ready, results = self._ready(), []
+        if grad_scale is None:
+            rounds.refuse_scaled(ready)
+        for key, parameter in ready.items():
+            value = parameter.value
+            rate = aligned("learning rate", (parameter.rate or self._rate).value, key, value)
+            scale, mask = (
+                aligned("scale", grad_scale, key, value),
+                aligned("mask", active, key, value),
             )
-        self._parameters = {
-            key: self._stepped(parameter, grad_scale, True if active is None else active)
-            for key, parameter in self._parameters.items()
-        }
-        (evaluation.eval if eval else evaluation.schedule)(self._parameters)
+            results.append(self._moved(parameter.arrays(), parameter.gradient(), rate, scale, mask))
+        for parameter, result in zip(ready.values(), results):
+            parameter.master, parameter.moments, parameter.clocks = result[1:]
+            parameter.track(result.value)
+        rates = [parameter.rate.value for parameter in ready.values() if parameter.rate]
+        (evaluation.eval if eval else evaluation.schedule)(results, rates)
 
-    def _stepped(self, old: Parameter, grad_scale: Any, active: Any) -> Parameter:
-        before, gradient = old.precise(), old.gradient()
+    def _moved(self, old: Arrays, gradient: Any, rate: Any, scale: Any, active: Any) -> Arrays:
+        """The arithmetic of a step: a pure function of these arrays and the public settings.
+
+        `scale` and `active` may be None.
+        """
+        before = precise(old.value, old.master)
         scalar = flat_type(before)
         moments, clocks = self._state_names()
         # A setting such as `momentum` may have changed which entries the rule needs.
-        state = {name: old.moments.get(name, creation.zeros_like(before)) for name in moments}
+        known = old.moments
+        state = {n: known[n] if n in known else creation.zeros_like(before) for n in moments}
         state |= old.clocks
         new = dict(state)
-        scaled = gradient if grad_scale is None else gradient * _as_factor(scalar, grad_scale)
-        rate = _as_factor(scalar, (old.rate or self._rate).value)
-        after = self._advance(before, scaled, rate, new)
-        active = scalar._as(VarType.Bool)(elements(active) if is_array(active) else active)
-        moving = active & (gradient != 0) if self.mask_updates else active
-        after = select(moving, after, before)
-        if after.shape != before.shape:
-            raise ValueError(
-                f"step: a learning rate, scale or mask gives a parameter of shape {before.shape} "
-                f"the shape {after.shape}"
-            )
-        value = shaped_like(old.value, after)
-        counts = active if len(active) == 1 else reductions.any(active)
-        return Parameter(
-            value,
-            after if self._promotes(value) else None,
-            {name: select(moving, new[name], state[name]) for name in moments},
-            {name: select(counts, new[name], state[name]) for name in clocks},
-            old.rate,
-        ).track(value)
+        scaled = gradient if scale is None else gradient * _as_factor(scalar, scale)
+        after = self._advance(before, scaled, _as_factor(scalar, rate), new)
+        moving = gradient != 0 if self.mask_updates else None
+        if active is not None:
+            is_array = isinstance(active, ArrayBase)
+            active = active._astype(VarType.Bool) if is_array else scalar._as(VarType.Bool)(active)
+            moving = active if moving is None else active & moving
+            counts = active if active.shape == (1,) else reductions.any(active, axis=None)
+            new |= {name: select(counts, new[name], state[name]) for name in clocks}
+        if moving is not None:
+            after = select(moving, after, before)
+            new |= {name: select(moving, new[name], state[name]) for name in moments}
+        return Arrays(
+            shaped_like(old.value, after),
+            after if self._promotes(old.value) else None,
+            {name: new[name] for name in moments},
+            {name: new[name] for name in clocks},
+        )
 
 
 def _form(array: Any) -> Any:
@@ -225,5 +297,4 @@ def _as_factor(scalar: Any, factor: Any) -> Any:
     """A number or an array as a constant factor, with the elements of a flat type."""
     if not isinstance(factor, ArrayBase):
         return scalar(float(factor))
-    factor = elements(factor)
     return array_type(factor._kind, scalar._dtype, scalar._backend)(factor)

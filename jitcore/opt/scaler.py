@@ -5,17 +5,19 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 from jitcore.array import creation, evaluation
 from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.mathematics import isfinite, minimum, select
 from jitcore.array.parallel import reductions
-from jitcore.array.trees import map_tree, variables
 from jitcore.ir.dtypes import VarType
 from jitcore.opt.optimizer import Optimizer
-from jitcore.opt.state import Stateful, not_negative
+from jitcore.opt.rounds import Ledger
+from jitcore.opt.state import Stateful, as_array, not_negative
+from jitcore.trees import map_tree, variables
 
 # A factor of 0 or infinity could never recover.
 _SMALLEST, _LARGEST = 2.0**-64, 2.0**64
@@ -33,7 +35,11 @@ class GradScaler(Stateful):
     gradient is skipped, and multiplies `scale_factor` by `backoff_factor`. After `growth_interval`
     good steps in a row, each further one multiplies it by `growth_factor`. All this is decided on
     the device; only `debug`, which prints each change, reads anything back.
+
+    Float16 networks train without one. It still skips the steps whose gradients are not finite.
     """
+
+    _transient = ("_ledger",)
 
     def __init__(
         self,
@@ -55,13 +61,27 @@ class GradScaler(Stateful):
         self.debug = debug
         self._streak: Any = 0
         self._applied: Any = None  # The last loss's factor, which several optimizers may share.
+        self._ledger = Ledger()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _ledger=Ledger())
+
+    def _split(self) -> tuple[Sequence[Any], Any]:
+        children, names = super()._split()
+        return children, (names, self._ledger)
+
+    @classmethod
+    def _join(cls, children: Sequence[Any], extra: Any) -> Self:
+        scaler = super()._join(children, extra[0])
+        scaler._ledger = extra[1]  # What a loop's body does with its copy counts for the original.
+        return scaler
 
     def _factor(self, like: ArrayBase) -> Any:
         """The scale factor, which moves to the back end of the first array that it meets."""
         if not isinstance(self.scale_factor, ArrayBase):
             kind = array_type(FlatArray, VarType.Float32, like._backend)
             self.scale_factor = creation.opaque(kind, self.scale_factor)
-            self._streak = creation.opaque(kind._as(VarType.UInt32), 0)
+            self._streak = creation.opaque(kind._as(VarType.UInt32), self._streak)
         return self.scale_factor
 
     def scale(self, arg: Any, /) -> Any:
@@ -69,7 +89,9 @@ class GradScaler(Stateful):
 
         def scaled(array: Any) -> Any:
             self._applied = self._factor(array)
-            return _widened(array) * self._applied
+            result = _widened(array) * self._applied
+            self._ledger.note(result)
+            return result
 
         return map_tree(scaled, arg)
 
@@ -78,21 +100,43 @@ class GradScaler(Stateful):
         return map_tree(lambda array: _widened(array) / self._factor(array), arg)
 
     def step(self, opt: Optimizer, **kwargs: Any) -> None:
-        """`opt.step(**kwargs)` on the unscaled gradients if all are finite. Adapts the factor."""
-        gradients = list(variables(opt._gradients()))
-        if not gradients:
+        """`opt.step(**kwargs)` on the unscaled gradients if all are finite. Adapts the factor.
+
+        If no loss was scaled since this optimizer's last step, its gradients count as they are.
+        """
+        if not (ready := opt._ready()):
             return
-        finite = functools.reduce(operator.and_, (reductions.all(isfinite(g)) for g in gradients))
-        factor = self._factor(finite)
-        unscale = 1 / (factor if self._applied is None else self._applied)
-        if (further := kwargs.pop("grad_scale", None)) is not None:
-            unscale = unscale * further
-        active = finite if (wanted := kwargs.pop("active", None)) is None else finite & wanted
-        growth = select(self._streak >= self.growth_interval, factor * self.growth_factor, factor)
-        changed = select(finite, growth, factor * self.backoff_factor)
-        self.scale_factor = select((changed >= _SMALLEST) & (changed <= _LARGEST), changed, factor)
-        self._streak = select(finite, minimum(self._streak + 1, self.growth_interval), 0)
-        evaluation.schedule(self)
-        opt.step(grad_scale=unscale, active=active, **kwargs)
+        gradients: list[Any] = list(variables([each.gradient() for each in ready.values()]))
+        factor = self._factor(gradients[0])
+        is_scaled = self._ledger.is_scaled(ready, opt._round)
+        applied = factor if self._applied is None else self._applied
+        finite, unscale, *state = self._adapted(gradients, factor, applied, self._streak)
+        further, wanted = (
+            as_array(kwargs.pop(key, None), finite) for key in ("grad_scale", "active")
+        )
+        if is_scaled:
+            further = unscale if further is None else unscale * further
+            evaluation.schedule(state)
+        active = finite if wanted is None else finite & wanted
+        opt.step(grad_scale=1 if further is None else further, active=active, **kwargs)
+        opt._round = self._ledger.round
+        if is_scaled:
+            self.scale_factor, self._streak = state
         if self.debug and (old := factor.item()) != (new := self.scale_factor.item()):
             print(f"GradScaler: the scale factor goes from {old:g} to {new:g}")
+
+    def _adapted(self, gradients: list[Any], factor: Any, applied: Any, streak: Any) -> list[Any]:
+        """Whether all gradients are finite, what unscales them, and the next factor and streak.
+
+        This is a pure function of these arrays and the public settings.
+        """
+        finite = functools.reduce(operator.and_, (reductions.all(isfinite(g)) for g in gradients))
+        growth = select(streak >= self.growth_interval, factor * self.growth_factor, factor)
+        changed = select(finite, growth, factor * self.backoff_factor)
+        factor = select((changed >= _SMALLEST) & (changed <= _LARGEST), changed, factor)
+        return [
+            finite,
+            1 / applied,
+            factor,
+            select(finite, minimum(streak + 1, self.growth_interval), 0),
+        ]

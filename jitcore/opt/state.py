@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from jitcore.array import creation, derivatives, evaluation
 from jitcore.array.base import ArrayBase, VarState, array_type
 from jitcore.array.flat import FlatArray
-from jitcore.array.mathematics import select
+from jitcore.array.indexing import layout
 from jitcore.array.nested.vectors import ArrayX
-from jitcore.array.trees import map_tree, variables
-from jitcore.autodiff import tape
-from jitcore.autodiff.variable import Variable
+from jitcore.array.tensor import Tensor
 from jitcore.ir.dtypes import VarType
 from jitcore.runtime import commands
+from jitcore.trees import map_tree, variables
 
 
 class Stateful:
-    """An object that is a tree of its attributes."""
+    """An object that is a tree of its attributes, but for those that no copy has."""
+
+    _transient: tuple[str, ...] = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in self._transient}
 
     def _split(self) -> tuple[Sequence[Any], Any]:
-        return list(vars(self).values()), tuple(vars(self))
+        state = self.__getstate__()
+        return list(state.values()), tuple(state)
 
     @classmethod
     def _join(cls, children: Sequence[Any], names: Any) -> Self:
@@ -37,25 +45,66 @@ def not_negative(name: str, value: float) -> float:
     return value
 
 
-def _is_interior(array: Variable) -> bool:
-    vertex = tape.vertex_of(array)
-    return vertex is not None and vertex.op is not tape.Mark.LEAF
-
-
-def _combined(leaves: list[Any]) -> Any:
+def combined(leaves: list[Any]) -> Any:
     first = leaves[0]
     return first if len(leaves) == 1 else array_type(ArrayX, first._dtype, first._backend)(leaves)
 
 
 def elements(value: Any) -> Any:
     """An array of any kind as one without axes or an algebra of its own: flat, or an ArrayX."""
-    return _combined(list(variables(derivatives.detach(value))))
+    if isinstance(value, FlatArray):
+        return value._of(value._node)
+    return combined(list(variables(derivatives.detach(value))))
+
+
+def element_shape(value: Any) -> tuple[int, ...]:
+    """That of `elements(value)`."""
+    first, *others = variables(value)
+    return (len(others) + 1, first._node.width) if others else (first._node.width,)
 
 
 def shaped_like(like: Any, source: Any) -> Any:
     """The inverse of `elements`, in the type of `like`."""
+    if isinstance(like, FlatArray):
+        return type(like)(source)
     leaves = variables(source)
     return map_tree(lambda leaf: type(leaf)(next(leaves)), like)
+
+
+def as_array(value: Any, like: Any) -> Any:
+    """A list or a NumPy array as a flat array or a tensor, on the back end of another array."""
+    if not isinstance(value, list | tuple | np.ndarray):
+        return value
+    value = np.asarray(value)
+    dtype = VarType.Bool if value.dtype == bool else VarType.Float64
+    kind: Any = array_type(FlatArray if value.ndim < 2 else Tensor, dtype, like._backend)
+    return kind(value)
+
+
+def aligned(what: str, given: Any, name: str, value: Any) -> Any:
+    """A mask or a factor for a parameter, in the form that `elements` gives, or of width 1."""
+    given = as_array(given, value)
+    if not isinstance(given, ArrayBase):
+        return given
+    ours, theirs = value.shape, given.shape
+    if isinstance(given, Tensor):
+        while len(theirs) > len(ours) and theirs[-1] == 1:  # A column, for the rows of a vector.
+            theirs = theirs[:-1]
+        if math.prod(theirs) == 1:
+            return elements(given)
+        if layout.broadcasts_to(theirs, ours):
+            flat = layout.stretched(elements(given), theirs, ours)
+            width = element_shape(value)[-1]
+            parts = [flat[at : at + width] for at in range(0, len(flat), width)]
+            return flat if len(flat) == width else combined(parts)
+    else:
+        flat, (*outer, width) = elements(given), element_shape(value)
+        if flat.shape[-1] in (1, width) and flat.shape[:-1] in ((), tuple(outer)):
+            return flat
+    raise ValueError(
+        f"step: parameter {name!r} has the shape {ours}, which a {what} of shape {given.shape} "
+        "does not fit. Give one value, one for each element, or a tensor that broadcasts to it"
+    )
 
 
 @dataclass(eq=False)
@@ -71,7 +120,7 @@ class Rate:
             if not hasattr(value, "__float__") or getattr(value, "ndim", 0) > 0:
                 raise TypeError(f"a learning rate is a number or a jitcore array, got {value!r}")
             return cls(float(value), True)
-        array = elements(value)
+        array = derivatives.detach(value) if isinstance(value, Tensor) else elements(value)
         if array.state is VarState.Literal:
             evaluation.make_opaque(array)
         return cls(array, False)
@@ -87,45 +136,3 @@ class Rate:
             return self.value
         commands.forgo_replay("it reads a learning rate as a number. Set the rate as an array")
         return float(self.value)
-
-
-@dataclass(eq=False)
-class Parameter:
-    """An array that is being optimized. Its other arrays have the form that `elements` gives."""
-
-    value: Any  # What users compute with. It collects the gradient.
-    master: Any  # A Float16 value before it was rounded, or None.
-    moments: dict[str, Any]  # As wide as the value.
-    clocks: dict[str, Any]  # Of width 1.
-    rate: Rate | None = None
-    leaves: tuple[Any, ...] = ()  # The flat arrays of `value`, as they were when tracking began.
-
-    def track(self, value: Any) -> Self:
-        """Take over an array without a derivative, as the value whose gradient is wanted."""
-        with derivatives.resume_grad():
-            derivatives.enable_grad(value)
-        self.value, self.leaves = value, tuple(leaf._like(leaf) for leaf in variables(value))
-        return self
-
-    def is_edited(self) -> bool:
-        """Whether `value` was changed in place, or merged from the arms of a branch or a loop.
-
-        Gradients would then pass through it, not stay.
-        """
-        return any(
-            (a._node is not b._node and a._vertex is not b._vertex) or _is_interior(a)
-            for a, b in zip(variables(self.value), self.leaves)
-            if a._node.scope is None  # In a symbolic body, it only stands in for the parameter.
-        )
-
-    def gradient(self) -> Any:
-        return _combined([derivatives.wide_grad(leaf) for leaf in variables(self.value)])
-
-    def precise(self) -> Any:
-        """The value in float32 or better."""
-        plain = elements(self.value)
-        widened = plain._astype(plain._dtype.wide)
-        if self.master is None:
-            return widened
-        # A projection, such as a clip, must not round the elements that it leaves alone.
-        return select(type(plain)(self.master) == plain, self.master, widened)

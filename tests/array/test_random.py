@@ -1,5 +1,8 @@
 """PCG32 and rng: published streams, distributions, and state that stays small."""
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -230,3 +233,16 @@ def test_one_generator_serves_loops_of_different_widths(t):
             .tolist()
         )
     assert len(set(totals)) == 8
+
+
+@pytest.mark.parametrize("kind", ["rng", "pcg"])
+def test_a_generator_that_threads_share_does_not_repeat_itself(kind):
+    rng, pcg, interval = jc.rng(seed=1), jc.llvm.PCG32(), sys.getswitchinterval()
+    draw = pcg.next_uint64 if kind == "pcg" else lambda: rng.random(jc.llvm.Float64, 1)
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            drawn = list(pool.map(lambda _: draw().item(), range(200)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(set(drawn)) == len(drawn)

@@ -73,7 +73,7 @@ def test_copies_carry_on_independently_as_the_originals_do(t, clone):
     original = objects(t)
     copied = clone(original)
     assert [x._backend for x in copied["arrays"]] == [t.backend] * len(copied["arrays"])
-    assert not jc.grad_enabled(copied["training"][0])
+    assert not jc.grad_enabled(clone(original["training"][0]))
     assert_alike(behaviour(t, copied), behaviour(t, original))
 
 

@@ -72,12 +72,12 @@ def test_packed_unpacked_and_tensor_evaluation_agree(t, suffix, tolerance):
     assert type(results[-1]) is tensor and net(tensor(X[:, 0])).shape == (3,)
 
 
-def test_a_packed_module_has_one_parameter_which_is_written_in_place(t):
+def test_a_packed_module_has_one_parameter_which_is_replaced_in_all_views(t):
     net = nn.pack(mlp(t.TensorXf, prefix="mlp"))
     buffer = net["mlp.weights"]
     assert list(net) == ["mlp.weights"] and net.layers[4].bias.buffer is buffer
     net["mlp.weights"] = jc.ones(t.Float16, len(buffer))
-    assert net["mlp.weights"] is buffer and (net.layers[2].weights.numpy() == 1).all()
+    assert (buffer.numpy() != 1).all() and (net.layers[2].weights.numpy() == 1).all()
 
 
 def test_parts_packed_separately_keep_their_own_buffers(t):

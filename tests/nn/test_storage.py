@@ -1,5 +1,6 @@
 """Weights in safetensors files."""
 
+import collections
 import os
 from pathlib import Path
 
@@ -129,3 +130,44 @@ def test_parameters_of_every_kind_come_back(t, tmp_path):
         assert contents(Holder(jc.zeros(kind, 2)).load(path)) == contents(saved)
     nn.pack(Holder(t.TensorXf([[1], [2]]))).save(path)
     assert contents(Holder(jc.zeros(t.TensorXf, (2, 1))).load(path)) == {"value": [[1], [2]]}
+
+
+def belongings(t, n):
+    holder = Holder(t.Float(n))
+    holder.order, holder.mask = t.Array2u(n, [1, 2]), t.TensorXb([[n > 0, True]])
+    holder.texture, holder.host = t.Texture1f(t.TensorXf([[n]])), np.full(2, n)
+    holder.queue, holder.vector = collections.deque([t.Float(n)]), nn.CoopVec(t.Float(n), 1)
+    holder.rng, holder._features = jc.rng(seed=n), jc.arange(t.Float, n + 1)
+    return holder
+
+
+def summary(t, x):
+    arrays = x.order, x.mask, x.texture.tensor(), x.queue[0], x.vector, x._features
+    drawn = x.rng.clone().random(t.Float, 1)
+    return [array.numpy().tolist() for array in (x.value, *arrays, drawn)] + x.host.tolist()
+
+
+def test_all_that_a_module_holds_comes_back_and_version_1_lacks_it(t, tmp_path):
+    belongings(t, 3).save(path := tmp_path / "net")
+    loaded = belongings(t, 0).load(path)
+    assert summary(t, loaded) == summary(t, belongings(t, 3))
+    save_file({"value": np.float32([5])}, path, {"jitcore.format_version": "1"})
+    assert summary(t, loaded.load(path)) == [[5], *summary(t, belongings(t, 3))[1:]]
+    save_file({"value": np.float32([5])}, path, {"jitcore.format_version": "2"})
+    with pytest.raises(ValueError, match=r"lacks.*'order'"):
+        loaded.load(path)
+    with pytest.raises(TypeError, match="cannot store 'value'"):
+        Holder(np.array(["text"])).save(path)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="other systems have no such modes")
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_file_keeps_its_permissions_and_nothing_is_more_open(tmp_path, monkeypatch, mode):
+    (path := tmp_path / "net").touch()
+    path.chmod(mode)
+    seen, chmod = [], os.chmod
+    monkeypatch.setattr(
+        os, "chmod", lambda p, *a, **k: (seen.append(os.stat(p)), chmod(p, *a, **k))
+    )
+    Holder(jc.llvm.Float(1)).save(path)
+    assert [status.st_mode & 0o777 for status in (*seen, path.stat())] == [0o600, mode]

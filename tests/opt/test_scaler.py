@@ -79,3 +79,35 @@ def test_a_cooperative_vector_is_scaled_like_any_loss(t):
     jc.backward(scaler.scale(coop.CoopVec(opt["x"], opt["x"] * 2)))
     scaler.step(opt)
     assert list(opt["x"]) == [-2, -1]
+
+
+@pytest.mark.parametrize("frozen", ["", "backward", "step", "backward step"])
+def test_a_loss_that_was_not_scaled_counts_as_it_is(frozen):
+    scaler, opt = GradScaler(), SGD(1, {"x": jc.llvm.Float(0)})
+
+    @jc.freeze(enabled="backward" in frozen)
+    def backward(scales):
+        scaled = scaler.scale(opt["x"] * 2)
+        jc.backward(scaled if scales else opt["x"] * 2)
+
+    advance = jc.freeze(lambda: scaler.step(opt), enabled="step" in frozen)
+    for i, scales in enumerate([False, True, True, True, False, False, True, False], 1):
+        backward(scales)
+        advance()
+        assert opt["x"].item() == -2 * i
+
+
+def test_gradients_of_the_other_kind_are_refused():
+    scaler, a, b = GradScaler(), *(SGD(1, {"x": jc.llvm.Float(0)}) for _ in "ab")
+    jc.backward(scaler.scale(a["x"]))
+    jc.backward(b["x"] * 1)
+    for message, mistake in [
+        ("comes from a scaled loss", a.step),
+        ("has not reached", lambda: scaler.step(b)),
+        ("another GradScaler", lambda: GradScaler().step(a)),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            mistake()
+    a["x"].grad = scaler.unscale(a["x"].grad)
+    a.step(), b.step()
+    assert a["x"].item() == b["x"].item() == -1

@@ -26,6 +26,7 @@ from jitcore.backends.interface import JitBackend
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.tracing import regions
 from jitcore.tracing.memory import unshared
+from jitcore.tracing.node import lock
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
@@ -139,8 +140,9 @@ class Generator:
             self._counter._rebind(reductions.max(self._counter))  # No lane has used this count.
 
     def _split(self) -> tuple[Sequence[Any], Any]:
-        self._move()
-        return (self._seed, self._counter), None
+        with lock:
+            self._move()
+            return (self._seed, self._counter), None
 
     @classmethod
     def _join(cls, children: Sequence[Any], extra: Any) -> Self:
@@ -160,10 +162,12 @@ class Generator:
     def _words(self, backend: JitBackend | None, width: int) -> Words:
         """Random UInt32 arrays without end. Every fourth one advances the counter."""
         self._refuse_if_captured()
-        self._move(backend)
-        self._fit(width)
-        counter, word = self._counter, self._counter._as(VarType.UInt32)
-        seed, lanes = _unfolded(self._seed), arange(word, width)
+        with lock:
+            self._move(backend)
+            self._fit(width)
+            counter, seed = self._counter, _unfolded(self._seed)
+        word = counter._as(VarType.UInt32)
+        lanes = arange(word, width)
         key = word(seed >> 32), word(seed)
         while True:
             count = _unfolded(advance(counter, lambda count: count + 1, carried=True))

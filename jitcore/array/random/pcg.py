@@ -18,7 +18,7 @@ from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.ops import Op
 from jitcore.runtime import scheduler
 from jitcore.tracing import memory, regions
-from jitcore.tracing.node import Node
+from jitcore.tracing.node import Node, lock
 
 _MULTIPLIER = 0x5851F42D4C957F2D
 _INVERSE = pow(_MULTIPLIER, -1, 2**64)
@@ -54,14 +54,15 @@ def advance(state: FlatArray, step: Callable[[Any], Any], carried: bool = False)
     stores its latest state, or kernels would replay its whole history. What is scheduled is a
     placeholder that only the generator holds, so the states in between are not stored.
     """
-    node = state._node
-    old = state._of(node.args[0] if _is_placeholder(node) else node)
-    new = step(old)
-    lazy = new._node.op not in (Op.LITERAL, Op.LOAD) and not regions.is_symbolic()
-    if lazy and (carried or has_outlived_a_kernel(node)):
-        new = state._of(memory.unshared(new._node))
-        scheduler.schedule(new._node)
-    state._rebind(new)
+    with lock:  # Or two threads could both start from one state.
+        node = state._node
+        old = state._of(node.args[0] if _is_placeholder(node) else node)
+        new = step(old)
+        lazy = new._node.op not in (Op.LITERAL, Op.LOAD) and not regions.is_symbolic()
+        if lazy and (carried or has_outlived_a_kernel(node)):
+            new = state._of(memory.unshared(new._node))
+            scheduler.schedule(new._node)
+        state._rebind(new)
     return old
 
 
@@ -162,16 +163,19 @@ class PCG32(Typed):
 
     def prev_uint32(self, mask: Any = True) -> Any:
         """Undo `next_uint32`, and return what it gave."""
-        self._move(lambda state: (state - self.inc) * _INVERSE, mask)
-        return _output(self.state)
+        with lock:
+            self._move(lambda state: (state - self.inc) * _INVERSE, mask)
+            return _output(self.state)
 
     def next_uint64(self, mask: Any = True) -> Any:
         """A uniformly distributed UInt64, from two draws."""
-        return self._long(self.next_uint32(mask)) | self._long(self.next_uint32(mask)) << 32
+        with lock:
+            return self._long(self.next_uint32(mask)) | self._long(self.next_uint32(mask)) << 32
 
     def prev_uint64(self, mask: Any = True) -> Any:
         """Undo `next_uint64`, and return what it gave."""
-        return self._long(self.prev_uint32(mask)) << 32 | self._long(self.prev_uint32(mask))
+        with lock:
+            return self._long(self.prev_uint32(mask)) << 32 | self._long(self.prev_uint32(mask))
 
     def _float_type(self, dtype: Any) -> VarType:
         if not (is_subtype(dtype, ArrayBase) and dtype._dtype.is_float):

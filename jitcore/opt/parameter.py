@@ -1,0 +1,135 @@
+"""One array that an optimizer moves, with its momentum and the modules that compute with it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary, ref
+
+from jitcore.array import derivatives
+from jitcore.array.base import ArrayBase
+from jitcore.array.mathematics import select
+from jitcore.autodiff import tape
+from jitcore.autodiff.tape import Handle, Mark
+from jitcore.opt.state import Rate, combined, elements
+from jitcore.parameters import links
+from jitcore.parameters.links import Link
+from jitcore.tracing.node import Node
+from jitcore.trees import variables
+
+_REMEMBERED = 4  # Earlier values, of those that somebody still holds.
+
+
+class Arrays(NamedTuple):
+    """What a step replaces. All but `value` have the form that `elements` gives."""
+
+    value: Any  # What users compute with. It collects the gradient.
+    master: Any  # A Float16 value before it was rounded, or None.
+    moments: dict[str, Any]  # As wide as the value.
+    clocks: dict[str, Any]  # Of width 1.
+
+
+def precise(value: Any, master: Any) -> Any:
+    """The elements of a value in float32 or better."""
+    plain = elements(value)
+    widened = plain._astype(plain._dtype.wide)
+    if master is None:
+        return widened
+    # A projection, such as a clip, must not round the elements that it leaves alone.
+    return select(type(plain)(master) == plain, master, widened)
+
+
+@dataclass(eq=False)
+class Parameter:
+    """The `Arrays`, and what goes with them. A copy as a tree is linked to no module."""
+
+    value: Any
+    master: Any
+    moments: dict[str, Any]
+    clocks: dict[str, Any]
+    rate: Rate | None = None
+    leaves: tuple[Any, ...] = ()  # The flat arrays of `value`, as they were when tracking began.
+    links: tuple[Link, ...] = ()
+
+    def _split(self) -> tuple[Sequence[Any], Any]:
+        return (*self.arrays(), self.rate, self.leaves), None
+
+    @classmethod
+    def _join(cls, children: Sequence[Any], extra: Any) -> Self:
+        return cls(*children)
+
+    def arrays(self) -> Arrays:
+        return Arrays(self.value, self.master, self.moments, self.clocks)
+
+    def track(self, value: Any) -> None:
+        """Take over an array without a derivative, as the value whose gradient is wanted."""
+        with tape.seeing(tape.EVERYTHING):
+            derivatives.enable_grad(value)
+        self.hold(value)
+
+    def hold(self, value: Any) -> None:
+        """Take over an array as it is."""
+        self._retire()
+        self.value, self.leaves = value, tuple([leaf._like(leaf) for leaf in variables(value)])
+        self.hand_out()
+
+    def hand_out(self) -> None:
+        for link in self.links:
+            link.set(self.value)
+
+    def replacement(self) -> Any:
+        """The array that a module was given in place of the value, or None."""
+        for link in self.links:
+            if (found := link.get()) is self.value:
+                continue
+            if not (isinstance(found, ArrayBase) and found._dtype.is_float):  # It was removed.
+                self.links = tuple(other for other in self.links if other is not link)
+            elif not links.stands_in(link, found):
+                return found
+        return None
+
+    def is_tracked(self) -> bool:
+        """False after `disable_grad`."""
+        return any(links.vertices(self.value))
+
+    def is_edited(self) -> bool:
+        """Whether `value` was changed in place, or merged from the arms of a branch or a loop.
+
+        Gradients would then pass through it, not stay.
+        """
+        for now, before in zip(variables(self.value), self.leaves):
+            vertex = tape.vertex_of(now)
+            is_new = now._node is not before._node and now._vertex is not before._vertex
+            # In a symbolic body, it only stands in for the parameter.
+            if now._node.scope is None and (is_new or (vertex and vertex.op is not Mark.LEAF)):
+                return True
+        return False
+
+    def gradient(self) -> Any:
+        return combined([derivatives.wide_grad(leaf) for leaf in variables(self.value)])
+
+    def has_gradient(self) -> bool:
+        return any(vertex and vertex.grad for vertex in links.vertices(self.value))
+
+    def _retire(self) -> None:
+        """Remember which gradients the earlier values have so far."""
+        handles: list[Any] = [weak() for weak, _ in _earlier.get(self, ())]
+        alive = [h for h in (*handles, *(leaf._vertex for leaf in self.leaves)) if h and h.vertex]
+        kept = alive[-_REMEMBERED * len(self.leaves) :]
+        _earlier[self] = [(ref(h), ref(h.vertex.grad) if h.vertex.grad else None) for h in kept]
+
+    def is_bypassed(self) -> bool:
+        """Whether the value has no gradient, while an earlier one has got a new one."""
+        if self.has_gradient() or not self.is_tracked():
+            return False
+        for weak, seen in _earlier.get(self, ()):
+            vertex = handle.vertex if (handle := weak()) else None
+            if vertex and vertex.grad is not None and vertex.grad is not (seen and seen()):
+                return True
+        return False
+
+
+# Outside the parameters, since a frozen call would record anew whenever an entry dies.
+_earlier: WeakKeyDictionary[Parameter, list[tuple[ref[Handle], ref[Node] | None]]]
+_earlier = WeakKeyDictionary()

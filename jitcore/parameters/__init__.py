@@ -1,0 +1,1 @@
+"""What modules and optimizers share: finding parameters, replacing them, and storing them."""
