@@ -62,7 +62,8 @@ def with_numbers(dtype: VarType, operands: Sequence[Any]) -> VarType:
 
 def exceeds_half(number: Any, low: float = _HALF_NORMAL) -> bool:
     """Whether Float16 has no normal value near a number: a finite one other than 0."""
-    return 0 < abs(number) < low or _HALF_INFINITE <= abs(number) < math.inf
+    size: float = abs(number)
+    return 0 < size < low or _HALF_INFINITE <= size < math.inf
 
 
 def common_dtype(operands: Sequence[Any]) -> VarType:

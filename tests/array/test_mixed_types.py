@@ -28,7 +28,8 @@ def power(a, b):
 EXACT = [
     (jc.minimum, min), (jc.maximum, max), (jc.fmin, min), (jc.fmax, max),
     (operator.floordiv, lambda a, b: b and a // b), (operator.mod, lambda a, b: b and a % b),
-    (operator.rshift, shift(operator.rshift)), (operator.lt, operator.lt), (operator.eq, operator.eq),
+    (operator.rshift, shift(operator.rshift)), (operator.lt, operator.lt),
+    (operator.eq, operator.eq),
     (lambda a, b: jc.select(a % 2 == 0, a, b), lambda a, b: b if a % 2 else a),
     (lambda a, b: jc.clip(a, b // 2, b), lambda a, b: min(max(a, b // 2), b)),
 ]  # fmt: skip
@@ -122,7 +123,8 @@ def test_sums_of_bytes_do_not_wrap(t, name):
     x, rows = getattr(t, name)(values), values.reshape(2, 300)
     tensor, wide = jc.reshape(x, (2, 300)), rows.astype(np.int64)
     cases = [
-        (jc.sum(x), values.sum()), (jc.prod(x[:8]), values[:8].prod()), (jc.sum(tensor, 1), rows.sum(1)),
+        (jc.sum(x), values.sum()), (jc.prod(x[:8]), values[:8].prod()),
+        (jc.sum(tensor, 1), rows.sum(1)),
         (jc.cumsum(x), values.cumsum()), (jc.cumsum(tensor, 1), rows.cumsum(1)),
         (jc.prefix_sum(x), values.cumsum() - values), (jc.block_sum(x, 300), rows.sum(1)),
         (jc.sum([x, x, x]), 3 * wide), (jc.cumsum([x, x, x])[2], 3 * wide),

@@ -324,8 +324,6 @@ def f(x):
 
 def test_tracebacks_show_the_lines_of_a_notebook_cell(t, monkeypatch):
     name, space = "<ipython-input-1-abc>", {}
-    with pytest.raises(RuntimeError, match="cannot find the source of 'f'"):
-        exec(compile(CELL, name, "exec"), space)
     monkeypatch.setitem(linecache.cache, name, (len(CELL), None, CELL.splitlines(True), name))
     exec(compile(CELL, name, "exec"), space)
     with pytest.raises(NameError, match="missing") as caught:

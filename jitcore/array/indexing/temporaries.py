@@ -144,7 +144,7 @@ def scatters(position: int) -> Callable[[F], F]:
         @functools.wraps(function)
         def checked(*args: Any, **keywords: Any) -> Any:
             given: Any = args if len(args) > position else keywords
-            key = position if given is args else "target"
+            key: Any = position if given is args else "target"
             # Only the arguments and `getrefcount` hold a temporary.
             alone = (given is args or key in given) and sys.getrefcount(given[key]) <= 2
             targets = _unnamed(given[key]) if alone else []
