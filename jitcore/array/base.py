@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from jitcore.array import derivatives
+from jitcore.array import derivatives, elements
+from jitcore.array.elements import Element
 from jitcore.array.inspection import graphs, text
 from jitcore.array.kinds import Rank
 from jitcore.array.promotion import on_host
@@ -73,6 +74,8 @@ class ArrayBase(Typed, Operators):
     __array_priority__ = 100  # `ndarray + array` is ours to compute.
 
     # These need the kinds of arrays, so `interop/` supplies them.
+    __array__: ClassVar[Callable[..., NDArray]]
+    __array_function__: ClassVar[Callable[..., Any]]
     __array_ufunc__: ClassVar[Callable[..., Any]]
     __dlpack__: ClassVar[Callable[..., Any]]
     __dlpack_device__: ClassVar[Callable[[Any], tuple[int, int]]]
@@ -177,11 +180,6 @@ class ArrayBase(Typed, Operators):
     def __deepcopy__(self, memo: Any) -> Self:
         return self.__copy__()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
-        if copy is False:
-            raise ValueError("converting to NumPy always copies")
-        return np.asarray(self.numpy(), dtype)
-
     def __bool__(self) -> bool:
         if any(size != 1 for size in self.shape):
             raise ValueError(
@@ -200,6 +198,9 @@ class ArrayBase(Typed, Operators):
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
 
     def __pos__(self) -> Self:
         return self._apply(Op.BROADCAST, self)  # type: ignore[no-any-return]
@@ -289,4 +290,20 @@ def compute(op: Op, *operands: Any) -> Any:
     if found := _unpromoted(op, *map(type, operands)):
         return primitives.apply(found[0], op, operands, operands[found[1]]._node)
     chief = leader(operands)
+    if elements.sources and elements.holds_any(operands):
+        return _with_elements(op, operands, chief)
     return on_host(op, operands) if chief is None else chief._compute(op, operands)
+
+
+def _with_elements(op: Op, operands: Sequence[Any], chief: ArrayBase | None) -> Any:
+    """`compute`, where some numbers have derivatives."""
+    if chief is None:
+        return elements.derived(on_host(op, operands), functools.partial(compute, op), operands)
+    dtype = chief._dtype if chief._dtype.is_float else VarType.Float32
+
+    def lifted(x: Any) -> Any:
+        if chief._rank is Rank.TENSOR and type(x) is not Element and elements.holds_any(x):
+            return chief.array._as(dtype)(x)  # type: ignore[attr-defined]
+        return elements.beside(x, dtype)
+
+    return chief._compute(op, list(map(lifted, operands)))

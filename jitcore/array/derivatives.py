@@ -8,6 +8,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from jitcore.array import elements
+from jitcore.array.elements import Element
 from jitcore.array.kinds import is_array, is_tensor, unshaped
 from jitcore.array.trees import branch, map_tree, variables
 from jitcore.autodiff import gradients, tape, terms, traversal
@@ -17,6 +19,9 @@ from jitcore.autodiff.variable import Variable
 from jitcore.ir.ops import Op
 
 T = TypeVar("T")
+_NO_PLACE = (
+    "a number such as x[i] holds no gradient. Read x.grad[i], or seed the slice x[i : i + 1]"
+)
 
 
 class ADFlag(enum.IntFlag):
@@ -29,6 +34,13 @@ class ADFlag(enum.IntFlag):
     ClearVertices = ClearInput | ClearInterior
     AllowNoGrad = 8
     Default = ClearEdges | ClearVertices
+
+
+def with_arrays(tree: Any) -> Any:
+    """A tree with arrays in place of the numbers that have derivatives."""
+    if not elements.sources:
+        return tree
+    return map_tree(lambda x: elements.as_array(x) if elements.is_varying(x) else x, tree, Element)
 
 
 def enable_grad(*args: Any) -> None:
@@ -45,11 +57,13 @@ def disable_grad(*args: Any) -> None:
 
 def grad_enabled(*args: Any) -> bool:
     """Whether the derivative of any array in these trees is tracked."""
-    return any(map(tape.is_active, variables(args)))
+    return any(map(tape.is_active, variables(with_arrays(args))))
 
 
 def detach(arg: T, preserve_type: bool = True) -> T:
     """The same values, as constants. Every float type is differentiable, so the type stays."""
+    if elements.sources:
+        arg = map_tree(float, arg, Element)
     result: T = map_tree(lambda variable: variable._of(variable._node), arg)
     return result
 
@@ -93,6 +107,7 @@ def paired(name: str, target: Any, source: Any) -> Iterator[tuple[Variable, Term
 
 def replace_grad(value: Any, derivative: Any, /) -> Any:
     """An array with the values of the first argument and the derivative of the second."""
+    derivative = with_arrays(derivative)
     if is_array(derivative) or is_array(value):
         chief = derivative if is_array(derivative) else value
         result = detach(chief._apply(Op.SELECT, True, value, derivative))
@@ -133,6 +148,8 @@ def gradients_like(tree: T, find: Callable[[Variable], Term | None]) -> T:
     """A tree with what `find` gives for each array, and zeros for numbers."""
 
     def read(leaf: Any) -> Any:
+        if type(leaf) is Element:
+            raise TypeError(_NO_PLACE)
         if not isinstance(leaf, Variable):
             return leaf if isinstance(leaf, enum.Enum) else type(leaf)(0)
         return as_gradient(leaf, find(leaf))
@@ -142,6 +159,8 @@ def gradients_like(tree: T, find: Callable[[Variable], Term | None]) -> T:
 
 
 def _given(name: str, target: Any, source: Any) -> list[tuple[Vertex, Sum]]:
+    if elements.holds_any(target):
+        raise TypeError(_NO_PLACE)
     found = []
     for variable, value in paired(name, target, source):
         if (vertex := tape.vertex_of(variable)) is not None:
@@ -196,7 +215,8 @@ def resume_grad(*args: Any, when: bool = True) -> Iterator[None]:
 
 
 def _ends(name: str, tree: Any, flags: int) -> list[Vertex]:
-    found = [vertex for vertex in map(tape.tracked, variables(tree)) if vertex and vertex.active]
+    vertices = map(tape.tracked, variables(with_arrays(tree)))
+    found = [vertex for vertex in vertices if vertex and vertex.active]
     if not found and not flags & ADFlag.AllowNoGrad:
         raise RuntimeError(
             f"{name}: the argument has no derivative: it depends on no array on which enable_grad "
@@ -287,5 +307,5 @@ def forward_to(*args: Any, flags: int = ADFlag.Default, create_graph: bool = Fal
     Returns what this call has brought them. That is also added to their `.grad`.
     """
     tree, flags = _targets(args, flags)
-    ends = _ends("forward_to", tree, flags)
+    ends = _ends("forward_to", tree := with_arrays(tree), flags)
     return _brought(tree, traversal.forward_to(ends, _options(flags, create_graph)))

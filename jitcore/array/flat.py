@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from jitcore.array import derivatives, host, promotion
+from jitcore.array import derivatives, elements, host, promotion
 from jitcore.array.base import ArrayBase, VarState, array_type, leader
+from jitcore.array.elements import Element
 from jitcore.array.indexing import access, layout, selection, subscripts
 from jitcore.array.inspection import text
 from jitcore.array.interop import dlpack, imports
@@ -46,6 +47,8 @@ class FlatArray(Variable, ArrayBase):
     def __init__(self, *args: Any) -> None:
         source: Any = args[0] if len(args) == 1 else args
         dtype, self._vertex = self._dtype, None
+        if type(source) is Element and dtype.is_float:
+            source = elements.beside(source, dtype)
         if isinstance(source, _NUMBERS):
             self._node = literal(self._device(), dtype, source)
         elif isinstance(source, FlatArray) and source._node.device is self._device():
@@ -60,13 +63,15 @@ class FlatArray(Variable, ArrayBase):
             self._node = literal_bits(self._device(), dtype, 0, width=0)
         elif dlpack.is_on_gpu(source) and len(getattr(source, "shape", ())) <= 1:
             self._node = imports.elements(source, type(self))[0]._node
+        elif elements.holds_any(source := host.unrolled(source)) and dtype.is_float:
+            plain = self._of(self._through_host(derivatives.detach(source)))
+            self._node, self._vertex = plain._node, elements.joined(plain, source)._vertex
         else:
             self._node = self._through_host(source)
 
     @classmethod
     def _through_host(cls, source: Any) -> Node:
         """The values of a sequence, a NumPy array, or an array on another device."""
-        source = host.unrolled(source)
         shape = source.shape if isinstance(source, ArrayBase) else ()
         if len(shape) <= 1:
             ours = leader(source if isinstance(source, list | tuple) else (source,))
@@ -96,7 +101,7 @@ class FlatArray(Variable, ArrayBase):
         if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
             value = value.item()
         if isinstance(value, _NUMBERS):
-            return value
+            return elements.beside(value, self._dtype)  # type: ignore[no-any-return]
         if not isinstance(value, np.ndarray | list | tuple | range):
             raise TypeError(f"{type(self).__name__} and {type(value).__name__} do not combine")
         dtype = host.natural_dtype(value) or promotion.common_dtype([self, *value])
@@ -134,7 +139,8 @@ class FlatArray(Variable, ArrayBase):
         return self._node.width
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self.numpy().tolist()
+        values, read = self.numpy().tolist(), elements.reader(self)
+        yield from values if read is None else map(read, values, range(len(values)))
 
     def __index__(self) -> int:
         if not self._dtype.is_integer or len(self) != 1:
@@ -161,7 +167,9 @@ class FlatArray(Variable, ArrayBase):
         """A Python number for an integer; an array for a slice, an array of indices or a mask."""
         entry = self._subscript(key)
         if isinstance(entry, int):
-            return scheduler.read(self._node, self._position(entry), 1).item()
+            position = self._position(entry)
+            value, read = scheduler.read(self._node, position, 1).item(), elements.reader(self)
+            return value if read is None else read(value, position)
         if (mask := self._mask(entry)) is not None:
             return selection.deferred(self, mask)
         array, shape = access.read(self, self.shape, entry)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jitcore.array import elements
 from jitcore.array.interop import dlpack
 from jitcore.backends.interface import Device
 from jitcore.ir.dtypes import NDArray, VarType, from_numpy, to_bits
@@ -35,6 +36,11 @@ def unrolled(source: Any) -> Any:
 def as_values(source: Any, dtype: VarType) -> NDArray:
     """Anything that NumPy can read, as an array of type `dtype`. Python integers must fit."""
     source = unrolled(source)
+    if dtype.is_float and elements.holds_any(source):
+        raise TypeError(
+            "these numbers come from a tracked array, and would lose their derivatives here. Join "
+            "them in a flat array, as in Float(x[0], x[1]), or pass jitcore.detach(numbers)"
+        )
     if isinstance(source, range):
         checked_width(len(source))
     elif isinstance(source, np.ndarray) and source.dtype == object:

@@ -11,7 +11,7 @@ from numbers import Number
 from typing import Any, NamedTuple
 from weakref import ref
 
-from jitcore.array.derivatives import as_gradient, detach, paired
+from jitcore.array.derivatives import as_gradient, detach, paired, with_arrays
 from jitcore.array.kinds import is_subtype
 from jitcore.array.trees import map_tree, variables
 from jitcore.autodiff import gradients, tape
@@ -226,6 +226,7 @@ def custom(kind: type[CustomOp], /, *args: Any, **kwargs: Any) -> Any:
     """Call `eval` of a new instance of a CustomOp subclass, and attach its derivative rules."""
     if not is_subtype(kind, CustomOp):
         raise TypeError(f"custom: expected a subclass of CustomOp, got {kind!r}")
+    args, kwargs = with_arrays((args, kwargs))
     op = kind.__new__(kind)
     op._implicit = hidden_inputs, hidden_outputs = _Implicit([], [])
     kind.__init__(op)

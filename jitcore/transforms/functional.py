@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jitcore.array.derivatives import gradients_like, paired
+from jitcore.array.derivatives import gradients_like, paired, with_arrays
 from jitcore.array.kinds import is_array
 from jitcore.autodiff import tape
 from jitcore.autodiff.spans import Given, Span
@@ -62,11 +62,11 @@ class _Call:
 
     def __init__(self, name: str, f: Callable[..., Any], xs: Sequence[Any]) -> None:
         self.start = tape.now()
-        arguments = [_entered(name, x) for x in xs]
+        arguments = [_entered(name, x) for x in with_arrays(xs)]
         self.inputs = _copied(arguments)  # The function may change its own in place.
         self.entries = set(filter(None, map(tape.vertex_of, variables(self.inputs))))
         with tape.seeing(tape.state.visibility.including(self.start)):
-            self.outputs = map_tree(lambda x: x._like(_visible(x)), f(*arguments))
+            self.outputs = map_tree(lambda x: x._like(_visible(x)), with_arrays(f(*arguments)))
         self.ends = list(filter(None, map(tape.vertex_of, variables(self.outputs))))
         self.span = self.recorded()
 

@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from jitcore.array import elements
 from jitcore.array import mathematics as m
-from jitcore.array.base import ArrayBase, is_operand
-from jitcore.array.derivatives import grad_enabled
+from jitcore.array.base import ArrayBase, is_operand, leader
+from jitcore.array.elements import Element
+from jitcore.array.interop import functions
 from jitcore.array.kinds import is_tensor
 from jitcore.array.nested.algebras import Algebra
+from jitcore.array.tensor import shaped
 from jitcore.ir.dtypes import VarType
 
 # With the method that answers if only the right operand is ours: `ndarray + array` comes here too.
@@ -81,13 +84,27 @@ def _lazily(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> Any:
     return _FUNCTIONS[name](*inputs)
 
 
+_METHODS: dict[tuple[np.ufunc, str], Callable[..., Any]] = {
+    (np.add, "reduce"): np.sum,
+    (np.multiply, "reduce"): np.prod,
+    (np.minimum, "reduce"): np.min,
+    (np.maximum, "reduce"): np.max,
+    (np.add, "accumulate"): np.cumsum,
+}
+
+
 def _on_host(value: Any) -> Any:
-    return value.numpy() if isinstance(value, ArrayBase) else value
+    return value.numpy() if isinstance(value, ArrayBase) else functions.constants(value)
 
 
-def _array_ufunc(_: ArrayBase, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-    plain = method == "__call__"
-    if plain and not kwargs and (result := _lazily(ufunc, inputs)) is not NotImplemented:
+def _beside_numpy(value: Any) -> Any:
+    """An Element as a tensor, which broadcasts against a NumPy array of any shape."""
+    return shaped(elements.as_array(value), ()) if elements.is_varying(value) else value
+
+
+def _array_ufunc(_: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    plain, ours = method == "__call__" and not kwargs, leader(inputs) is not None
+    if plain and ours and (result := _lazily(ufunc, inputs)) is not NotImplemented:
         return result
     targets = inputs[:1] if method == "at" else kwargs.get("out", ())
     if any(isinstance(target, ArrayBase) for target in targets):
@@ -95,16 +112,19 @@ def _array_ufunc(_: ArrayBase, ufunc: np.ufunc, method: str, *inputs: Any, **kwa
             f"numpy.{ufunc.__name__} cannot write to a jitcore array. Assign its result, or use "
             "jitcore.scatter_reduce"
         )
-    result = getattr(ufunc, method)(
-        *map(_on_host, inputs), **{key: _on_host(value) for key, value in kwargs.items()}
-    )
-    # Next to the lazy ufuncs, such a result would pass for one that has a derivative.
-    if plain and not targets and grad_enabled(inputs) and np.asarray(result).dtype.kind in "fc":
-        raise TypeError(
-            f"this call of {ufunc.__name__} is computed by NumPy, which would lose the derivative. "
-            "Use jitcore's functions, or pass x.numpy()"
-        )
-    return result
+    tracked = functions.at_stake((inputs, *kwargs.values()))
+    if tracked and plain and not ours:
+        if functions.are_numbers(inputs):
+            return elements.derived(ufunc(*map(_on_host, inputs)), ufunc, inputs)
+        if any(map(elements.is_varying, inputs)) and "dd->?" not in ufunc.types:
+            return ufunc(*map(_beside_numpy, inputs))
+    if tracked and (ufunc, method) in _METHODS and not targets:
+        return _METHODS[ufunc, method](*inputs, **{"axis": 0, **kwargs})
+    compute = getattr(ufunc, method)
+    if tracked and targets and not functions.is_constant(targets):
+        raise TypeError(functions.refusal(ufunc.__name__))
+    result = compute(*map(_on_host, inputs), **{key: _on_host(x) for key, x in kwargs.items()})
+    return functions.checked(ufunc.__name__, result, tracked) if tracked else result
 
 
-ArrayBase.__array_ufunc__ = _array_ufunc
+ArrayBase.__array_ufunc__ = Element.__array_ufunc__ = _array_ufunc
