@@ -62,6 +62,7 @@ from jitcore.runtime.commands import sync_thread, flush_malloc_cache
 from jitcore.runtime.history import kernel_history, kernel_history_clear, KernelType
 from jitcore.runtime.hooks import launch_hooks
 from jitcore.tracing.flags import set_flag, flag, scoped_set_flag, JitFlag
+from jitcore.transforms.checkpointing import checkpoint
 from jitcore.transforms.control.branches import if_stmt, switch
 from jitcore.transforms.custom_ops import CustomOp, custom
 from jitcore.transforms.frameworks import wrap
@@ -126,7 +127,7 @@ __all__ = [
     "enable_grad", "disable_grad", "grad_enabled", "grad", "set_grad", "accum_grad", "clear_grad",
     "replace_grad", "detach", "backward", "backward_from", "backward_to", "forward", "forward_from",
     "forward_to", "suspend_grad", "resume_grad", "ADFlag", "CustomOp", "custom", "wrap",
-    "vjp", "jvp", "value_and_grad",
+    "vjp", "jvp", "value_and_grad", "checkpoint",
     # Inspection
     "kernel_history", "kernel_history_clear", "KernelType", "launch_hooks", "whos", "graphviz",
     "set_label", "print", "assert_true",

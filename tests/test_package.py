@@ -41,7 +41,7 @@ MAIN = """
     set_grad accum_grad clear_grad replace_grad detach backward backward_from backward_to forward
     forward_from forward_to suspend_grad resume_grad ADFlag CustomOp custom wrap kernel_history
     kernel_history_clear KernelType launch_hooks whos graphviz set_label print assert_true
-    vjp jvp value_and_grad
+    vjp jvp value_and_grad checkpoint
 """
 COOP = """
     CoopVec MatrixView accumulate cast matvec outer_product_accumulate pack unpack view zeros_like

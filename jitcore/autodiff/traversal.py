@@ -113,11 +113,16 @@ def _guard_loops(vertices: list[Vertex], ends: Iterable[Vertex]) -> None:
         bodies.forbid_carrying(vertices, _CARRIED)
 
 
-def sweep_over(vertices: list[Vertex], options: Options, observed: Iterable[Vertex]) -> Sweep:
-    """A sweep in which no shortcut passes by the `observed` vertices."""
+def alert(vertices: list[Vertex]) -> None:
+    """Tell those who watch these vertices that a derivative passes through them."""
     for vertex in vertices if tape.watchers else ():
         if (watcher := tape.watchers.pop(vertex, None)) is not None:
             watcher()
+
+
+def sweep_over(vertices: list[Vertex], options: Options, observed: Iterable[Vertex]) -> Sweep:
+    """A sweep in which no shortcut passes by the `observed` vertices."""
+    alert(vertices)
     rules = RULES
     if not options.interior or any(vertex.op in saturation.SKIPPED for vertex in observed):
         rules = RULES | {op: transposes.RULES[op] for op in saturation.SHORTCUTS} | saturation.RULES

@@ -1,0 +1,200 @@
+"""`checkpoint`: one vertex in place of a call's part of the tape, which a traversal makes anew."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+from jitcore.array.evaluation import eval, schedule
+from jitcore.autodiff import tape, traversal
+from jitcore.autodiff.spans import Span
+from jitcore.autodiff.sweep import Sweep
+from jitcore.autodiff.tape import Mark, Vertex
+from jitcore.autodiff.terms import Partial, Term, lane, select
+from jitcore.autodiff.variable import Variable
+from jitcore.ir.dtypes import VarType
+from jitcore.ir.ops import Op
+from jitcore.runtime import commands, scheduler
+from jitcore.tracing import regions
+from jitcore.tracing.flags import Setting, flags
+from jitcore.transforms.rewinding import State, reached
+
+__all__ = ["checkpoint"]
+
+P, R = ParamSpec("P"), TypeVar("R")
+# Colliding float sums land in any order, so a call that is repeated need not give the same bits.
+_TOLERANCES = {VarType.Float16: 3e-2, VarType.Float32: 1e-3, VarType.Float64: 1e-6}
+_GOLDEN = 0x9E3779B9
+
+
+class _Digest:
+    """A weighted sum of some values, and the sum of their squares."""
+
+    def __init__(self, values: Sequence[Variable]) -> None:
+        nodes = [x._node for x in values if x._node.device is values[0]._node.device]
+        self.tolerance = max(_TOLERANCES[node.dtype] for node in nodes)
+        self.sums: list[tuple[Term, Term]] = []
+        for number, y in enumerate(y for node in nodes for y in Term._of(node).elements()):
+            node = y._node
+            weights = ((lane(node, node.width) + number + 1) * _GOLDEN).cast(node.dtype.wide)
+            y = y.cast(node.dtype.wide)
+            y = select(y - y == 0, y, 0)
+            self.sums.append(((y * (weights * 2.0**-32)).reduce(), (y * y).reduce()))
+
+    def differs_from(self, other: _Digest) -> Term:
+        gaps = [ours[0] - theirs[0] for ours, theirs in zip(self.sums, other.sums)]
+        gap, size = (
+            functools.reduce(operator.add, (x.cast(VarType.Float64) for x in terms))
+            for terms in ([gap * gap for gap in gaps], [squares for _, squares in self.sums])
+        )
+        differs: Term = gap > size * self.tolerance**2
+        return differs
+
+
+class _Run:
+    """One call. `outputs` are the arrays that it gave a derivative, returned or not, by vertex."""
+
+    def __init__(self, call: functools.partial[Any]) -> None:
+        self.start = tape.now()
+        self.result = call()
+        self.outputs: dict[Vertex, list[Variable]] = {}
+        for array in reached(call, self.result):
+            vertex = tape.vertex_of(array) if isinstance(array, Variable) else None
+            if vertex and vertex.order > self.start and vertex.op is not Mark.LEAF:
+                self.outputs.setdefault(vertex, []).append(array)
+        self.values = [Variable._like(arrays[0]) for arrays in self.outputs.values()]
+
+    def form(self, span: Span) -> list[Any]:
+        return [v.order for v in span.outer] + [(v.dtype, v.width, v.length) for v in self.outputs]
+
+
+class _Checkpoint:
+    """The attribute of the vertex: the call, and all that it takes to repeat it."""
+
+    form: list[Any]
+    digest: _Digest | None
+
+    def __init__(self, call: functools.partial[Any]) -> None:
+        self.call, self.state = call, State(reached(call))
+        self.visibility, self.masks = tape.state.visibility, regions.stack.masks
+        self.flags = flags.enabled
+
+    def _gradients(self) -> list[Any]:
+        vertices = (tape.vertex_of(value) for _, value in self.state.arrays)
+        return [(vertex.grad, vertex.inputs) for vertex in vertices if vertex]
+
+    def first(self) -> Any:
+        gradients, run = self._gradients(), _Run(self.call)
+        # A call that runs a traversal, or makes parameters, must not run twice. It keeps its graph.
+        if (
+            not run.outputs
+            or gradients != self._gradients()
+            or any(map(tape.is_spent, run.outputs))
+        ):
+            return run.result
+        span = Span(run.start, (), run.outputs)
+        if not span.outer or span.outer[-1].order > run.start:
+            return run.result
+        traversal.alert(span.inner)
+        self.form, self.digest = run.form(span), _Digest(run.values) if _may_read() else None
+        whole = Vertex(Mark.CUSTOM, run.values[0]._node, None, span.outer, attr=self)
+        for position, arrays in enumerate(run.outputs.values()):
+            handle = tape.record(Op.RESULT, arrays[0]._node, [whole], attr=position)._vertex
+            for array in arrays:
+                array._vertex = handle
+        # Until they are stored, the results hold all that they are computed from.
+        schedule(run.result, list(run.outputs.values()), self.digest and self.digest.sums)
+        result = run.result
+        del run, span
+        scheduler.evaluate()
+        return result
+
+    def _again(self) -> tuple[Span, list[Vertex], Term | None]:
+        """A new part of the tape, its ends, and whether the values are others than before."""
+        present = flags.enabled
+        flags.set(self.flags)
+        try:
+            masks = Setting(regions.stack, "masks", self.masks)
+            with self.state.rewound(), tape.seeing(self.visibility), masks:
+                run = _Run(self.call)
+        finally:
+            flags.set(present)
+        span = Span(run.start, (), run.outputs)
+        if run.form(span) != self.form:
+            raise self._changed()
+        checked = self.digest is not None and _may_read()
+        differs = self.digest.differs_from(_Digest(run.values)) if self.digest and checked else None
+        return span, list(run.outputs), differs
+
+    def _changed(self) -> RuntimeError:
+        name = getattr(self.call.func, "__name__", type(self.call.func).__name__)
+        return RuntimeError(
+            f"checkpoint: {name} gave another result when it was called again for its derivative. "
+            "It must not use the clock, an iterator, a large NumPy array that changes, or another "
+            "library's random numbers. Pass such values as arguments, or use jitcore.rng"
+        )
+
+    def _store(self, parts: list[Partial], differs: Term | None) -> None:
+        """Compute derivatives now, which lets go of all that was computed again for them."""
+        if not regions.is_symbolic():
+            eval([part.value for part in parts], differs)
+        if differs is not None and scheduler.read(differs._node).item():
+            raise self._changed()
+
+    def pull(self, sweep: Sweep, vertex: Vertex, cotangents: dict[int, Partial]) -> None:
+        sources = [source for source in vertex.sources() if sweep.wants(source)]
+        differs = self._pull(sweep, sources, cotangents)
+        sums = [sweep.sums[source] for source in sources if source in sweep.sums]
+        self._store([part for arrived in sums for part in arrived.parts.values()], differs)
+
+    def _pull(self, sweep: Sweep, sources: list[Vertex], given: dict[int, Partial]) -> Term | None:
+        span, ends, differs = self._again()
+        inner = sweep.nested(span.dependents(sources))
+        for position, part in given.items():
+            inner.give(ends[position], part)
+        for step in reversed(span.inner):
+            if (arrived := inner.sums.pop(step, None)) is not None:
+                inner.pull(step, arrived)
+        for source, arrived in inner.sums.items():
+            if (whole := arrived.settle(source)) is not None:
+                sweep.give(source, whole.flattened())
+        return differs
+
+    def push(self, sweep: Sweep, vertex: Vertex, tangents: list[Partial | None]) -> Any:
+        found, differs = self._push(sweep.nested(set()), dict(zip(vertex.sources(), tangents)))
+        self._store(list(found.values()), differs)
+        return found
+
+    def _push(self, inner: Sweep, given: dict[Vertex, Any]) -> tuple[dict[int, Partial], Any]:
+        span, ends, differs = self._again()
+        inner.tangents = given
+        for step in span.inner:
+            inner.tangents[step] = inner.push(step)
+        parts = enumerate(inner.tangents_of(ends))
+        return {i: part.flattened() for i, part in parts if part is not None}, differs
+
+
+def _may_read() -> bool:
+    """Not in a body, nor in a frozen function, which replays only calls that are known as pure."""
+    return not (regions.is_symbolic() or commands.current.listener)
+
+
+def checkpoint(fn: Callable[P, R], /) -> Callable[P, R]:
+    """A function like `fn` that keeps only its inputs for derivatives, and evaluates its results.
+
+    A traversal that comes by calls `fn` again, with its arguments and all that it captures as they
+    were. Inside a symbolic loop or branch, whose derivative repeats the body anyway, it is `fn`.
+    """
+    if not callable(fn):
+        raise TypeError(f"checkpoint: expected a function, got {type(fn).__name__}")
+
+    @functools.wraps(fn, updated=())
+    def checkpointed(*args: P.args, **kwargs: P.kwargs) -> R:
+        if regions.is_symbolic() or not (tape.leaves and tape.is_recording()):
+            return fn(*args, **kwargs)
+        result: R = _Checkpoint(functools.partial(fn, *args, **kwargs)).first()
+        return result
+
+    return checkpointed

@@ -1,0 +1,101 @@
+"""The state that a call can reach, kept so that the call can be repeated as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jitcore.autodiff.variable import Variable
+from jitcore.trees import Kind, Role, kind_of
+from jitcore.trees.origins import is_inert, is_library
+
+_MAX_COPIED = 1 << 16  # The bytes of a NumPy array. Larger ones are data sets rather than settings.
+_NAMESPACE = Kind(
+    Role.OBJECT,
+    lambda item: {name: x for name, x in vars(item).items() if not name.startswith("_abc_")},
+    ".{}",
+    setattr,
+    delattr,
+)
+
+
+def _kind(item: Any) -> Kind | None:
+    """As in trees, but the user's classes and modules have entries, and our functions none."""
+    if isinstance(item, type):
+        return None if is_library(item.__module__) else _NAMESPACE
+    if isinstance(item, types.ModuleType):
+        return None if is_library(item.__name__) else _NAMESPACE
+    if isinstance(item, types.FunctionType) and is_inert(item.__globals__.get("__name__")):
+        return None
+    return kind_of(type(item))
+
+
+def reached(*roots: Any) -> list[Any]:
+    """The arrays, and the objects with entries, that can be reached. The order is repeatable."""
+    found: dict[int, Any] = {}
+    todo = list(roots)
+    while todo:
+        item = todo.pop()
+        if type(item) in (float, int, str) or id(item) in found:
+            continue
+        found[id(item)] = item
+        if (kind := _kind(item)) is None:
+            todo += [vars(item).get("__wrapped__")] if callable(item) and _has_dict(item) else []
+        elif not isinstance(item, types.ModuleType):  # Which would lead to the whole program.
+            todo += kind.entries(item).values()
+            todo += item.__bases__ if isinstance(item, type) else [type(item)]
+    return list(found.values())
+
+
+def _has_dict(item: Any) -> bool:
+    return bool(type(item).__dictoffset__) and not isinstance(item, type)
+
+
+class State:
+    """What some objects hold at one time."""
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        self.arrays: list[tuple[Variable, Variable]] = []
+        self._buffers: list[tuple[Any, Any]] = []
+        self._entries: list[tuple[Any, Kind, dict[Any, Any]]] = []
+        for item in objects:
+            if isinstance(item, Variable):
+                self.arrays.append((item, Variable._like(item)))
+            elif type(item) is np.ndarray and item.flags.writeable and item.nbytes <= _MAX_COPIED:
+                self._buffers.append((item, item.copy()))
+            elif (kind := _kind(item)) is not None and kind.put is not None:
+                self._entries.append((item, kind, kind.entries(item)))
+
+    def _restore(self) -> None:
+        for array, value in self.arrays:
+            array._node, array._vertex = value._node, value._vertex
+        for buffer, values in self._buffers:
+            buffer[...] = values
+        for item, kind, entries in self._entries:
+            now = kind.entries(item)
+            if list(now) == list(entries) and all(
+                map(operator.is_, now.values(), entries.values())
+            ):
+                continue
+            assert kind.put is not None and kind.remove is not None
+            for key in reversed(now):
+                if key not in entries:
+                    kind.remove(item, key)
+            for key, entry in entries.items():
+                if key not in now or now[key] is not entry:
+                    kind.put(item, key, entry)
+
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Go back to that time for one block. Whatever the block changes is undone after it."""
+        present = State(row[0] for row in (*self.arrays, *self._buffers, *self._entries))
+        try:
+            self._restore()
+            yield
+        finally:
+            present._restore()
