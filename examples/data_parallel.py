@@ -38,7 +38,6 @@ def train(steps, rank, ranks):
     net = nn.pack(net.alloc(jc.TensorXf), layout="training")
     opt, share = Adam(0.01, net), jc.arange(jc.UInt32, rank, BATCH, ranks)
     for step in range(steps):
-        net.update(opt)
         rng = jc.PCG32(initstate=share + step * BATCH, initseq=share)
         x, y = 2 * rng.next_float32() - 1, 2 * rng.next_float32() - 1
         errors = jc.square(net(nn.CoopVec(x, y))[0] - target(x, y))
@@ -47,7 +46,6 @@ def train(steps, rank, ranks):
         for weights in opt.values():
             weights.grad = averaged(weights.grad)
         opt.step()
-    net.update(opt)
     return net, averaged(loss).item()
 
 

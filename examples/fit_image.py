@@ -8,7 +8,7 @@ from tqdm import trange
 
 import jitcore as jc
 from jitcore import Array3f, Float, Float16, TensorXf16, UInt32, nn
-from jitcore.opt import Adam, GradScaler
+from jitcore.opt import Adam
 
 LEVELS = 8
 
@@ -31,7 +31,7 @@ def fit(picture, steps):
     height, width, _ = picture.shape
     side, pixels, colours = max(height, width), height * width, Float(picture.ravel())
     net, rng = network(side, pixels), jc.rng(seed=0)
-    opt, scaler = Adam(lr=0.02, params=net, beta_2=0.99, epsilon=1e-15), GradScaler()
+    opt = Adam(lr=0.02, params=net, beta_2=0.99, epsilon=1e-15)
     batch = min(max(pixels // 64, 2**14), 2**17)
 
     def predict(pixel):
@@ -41,11 +41,9 @@ def fit(picture, steps):
     def step():
         pixel = rng.integers(UInt32, batch, 0, pixels)
         error = predict(pixel) - jc.gather(Array3f, colours, pixel)
-        jc.backward(scaler.scale(jc.squared_norm(error) / batch))
-        scaler.step(opt)
-        net.update(opt)
+        jc.backward(jc.squared_norm(error) / batch)
+        opt.step()
 
-    net.update(opt)
     for i in trange(steps):
         opt.set_learning_rate(0.02 * (1 - i / steps))
         step()

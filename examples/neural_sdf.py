@@ -48,9 +48,7 @@ def train(steps, batch=BATCH):
         eikonal = jc.square(jc.norm(gradient) - 1)
         jc.backward(jc.mean(wrong_side + 0.01 * eikonal))
         opt.step()
-        net.update(opt)
 
-    net.update(opt)
     for i in trange(steps):
         opt.set_learning_rate(RATE * (1 - i / steps))
         step()

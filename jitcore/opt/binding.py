@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from jitcore.array import creation, derivatives, evaluation
 from jitcore.array.base import ArrayBase
+from jitcore.coop.views import ROW_MAJOR, MatrixView
 from jitcore.opt.parameter import Parameter, precise
 from jitcore.parameters import assignment, links, places
 from jitcore.parameters.links import Link
@@ -26,9 +27,12 @@ def _keys_by_link(opt: Optimizer) -> dict[Link, str]:
     return {link: key for key, parameter in opt._parameters.items() for link in parameter.links}
 
 
-def _is_free(parameter: Parameter) -> bool:
-    """Whether no network that is still in use computes with it."""
-    return all(link.is_abandoned for link in parameter.links)
+def _is_unused(held: Sequence[Link], module: Any = None) -> bool:
+    """Whether links lead into networks that are gone, or to layers that this one has replaced."""
+    return all(
+        link.is_abandoned or (link.belongs_to(module) and not link.starts_at(module))
+        for link in held
+    )
 
 
 def entries(opt: Optimizer, params: Any, arrays: Mapping[str, Any]) -> list[Entry]:
@@ -49,7 +53,7 @@ def entries(opt: Optimizer, params: Any, arrays: Mapping[str, Any]) -> list[Entr
         return [Entry(key, value, None) for key, value in items]
     new = [x for key, x in items if isinstance(x, ArrayBase) and key not in opt._parameters]
     keys, holders = _keys_by_link(opt), links.holders(new)
-    held = {key: each.links for key, each in opt._parameters.items() if not _is_free(each)}
+    held = {key: each.links for key, each in opt._parameters.items()}
     result = []
     for key, value in items:
         if not places.is_module(value):
@@ -62,13 +66,13 @@ def entries(opt: Optimizer, params: Any, arrays: Mapping[str, Any]) -> list[Entr
             found = links.for_training(value, group.places)
             name = f"{key}.{name}" if key else name
             if (known := next((keys[link] for link in found if link in keys), None)) is None:
-                if held.get(name):
+                if held.get(name) and not _is_unused(held[name], value):
                     raise ValueError(
                         f"{name!r} is already a parameter of another network. To train both, name "
                         "them: opt.update(a=first, b=second), or give each a prefix. To copy "
                         "weights, call first.update(second)"
                     )
-                known = name
+                known, held[name] = name, ()
             held[known] = links.joined(held.get(known, ()), found)
             keys |= dict.fromkeys(found, known)
             result.append(Entry(known, group.array, held[known]))
@@ -98,13 +102,13 @@ def _match(opt: Optimizer, module: Any, parameters: dict[str, Parameter]) -> lis
     for name, group in own.items():
         linked = [keys[link] for link in links.to_all(group.places) if link in keys]
         given = parameters.get(name)
-        if linked or (given and _is_free(given) and _form(given.value) == _form(group.array)):
+        if linked or (given and _is_unused(given.links, module) and _suits(name, given, group)):
             settled[name] = linked[0] if linked else name
     if len(settled) < len(own):
         if not parameters:
             raise ValueError("update: the optimizer has no parameters. Call opt.update(net) first")
         rest = {key: each.value for key, each in parameters.items() if key not in settled.values()}
-        elsewhere = [key for key in rest if not _is_free(parameters[key])]
+        elsewhere = [key for key in rest if not _is_unused(parameters[key].links)]
         for parameter in parameters.values():
             links.lent.update(parameter.links)
         assignment.update(module, rest, settled, elsewhere)
@@ -117,8 +121,14 @@ def _match(opt: Optimizer, module: Any, parameters: dict[str, Parameter]) -> lis
     return list(settled.values())
 
 
-def _form(array: Any) -> Any:
-    return type(array), array.shape
+def _suits(name: str, parameter: Parameter, group: places.Group) -> bool:
+    """Whether the very array of a parameter can stand in these places."""
+    views = [link.owner for link in parameter.links if isinstance(link.owner, MatrixView)]
+    others = [place.value for place in group.places if isinstance(place.value, MatrixView)]
+    is_plain = [all(view.layout == ROW_MAJOR for view in side) for side in (views, others)]
+    if views and others and is_plain[0] != is_plain[1]:
+        raise ValueError(f"update: {name!r} is packed on one side, and unpacked on the other")
+    return type(parameter.value) is type(group.array) and parameter.value.shape == group.array.shape
 
 
 def follow_packing(opt: Optimizer) -> None:
@@ -127,7 +137,7 @@ def follow_packing(opt: Optimizer) -> None:
         return
     buffers: dict[int, tuple[Any, dict[str, Any]]] = {}
     for key, parameter in opt._parameters.items():
-        for link in parameter.links if _is_free(parameter) else ():
+        for link in parameter.links if _is_unused(parameter.links) else ():
             module, view = links.packed_view(link)
             if view is not None:
                 buffers.setdefault(id(view.buffer), (module, {}))[1][key] = view

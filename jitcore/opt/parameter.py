@@ -19,6 +19,9 @@ from jitcore.tracing.node import Node
 from jitcore.trees import variables
 
 _REMEMBERED = 4  # Earlier values, of those that somebody still holds.
+_Mark = tuple[ref[Handle], ref[Node] | None]
+_earlier: WeakKeyDictionary[Handle, list[_Mark]] = WeakKeyDictionary()
+"""What came before each value. In a parameter, it would make frozen functions record anew."""
 
 
 class Arrays(NamedTuple):
@@ -70,8 +73,10 @@ class Parameter:
 
     def hold(self, value: Any) -> None:
         """Take over an array as it is."""
-        self._retire()
+        earlier = self._retired()
         self.value, self.leaves = value, tuple([leaf._like(leaf) for leaf in variables(value)])
+        if (handle := self.leaves[0]._vertex) is not None:
+            _earlier[handle] = earlier
         self.hand_out()
 
     def hand_out(self) -> None:
@@ -112,24 +117,23 @@ class Parameter:
     def has_gradient(self) -> bool:
         return any(vertex and vertex.grad for vertex in links.vertices(self.value))
 
-    def _retire(self) -> None:
-        """Remember which gradients the earlier values have so far."""
-        handles: list[Any] = [weak() for weak, _ in _earlier.get(self, ())]
+    def _marks(self) -> list[_Mark]:
+        handle = self.leaves[0]._vertex if self.leaves else None
+        return [] if handle is None else _earlier.get(handle, [])
+
+    def _retired(self) -> list[_Mark]:
+        """The value and those before it, with the gradients that they have so far."""
+        handles: list[Any] = [weak() for weak, _ in self._marks()]
         alive = [h for h in (*handles, *(leaf._vertex for leaf in self.leaves)) if h and h.vertex]
         kept = alive[-_REMEMBERED * len(self.leaves) :]
-        _earlier[self] = [(ref(h), ref(h.vertex.grad) if h.vertex.grad else None) for h in kept]
+        return [(ref(h), ref(h.vertex.grad) if h.vertex.grad else None) for h in kept]
 
     def is_bypassed(self) -> bool:
         """Whether the value has no gradient, while an earlier one has got a new one."""
         if self.has_gradient() or not self.is_tracked():
             return False
-        for weak, seen in _earlier.get(self, ()):
+        for weak, seen in self._marks():
             vertex = handle.vertex if (handle := weak()) else None
             if vertex and vertex.grad is not None and vertex.grad is not (seen and seen()):
                 return True
         return False
-
-
-# Outside the parameters, since a frozen call would record anew whenever an entry dies.
-_earlier: WeakKeyDictionary[Parameter, list[tuple[ref[Handle], ref[Node] | None]]]
-_earlier = WeakKeyDictionary()

@@ -64,10 +64,12 @@ class Link:
         """Whether the network that was given to the optimizer is gone."""
         return self in _networks and _networks[self][0]() is None
 
+    def belongs_to(self, module: Any) -> bool:
+        return module is not None and self in _networks and _networks[self][0]() is module
+
     def starts_at(self, module: Any) -> bool:
         """Whether this module was given to the optimizer, and still has this place."""
-        network, path = _networks.get(self, (None, ()))
-        return network is not None and network() is module and _follow(module, path) is self.owner
+        return self.belongs_to(module) and _follow(module, _networks[self][1]) is self.owner
 
 
 _links: WeakValueDictionary[tuple[int, Any, Path], Link] = WeakValueDictionary()
@@ -142,7 +144,8 @@ def holders(arrays: Iterable[Any]) -> dict[int, tuple[Link, ...]]:
 
 def note_packing(source: Any, copy: Any) -> None:
     for place in places.parameters(source) if _networks else ():
-        if (link := Link.to(place)).is_trained and type(_follow(copy, place.path)) is MatrixView:
+        is_new = type(_follow(copy, place.path)) is MatrixView is not type(place.value)
+        if is_new and (link := Link.to(place)).is_trained:
             packed[link] = ref(copy), place.path
 
 

@@ -384,3 +384,26 @@ def test_masks_and_rates_broadcast_as_tensors_do(t):
     jc.set_grad(nested["p"], -1)
     nested.step(active=t.TensorXb([[False], [True]]))
     close(nested["p"].numpy(), [[0] * 3, [1] * 3])
+
+
+def test_a_network_may_be_packed_again_or_get_another_layer():
+    net = nn.pack(field())
+    opt = SGD(0.05, net)
+    net = nn.pack(net, layout="training")
+    net.update(opt)
+    close(train(net, opt, 1), by_hand(field(), 1))
+    opt = sgd(net := field())
+    net.layers = (net.layers[0], *field(seed=1).layers[1:])
+    want = by_hand(net)
+    opt.update(net)
+    close(train(net, opt), want)
+
+
+def test_the_copies_in_a_loop_need_an_update():
+    def body(i, net, opt):
+        step(net, opt)
+        return i + 1, net, opt
+
+    state = cpu.UInt32(0), (net := field()), sgd(net)
+    with pytest.raises(RuntimeError, match=r"net.update\(opt\)"):
+        jc.while_loop(state, lambda i, *_: i < 3, body, mode="evaluated")
