@@ -40,15 +40,8 @@ class Module(MutableMapping[str, Any]):
     # A module is no mere mapping: two without parameters differ, and both are true.
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        module = super().__new__(cls)
-        links.modules[id(module)] = module
-        return module
-
-    def __init__(self) -> None:
-        pass  # That of `object` would take any arguments, now that there is a `__new__`.
-
     def __setattr__(self, name: str, value: Any) -> None:
+        links.modules[id(self)] = self
         link = links.trained_at(self, name) if name in vars(self) else None
         if link is None or not places.is_parameter(value) or isinstance(value, MatrixView):
             super().__setattr__(name, value)

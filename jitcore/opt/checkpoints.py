@@ -261,6 +261,9 @@ def _parts(state: dict[str, Any]) -> Iterator[tuple[str, str, Place]]:
         name = ".".join(map(str, place.path))
         if (kind := _kind(place.value)) is not None:
             yield name, kind, place
+            for inner in places.contents(place.value, hidden=True) if kind == "module" else ():
+                if (own := _kind(inner.value) or "") in ("optimizer", "scaler", "numpy_generator"):
+                    yield ".".join(map(str, (name, *inner.path))), own, inner
         elif not is_open(place) and (len(place.path) == 1 or _is_foreign(place.value)):
             raise TypeError(
                 f"a checkpoint cannot hold {name!r}, a {type(place.value).__name__}. Pass modules, "

@@ -77,6 +77,8 @@ class Parameter:
         self.value, self.leaves = value, tuple([leaf._like(leaf) for leaf in variables(value)])
         if (handle := self.leaves[0]._vertex) is not None:
             _earlier[handle] = earlier
+        if links.lent:
+            links.lent.difference_update(self.links)
         self.hand_out()
 
     def hand_out(self) -> None:

@@ -47,8 +47,6 @@ def _replace(path: Path, contents: bytes) -> None:
     old = path.stat() if path.exists() else None
     if old and not stat.S_ISREG(old.st_mode):
         raise OSError(f"cannot write {path}: it exists, and is no regular file")
-    if old and not os.access(path, os.W_OK):
-        raise PermissionError(f"cannot write {path}: it is read-only")
     temporary, mode = (
         path.with_name(f".{uuid.uuid4().hex}.tmp"),
         old.st_mode & 0o600 if old else 0o666,

@@ -109,3 +109,12 @@ def test_what_does_not_fit_changes_nothing(tmp_path):
     for unknown in print, {"inner": random.Random()}:
         with pytest.raises(TypeError, match="cannot hold"):
             save_checkpoint(path, thing=unknown)
+
+
+def test_an_optimizer_inside_a_module_is_stored(tmp_path):
+    first, second = nets = [nn.Linear(1, 1).alloc(cpu.TensorXf) for _ in range(2)]
+    for rate, net in enumerate(nets):
+        net.opt = SGD(rate, net)
+    save_checkpoint(tmp_path / "state", net=second)
+    load_checkpoint(tmp_path / "state", net=first)
+    assert first.opt.lr == 1
