@@ -115,7 +115,11 @@ def _from_pcg(fields: Fields) -> Any:
 
 def _from_generator(fields: Fields) -> Generator:
     seed, counter = fields["seed"], fields["counter"]
-    return Generator(seed) if isinstance(seed, int) else Generator._join((seed, counter), None)
+    if not isinstance(seed, int):
+        return Generator._join((seed, counter), None)
+    generator = Generator(seed)
+    generator._counter = counter
+    return generator
 
 
 def _private(cls: type) -> dict[str, str]:

@@ -83,15 +83,14 @@ def _read_array(place: Place, stored: _Stored, source: str) -> list[Change]:
 
 
 def _write_generator(generator: Any) -> _Stored:
-    return _Stored({n: storage.download(x) for n, x in storage.generator_state(generator).items()})
+    parts = storage.generator_parts(generator).items()
+    return _Stored({name: storage.download_part(generator, part) for name, part in parts})
 
 
 def _read_generator(place: Place, stored: _Stored, source: str) -> list[Change]:
+    parts = storage.generator_parts(place.value).items()
     return [
-        functools.partial(
-            old._assign, type(old)(storage.converted(source, stored.tensors[n], old, None))
-        )
-        for n, old in storage.generator_state(place.value).items()
+        storage.change_to_part(place.value, part, stored.tensors[n], source) for n, part in parts
     ]
 
 

@@ -26,13 +26,11 @@ ENLARGED_KEY = "jitcore.enlarged_levels."
 Change = Callable[[], None]
 """Loading first checks everything, and gives these. None of them can fail."""
 
-_GENERATORS = {Generator: ("seed", "counter"), PCG32: ("state", "inc")}
-
 
 class _Entry(NamedTuple):
     group: Group
     is_hidden: bool = False  # It may be a cache: a file need not have it, or in this shape.
-    is_state: bool = False  # Of a generator, which has any width and changes in place.
+    part: str = ""  # If the group has a generator in place of an array, one of its attributes.
 
     @property
     def is_of_version_1(self) -> bool:
@@ -53,9 +51,30 @@ def _is_classic(place: Place) -> bool:
     return places.is_module(place.owner) or (is_field and place.key in declared)
 
 
-def generator_state(generator: Generator | PCG32) -> dict[str, Any]:
-    names = next(names for kind, names in _GENERATORS.items() if isinstance(generator, kind))
-    return dict(zip(names, generator._split()[0]))
+def generator_parts(generator: Generator | PCG32) -> dict[str, str]:
+    """The attributes that hold its state, by their names in a file."""
+    names = ("state", "inc") if isinstance(generator, PCG32) else ("_seed", "_counter")
+    return {name.lstrip("_"): name for name in names}
+
+
+def download_part(generator: Any, part: str) -> NDArray:
+    state = getattr(generator, part)
+    return np.array([state], np.uint64) if isinstance(state, int) else download(state)
+
+
+def change_to_part(generator: Any, part: str, values: NDArray, what: str) -> Change:
+    """A generator takes any width. One that has not met a back end yet chooses none for this."""
+    if values.dtype != np.uint64 or values.ndim != 1:
+        raise ValueError(f"{what} is no state of a generator, which is a list of U64")
+
+    def change() -> None:
+        if isinstance(getattr(generator, part), int) and len(values) == 1:
+            return setattr(generator, part, values.item())
+        generator._split()  # Puts it on a back end.
+        state = getattr(generator, part)
+        state._assign(type(state)(values))
+
+    return change
 
 
 def _entries(module: Any) -> dict[str, _Entry]:
@@ -72,8 +91,8 @@ def _entries(module: Any) -> dict[str, _Entry]:
                 others[id(value)].places.append(place)
             elif isinstance(value, Generator | PCG32):
                 others[id(value)] = Group(value, [])
-                for part, array in generator_state(value).items():
-                    entries[f"{name}.{part}"] = _Entry(Group(array, [place]), hidden, True)
+                for short, part in generator_parts(value).items():
+                    entries[f"{name}.{short}"] = _Entry(Group(value, [place]), hidden, part)
             elif _is_storable(value):
                 others[id(value)] = Group(places.array_at(place), [place])
                 entries[name] = _Entry(others[id(value)], hidden)
@@ -128,8 +147,10 @@ def contents_of(module: Any) -> Contents:
     """They have the lowest version that can say what they mean."""
     entries = _entries(module)
     buffers, tensors, metadata = _buffers(entries), {}, {}
-    for name, (group, *_) in entries.items():
-        if group.is_packed:
+    for name, (group, _, part) in entries.items():
+        if part:
+            tensors[name] = download_part(group.array, part)
+        elif group.is_packed:
             tensors[name] = buffers[id(group.array)][_positions(group.places[0])]
         else:
             tensors[name] = download(group.array)
@@ -194,8 +215,11 @@ def changes_to(module: Any, contents: Contents, source: str) -> list[Change]:
     groups = {id(group.array): group for group in places.with_aliases(module).values()}
     buffers, new = _buffers(entries), {}
     for name, key in _matched(entries, contents, source).items():
-        (group, is_hidden, is_state), values = entries[name], contents.tensors[key]
+        (group, is_hidden, part), values = entries[name], contents.tensors[key]
         what, old = f"{name!r} in {source}", group.array
+        if part:
+            changes.append(change_to_part(old, part, values, what))
+            continue
         if group.is_packed:
             where = _positions(group.places[0])
             buffers[id(old)][where] = converted(what, values, old, where.shape)
@@ -203,17 +227,13 @@ def changes_to(module: Any, contents: Contents, source: str) -> list[Change]:
             groups.setdefault(id(old), Group(old, []))
             groups[id(old)].places.extend(group.places)
             continue
-        shape = None if is_hidden or is_state else old.shape
+        shape = None if is_hidden else old.shape
         if group.grid is not None:
             layout = _table_layout(name, group.grid, values.size, contents, source)
             changes.append(functools.partial(setattr, group.grid, "_enlarged", layout.enlarged))
             shape = (layout.n_params,)
-        values = converted(what, values, old, shape)
-        if is_state:
-            changes.append(functools.partial(old._assign, upload(old, values)))
-        else:
-            new[id(old)] = values
-            groups.setdefault(id(old), group)
+        new[id(old)] = converted(what, values, old, shape)
+        groups.setdefault(id(old), group)
     for identity, values in new.items():
         old, held = groups[identity]
         array = upload(old, values)

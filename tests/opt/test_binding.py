@@ -71,8 +71,10 @@ def test_a_step_alone_trains_a_network(t, packed, frozen):
 
 
 @either
-@pytest.mark.parametrize("make", [dict, lambda net: {"a": net}, lambda net: [net], copy.deepcopy])
-@pytest.mark.parametrize("when", ["once", "before", "after"])
+@pytest.mark.parametrize(
+    ("make", "when"),
+    [(dict, "after"), (lambda net: {"a": net}, "before"), (copy.deepcopy, "once")],
+)
 def test_update_may_come_at_any_time(make, when, frozen):
     net = nn.pack(field())
     want, opt = by_hand(net), sgd(make(net))

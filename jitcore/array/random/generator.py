@@ -152,7 +152,11 @@ class Generator:
 
     def clone(self) -> Self:
         """An independent generator that will give the same numbers as this one."""
-        return type(self)(self._seed) if isinstance(self._seed, int) else self._join(*self._split())
+        if not isinstance(self._seed, int):
+            return self._join(*self._split())
+        twin = type(self)(self._seed)
+        twin._counter = self._counter
+        return twin
 
     __copy__ = clone
 
