@@ -7,7 +7,7 @@ writing. Which values share memory is no part of it, and is decided anew by ever
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -33,14 +33,13 @@ class _Step(NamedTuple):
 class Recorder:
     """Listens to the commands of a call whose only data are `inputs`, distinct evaluated nodes."""
 
-    def __init__(self, inputs: Sequence[Node]) -> None:
+    def __init__(self, inputs: Sequence[Node], script: Script | None = None) -> None:
         self.inputs = inputs  # Held, like the constants, so that nothing overwrites them.
         self.obstacle: str | None = None  # Why no replay can stand for the call.
-        self.overwritten: list[int] = []  # Inputs whose memory a replay could write to.
-        self._stranger: str | None = None  # The first buffer that came from elsewhere.
+        self.overwrites = False  # Whether a replay may write to the memory of an input.
         self._constants: dict[int, Node] = {}
         self._steps: list[_Step] = []
-        self._script, self._count = Script(), 0
+        self._script, self._count = script or Script(), 0
         self._values: WeakKeyDictionary[Buffer, int] = WeakKeyDictionary()
         for node in inputs:
             self._define(node.buffer)
@@ -61,8 +60,7 @@ class Recorder:
 
     def _find(self, buffer: Buffer) -> int:
         if buffer not in self._values:
-            # Refusing at once would leave a write half done.
-            self._stranger = self._stranger or f"{buffer.dtype.name} array of width {buffer.size}"
+            self.obstacle = self.obstacle or _stranger(buffer)
             self._define(buffer)
         return self._values[buffer]
 
@@ -96,42 +94,62 @@ class Recorder:
         self._steps.append(_Step(line, values))
 
     def give_up(self, reason: str) -> None:
-        self.obstacle, commands.current.listener = reason, None
+        self.obstacle, commands.current.listener = self.obstacle or reason, None
 
     def reading(self, source: Buffer) -> None:
-        raise RuntimeError(
-            "a frozen function cannot read an array back (through .numpy(), x[i], print, `if x:` "
-            "or evaluated control flow), since a replay runs no Python that could use the "
-            "value. Return the array, or branch with select, if_stmt or a symbolic while_loop"
+        self.give_up(
+            "it reads an array back (through .numpy(), x[i], print, `if x:` or evaluated control "
+            "flow). Return the array, or branch with select, if_stmt or a symbolic while_loop"
         )
 
     def replay(self, outputs: Sequence[Node]) -> Replay:
         """The commands that were heard, as a function from the inputs to `outputs`."""
+        script, names = self._script, {node: f"input{i}" for i, node in enumerate(self.inputs)}
+        lines = self.lines(names, outputs, lambda node: f"{self.inputs.index(node)} in spare")
+        assert self.obstacle is None, self.obstacle
+        results = listed(f"output{i}" for i in range(len(outputs)))
+        script.lines += [f"{listed(names.values())} = inputs", *lines, f"return {results}"]
+        return script.compile("replay", "inputs, spare")
+
+    def lines(
+        self,
+        names: Mapping[Node, str],
+        outputs: Sequence[Node],
+        spare: Callable[[Node], str | None],
+    ) -> list[str]:
+        """Lines that run the commands again, and set `output0` and so on. See `obstacle` after.
+
+        They find the inputs in the variables `names`. `spare` gives an expression for whether an
+        input may be overwritten, which holds only once its variable is gone.
+        """
         values, script = list(map(self._value, outputs)), self._script
-        if self._stranger is not None:
-            raise RuntimeError(
-                f"a frozen function used a {self._stranger} that freeze cannot track, because "
-                "it is not reachable from the arguments, the closure or the globals that the "
-                "function names. Pass it as an argument, or return it from state_fn"
-            )
-        given = {value: f"inputs[{value}]" for value in range(len(self.inputs))}
+        given = {value: names.get(node) for value, node in enumerate(self.inputs)}
         given |= {value: script.constant(node) for value, node in self._constants.items()}
-        used, backwards = set(values), []
+        used, backwards, released = set(values), [], []
         for line, operands, source in reversed(self._steps):
             finished = set(operands) - used
             used |= finished
             backwards += [f"del b{value}" for value in finished - given.keys()]
             reuse = str(source in finished and source not in given)
-            if source in finished and source < len(self.inputs):
-                self.overwritten.append(source)
-                reuse = f"{source} in spare"
+            is_input = source in finished and source < len(self.inputs) and given[source]
+            if is_input and source is not None and (test := spare(self.inputs[source])):
+                released += [f"del {given[source]}", f"spare{source} = {test}"]
+                reuse, self.overwrites = f"spare{source}", True
             backwards.append(line.format(reuse=reuse))
+        for value in used & given.keys():
+            if given[value] is None:
+                self.obstacle = self.obstacle or _stranger(self.inputs[value].buffer)
         read = {value for step in self._steps for value in step.values if value in given}
-        script.lines += [f"b{value} = {given[value]}.buffer" for value in read]
-        script.lines += reversed(backwards)
-        results = [
-            given.get(value) or script.call(data, script.constant(node.device), f"b{value}")
-            for value, node in zip(values, outputs)
-        ]
-        script.lines.append(f"return {listed(results)}")
-        return script.compile("replay", "inputs, spare")
+        lines = [f"b{value} = {given[value]}.buffer" for value in read]
+        lines += [*released, *reversed(backwards)]
+        for i, (value, node) in enumerate(zip(values, outputs)):
+            made = given.get(value) or script.call(data, script.constant(node.device), f"b{value}")
+            lines.append(f"output{i} = {made}")
+        return lines
+
+
+def _stranger(buffer: Buffer) -> str:
+    return (
+        f"it uses a {buffer.dtype.name} array of width {buffer.size} that its arguments, its "
+        "closure and its globals do not lead to. Pass it as an argument, or return it from state_fn"
+    )

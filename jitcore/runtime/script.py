@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,15 +12,17 @@ class Script:
 
     def __init__(self, **constants: Any) -> None:
         self.lines: list[str] = []
-        self.constants = constants
+        self.constants: dict[str, Any] = {"__name__": __name__, **constants}
+        self._names: dict[int, str] = {}
+        self._locals = map("v{}".format, itertools.count())
 
     def constant(self, value: Any) -> str:
-        name = f"c{len(self.constants)}"
+        name = self._names.setdefault(id(value), f"c{len(self._names)}")
         self.constants[name] = value
         return name
 
     def local(self, expression: str) -> str:
-        name = f"v{len(self.lines)}"
+        name = next(self._locals)
         self.lines.append(f"{name} = {expression}")
         return name
 

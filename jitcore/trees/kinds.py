@@ -11,6 +11,7 @@ import dis
 import enum
 import functools
 import operator
+import threading
 import types
 from collections.abc import Callable, ItemsView, ValuesView
 from typing import Any, NamedTuple, TypeVar, cast
@@ -28,6 +29,21 @@ ABSENT: Any = type("Unbound", (), {"__repr__": lambda _: "<unbound>"})()
 def remembered(function: F) -> F:
     """With a cache that is bounded, so that classes which are made on the fly can die."""
     return cast(F, functools.lru_cache(1024)(function))
+
+
+class _Readers(threading.local):
+    callback: Callable[[Any, bool], None] | None = None
+
+    def tell(self, item: Any, whole: bool) -> None:
+        if self.callback is not None:
+            self.callback(item, whole)
+
+
+readers = _Readers()
+"""`callback` hears of each object that is searched for arrays, or else is read `whole`.
+
+That is how `freeze` knows of attributes that a function depends on without naming them.
+"""
 
 
 class Role(enum.Enum):
@@ -140,6 +156,7 @@ def _set_attribute(item: Any, name: str, value: Any) -> None:
 
 def duplicate(item: Any) -> Any:
     """A shallow copy of a mutable object, whose cached properties are yet to be computed."""
+    readers.tell(item, whole=True)
     try:
         result = object.__new__(type(item))
     except TypeError:  # Its base is written in C, and has contents of its own.

@@ -25,6 +25,7 @@ from jitcore.trees.kinds import (
     Role,
     duplicate,
     kind_of,
+    readers,
 )
 from jitcore.trees.origins import package_of
 from jitcore.trees.places import Place, holds_arrays, is_data, owners, rebuilt, walk
@@ -90,15 +91,17 @@ def _is_closed(item: Any) -> bool:
     )
 
 
-def _object(tree: Any, wanted: Any = Variable) -> Branch | None:
+def _object(tree: Any, wanted: Any = Variable, numbers: bool = True) -> Branch | None:
     places = list(walk(tree, lambda place: is_data(place) and not _is_closed(place.value)))
     ends = [p for p in places if isinstance(p.value, wanted) or _is_closed(p.value)]
     if not ends:
         return None
     holders, arrays = owners(places, ends), set(ends)
+    for holder in holders.values():
+        readers.tell(holder, whole=numbers)
 
     def is_number(place: Place) -> bool:
-        own = id(place.owner) in holders and place.kind is not SEALED
+        own = numbers and id(place.owner) in holders and place.kind is not SEALED
         return own and type(place.value) in (bool, int, float)
 
     chosen = [place for place in places if place in arrays or is_number(place)]
@@ -155,8 +158,9 @@ def variables(tree: Any) -> Iterator[Variable]:
     """The flat arrays and cooperative vectors in a tree."""
     if isinstance(tree, Variable):
         yield tree
-    elif (split := _splitters[type(tree)]) and (level := split(tree)):
-        for child in level.children:
+    elif split := _splitters[type(tree)]:
+        level = _object(tree, numbers=False) if split is _object else split(tree)
+        for child in level.children if level else ():
             if isinstance(child, Variable):
                 yield child
             else:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from jitcore.autodiff.variable import Variable
-from jitcore.trees.kinds import ABSENT, FUNCTION, Kind, Role, duplicate, kind_of
+from jitcore.trees.kinds import ABSENT, FUNCTION, Kind, Role, duplicate, kind_of, readers
 from jitcore.trees.origins import is_inert
 
 
@@ -69,9 +69,11 @@ def is_reachable(place: Place) -> bool:
     return kind_of(type(place.value)) is not FUNCTION or not is_inert(place.value.__module__)
 
 
-def _inside(parent: Place | str, item: Any) -> list[Place]:
+def _inside(parent: Place | str, item: Any, enter: object) -> list[Place]:
     if (kind := kind_of(type(item))) is None:
         return []
+    if enter is not is_reachable:  # That is a search for what some code may touch by itself.
+        readers.tell(item, whole=False)
     return [Place(parent, kind, item, *entry) for entry in reversed(kind.entries(item).items())]
 
 
@@ -80,13 +82,13 @@ def walk(root: Any, enter: Callable[[Place], bool] = is_data, label: str = "") -
 
     `enter` is asked about each value that has entries, a tensor or a nested array included.
     """
-    todo, entered = _inside(label, root), {id(root): root}
+    todo, entered = _inside(label, root, enter), {id(root): root}
     while todo:
         yield (place := todo.pop())
         value = place.value
         if kind_of(type(value)) and id(value) not in entered and enter(place):
             entered[id(value)] = value
-            todo += _inside(place, value)
+            todo += _inside(place, value, enter)
 
 
 def holds_arrays(root: Any, enter: Callable[[Place], bool] = is_data) -> bool:

@@ -115,11 +115,12 @@ def test_a_deleter_runs_on_any_thread_and_keeps_an_exception_in_flight():
         print(np.from_dlpack(llvm.Float(1, 2)), llvm.Float(3, 4).__dlpack__(), 1 / len(held))
 
 
-def test_an_export_reports_faults_and_is_refused_in_a_frozen_function():
+def test_an_export_reports_faults_and_is_not_replayed():
     with pytest.raises(IndexError):
         np.from_dlpack(jc.gather(llvm.Float, llvm.Float(1, 2), llvm.UInt32(0, 5)))
-    with pytest.raises(RuntimeError, match="frozen"):
-        jc.freeze(lambda x: np.from_dlpack(x + 1))(llvm.Float(1, 2))
+    export = jc.freeze(lambda x: np.from_dlpack(x + 1))
+    with pytest.warns(RuntimeWarning, match="reads an array back"):
+        assert [export(llvm.Float(i, 2))[0] for i in range(3)] == [1, 2, 3]
 
 
 @pytest.mark.parametrize("producer", [lambda a: a, Legacy])

@@ -1,12 +1,12 @@
 """A frozen function does what the function would do, without tracing it again."""
 
 import collections
+import contextvars
 import copy
 import dataclasses
 import functools
 import logging
 import pickle
-import random
 import types
 from typing import Any, NamedTuple
 
@@ -17,24 +17,17 @@ from numpy.testing import assert_array_equal
 import jitcore as jc
 from jitcore import coop, opt
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 Memcpy = jc.KernelType.Memcpy
 OFFSET = None
 
 
-def test_a_replay_launches_without_tracing(t, launches):
-    calls, log, counts = 0, [], {"calls": 0}
-
-    @jc.freeze
-    def normalized(x):
-        nonlocal calls
-        calls += 1
-        counts["calls"] += 1
-        log.append("traced")
-        return x / jc.sum(x) + t.Float(10, 20)
-
+def test_a_replay_launches_without_tracing(t, launches, monkeypatch):
+    normalized = jc.freeze(lambda x: x / jc.sum(x) + t.Float(10, 20))
     for first in 1, 2, 3:
         assert list(normalized(t.Float(first, 4 - first))) == [10 + first / 4, 21 - first / 4]
-    assert (calls, log, counts, normalized.n_recordings) == (1, ["traced"], {"calls": 1}, 1)
+        monkeypatch.setattr(t.Float, "__truediv__", None)
+    assert normalized.n_recordings == 1
     assert [record["cache_hit"] for record in launches()[2:]] == [True] * 4
 
 
@@ -196,19 +189,6 @@ def test_captured_state_is_assigned(t):
     assert (list(total), add.n_recordings) == ([10, 5], 2)
 
 
-def test_host_state_that_the_function_advances_records_each_time(t):
-    step, numbers, rng = 0, iter(range(9)), np.random.default_rng(1)
-
-    def counted(x):
-        nonlocal step
-        step += 1
-        return x + step
-
-    for function in counted, lambda x: x + next(numbers), lambda x: x + rng.random():
-        frozen = jc.freeze(function)
-        assert len({frozen(t.Float(0, 0))[0] for _ in range(3)}) == 3
-
-
 def test_generators_advance(t):
     draw = jc.freeze(lambda generator: generator.next_float32())
     frozen, plain = t.PCG32(5), t.PCG32(5)
@@ -223,24 +203,27 @@ def test_generators_advance(t):
     assert draw.n_recordings <= 2
 
 
-def test_an_array_that_cannot_be_tracked_is_refused(t):
+def test_an_array_in_a_cache_is_followed(t):
     hidden = functools.cache(lambda: t.Float(1, 2))
     hidden()
-    with pytest.raises(RuntimeError, match=r"Float32 array of width 2 .* state_fn"):
-        jc.freeze(lambda x: x + hidden())(t.Float(3, 4))
-    add = jc.freeze(lambda x: x + hidden(), state_fn=lambda x: hidden())
+    add = jc.freeze(lambda x: x + hidden())
     for i in range(3):
         hidden()[0] = i
         assert list(add(t.Float(3, 4))) == [3 + i, 6]
     assert add.n_recordings == 1
 
 
-def test_read_backs_and_escaping_closures_are_refused(t):
-    with pytest.raises(RuntimeError, match="cannot read an array back"):
-        jc.freeze(lambda x: x * x[0])(t.Float(3))
-    with pytest.raises(TypeError, match="function that holds arrays"):
-        jc.freeze(lambda x: lambda: x)(t.Float(3))
-    assert (t.Float(1, 2) + 1)[0] == 2
+def test_an_array_out_of_reach_can_come_from_state_fn(t):
+    array = t.Float(1, 2)
+    hidden = contextvars.ContextVar("hidden", default=array)
+    blind = jc.freeze(lambda x: x + hidden.get(), constants=[hidden])
+    add = jc.freeze(blind.__wrapped__, constants=[hidden], state_fn=lambda x: hidden.get())
+    with pytest.warns(RuntimeWarning, match=r"Float32 array of width 2 .* state_fn"):
+        for i in range(3):
+            array[0] = i
+            jc.eval(array)
+            assert list(add(t.Float(3, 4))) == list(blind(t.Float(3, 4))) == [3 + i, 6]
+    assert add.n_cached_recordings == add.n_recordings == 1
 
 
 def test_a_replay_writes_in_place_only_where_nobody_else_looks(t, launches):
@@ -396,7 +379,6 @@ def test_derivatives_that_cross_the_call_are_right(t, crossing):
             assert list(derivative(frozen, x)) == [2 * i, 10]
 
 
-@pytest.mark.filterwarnings("error")
 def test_tracked_results_that_nobody_differentiates_allow_a_replay(t):
     descent = opt.SGD(0.25, {"x": t.Float(8, 16)})
 
@@ -445,13 +427,6 @@ def test_a_schedule_that_reads_its_rate_runs_without_replay(t):
     assert descent.lr == 0.125
 
 
-@pytest.mark.parametrize("module", [random, np.random])
-def test_draws_from_a_global_generator_are_never_stale(t, module):
-    jitter = jc.freeze(lambda x: x + module.random())
-    with pytest.warns(RuntimeWarning, match="draws from"):
-        assert len({jitter(t.Float64(0, 1))[0] for _ in range(3)}) == 3
-
-
 def test_captured_local_memory_is_never_stale(t):
     local = jc.alloc_local(t.Float, 2)
 
@@ -460,10 +435,10 @@ def test_captured_local_memory_is_never_stale(t):
         local[0] += 1
         return local[0]
 
-    assert [bump().item() for _ in range(3)] == [1, 2, 3]
+    with pytest.warns(RuntimeWarning, match="LocalMemory"):
+        assert [bump().item() for _ in range(3)] == [1, 2, 3]
 
 
-@pytest.mark.filterwarnings("error")
 def test_suspended_derivatives_allow_a_replay(t):
     square, x = jc.freeze(lambda x: x * x), t.Float(3, 4)
     jc.enable_grad(x)
@@ -510,7 +485,7 @@ def test_a_replay_leaves_containers_as_the_function_would(t):
     ("make", "change", "look"),
     [
         (lambda: np.zeros(2), lambda host: host.fill(1), np.sum),
-        (set, lambda host: host.add(1), len),
+        (bytearray, lambda host: host.append(1), len),
         (lambda: np.random.default_rng(0), lambda host: host.random(), lambda host: host.random()),
     ],
 )
@@ -522,7 +497,7 @@ def test_changes_to_host_data_are_made_in_every_call(t, make, change, look):
 
     change(expected := make())
     want = look(expected)
-    with pytest.warns(RuntimeWarning, match="it changes host,"):
+    with pytest.warns(RuntimeWarning, match="it (changes|uses) host,"):
         for _ in range(3):
             assert double(t.Float(1), host := make()).item() == 2 and look(host) == want
 

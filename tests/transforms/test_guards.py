@@ -15,6 +15,7 @@ import pytest
 import jitcore as jc
 from jitcore.transforms.freezing import frozen
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 GAIN = 2.0
 
 
@@ -92,11 +93,11 @@ def test_other_arrays_closures_and_flags_are_noticed(t):
     assert add.n_recordings == count + 1
 
 
-def test_a_settled_call_takes_no_snapshot_and_holds_no_array(t, monkeypatch):
+def test_a_settled_call_records_nothing_and_holds_no_array(t, monkeypatch):
     model = Model()
     shifted = jc.freeze(lambda x: x + model.value())
     settle(lambda: shifted(t.Float(0, 1)))
-    monkeypatch.setattr(frozen, "Snapshot", None)
+    monkeypatch.setattr(frozen, "record", None)
     x = t.Float(1, 2)
     assert list(shifted(x)) == [model.value() + 1, model.value() + 2]
     weak = weakref.ref(x)
@@ -109,7 +110,7 @@ def test_calls_that_alternate_each_keep_a_guard(t, monkeypatch):
     scale = jc.freeze(lambda x, k=1: x * k)
     x, y = t.Float(1, 2), t.Float(1, 2, 3)
     settle(lambda: (scale(x), scale(y), scale(x, 2), scale(x, k=3)))
-    monkeypatch.setattr(frozen, "Snapshot", None)
+    monkeypatch.setattr(frozen, "record", None)
     assert [z[-1] for z in (scale(x, k=3), scale(y), scale(x, 2), scale(x))] == [6, 3, 4, 2]
 
 

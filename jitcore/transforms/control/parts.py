@@ -11,7 +11,7 @@ from jitcore.array.base import ArrayBase
 from jitcore.autodiff.variable import Variable
 from jitcore.tracing.regions import WRITTEN
 from jitcore.trees import Place, Role
-from jitcore.trees.kinds import SEALED, Global
+from jitcore.trees.kinds import SEALED, Global, readers
 
 UNBOUND = trees.ABSENT
 
@@ -23,6 +23,7 @@ def _branch(tree: Any) -> trees.Branch | None:
         return None
     if kind.role is Role.SEALED or type(tree) in (tuple, list, dict):
         return trees.branch(tree)
+    readers.tell(tree, whole=True)
     entries = kind.entries(tree)
     # The order in which attributes were first assigned means nothing.
     keys = tuple(sorted(entries) if kind.step == ".{}" else entries)

@@ -6,8 +6,9 @@ a traversal. Its results refuse the derivatives that would have to pass between 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable, Sequence
-from typing import Any
+import collections
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, NamedTuple
 from weakref import ref
 
 from jitcore.array.evaluation import eval, make_opaque
@@ -17,6 +18,7 @@ from jitcore.autodiff.variable import Variable
 from jitcore.ir.ops import Op
 from jitcore.runtime.script import Script, listed
 from jitcore.tracing.node import LOAD, Node, data, make
+from jitcore.transforms.freezing.guards import Guard
 
 _REPLAYED = (
     "a derivative cannot pass through a replay of a frozen function. Call backward inside it, "
@@ -39,77 +41,50 @@ def _is_attached(handle: Handle, held: Container[Vertex] | None = None) -> bool:
     )
 
 
-class Inputs:
-    """The arrays of a snapshot and their gradients, in memory, with the details for its key."""
-
-    __slots__ = ("attached", "details", "handles", "nodes")
-
-    def __init__(self, variables: Collection[Variable]) -> None:
-        nodes: dict[Node, int] = {}
-        self.handles: dict[Handle, int] = {}
-        self.attached = False
-        self.details: list[tuple[Any, ...]] = []
-        settled = False
-        for variable in variables:
-            if variable._node.op is not LOAD and not settled:
-                make_opaque(*[x for x in variables if x._node.op is not LOAD])
-                settled = True
-            detail = _describe(variable._node, nodes)
-            if variable._vertex is not None and variable._vertex.vertex is not None:
-                detail += self._derivative(variable, nodes)
-            self.details.append(detail)
-        self.nodes: list[Any] = [*nodes]
-
-    def _derivative(self, variable: Variable, nodes: dict[Node, int]) -> tuple[Any, ...]:
-        handle = variable._vertex
-        if handle in self.handles:
-            return (self.handles[handle],)
-        self.handles[handle] = len(self.handles)
-        vertex, tracked = handle.vertex, tape.tracked(variable) is not None
-        attached = tracked and _is_attached(handle)
-        self.attached |= attached
-        detail = tracked, attached, vertex.op is Mark.LEAF, vertex.flow, bool(vertex.live_users())
-        if vertex.grad is None:
-            return detail
-        if vertex.grad.op is not LOAD:
-            make_opaque(gradient := Variable._of(vertex.grad))
-            vertex.grad = gradient._node
-        return detail + _describe(vertex.grad, nodes)
-
-    def spare(self, positions: Iterable[int], arrays: Sequence[Any]) -> list[int]:
-        """Those of the inputs that nobody holds but these arrays."""
-        return [position for position in positions if self._isolate(position, arrays)]
-
-    def _isolate(self, position: int, arrays: Iterable[Any]) -> bool:
-        """Whether an input dies when these arrays let go of it for a moment."""
-        owners = [array for array in arrays if array._node is self.nodes[position]]
-        node = self.nodes[position]
-        weak, twin = ref(node), data(node.device, node.buffer)
-        try:
-            self.nodes[position] = node = None
-            for owner in owners:
-                owner._node = None
-        finally:
-            self.nodes[position] = node = weak() or twin
-            for owner in owners:
-                owner._node = node
-        return node is twin
+def _status(variable: Variable) -> tuple[bool, ...] | None:
+    """All about an array's place on the tape that steers a call."""
+    handle = variable._vertex
+    if handle is None or (vertex := handle.vertex) is None:
+        return None
+    if vertex.grad is not None and vertex.grad.op is not LOAD:
+        make_opaque(gradient := Variable._of(vertex.grad))
+        vertex.grad = gradient._node
+    tracked = tape.tracked(variable) is not None
+    used = bool(vertex.consumers and vertex.live_users())
+    return tracked and _is_attached(handle), tracked, vertex.op is Mark.LEAF, vertex.flow, used
 
 
-def _describe(node: Node, nodes: dict[Node, int]) -> tuple[Any, ...]:
-    """All about a value but its elements. Its buffers are added to `nodes`."""
-    if node.length:
-        return tuple([_describe(part, nodes) for part in node.args])
-    return node.device, node.dtype, node.width, nodes.setdefault(node, len(nodes))
+def _settle(variables: Iterable[Variable]) -> None:
+    make_opaque(*[x for x in variables if x._node.op is not LOAD])
+
+
+def _parts(node: Node) -> tuple[Node, ...]:
+    """The nodes that hold the buffers of a value."""
+    return node.args if node.length else (node,)
+
+
+def _isolate(*owners: Any) -> bool:
+    """Whether the node of these arrays dies when they let go of it for a moment."""
+    node = owners[0]._node
+    weak, twin = ref(node), data(node.device, node.buffer)
+    try:
+        node = None
+        for owner in owners:
+            owner._node = None
+    finally:
+        node = weak() or twin
+        for owner in owners:
+            owner._node = node
+    return node is twin
 
 
 def _vector(*parts: Node) -> Node:
     return make(Op.PACK, parts[0].dtype, parts, None, len(parts))
 
 
-def _handles(inputs: Inputs, new: Iterable[tuple[Node, Mark]]) -> list[Handle]:
+def _handles(handles: list[Handle], new: Iterable[tuple[Node, Mark]]) -> list[Handle]:
     """The handles of the inputs, and then new ones, which are a LEAF, CLEARED or REFUSED."""
-    handles, spent = [*inputs.handles], {}
+    spent = {}
     sources: list[Any] = [handle.vertex for handle in handles]
     for node, mark in new:
         if mark is Mark.LEAF:
@@ -120,7 +95,8 @@ def _handles(inputs: Inputs, new: Iterable[tuple[Node, Mark]]) -> list[Handle]:
             cut = sources or [tape.leaf(node)]
             spent[vertex := Vertex(Op.BROADCAST, node, None, cut)] = cut
         handles.append(Handle(None).adopt(vertex))
-    traversal.clear_edges(spent)
+    if spent:
+        traversal.clear_edges(spent)
     return handles
 
 
@@ -128,19 +104,89 @@ def _state(vertex: Any) -> tuple[Any, ...]:
     return vertex.grad, vertex.flow, vertex.inputs
 
 
-class Boundary:
-    """Looks at the arrays of a snapshot before a call, and again after it."""
+class _Input(NamedTuple):
+    """An array before a call."""
 
-    def __init__(self, arrays: Iterable[Variable], inputs: Inputs) -> None:
-        self._handles = dict(inputs.handles)
-        self._arrays = [(x, x._node, x._vertex) for x in arrays]
-        self._inside = {handle.vertex for handle in self._handles if handle.vertex}
-        downstream = tape.reachable(self._inside, Vertex.live_users)
-        self._states = {vertex: _state(vertex) for vertex in downstream}
+    array: Variable
+    node: Node
+    handle: Any
+    status: tuple[bool, ...] | None
+    grad: Node | None
+
+
+class Boundary:
+    """Puts the arrays of an image into memory before a call, and looks at them again after it."""
+
+    def __init__(self, arrays: Sequence[Variable]) -> None:
+        _settle(arrays)
+        self._inputs: dict[int, _Input] = {}
+        for x in arrays:
+            status, vertex = _status(x), tape.vertex_of(x)
+            grad = vertex.grad if vertex else None
+            self._inputs[id(x)] = _Input(x, x._node, x._vertex, status, grad)
+        values = (node for x in self._inputs.values() for node in (x.node, x.grad) if node)
+        self.nodes = list(dict.fromkeys(part for node in values for part in _parts(node)))
+        vertices = filter(None, map(tape.vertex_of, arrays))
+        self._states = {v: _state(v) for v in tape.reachable(vertices, Vertex.live_users)}
+        self._handles: dict[Handle, str] = {}  # What a script calls those that the call used,
+        self.names: dict[Node, str] = {}  # and their nodes.
 
     def changed(self) -> list[Variable]:
         """The arrays that have a new value or a new derivative."""
-        return [x for x, node, old in self._arrays if x._node is not node or x._vertex is not old]
+        inputs = self._inputs.values()
+        return [x for x, node, old, *_ in inputs if x._node is not node or x._vertex is not old]
+
+    def widths(self) -> dict[int, int]:
+        return {key: x.node.width for key, x in self._inputs.items()}
+
+    def check(self, guard: Guard, arrays: Sequence[Variable], labels: Sequence[str]) -> None:
+        """Have a script put its counterparts of these arrays into memory, and check them."""
+        names = [guard.names[id(x)] for x in arrays]
+        if names:
+            lazy = " or ".join(f"{name}._node.op is not {guard.constant(LOAD)}" for name in names)
+            guard.lines.append(f"if {lazy}: {guard.call(_settle, listed(names))}")
+        owners = collections.defaultdict(list)
+        for x, name, label in zip(arrays, names, labels):
+            _, node, handle, status, grad = self._inputs[id(x)]
+            owners[node].append(f"id({name})")
+            self._check_node(guard, f"{name}._node", node, label, is_sized=True)
+            if status is None:
+                guard.refuse(f"{name}._vertex is not None and {name}._vertex.vertex", label)
+            elif handle in self._handles:
+                guard.refuse(f"{name}._vertex is not {self._handles[handle]}", label)
+            else:
+                guard.refuse(f"{guard.call(_status, name)} != {guard.constant(status)}", label)
+                self._handles[handle] = own = guard.local(f"{name}._vertex")
+                guard.refuse(f"{own}.vertex.grad is {'' if grad else 'not '}None", label)
+                if grad is not None:
+                    self._check_node(guard, f"{own}.vertex.grad", grad, label, is_sized=False)
+        # Arrays with different nodes are different arrays.
+        shared = [group for node, group in owners.items() if len(group) > 1 or node.length]
+        guard.refuse_aliases([each for group in shared for each in group])
+        guard.refuse_aliases(list(self.names.values()))
+        guard.refuse_aliases(list(self._handles.values()))
+
+    def _check_node(
+        self, guard: Guard, source: str, node: Node, label: str, is_sized: bool
+    ) -> None:
+        if node.length:
+            guard.refuse(f"{source}.length != {node.length}", label)
+            for i, part in enumerate(node.args):
+                self._check_node(guard, f"{source}.args[{i}]", part, label, is_sized=False)
+        elif node in self.names:
+            guard.refuse(f"{source} is not {self.names[node]}", label)
+        else:
+            self.names[node] = name = guard.local(source)
+            device, dtype = guard.constant(node.device), guard.constant(node.dtype)
+            width = "" if is_sized else f" or {name}.width != {node.width}"
+            guard.refuse(
+                f"{name}.device is not {device} or {name}.dtype is not {dtype}{width}", label
+            )
+
+    def spare(self, guard: Guard, node: Node) -> str | None:
+        """An expression for whether nobody holds an input but arrays that the call changes."""
+        owners = [guard.names[id(x)] for x in self.changed() if self._inputs[id(x)].node is node]
+        return guard.call(_isolate, *owners) if owners else None
 
     def _fresh(self, arrays: Iterable[Variable]) -> dict[Any, Variable]:
         """One array for each new handle, oldest first."""
@@ -149,29 +195,33 @@ class Boundary:
 
     def is_crossed(self, arrays: Iterable[Variable]) -> bool:
         """Whether the call reached into the caller's tape, or left gradients on it."""
+        inside = {handle.vertex for handle in self._handles}
         return (
-            any(_state(v) != state for v, state in self._states.items() if v not in self._inside)
+            any(
+                x.status and x.status[0] for x in self._inputs.values() if x.handle in self._handles
+            )
+            or any(_state(v) != state for v, state in self._states.items() if v not in inside)
             or any(handle.link is not None for handle in self._handles)
             or any(_is_attached(handle, ()) for handle in self._fresh(arrays))
         )
 
     def attached(self, arrays: Iterable[Variable], reachable: Iterable[Variable]) -> set[Vertex]:
         """The vertices of those `arrays` through which the caller could differentiate the call."""
-        held = {vertex for x in reachable if (vertex := tape.vertex_of(x))}
-        return {handle.vertex for handle in self._fresh(arrays) if _is_attached(handle, held)}
+        fresh = [handle for handle in self._fresh(arrays) if handle.vertex.op is not Mark.LEAF]
+        held = {vertex for x in (reachable if fresh else ()) if (vertex := tape.vertex_of(x))}
+        return {handle.vertex for handle in fresh if _is_attached(handle, held)}
 
     def write(
         self, script: Script, arrays: dict[str, Variable], attached: Container[Vertex]
     ) -> list[Node]:
         """Evaluate these arrays and all new gradients, and have a script assign them.
 
-        Returns the nodes that hold them, whose counterparts the script finds in `outputs`.
+        Returns the nodes that hold them, which the script finds in `output0` and so on.
         """
         nodes: dict[Node, int] = {}
 
         def value(node: Node) -> str:
-            parts = node.args if node.length else (node,)
-            names = [f"outputs[{nodes.setdefault(part, len(nodes))}]" for part in parts]
+            names = [f"output{nodes.setdefault(part, len(nodes))}" for part in _parts(node)]
             return script.call(_vector, *names) if node.length else names[0]
 
         def mark(vertex: Vertex) -> str:
@@ -179,17 +229,18 @@ class Boundary:
             return script.constant(Mark.LEAF if vertex.op is Mark.LEAF else inner)
 
         fresh = self._fresh(arrays.values())
-        ordered: list[Any] = [*self._handles, *fresh]
-        handles = {handle: f"handles[{i}]" for i, handle in enumerate(ordered)}
+        handles: dict[Any, str] = self._handles.copy()
+        handles |= {handle: f"handles[{i}]" for i, handle in enumerate(fresh, len(handles))}
         gradients = [
             (name, vertex.grad and Variable._of(vertex.grad), vertex.flow)
             for handle, name in handles.items()
             if _state(vertex := handle.vertex) != self._states.get(vertex)
         ]
         eval(list(arrays.values()), gradients)
-        if handles:
+        if fresh:
             new = listed(f"({value(x._node)}, {mark(h.vertex)})" for h, x in fresh.items())
-            script.lines.append(f"handles = {script.call(_handles, 'inputs', new)}")
+            given = listed(self._handles.values())
+            script.lines.append(f"handles = {script.call(_handles, given, new)}")
         for name, x in arrays.items():
             script.lines.append(f"{name}._node = {value(x._node)}")
             script.lines.append(f"{name}._vertex = {handles.get(x._vertex)}")
