@@ -156,6 +156,8 @@ def rewrite(file, v):
 FOLLOWED = {
     "partialmethod": of_settings(lambda s: s.scaled()),
     "getattr": of_settings(lambda s: getattr(s, "GAIN".lower())),
+    "getattr with a default": of_settings(lambda s: getattr(s, "gain", None)),
+    "getattr of a call": of_settings(lambda s: getattr(s.__dict__.get("no", s), "GAIN".lower())),
     "vars": of_settings(lambda s: vars(s)["GAIN".lower()]),
     "format": of_settings(lambda s: float("{0.gain}".format(s))),  # noqa: UP030, UP032
     "bound format": of_settings(lambda s, get="{0.gain}".format: float(get(s))),
@@ -564,6 +566,16 @@ def test_attributes_that_only_our_functions_read_count(t):
         result = copied()
         assert (result.x[0], result.frame, result.file) == (frame, frame, state.file)
     assert copied.n_recordings == 2
+
+
+def test_asking_for_one_attribute_leaves_the_others_out():
+    state = Base(2)
+    state.file = io.StringIO()
+    frozen = jc.freeze(lambda x: x * getattr(state, "gain", 1) * hasattr(state.x, "real"))
+    for state.frame in range(3):
+        assert first(frozen) == 1
+    state.gain = 3
+    assert first(frozen) == 3 and frozen.n_cached_recordings == 2
 
 
 def test_constants_are_taken_on_trust():

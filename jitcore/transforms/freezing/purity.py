@@ -116,6 +116,10 @@ def origin_of(module: str | None, name: str = "") -> Origin:
     return Origin.PURE if package in _PURE_MODULES.split() and not impure else Origin.FOREIGN
 
 
+def is_wholly_pure(module: str | None) -> bool:
+    return origin_of(module) is Origin.PURE and package_of(module) not in _IMPURE_NAMES
+
+
 def origin_of_code(code: types.CodeType, namespace: dict[str, Any]) -> Origin:
     name = namespace.get("__name__")
     return origin_of(name if isinstance(name, str) and name != "builtins" else None, code.co_name)

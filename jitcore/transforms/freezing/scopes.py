@@ -15,12 +15,13 @@ from jitcore.transforms.freezing.purity import (
     is_native,
     is_trusted,
     is_value,
+    is_wholly_pure,
     origin_of,
     origin_of_class,
     origin_of_code,
 )
 from jitcore.transforms.freezing.sights import Asked, Fixed, Link, Sight, Use
-from jitcore.transforms.freezing.usage import Usage, imported
+from jitcore.transforms.freezing.usage import PROBES, Usage, imported
 from jitcore.trees.kinds import cells_of, global_names
 from jitcore.trees.origins import package_of
 
@@ -75,7 +76,7 @@ class Module(Fixed):
         if usage.reflective and names is usage.attributes:  # It may have been given to getattr.
             if origin_of(own) is Origin.USER:
                 names = names | {name for name in self.attributes if name[:2] != "__"}
-            elif not usage.forecast and own not in ("math", "cmath", "itertools"):
+            elif not usage.forecast and not is_wholly_pure(own):
                 self.is_unknown = True
         if usage.forecast or _has_run(self.attributes.get("__getattr__"), usage):
             names = names | {"__getattr__"}
@@ -151,7 +152,10 @@ class Function(Sight):
         if names := tuple(name for name in global_names(code) if name in usage.variables):
             links.append(Link("{}.__globals__", "", self.globals, names))
         builtin = function.__builtins__
-        unbound = (name for name in names if name not in self.globals.names and name in builtin)
+        harmless = PROBES - usage.probes
+        unbound = [
+            x for x in names if x in builtin and x not in self.globals.names and x not in harmless
+        ]
         links += [Link(None, name, builtin[name]) for name in unbound]
         statements = imported(code, function.__globals__.get("__package__"))
         if modules := [name for each in [*usage.imports] for name in statements.get(each, ())]:

@@ -14,6 +14,7 @@ from jitcore.trees.kinds import remembered
 
 _ATTRIBUTES = "_ATTR", "LOAD_METHOD", "IMPORT_FROM"
 _VARIABLES = "_GLOBAL", "_DEREF", "_CLASSDEREF", "_GLOBALS", "LOAD_NAME"
+PROBES = {"getattr", "hasattr"}
 COMPARISONS = {"==", "format", "repr", "str"}
 """The variables of code that may compare or describe objects, which a type in C does unseen."""
 
@@ -23,6 +24,18 @@ class _Mention(NamedTuple):
     sort: str  # The set of a `Usage` that it goes into.
     name: str
     follower: str | None = None  # The attribute that is taken of its value right away.
+
+
+def _probed(steps: list[dis.Instruction]) -> str | None:
+    """The name, if these instructions are the arguments `(x.y, "name")` or `(x.y, "name", z)`."""
+    rest = [*itertools.dropwhile(lambda step: step.opname == "LOAD_ATTR", steps[1:])]
+    for count, call in enumerate(rest[1:3], 2):
+        if call.opname in ("PRECALL", "CALL") and call.arg == count:
+            loads = steps[0], *rest[: count - 1]
+            if all(s.opname.count("LOAD_") == 1 and s.opname != "LOAD_ATTR" for s in loads):
+                is_name = rest[0].opname == "LOAD_CONST" and isinstance(rest[0].argval, str)
+                return rest[0].argval if is_name else None
+    return None
 
 
 @remembered
@@ -38,6 +51,9 @@ def _mentions(code: CodeType, _lines: bytes) -> list[_Mention]:
             sort = "attributes" if step.opname.endswith(_ATTRIBUTES) else "variables"
             follows = after.opname.endswith(_ATTRIBUTES[:2]) and "LOAD" in step.opname
             found.append(_Mention(line, sort, name, after.argval if follows else None))
+            if sort == "variables" and name in PROBES:
+                probed = _probed(steps[position + 1 :])
+                found.append(_Mention(line, "attributes" if probed else "probes", probed or name))
         elif step.opname.startswith(("FORMAT_", "CONVERT_VALUE")):
             found.append(_Mention(line, "variables", "format"))
         elif step.argrepr.endswith(("==", "!=", "==)", "!=)")) and step.opname == "COMPARE_OP":
@@ -79,6 +95,7 @@ class Usage:
         self.variables: set[str] = set()
         self.attributes: set[str] = set()
         self.imports: set[str] = set()
+        self.probes: set[str] = set()  # The PROBES that are given a name that is computed.
         self.chains: dict[str, set[str | None]] = {}  # The followers of `name` and of `.name`.
         self.reflective = False  # Whether it may also reach attributes that it does not name.
         self.walked: set[type] = set()  # Classes whose instances were searched for arrays,
