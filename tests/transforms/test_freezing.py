@@ -388,7 +388,7 @@ def test_tracked_results_that_nobody_differentiates_allow_a_replay(t):
         descent.step()
         return jc.sum(descent["x"])
 
-    assert [step()[0] for _ in range(4)] == [12, 6, 3, 1.5]
+    assert [step().numpy()[0] for _ in range(4)] == [12, 6, 3, 1.5]
     assert step.n_recordings == 1
 
 

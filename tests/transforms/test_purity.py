@@ -148,6 +148,11 @@ def set_first(holder, v):
     holder[0] = v
 
 
+def set_tracked(holder, v):
+    jc.enable_grad(x := Float(v))
+    holder[0] = x[0]
+
+
 def rewrite(file, v):
     file.seek(0)
     file.write(str(v))
@@ -198,6 +203,7 @@ UNKNOWN = {
     "queue": held(queue.Queue, lambda q: q.get(), lambda q, v: q.put(v)),
     "thread-local": held(threading.local, lambda local: local.gain, set_gain),
     "stream": held(io.StringIO, lambda file: float(file.getvalue()), rewrite),
+    "tracked element": held(lambda: [0], lambda box: box[0] * 1, set_tracked),
     "object array": held(lambda: np.zeros(1, object), sum, set_first),
     "masked array": held(lambda: np.ma.zeros(1), lambda a: float(a[0]), set_first),
 }
@@ -515,7 +521,15 @@ def custom_gradient(x):
     return x.grad
 
 
-TABLE, GENERATOR = np.arange(6.0).reshape(2, 3), jc.rng(seed=1)
+def with_slice(x):
+    table = jc.zeros(jc.llvm.TensorXf, (2, 2))
+    table[0][1] = 5
+    return x + table[0].array
+
+
+TABLE = np.arange(6.0).reshape(2, 3)
+SINE = jc.checkpoint(lambda y: jc.sin(y) * y)
+GRADIENT = jc.value_and_grad(lambda y: jc.sum(SINE(y)))
 PURE = {
     "math": lambda x: x * math.sqrt(math.prod([2, 8])) + math.inf,
     "itertools": lambda x: sum(x * a * b for a, b in itertools.product(range(3), repeat=2)),
@@ -539,6 +553,9 @@ PURE = {
     "nested": jc.freeze(halved),
     "cache": lambda x: x * len(taps(2)),
     "custom op": custom_gradient,
+    "value_and_grad": lambda x: jc.value_and_grad(lambda y: jc.sum(y * y * TABLE[0, 1]))(x)[1],
+    "checkpoint": lambda x: GRADIENT(x)[1],
+    "write to a slice": with_slice,
 }
 
 

@@ -141,9 +141,10 @@ def _sight_of(kind: type) -> Callable[[Any], Sight]:
         if issubclass(kind, kinds):
             return sight
     bases = (base for base in kind.__mro__[:-1] if base.__module__ != "typing")
-    is_hidden = any(map(is_native, bases)) or not _MEMORY.isdisjoint(dir(kind))
-    is_open = container_of(kind) or origin_of_class(kind) is Origin.OURS or not is_hidden
-    return Instance if is_open else Unknown
+    if any(map(is_native, bases)):
+        return Instance if container_of(kind) else Unknown
+    is_ours = any(origin_of_class(base) is Origin.OURS for base in kind.__mro__)
+    return Instance if is_ours or _MEMORY.isdisjoint(dir(kind)) else Unknown
 
 
 def look(item: Any, table: Callable[[dict[str, Any]], Table]) -> Sight:
