@@ -50,8 +50,7 @@ class _XYZW(_XYZ[_Element]):
     w: _Part[_Element]
 
 class _Tensor(tensor.Tensor, Generic[_Element]):
-    @property
-    def array(self) -> _Element: ...  # type: ignore[override]
+    array: _Part[_Element]  # type: ignore[assignment]
 
 class Bool(_Flat[bool]): ...
 class Int8(_Flat[int]): ...

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, get_origin
+from weakref import ref
 
 from jitcore.array.addresses import Address, checked_address, describe, require_backend
 from jitcore.array.base import ArrayBase, compute
@@ -18,7 +20,11 @@ from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import Symbol, VarType
 from jitcore.ir.ops import Access, Op, ReduceOp
+from jitcore.tracing import regions
 from jitcore.tracing.node import common_width
+from jitcore.tracing.tally import Tally
+
+_COUNTING = ReduceOp.Add, ReduceOp.Mul  # Repeating any other write changes nothing.
 
 
 class ReduceMode(Symbol):
@@ -202,7 +208,28 @@ def _scatter(
         common_width(x._node for x in (*values, *indices, active))
         writes.append((array, list(zip(values, indices)), active))
     for array, entries, active in writes:
-        primitives.scatter(array, entries, active, Access(len(entries) == 1, op))
+        access = Access(len(entries) == 1, op)
+        if op in _COUNTING and (tally := _tally(active, entries)) is not None:
+            mask = active._of(regions.restrict(active._node))
+            tally.owed.append(functools.partial(_repeat, ref(array), entries, mask, access))
+        primitives.scatter(array, entries, active, access)
+
+
+def _tally(*operands: Any) -> Tally | None:
+    """That of the evaluated control flow around a write, if all of this has width 1."""
+    stack = regions.stack
+    if stack.tally is None or stack.frames or (stack.masks and stack.masks[-1].width != 1):
+        return None
+    return stack.tally if all(x._node.width == 1 for x in variables(operands)) else None
+
+
+def _repeat(
+    weak: ref[FlatArray], entries: Any, mask: FlatArray, access: Access, lanes: int
+) -> bool:
+    if (array := weak()) is not None:
+        with regions.unmasked():
+            primitives.scatter(array, entries, widened(mask, lanes), access)
+    return array is not None
 
 
 @temporaries.scatters(0)
@@ -257,4 +284,9 @@ def scatter_inc(target: Any, index: Any, active: Any = True) -> Any:
         )
     address = checked_address("scatter_inc", array, index, active)
     address.require_within(len(array))
-    return wrap(primitives.increment(array, address.position, address.active))
+    mask = address.active
+    if (tally := _tally(address.position, mask)) is not None and not tally.reduces:
+        mask = widened(mask, tally.lanes)
+        if tally.lanes == 1:  # The other lanes would need counts of their own.
+            tally.owed.append(lambda _: False)
+    return wrap(primitives.increment(array, address.position, mask))

@@ -23,6 +23,8 @@ Operand = Variable | Number
 _BOOL, _WIDEST = VarType.Bool, (VarType.Int64, VarType.UInt64)
 _HALF, _BYTES = VarType.Float16, {VarType.Int8, VarType.UInt8}
 _SELECT, _DIV, _AND, _POW = Op.SELECT, Op.DIV, Op.AND, Op.POW
+_FLOATS, _INTEGERS = (float, np.floating), (int, np.integer)
+_SIGNED = {dtype for dtype in VarType if dtype.is_signed}
 _EXTREMA = Op.MIN, Op.MAX, Op.FMIN, Op.FMAX
 _SMALL_POWERS = 1, 2, 3, 4, 5  # These are computed as products.
 _HALF_ZERO, _HALF_NORMAL, _HALF_INFINITE = 2.0**-25, 2.0**-14, 65520  # Where rounding changes.
@@ -40,24 +42,27 @@ def arithmetic_dtype(dtypes: Collection[VarType]) -> VarType:
 def holding_dtype(name: str, dtypes: Collection[VarType]) -> VarType:
     """The type in which the function `name` passes on elements of any of these types."""
     dtype = arithmetic_dtype(dtypes)
-    if dtype.kind == "u" and any(other.is_signed for other in dtypes):
+    if dtype.kind == "u" and not _SIGNED.isdisjoint(dtypes):
         return signs.holder(name, dtype)
     return VarType.Float32 if dtype is _HALF and any(x.bits >= 32 for x in dtypes) else dtype
 
 
 def _dtypes(operands: Sequence[Any]) -> list[VarType]:
-    return [x._node.dtype for x in operands if isinstance(x, Variable)]
+    dtypes = []
+    for operand in operands:
+        if isinstance(operand, Variable):
+            dtypes.append(operand._node.dtype)
+    return dtypes
 
 
 def with_numbers(dtype: VarType, operands: Sequence[Any]) -> VarType:
     """A number raises only the kind of a type, to 32 bits."""
-    if dtype.is_float:
-        return dtype
-    kinds = set(map(type, operands))
-    if any(issubclass(kind, float | np.floating) for kind in kinds):
-        return VarType.Float32
-    integers = any(issubclass(kind, int | np.integer) for kind in kinds - {bool})
-    return VarType.Int32 if integers and dtype is _BOOL else dtype
+    for operand in () if dtype.is_float else operands:
+        if isinstance(operand, _FLOATS):
+            return VarType.Float32
+        if dtype is _BOOL and isinstance(operand, _INTEGERS) and type(operand) is not bool:
+            dtype = VarType.Int32
+    return dtype
 
 
 def exceeds_half(number: Any, low: float = _HALF_NORMAL) -> bool:
@@ -159,7 +164,7 @@ def apply(op: Op, operands: Sequence[Operand]) -> Variable:
     dtype = with_numbers(arithmetic_dtype(dtypes), operands)
     if op.comparison and dtype.is_integer:
         return _compare_integers(op, operands[0], operands[1], dtype, like)
-    if dtype.kind == "u" and op in signs.RULES and any(other.is_signed for other in dtypes):
+    if dtype.kind == "u" and op in signs.RULES and not _SIGNED.isdisjoint(dtypes):
         a, b = (convert(x, sized(own.kind, dtype.bits), like) for x, own in zip(operands, dtypes))
         return signs.RULES[op][dtypes[1].is_signed](a, b)
     if op is _DIV:
@@ -170,9 +175,13 @@ def apply(op: Op, operands: Sequence[Operand]) -> Variable:
         return _select((operands[1], operands[0], 0), like)
     elif op is _POW and not isinstance(operands[1], Variable) and operands[1] in _SMALL_POWERS:
         return _small_power(convert(like, dtype, like), int(operands[1]))
-    working = _working_dtype(op, dtype, operands) if dtype.is_float else dtype
-    result = primitives.elementwise(op, *[convert(x, working, like) for x in operands])
-    return result if op.comparison else convert(result, dtype, like)
+    working, converted = dtype, []
+    if dtype is _HALF or (op.comparison and dtype.is_float):
+        working = _working_dtype(op, dtype, operands)
+    for operand in operands:
+        converted.append(convert(operand, working, like))
+    result = primitives.elementwise(op, *converted)
+    return result if working is dtype or op.comparison else convert(result, dtype, like)
 
 
 def on_host(op: Op, operands: Sequence[Any]) -> Any:

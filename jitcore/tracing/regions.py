@@ -32,8 +32,10 @@ from jitcore.tracing.node import (
     make,
 )
 from jitcore.tracing.pending import pending
+from jitcore.tracing.tally import Tally
 
 MAX_DEPTH = 64
+_ACROSS_LANES = "reduce", "scan", "compress"
 
 _ESCAPED = (
     "this value was computed inside a symbolic loop or branch, and does not exist outside it. "
@@ -97,6 +99,7 @@ class _Stack(threading.local):
     def __init__(self) -> None:
         self.frames: list[Frame] = []
         self.masks: list[Node] = []
+        self.tally: Tally | None = None
 
 
 stack = _Stack()
@@ -124,6 +127,11 @@ def masked(mask: Node) -> Setting:
     return Setting(stack, "masks", [*stack.masks, _within_masks(mask)])
 
 
+def tallied() -> Setting:
+    """Count the lanes of evaluated control flow, together with those of any around it."""
+    return Setting(stack, "tally", stack.tally or Tally())
+
+
 def unmasked() -> Setting:
     """Lift `masked`, for work whose lanes are not those of the surrounding control flow."""
     return Setting(stack, "masks", [])
@@ -131,6 +139,8 @@ def unmasked() -> Setting:
 
 def restrict(mask: Node, *operands: Node) -> Node:
     """The mask of an access, less the lanes that the surrounding control flow has switched off."""
+    if stack.tally is not None:
+        stack.tally.see(max(node.width for node in (mask, *operands)))
     mask = _within_masks(mask, operands)
     return elementwise(Op.AND, mask, stack.frames[-1].scope) if stack.frames else mask
 
@@ -160,6 +170,8 @@ def outer_value(node: Node, purpose: str) -> Node:
 
 def require_concrete(node: Node, purpose: str) -> None:
     """Raise unless a node exists outside all regions."""
+    if stack.tally is not None and node.width > 1 and purpose in _ACROSS_LANES:
+        stack.tally.reduces = True
     if innermost_scope((node,)) is not None:
         raise RuntimeError(
             f"cannot {purpose} a value that belongs to a symbolic loop or branch, which has not "

@@ -6,6 +6,7 @@ a width, a kernel and their writes, and an exception undoes them all.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,8 +21,9 @@ from jitcore.tracing import regions
 from jitcore.tracing.flags import JitFlag
 from jitcore.tracing.node import innermost_scope
 from jitcore.transforms.control import bodies
-from jitcore.transforms.control.bodies import Mode, Observer
-from jitcore.transforms.control.consistency import Comparison
+from jitcore.transforms.control.bodies import Mode, Observer, zero_like
+from jitcore.transforms.control.captures import Captures, Retrace
+from jitcore.transforms.control.consistency import Comparison, fit_tensors
 from jitcore.transforms.control.parts import (
     UNBOUND,
     Part,
@@ -44,11 +46,6 @@ class Arm(NamedTuple):
     name: str
     mask: Variable
     function: Callable[..., Labelled]
-
-
-def zero_like(variable: Variable) -> Variable:
-    node = variable._node
-    return primitives.broadcast(primitives.literal(node.device, node.dtype, 0), 1, node.length)
 
 
 def per_lane(parts: Sequence[Part]) -> list[Part]:
@@ -90,23 +87,25 @@ class Branch:
     name: str
     inputs: Inputs
     strict: bool
+    condition: Any  # Or the index.
+    captures: Captures
     passed: set[Part] = field(default_factory=set)  # Outputs that are an input, not assigned to.
 
     def either(
         self,
-        condition: Any,
         functions: Sequence[Callable[..., Labelled]],
         names: tuple[str, str],
         mode: Mode,
-    ) -> list[Any]:
+    ) -> Sequence[Any]:
         """The outputs of the first function where the condition holds, and else of the second."""
-        mask = bodies.as_mask(self.name, condition)
+        mask = bodies.as_mask(self.name, self.condition)
         arms = list(map(Arm, names, (mask, primitives.elementwise(Op.NOT, mask)), functions))
-        return finish(self.run(arms, bodies.is_evaluated(mode, JitFlag.SymbolicConditionals)))
+        return self.finish(self.run(arms, bodies.is_evaluated(mode, JitFlag.SymbolicConditionals)))
 
     def run(self, arms: list[Arm], evaluated: bool) -> list[Part]:
         if evaluated:
-            return self._merge(arms, [self._evaluate(arm) for arm in arms])
+            with regions.tallied():
+                return self._merge(arms, [self._evaluate(arm) for arm in arms])
 
         def trace() -> list[Part]:
             enters = [bodies.within_masks(arm.mask) for arm in arms]
@@ -114,8 +113,15 @@ class Branch:
             return self._merge(arms, list(map(_guarded, enters, traces)))
 
         always = primitives.literal(arms[0].mask._node.device, VarType.Bool, True)
-        with self.inputs.undoing_on_error():
-            return _guarded(always, trace)
+        while True:
+            with contextlib.suppress(Retrace), self.inputs.undoing_on_error():
+                return _guarded(always, trace)
+            self.captures.extend(self.inputs, self.condition)
+
+    def finish(self, outputs: list[Part]) -> Sequence[Any]:
+        """The trees that the outputs of `run` describe."""
+        fit_tensors(outputs, self.condition.shape)
+        return self.captures.store(finish(outputs))
 
     def _refresh(self) -> None:
         """Take up what an earlier arm wrote to an input that it had captured."""
@@ -123,8 +129,22 @@ class Branch:
             if not same(leaf.value, leaf.source):
                 leaf.value = Variable._like(leaf.source)
 
-    def _call(self, arm: Arm, copy: Copy, observer: Observer) -> list[Part]:
-        parts = [copy.snapshot(tree, label) for label, tree in arm.function(*copy.trees)]
+    def _traced_call(self, arm: Arm, copy: Copy) -> Labelled:
+        args, lent = self.captures.split(copy.trees)
+        with self.captures.traced(lent, is_loop=False) as assigned:
+            outputs = arm.function(*args)
+        for place, value in zip(self.captures.places, assigned):
+            outputs.append((place.label, value))
+        return outputs
+
+    def _evaluated_call(self, arm: Arm, copy: Copy) -> Labelled:
+        with self.captures.masked(arm.mask, self.condition.shape):
+            outputs = arm.function(*copy.trees)
+        bodies.settle_writes(self.name, arm.mask._node.width)
+        return outputs
+
+    def _snapshots(self, outputs: Labelled, copy: Copy, observer: Observer) -> list[Part]:
+        parts = [copy.snapshot(tree, label) for label, tree in outputs]
         observer.ignore(leaf.source for leaf in leaves(parts))
         unassigned = {
             copy.origins[id(variable)]
@@ -137,7 +157,7 @@ class Branch:
     def _evaluate(self, arm: Arm) -> list[Part]:
         copy = self.inputs.copy([leaf.value for leaf in self.inputs.leaves])
         with regions.masked(arm.mask._node), Observer(self.name, copy, arm.mask) as observer:
-            parts = self._call(arm, copy, observer)
+            parts = self._snapshots(self._evaluated_call(arm, copy), copy, observer)
         for variable in copy.variables:
             copy.hand_back(variable, observer.unassigned(variable))
         self._refresh()
@@ -155,7 +175,7 @@ class Branch:
         unpinned = {identity(pin): leaf.value for leaf, pin in pins.items()}
         copy = self.inputs.copy([pins.get(leaf, leaf.value) for leaf in given])
         with Observer(self.name, copy) as observer:
-            parts = self._call(arm, copy, observer)
+            parts = self._snapshots(self._traced_call(arm, copy), copy, observer)
         for leaf in leaves(parts):
             node = leaf.value._node
             leaf.value = unpinned.get(identity(leaf.value), leaf.value)

@@ -82,6 +82,19 @@ def choose(mask: Variable, a: Variable, b: Variable) -> Variable:
     return a if same(a, b) else primitives.elementwise(Op.SELECT, mask, a, b)
 
 
+def zero_like(variable: Variable) -> Variable:
+    node = variable._node
+    return primitives.broadcast(primitives.literal(node.device, node.dtype, 0), 1, node.length)
+
+
+def settle_writes(name: str, *widths: int) -> None:
+    """After an evaluated body that has shown these widths. See `tracing.tally`."""
+    if (tally := regions.stack.tally) is not None:
+        for width in widths:
+            tally.see(width)
+        tally.settle(name)
+
+
 class Growing(Protocol):
     """Something whose trace grows with each use, unless an evaluated loop cuts it short."""
 

@@ -15,14 +15,15 @@ from jitcore.ir.ops import Fault, Op
 from jitcore.tracing import memory
 from jitcore.tracing.flags import JitFlag
 from jitcore.transforms.control import bodies
-from jitcore.transforms.control.arms import UNDEFINED, Arm, Branch, Labelled, per_lane, zero_like
-from jitcore.transforms.control.bodies import Mode
+from jitcore.transforms.control.arms import UNDEFINED, Arm, Branch, Labelled, per_lane
+from jitcore.transforms.control.bodies import Mode, zero_like
+from jitcore.transforms.control.captures import Captures
 from jitcore.transforms.control.parts import (
     Part,
     is_written,
     leaves,
 )
-from jitcore.transforms.control.state import Inputs, finish
+from jitcore.transforms.control.state import Inputs
 
 __all__ = ["if_stmt", "switch"]
 
@@ -57,7 +58,8 @@ def if_stmt(
         return (true_fn if cond else false_fn)(*args)
     inputs = Inputs(args, bodies.labelled(name, "args", len(args), arg_labels), cond)
     functions = [_with_changes(name, inputs, side, rv_labels) for side in (true_fn, false_fn)]
-    outputs = Branch(name, inputs, strict).either(cond, functions, ("true_fn", "false_fn"), mode)
+    branch = Branch(name, inputs, strict, cond, Captures(name, (true_fn, false_fn, *args)))
+    outputs = branch.either(functions, ("true_fn", "false_fn"), mode)
     return tuple(outputs[: len(rv_labels)]) if len(rv_labels) > 1 else outputs[0]
 
 
@@ -102,10 +104,11 @@ def switch(index: Any, targets: Sequence[Callable[..., Any]], *args: Any, **kwar
     arms.append(Arm("inactive lanes", ~active, _with_changes(name, inputs, lambda *_: UNDEFINED)))
     before = {leaf: leaf.value for leaf in inputs.leaves}
     evaluated = bodies.is_evaluated(mode, JitFlag.SymbolicCalls)
-    outputs = Branch(name, inputs, strict=True).run(arms, evaluated)
+    branch = Branch(name, inputs, True, index, Captures(name, (*targets, *values)))
+    outputs = branch.run(arms, evaluated)
     written = {leaf for leaf, old in before.items() if leaf.value is not old or is_written(old)}
     _own_result(outputs[0], active, written)
-    return finish(outputs)[0]
+    return branch.finish(outputs)[0]
 
 
 def _own_result(result: Part, active: Variable, written: set[Part]) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from jitcore.array.base import ArrayBase
+from jitcore.array.kinds import is_tensor
 from jitcore.autodiff.variable import Variable
 from jitcore.transforms.control.parts import (
     Part,
@@ -25,6 +28,29 @@ def _equal(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray):
         return np.array_equal(a, b)
     return (a == b) is True or (isinstance(a, np.generic) and bool(a == b))
+
+
+def _reshape(tensor: Part, shape: tuple[int, ...]) -> None:
+    assert tensor.level is not None
+    kind = type(tensor.source)
+    tensor.level = tensor.level._replace(extra=shape, join=lambda new: kind._join(new, shape))
+
+
+def fit_tensors(roots: Sequence[Part], condition: tuple[int, ...]) -> None:
+    """Give each tensor whose one element has become many the shape of the lanes.
+
+    That is the shape of the condition, or else of another tensor with as many elements.
+    """
+    tensors = []
+    for root in roots:
+        for part in root.walk() if root.children else ():
+            if part.level is not None and is_tensor(part.source):
+                tensors.append((part, part.level.extra))
+    for tensor, own in tensors:
+        width = tensor.children[0].value._node.width
+        if width != 1 == math.prod(own):
+            shapes = condition, *(shape for _, shape in tensors), (width,)
+            _reshape(tensor, next(shape for shape in shapes if math.prod(shape) == width))
 
 
 class Comparison:
@@ -85,8 +111,12 @@ class Comparison:
             first, second = (f"has length {len(part.children)}" for part in (a, b))
         elif extras[0] == extras[1]:
             return
+        elif is_tensor(a.source) and 1 in map(math.prod, extras):
+            for part in a, b:  # One element widens, as an array of width 1 does.
+                _reshape(part, max(extras, key=lambda shape: (math.prod(shape) != 1, len(shape))))
+            return
         elif isinstance(a.source, ArrayBase):
-            first, second = (f"has shape {part.source.shape}" for part in (a, b))
+            first, second = (f"has shape {shape}" for shape in extras)
         else:
             first, second = (f"is laid out as {extra}" for extra in extras)
         self.fail(a.path, first, second, "Its structure has to stay the same")

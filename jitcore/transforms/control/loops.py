@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from jitcore import trees
 from jitcore.array import evaluation
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
@@ -15,10 +17,11 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op, ReduceOp
 from jitcore.runtime import scheduler
 from jitcore.tracing import regions
-from jitcore.tracing.flags import JitFlag
+from jitcore.tracing.flags import JitFlag, Setting
 from jitcore.transforms.control import bodies
 from jitcore.transforms.control.bodies import Mode, Observer
-from jitcore.transforms.control.consistency import Comparison
+from jitcore.transforms.control.captures import Captures, Retrace
+from jitcore.transforms.control.consistency import Comparison, fit_tensors
 from jitcore.transforms.control.parts import (
     Part,
     is_written,
@@ -64,7 +67,8 @@ def while_loop(
         if not condition:
             return tuple(state)
         state = _as_state(name, body(*state), len(state))
-    loop = Loop(name, Inputs(state, labels, condition), cond, body, strict)
+    captures = Captures(name, (cond, body, *state))
+    loop = Loop(name, Inputs(state, labels, condition), cond, body, strict, captures)
     return loop.run(condition, mode, max_iterations)
 
 
@@ -77,6 +81,11 @@ def _as_state(name: str, result: Any, count: int) -> Sequence[Any]:
     return result
 
 
+def _values(parts: Sequence[Part]) -> list[Variable]:
+    """Those of now: the condition may have drawn from a generator since the snapshot."""
+    return [Variable._like(leaf.source) for leaf in leaves(parts)]
+
+
 @dataclass
 class Loop:
     """A loop on an array condition."""
@@ -86,6 +95,7 @@ class Loop:
     cond: Callable[..., Any]
     body: Callable[..., Sequence[Any]]
     strict: bool
+    captures: Captures
 
     def __post_init__(self) -> None:
         sides = "before an iteration", "after it"
@@ -96,32 +106,47 @@ class Loop:
             for part, origin in zip(root.walk(), given.walk()):
                 part.origin = origin
         self.leaves = leaves(self.outputs)
+        self.shape: tuple[int, ...] = ()  # Of the condition.
 
     def run(self, condition: Any, mode: Mode, max_iterations: int | None) -> tuple[Any, ...]:
         enter = bodies.within_masks(bodies.as_mask(self.name, condition))
+        self.shape = condition.shape
         if bodies.is_evaluated(mode, JitFlag.SymbolicLoops):
-            self._evaluate(enter)
+            with regions.tallied():
+                self._evaluate(enter)
         else:
-            with self.inputs.undoing_on_error():
-                self._trace(enter, max_iterations)
-        return tuple(finish(self.outputs))
+            try:
+                with self.inputs.undoing_on_error():
+                    self._trace(enter, max_iterations)
+            except Retrace:
+                self.captures.extend(self.inputs, condition)
+                return replace(self).run(condition, mode, max_iterations)
+        fit_tensors(self.outputs, self.shape)
+        return tuple(self.captures.store(finish(self.outputs)))
 
-    def _step(self, copy: Copy, device_of: Variable) -> tuple[list[Variable], Variable]:
-        """Call the body and then the condition. Returns the next values, and whether to go on."""
-        state = _as_state(self.name, self.body(*copy.trees), len(copy.trees))
-        parts = [Part(tree, part.path) for tree, part in zip(state, self.outputs)]
-        for output, part, given in zip(self.outputs, parts, copy.parts):
+    def _step(
+        self, state: Sequence[Any], copy: Copy, like: Variable
+    ) -> tuple[list[Part], Variable]:
+        """Call the body and then the condition. Returns the next state, and whether to go on."""
+        state = _as_state(self.name, self.body(*state), len(state))
+        parts = self._checked(state, copy)
+        condition = self.cond(*state)
+        if bodies.is_scalar(self.name, condition, None):
+            return parts, primitives.literal(like._node.device, VarType.Bool, bool(condition))
+        if math.prod(self.shape) == 1:
+            self.shape = condition.shape
+        return parts, bodies.as_mask(self.name, condition)
+
+    def _checked(self, state: Sequence[Any], copy: Copy, start: int = 0) -> list[Part]:
+        """Snapshots of the next values of the slots from `start` on."""
+        parts = []
+        for tree, output, given in zip(state, self.outputs[start:], copy.parts[start:]):
+            parts.append(part := Part(tree, output.path))
             self.comparison.check(output, part)
             for old, new, passed in zip(output.walk(), part.walk(), given.walk()):
                 if new.source is not passed.source:
                     self._replace(old, new)
-        condition = self.cond(*state)
-        if bodies.is_scalar(self.name, condition, None):
-            again = primitives.literal(device_of._node.device, VarType.Bool, bool(condition))
-        else:
-            again = bodies.as_mask(self.name, condition)
-        # The condition may have drawn from a generator.
-        return [Variable._like(leaf.source) for leaf in leaves(parts)], again
+        return parts
 
     def _replace(self, output: Part, new: Part) -> None:
         """Note that the body returned another object than it was given."""
@@ -151,7 +176,7 @@ class Loop:
             held = {leaf: p for leaf, p in zip(carried, params) if not is_written(leaf.value)}
             copy = self.inputs.copy([held.get(leaf, leaf.value) for leaf in given])
             with Observer(self.name, copy):
-                values, again = self._step(copy, enter)
+                values, again = self._traced_step(copy, enter)
             nexts = dict(zip(given, values))
             self._check(held, nexts, enter._node.width)
             pairs = zip(carried, params)
@@ -161,6 +186,14 @@ class Loop:
         final = {leaf: r for leaf, r in zip(carried, results) if leaf.value is initial[leaf]}
         for output, leaf in zip(self.leaves, given):
             output.value = final.get(leaf, leaf.value)
+
+    def _traced_step(self, copy: Copy, enter: Variable) -> tuple[list[Variable], Variable]:
+        state, lent = self.captures.split(copy.trees)
+        with self.captures.traced(lent, is_loop=True) as assigned:
+            parts, again = self._step(state, copy, enter)
+        if assigned:
+            parts += self._checked(assigned, copy, len(state))
+        return _values(parts), again
 
     def _check(self, held: dict[Part, Variable], nexts: dict[Part, Variable], lanes: int) -> None:
         for leaf, new in nexts.items():
@@ -184,9 +217,25 @@ class Loop:
             active = self._iterate(active)
 
     def _any(self, active: Variable) -> bool:
-        count = primitives.reduce(ReduceOp.Max, primitives.cast(active, VarType.UInt32))
+        with Setting(regions.stack, "tally", None):  # This reduction is not the body's.
+            count = primitives.reduce(ReduceOp.Max, primitives.cast(active, VarType.UInt32))
         evaluation.eval([leaf.value for leaf in self.leaves], active, count)
         return bool(scheduler.read(count._node)[0])
+
+    def _evaluated_step(
+        self, copy: Copy, active: Variable, observer: Observer
+    ) -> tuple[list[Variable], Variable]:
+        with self.captures.masked(
+            active if active._node.width > 1 else None, self.shape
+        ) as assigned:
+            parts, again = self._step(copy.trees, copy, active)
+        evaluation.schedule(assigned)
+        # What the body only scatters to is memory, and says nothing about its lanes.
+        slots = zip(leaves(parts), copy.variables)
+        changed = [x.source for x, own in slots if not same(x.source, observer.unassigned(own))]
+        lanes = (x._node.width for x in (*changed, *trees.variables(assigned), active, again))
+        bodies.settle_writes(self.name, *lanes)
+        return _values(parts), again
 
     def _iterate(self, active: Variable) -> Variable:
         # All lanes agree on a condition of width 1, so it restricts nothing.
@@ -194,7 +243,7 @@ class Loop:
         copy = self.inputs.copy([leaf.value for leaf in self.leaves], self.outputs)
         restricted = contextlib.nullcontext() if uniform else regions.masked(active._node)
         with restricted, Observer(self.name, copy, active) as observer:
-            nexts, again = self._step(copy, active)
+            nexts, again = self._evaluated_step(copy, active, observer)
         slots = zip(self.leaves, self.inputs.leaves, copy.variables, nexts)
         for leaf, given, variable, new in slots:
             old = observer.unassigned(variable)
@@ -204,6 +253,7 @@ class Loop:
                 self.comparison.check_widths(leaf.path, old, new, active._node.width)
                 new = bodies.choose(active, new, old)
             leaf.value = new
+        fit_tensors(self.outputs, self.shape)
         for weak in observer.grown.values():
             if (thing := weak()) is not None:
                 thing._checkpoint()

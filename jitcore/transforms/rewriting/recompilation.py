@@ -24,7 +24,7 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef
 PREFIX = "__jitcore_"
 """Starts the names that rewriting adds. They also end in two underscores, so none is mangled."""
 
-_FUNCTION = f"{PREFIX}function__"
+RUNTIME, SITES, _FUNCTION = (f"{PREFIX}{name}__" for name in ("statements", "sites", "function"))
 
 
 class Source:

@@ -19,12 +19,18 @@ from typing import Any, TypeVar, overload
 from jitcore.transforms.control.bodies import Mode
 from jitcore.transforms.rewriting import analysis, statements
 from jitcore.transforms.rewriting.places import Site
-from jitcore.transforms.rewriting.recompilation import PREFIX, Source, is_wrapper, replace_wrapped
+from jitcore.transforms.rewriting.recompilation import (
+    PREFIX,
+    RUNTIME,
+    SITES,
+    Source,
+    is_wrapper,
+    replace_wrapped,
+)
 
 __all__ = ["syntax", "hint"]
 
 T = TypeVar("T")
-_RUNTIME, _SITES = f"{PREFIX}statements__", f"{PREFIX}sites__"
 
 
 def hint(
@@ -80,7 +86,7 @@ def syntax(
             f"syntax: expected a function, got {type(f).__name__}. "
             "Put @jitcore.syntax directly above the def"
         )
-    if f.__code__.co_name == "<lambda>" or _RUNTIME in f.__code__.co_freevars:
+    if f.__code__.co_name == "<lambda>" or RUNTIME in f.__code__.co_freevars:
         return f
     source = Source(f)
     printers = [functools.partial(ast.dump, indent=2)] * print_ast + [ast.unparse] * print_code
@@ -90,7 +96,7 @@ def syntax(
     _Rewriter(source.tree, _Context(source, recursive, sites), source.class_name).rewrite()
     for printer in printers:
         print(f"After @syntax:\n{printer(ast.fix_missing_locations(source.tree))}\n")
-    return source.compile({_RUNTIME: statements, _SITES: sites})
+    return source.compile({RUNTIME: statements, SITES: sites})
 
 
 @dataclass
@@ -202,7 +208,7 @@ class _Rewriter(ast.NodeTransformer):
         hints = [self._hints(options.values(), node.test)] if options else []
 
         def call(function: str, *args: ast.expr) -> Any:
-            statement = _template(f"{_RUNTIME}.{function}({site})", node.test)
+            statement = _template(f"{RUNTIME}.{function}({site})", node.test)
             statement.value.args += [*args, *hints]
             return statement
 
@@ -226,7 +232,7 @@ class _Rewriter(ast.NodeTransformer):
     visit_While = visit_If
 
     def _hints(self, keywords: Iterable[ast.keyword], like: ast.AST) -> Any:
-        call = _template(f"{_RUNTIME}.Hints()", like).value
+        call = _template(f"{RUNTIME}.Hints()", like).value
         call.keywords = [self.visit(keyword) for keyword in keywords]
         return call
 
@@ -287,7 +293,7 @@ class _Rewriter(ast.NodeTransformer):
             jump=analysis.find_jump(moved),
         )
         self.context.sites.append(site)
-        return f"{_SITES}[{len(self.context.sites) - 1}]"
+        return f"{SITES}[{len(self.context.sites) - 1}]"
 
     def _mangle(self, name: str) -> str:
         owner = (self.owner or "").lstrip("_")

@@ -15,6 +15,7 @@ from jitcore.tracing.flags import JitFlag
 from jitcore.transforms.control import bodies
 from jitcore.transforms.control.arms import Branch, Labelled
 from jitcore.transforms.control.bodies import Mode, is_evaluated
+from jitcore.transforms.control.captures import Captures
 from jitcore.transforms.control.loops import Loop
 from jitcore.transforms.control.parts import (
     UNBOUND,
@@ -25,6 +26,7 @@ from jitcore.transforms.control.parts import (
 )
 from jitcore.transforms.control.state import Inputs
 from jitcore.transforms.rewriting.places import Place, Site, find_places
+from jitcore.transforms.rewriting.recompilation import RUNTIME, SITES
 
 
 class Hints(NamedTuple):
@@ -76,8 +78,9 @@ def run_if(
                 return [(place.label, place.get()) for place in kept]
 
         arms = [functools.partial(arm, block) for block in (then, otherwise)]
-        branch = Branch(name, state.inputs(condition), hints.strict)
-        state.store(kept, branch.either(condition, arms, ("one arm", "the other"), hints.mode))
+        captures = _captures(name, site, (then, otherwise))
+        branch = Branch(name, state.inputs(condition), hints.strict, condition, captures)
+        state.store(kept, branch.either(arms, ("one arm", "the other"), hints.mode))
 
     _settle(attempt, site, (then, otherwise), evaluated, is_loop=False)
 
@@ -99,11 +102,21 @@ def run_while(site: Site, cond: FunctionType, body: FunctionType, hints: Hints =
                 conditions.append(cond())
                 return [place.get() for place in state.places]
 
-        inputs = state.inputs(condition)
-        loop = Loop(name, inputs, lambda *_: conditions.pop(), iterate, hints.strict)
+        inputs, captures = state.inputs(condition), _captures(name, site, (cond, body))
+        loop = Loop(name, inputs, lambda *_: conditions.pop(), iterate, hints.strict, captures)
         state.store(state.places, loop.run(condition, hints.mode, hints.max_iterations))
 
     _settle(attempt, site, (cond, body), evaluated, is_loop=True)
+
+
+def _captures(name: str, site: Site, blocks: Sequence[FunctionType]) -> Captures:
+    """For what only a helper assigns, and is no place of the statement's, such as a global."""
+    return Captures(name, blocks, _ignored(site.excluded), are_blocks=True)
+
+
+@functools.lru_cache(256)
+def _ignored(excluded: frozenset[str]) -> set[str]:
+    return {RUNTIME, SITES, *(path.rpartition(".")[2] for path in excluded)}
 
 
 def _title(keyword: str, site: Site, label: str | None) -> str:

@@ -1,0 +1,198 @@
+"""The variables, attributes and items that some functions could assign.
+
+The search follows only the names that their code mentions, and keeps only the objects that this
+code has an instruction to assign to. So most bodies leave nothing to watch.
+"""
+
+from __future__ import annotations
+
+import dis
+import types
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from jitcore.trees import ABSENT, Kind, Place, Role, kind_of
+from jitcore.trees.kinds import FUNCTION, Global, cells_of, global_names, remembered
+from jitcore.trees.origins import is_inert, is_library
+
+_ITEMS, _ANYTHING = "[]", "*"
+_BY_CALL = {
+    **dict.fromkeys(("update", "pop", "insert", "setitem", "__setitem__"), _ITEMS),
+    **dict.fromkeys(("setattr", "__setattr__", "__dict__", "vars", "globals"), _ANYTHING),
+}
+_NAMESPACE = Kind(Role.OBJECT, lambda owner: dict(vars(owner)), ".{}", setattr, delattr)
+_WRAPPERS = {property: ("fget", "fset"), staticmethod: ("__func__",), classmethod: ("__func__",)}
+
+
+class _Usage(NamedTuple):
+    mentioned: frozenset[str]
+    assigned: frozenset[str]
+
+
+@remembered
+def _usage(code: types.CodeType) -> _Usage:
+    """That of some code and of the functions inside it. A string may name an attribute."""
+    mentioned = {*code.co_names, *(text for text in code.co_consts if type(text) is str)}
+    assigned = {_BY_CALL[name] for name in mentioned & _BY_CALL.keys()}
+    for instruction in dis.get_instructions(code):
+        verb, _, noun = instruction.opname.partition("_")
+        if verb in ("STORE", "DELETE") and "FAST" not in noun:
+            assigned.add(_ITEMS if noun in ("SUBSCR", "SLICE") else instruction.argval)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            mentioned |= _usage(inner).mentioned
+            assigned |= _usage(inner).assigned
+    own = set(code.co_cellvars) - set(code.co_names)
+    return _Usage(frozenset(mentioned), frozenset(assigned - own))
+
+
+@remembered
+def _can_lead_on(kind: type) -> bool:
+    """Whether the instances may hold, or be, a function or an object of the user's."""
+    if issubclass(kind, type | types.ModuleType) or kind in _WRAPPERS:
+        return True
+    row = kind_of(kind)
+    return row is not None and not (row.role is Role.SEALED and is_inert(kind.__module__))
+
+
+def _is_foreign(value: Any) -> bool:
+    """Whether this is a module, a class or a function in which no search would find anything."""
+    if type(value) is types.ModuleType:
+        return is_library(value.__name__)
+    if type(value) is types.FunctionType:
+        return is_inert(value.__globals__.get("__name__")) and "__wrapped__" not in vars(value)
+    return isinstance(value, type) and is_inert(value.__module__)
+
+
+def is_idle(function: Any, ignored: Collection[str], is_block: bool) -> bool:
+    """A quick test for the usual body, which assigns nothing and calls only libraries."""
+    if type(function) is not types.FunctionType:
+        return not _can_lead_on(type(function))
+    if function.__defaults__ or function.__kwdefaults__:
+        return False
+    code = function.__code__
+    if not is_block and _usage(code).assigned:
+        return False
+    values = list(map(function.__globals__.get, global_names(code)))
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        try:  # noqa: SIM105
+            values.append(None if name in ignored else cell.cell_contents)
+        except ValueError:  # Not assigned yet.
+            pass
+    for value in values:  # noqa: SIM110
+        if _can_lead_on(type(value)) and not _is_foreign(value):
+            return False
+    return True
+
+
+def address(place: Place) -> tuple[int, Any]:
+    """What is equal for two places that are one, as a variable that two functions share is."""
+    if place.kind is not FUNCTION:
+        return id(place.owner), place.key
+    if type(place.key) is Global:
+        return id(place.owner.__globals__), place.key.name
+    return id(cells_of(place.owner).get(place.key)), None
+
+
+class Assignments:
+    """A snapshot of all that these functions, or the methods of these objects, could assign.
+
+    It leaves `ignored` names alone. If they `are_blocks` of a rewritten statement, only what they
+    call counts.
+    """
+
+    def __init__(
+        self, functions: Sequence[Any], ignored: Collection[str], are_blocks: bool
+    ) -> None:
+        self.ignored, self.blocks = ignored, functions if are_blocks else ()
+        self.mentioned: set[str] = set()
+        self.assigned: set[str] = set()
+        self.owners: list[tuple[str, Kind, Any, dict[Any, Any]]] = []
+        self.waiting: dict[str, list[tuple[str, Any]]] = {}  # Attributes not mentioned so far.
+        self.classes: set[type] = set()
+        self.todo = [("", function) for function in functions]
+        seen = set()
+        for label, item in self.todo:  # Which grows on the way.
+            if id(item) not in seen and _can_lead_on(type(item)) and not _is_foreign(item):
+                seen.add(id(item))
+                self._enter(label, item)
+        self.owners = [owner for owner in self.owners if self.assigned and self._is_open(*owner)]
+
+    def _enter(self, label: str, item: Any) -> None:
+        kind = kind_of(type(item))
+        if kind is FUNCTION:
+            self._enter_function(item)
+        elif kind is not None:
+            if kind.step == ".{}" and kind.role is not Role.CODE:
+                self._add(label, kind, item)
+            else:
+                self._add_items(label, kind, item)
+            self._enter_class(type(item), constructs=False)
+        elif isinstance(item, type):
+            self._enter_class(item, constructs=True)
+        elif isinstance(item, types.ModuleType):
+            self._add(label, _NAMESPACE, item)
+        else:
+            self.todo += [(label, getattr(item, name)) for name in _WRAPPERS.get(type(item), ())]
+
+    def _enter_function(self, function: types.FunctionType) -> None:
+        mentioned, assigned = _usage(function.__code__)
+        self.mentioned |= mentioned
+        if function not in self.blocks:
+            self.assigned |= assigned
+        for name in self.waiting.keys() & mentioned:
+            self.todo += self.waiting.pop(name)
+        entries = FUNCTION.entries(function)
+        self.owners.append(("", FUNCTION, function, entries))
+        for key, value in entries.items():
+            if _can_lead_on(type(value)) and str(key) not in self.ignored:
+                self.todo.append((str(key), value))
+
+    def _enter_class(self, kind: type, constructs: bool) -> None:
+        for base in kind.__mro__:
+            if is_inert(base.__module__):
+                continue
+            if constructs and "__init__" in vars(base):
+                self.todo.append(("", vars(base)["__init__"]))
+            if base not in self.classes:
+                self.classes.add(base)
+                self._add(base.__name__, _NAMESPACE, base)
+
+    def _add(self, label: str, kind: Kind, owner: Any) -> None:
+        entries = kind.entries(owner)
+        self.owners.append((label, kind, owner, entries))
+        for name, value in entries.items():
+            if _can_lead_on(type(value)) and name not in self.ignored:
+                is_operator = name[:2] == "__" and callable(value) and name != "__init__"
+                known = is_operator or name in self.mentioned
+                found = self.todo if known else self.waiting.setdefault(name, [])
+                found.append((f"{label}.{name}", value))
+
+    def _add_items(self, label: str, kind: Kind, owner: Any) -> None:
+        entries = kind.entries(owner)
+        self.owners.append((label, kind, owner, entries))
+        if kinds := set(filter(_can_lead_on, set(map(type, entries.values())))):
+            self.todo += [
+                (label + kind.spell(k), x) for k, x in entries.items() if type(x) in kinds
+            ]
+
+    def _is_open(self, label: str, kind: Kind, owner: Any, entries: dict[Any, Any]) -> bool:
+        return kind.put is not None and (kind.step == ".{}" or self._may_assign(kind, None))
+
+    def _may_assign(self, kind: Kind, key: Any) -> bool:
+        """Another thread may assign the rest in the meantime, which is none of our business."""
+        name = str(key) if kind.step == ".{}" else _ITEMS
+        return name not in self.ignored and not self.assigned.isdisjoint((name, _ANYTHING))
+
+    def changed(self) -> Iterator[Place]:
+        """The places that hold something else by now, outer ones first, with what they held."""
+        seen = set()
+        for label, kind, owner, before in self.owners:
+            now = kind.entries(owner)
+            for key in before | now:
+                old = before.get(key, ABSENT)
+                if now.get(key, ABSENT) is not old and self._may_assign(kind, key):
+                    place = Place(label, kind, owner, key, old)
+                    if address(place) not in seen:
+                        seen.add(address(place))
+                        yield place

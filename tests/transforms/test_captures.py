@@ -1,0 +1,227 @@
+"""What a body assigns outside its state counts in every lane and iteration, in both modes."""
+
+import dataclasses
+import functools
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import jitcore as jc
+
+TOTAL = None
+MODES = pytest.mark.parametrize("mode", ["symbolic", "evaluated"])
+
+
+def repeat(t, mode, step, counts=(3, 0, 1)):
+    limit = t.UInt32(counts)
+
+    def body(i):
+        step(i)
+        return (i + 1,)
+
+    jc.while_loop((t.UInt32(0),), lambda i: i < limit, body, mode=mode)
+
+
+def add_to_global(x):
+    global TOTAL
+    TOTAL = TOTAL + x
+
+
+def take_global():
+    global TOTAL
+    value, TOTAL = TOTAL, None
+    return value
+
+
+@dataclasses.dataclass
+class Meter:
+    total: object
+
+    def add(self, x):
+        self.total = self.total + x
+
+    def __call__(self, x):
+        add_to_global(x)
+
+
+@MODES
+def test_variables_attributes_and_items(t, mode):
+    global TOTAL
+    x, zero = t.Float(1, 2, 3), t.Float(0)
+    total, count, pair, TOTAL = zero, 0, (zero, t.Array2f(0)), zero
+    meter, items, table = Meter(zero), [zero, [0.0]], {"a": zero}
+    space = types.SimpleNamespace(inner=types.SimpleNamespace(total=zero))
+    bound, stats = functools.partial(meter.add, x), type("Stats", (), {"total": zero})
+
+    def step(i):
+        nonlocal total, count, pair
+        total, count, pair = total + x, count + t.Float(1), (pair[0] + i, pair[1] + [0, x])
+        items[0], items[1][0] = items[0] + x, items[1][0] + x
+        table.update(a=table["a"] + x)
+        space.inner.total, stats.total = space.inner.total + x, stats.total + x
+        bound()
+        meter(x)
+
+    repeat(t, mode, step)
+    sums = total, pair[1].y, items[0], items[1][0], table["a"], space.inner.total, meter.total
+    assert [list(y) for y in (*sums, stats.total, take_global())] == [[3, 0, 3]] * 9
+    assert (list(count), list(pair[0]), list(zero)) == ([3, 0, 1], [3, 0, 0], [0])
+
+
+@MODES
+def test_a_replaced_array_feeds_the_next_iteration_and_the_condition(t, mode):
+    x = t.Float(1, 3, 20)
+
+    def body(n):
+        nonlocal x
+        x = x * 2
+        return (n + 1,)
+
+    (n,) = jc.while_loop((t.Int32(0),), lambda n: x < 10, body, mode=mode)
+    assert (list(n), list(x)) == ([4, 2, 0], [16, 12, 20])
+
+
+@MODES
+def test_branches_and_nesting(t, mode):
+    x, total, picked, first = t.Float(1, 2, 3), t.Float(0), t.Float(-1), None
+
+    def add(value):
+        nonlocal total, first
+        total, first = total + value, value
+
+    def pick():
+        nonlocal picked
+        picked = x
+
+    def choose(i):
+        jc.if_stmt((), i == 1, lambda: add(x * 10), lambda: add(x), mode=mode)
+
+    jc.if_stmt((), x > 1, lambda: add(x), lambda: add(-x), mode=mode)
+    jc.switch(t.UInt32(1, 0, 1), [lambda: None, pick], mode=mode)
+    assert (list(total), list(first), list(picked)) == ([-1, 2, 3], [-1, 2, 3], [1, -1, 3])
+    repeat(t, mode, lambda _: repeat(t, mode, choose, 2))
+    assert list(total) == [32, 2, 36]
+
+
+@MODES
+def test_a_helper_under_syntax_assigns_a_global(t, mode):
+    @jc.syntax
+    def run(n):
+        while jc.hint(n > 0, mode=mode):
+            if jc.hint(n != 2, mode=mode):
+                add_to_global(t.Float(1))
+            n -= 1
+
+    sys.modules[__name__].TOTAL = t.Float(0)
+    run(t.Int32(3, 0, 1))
+    assert list(take_global()) == [2, 0, 1]
+
+
+@MODES
+def test_a_method_of_the_state_assigns_a_global(t, mode):
+    def body(n, meter):
+        meter(meter.total)
+        return n - 1, meter
+
+    sys.modules[__name__].TOTAL = t.Float(0)
+    jc.while_loop((t.Int32(3, 0), Meter(t.Float(2))), lambda n, _: n > 0, body, mode=mode)
+    assert list(take_global()) == [6, 0]
+
+
+@MODES
+def test_derivatives_flow_through_a_replaced_array(t, mode):
+    x, meter = t.Float(1, 2, 3), Meter(t.Float(0))
+    jc.enable_grad(x)
+    repeat(t, mode, lambda _: meter.add(x * x))
+    jc.backward(meter.total)
+    assert list(x.grad) == [6, 0, 6]
+
+
+def test_a_cache_may_be_filled_but_a_sum_needs_a_start(t):
+    x, cache, sums, scratch = t.Float(1, 2, 3), {}, {}, [t.Float(1, 2)]
+
+    def cached(i):
+        if "table" not in cache:
+            cache["table"] = t.Float(np.arange(5))
+        scratch[0] = x * i
+
+    def summed(_):
+        sums["x"] = sums.get("x", 0) + x
+
+    for _ in range(2):
+        repeat(t, "symbolic", cached)
+    assert list(cache["table"]) == [0, 1, 2, 3, 4]
+    with pytest.raises(RuntimeError, match=r"sums\['x'\]' in every iteration"):
+        repeat(t, "symbolic", summed)
+
+
+@MODES
+def test_a_replaced_array_keeps_its_type(t, mode):
+    meter = Meter(t.Int32(0))
+    with pytest.raises(RuntimeError, match=r"'meter\.total' has type Int32"):
+        repeat(t, mode, lambda _: meter.add(0.5))
+
+
+@MODES
+def test_a_write_of_width_one_counts_in_every_lane(t, mode):
+    x, uniform = t.Float(1, 2, 4), lambda i, y, _: i < 2
+
+    def count(start, cond, step, passed=False, inner=False):
+        total = t.Float(0)
+
+        def body(i, y, own):
+            def write():
+                jc.scatter_add(own if passed else total, 1, 0)
+
+            jc.if_stmt((), i < 9, write, lambda: None, mode=mode) if inner else write()
+            return i + 1, step(y), own
+
+        jc.while_loop((t.UInt32(0), start, total if passed else None), cond, body, mode=mode)
+        return total.item()
+
+    assert count(x, uniform, lambda y: y * 2) == count(x, uniform, lambda y: y * 2, True) == 6
+    assert count(t.Float(0), uniform, lambda y: y + x, inner=True) == 6
+    assert count(t.Float(0), lambda i, y, _: y < 4, lambda y: y + x) == 4 + 2 + 1
+    assert count(x, uniform, lambda y: y) == count(t.Float(1), uniform, lambda y: y * 2) == 2
+
+
+def test_an_evaluated_loop_that_reduces_writes_its_result_once(t):
+    history, counter = jc.zeros(t.Float, 2), t.UInt32(0)
+
+    def log(i, y):
+        jc.scatter_add(history, jc.sum(y), i)
+        return i + 1, y * 2
+
+    def draw(i, y):
+        return i + 1, y + jc.scatter_inc(counter, 0)
+
+    state = t.UInt32(0), t.Float(1, 2)
+    jc.while_loop(state, lambda i, y: i < 2, log, mode="evaluated")
+    assert list(history) == [3, 6]
+    with pytest.raises(RuntimeError, match="once in each of 2 lanes"):
+        jc.while_loop(state, lambda i, y: i < 2, draw, mode="evaluated")
+
+
+@MODES
+def test_a_tensor_of_one_element_widens(t, mode):
+    start = t.TensorXf([[0, 1], [5, 1]])
+
+    def body(i, n, total, same):
+        return i + 1, n + 1, total + i, same
+
+    state = start, t.TensorXf(0), t.TensorXf([0]), t.TensorXf(7)
+    _, n, total, same = jc.while_loop(state, lambda i, *_: i < 2, body, mode=mode)
+    assert (n.numpy().tolist(), total.numpy().tolist()) == ([[2, 1], [0, 1]], [[1, 1], [0, 1]])
+    assert same.shape == () and state[1].item() == 0
+    (late,) = jc.while_loop(
+        (t.TensorXf(0),), lambda y: y < 3, lambda y: (y + start + 1,), mode=mode
+    )
+    assert late.numpy().tolist() == [[3, 4], [6, 4]]
+    one, two = (lambda: t.TensorXf(1)), (lambda: t.TensorXf(2))
+    assert jc.if_stmt((), start > 0, one, two, mode=mode).numpy().tolist() == [[2, 1], [1, 1]]
+    assert jc.if_stmt((), start > 0, two, lambda: start, mode=mode).numpy().tolist() == [
+        [0, 2],
+        [2, 2],
+    ]
