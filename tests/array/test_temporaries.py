@@ -54,6 +54,21 @@ def test_swizzles_and_transposes_of_nested_arrays_assign(t):
     assert (m.numpy().ravel().tolist(), q.numpy().ravel().tolist()) == ([0, 5, 6, 7], [0, 2, 0, 0])
 
 
+def test_components_swap_in_one_statement(t):
+    p, q, m = t.Array3f(1, 2, 3), t.Array2f(7, 8), t.Matrix2f(1, 2, 3, 4)
+    for _ in range(2):
+        p.x, p.y, p.z = p.y, p.z, p.x
+    p[0], other, q.y = q.y, 5, p[0]
+    assert (list(jc.ravel(p)), list(jc.ravel(q)), other) == ([8, 1, 2], [7, 3], 5)
+    x = p.x
+    p.x, p.y = 4, 5
+    p.z = x  # A name for a component sees what an earlier statement assigned.
+    assert list(jc.ravel(p)) == [4, 5, 4]
+    m[0], m[1] = m[1], m[0]
+    m[0, 1], m[1, 0] = m[1, 0], m[0, 1]
+    assert m.numpy().ravel().tolist() == [3, 1, 4, 2]
+
+
 def test_scatters_into_slices_reach_the_source(t):
     x, a, counts = jc.zeros(t.Float, 5), t.TensorXf(np.zeros((2, 2))), t.UInt32(0, 0, 4)
     jc.scatter(x[2:4], 1, 0)

@@ -69,7 +69,7 @@ class Traced:
         return jc.scatter_inc(target, index, mask)
 
     def reduce(self, name, x):
-        return getattr(jc, name)(x)
+        return type(x)(getattr(jc, name)(x))  # A sum of bytes has 64 bits.
 
     def compress(self, mask):
         return jc.compress(mask)

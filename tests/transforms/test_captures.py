@@ -155,6 +155,12 @@ def test_a_cache_may_be_filled_but_a_sum_needs_a_start(t):
     assert list(cache["table"]) == [0, 1, 2, 3, 4]
     with pytest.raises(RuntimeError, match=r"sums\['x'\]' in every iteration"):
         repeat(t, "symbolic", summed)
+    sums.clear()
+    repeat(t, "evaluated", summed)
+    assert list(sums["x"]) == [3, 0, 3]
+    history = [x]
+    with pytest.raises(RuntimeError, match=r"history\[2\]' in every iteration"):
+        repeat(t, "symbolic", lambda _: history.append(history[-1] + x))
 
 
 @MODES

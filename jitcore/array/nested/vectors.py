@@ -12,6 +12,7 @@ from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.indexing import temporaries
 from jitcore.array.indexing.layout import checked_index, widened
 from jitcore.array.kinds import Rank
+from jitcore.array.nested import swaps
 from jitcore.array.nested.components import Components, as_scalar, components_of, set_slot
 from jitcore.ir.dtypes import VarType
 
@@ -92,8 +93,7 @@ class Nested(Components):
         elif rest:
             self._parts[self._position(head)][_key(rest)] = value
         else:
-            part = self._parts[self._position(head)]
-            part._assign(type(part)(value))
+            swaps.assign(self._parts, self._position(head), value)
 
     def _store(self, positions: Sequence[int], value: Any, rest: Sequence[Any] = ()) -> None:
         """Assign to several components, or to the same elements of each."""

@@ -17,7 +17,8 @@ from jitcore.trees.origins import is_inert, is_library
 
 _ITEMS, _ANYTHING = "[]", "*"
 _BY_CALL = {
-    **dict.fromkeys(("update", "pop", "insert", "setitem", "__setitem__"), _ITEMS),
+    **dict.fromkeys(("update", "setdefault", "setitem", "__setitem__"), _ITEMS),
+    **dict.fromkeys(("append", "appendleft", "extend", "insert", "pop"), _ITEMS),
     **dict.fromkeys(("setattr", "__setattr__", "__dict__", "vars", "globals"), _ANYTHING),
 }
 _NAMESPACE = Kind(Role.OBJECT, lambda owner: dict(vars(owner)), ".{}", setattr, delattr)
@@ -87,6 +88,8 @@ def is_idle(function: Any, ignored: Collection[str], is_block: bool) -> bool:
 
 def address(place: Place) -> tuple[int, Any]:
     """What is equal for two places that are one, as a variable that two functions share is."""
+    if place.value is ABSENT and isinstance(place.key, int):
+        return id(place.owner), None  # The end of a list, wherever that is by now.
     if place.kind is not FUNCTION:
         return id(place.owner), place.key
     if type(place.key) is Global:
@@ -142,6 +145,8 @@ class Assignments:
             self.assigned |= assigned
         for name in self.waiting.keys() & mentioned:
             self.todo += self.waiting.pop(name)
+        if vars(function):
+            self._add(function.__name__, _NAMESPACE, function)
         entries = FUNCTION.entries(function)
         self.owners.append(("", FUNCTION, function, entries))
         for key, value in entries.items():
@@ -193,6 +198,6 @@ class Assignments:
                 old = before.get(key, ABSENT)
                 if now.get(key, ABSENT) is not old and self._may_assign(kind, key):
                     place = Place(label, kind, owner, key, old)
-                    if address(place) not in seen:
-                        seen.add(address(place))
+                    if (address(place), key) not in seen:
+                        seen.add((address(place), key))
                         yield place

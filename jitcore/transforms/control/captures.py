@@ -20,7 +20,7 @@ from jitcore.autodiff.variable import Variable
 from jitcore.transforms.control.assignments import Assignments, address, is_idle
 from jitcore.transforms.control.bodies import choose, zero_like
 from jitcore.transforms.control.consistency import Comparison, fit_tensors
-from jitcore.transforms.control.parts import UNBOUND, Part, is_written, leaves, same
+from jitcore.transforms.control.parts import Part, is_written, leaves, same
 from jitcore.transforms.control.state import Inputs
 from jitcore.trees import Place
 
@@ -76,7 +76,7 @@ class Captures:
         self.is_idle = all([is_idle(function, ignored, are_blocks) for function in functions])  # noqa: C419
         self.places: list[Place] = []  # These are the last entries of the state.
         self.joining: list[tuple[str, Any]] = []  # The labels and values that it still lacks.
-        self.filled: set[tuple[int, Any]] = set()  # Places that got their first array in a body.
+        self.filled: dict[tuple[int, Any], Any] = {}  # Got a first array in a body, under a mask.
 
     def split(self, state: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         count = len(state) - len(self.places)
@@ -119,16 +119,16 @@ class Captures:
         finally:
             for place, value in zip(self.places, before):
                 place.set(value)
-            again = [self._take(place, is_loop) for place in list(assignments.changed())]
+            earlier, changed = set(self.filled), list(assignments.changed())
+            again = [self._take(place, address(place) in earlier, is_loop) for place in changed]
         if any(again):
             raise Retrace
 
-    def _take(self, place: Place, is_loop: bool) -> bool:
+    def _take(self, place: Place, known: bool, is_loop: bool) -> bool:
         """Deal with a place that a symbolic body has assigned. Returns whether to trace again."""
         old, new = _sides(place)
-        known = address(place) in self.filled
-        if _is_same(old, new) or (place.value is UNBOUND and isinstance(place.owner, list)):
-            return False
+        if _is_same(old, new) or (address(place) == (id(place.owner), None) and not is_loop):
+            return False  # The latter: an arm has appended to a list.
         if known and is_loop and not _is_symbolic(new):
             raise RuntimeError(
                 f"{self.name}: the body changes '{place.label}' in every iteration, but it has no "
@@ -140,7 +140,7 @@ class Captures:
             known or not _is_usable(old) or (_is_symbolic(new) and not _widths_combine([old, new]))
         ):
             # It may be a cache, or scratch space. A second call tells them from a sum.
-            self.filled.add(address(place))
+            self.filled[address(place)] = None
             return is_loop and bool(leaves([new])) and not _is_symbolic(new)
         else:
             initial = old.source
@@ -156,10 +156,15 @@ class Captures:
         yield results
         for place in list(assignments.changed()):
             old, new = _sides(place)
-            alike = _is_usable(old) and len(leaves([old])) == len(leaves([new]))
-            if mask is not None and alike and _widths_combine([old, new], mask._node.width):
+            alike = len(leaves([old])) == len(leaves([new]))
+            entered = self.filled.pop(address(place), None)
+            if not _is_usable(old):
+                self.filled[address(place)] = mask
+            elif mask is not None and alike and _widths_combine([old, new], mask._node.width):
                 Comparison(self.name, ("before the body", "after it"), False).check(old, new)
                 for before, after in zip(leaves([old]), leaves([new])):
+                    if entered is not None:  # It was no table, and had no value in other lanes.
+                        before.value = choose(entered, before.value, zero_like(before.value))
                     after.value = choose(mask, after.value, before.value)
                 fit_tensors([new], shape)
                 place.set(new.build())
