@@ -29,7 +29,7 @@ class _Slot(NamedTuple):
     is_tracked: bool
 
 
-class _Terms:
+class Terms:
     """Takes the terms out of records, and lists each once."""
 
     def __init__(self) -> None:
@@ -37,8 +37,9 @@ class _Terms:
         self.widths: list[int] = []
         self._slots: dict[tuple[Any, ...], _Slot] = {}
 
-    def _slot(self, term: Variable, width: int) -> _Slot:
+    def _slot(self, term: Variable, width: int | None) -> _Slot:
         node, vertex = term._node, tape.tracked(term)
+        width = node.width if width is None else width
         slot = self._slots.get(key := (node, vertex, width))
         if slot is None:
             slot = self._slots[key] = _Slot(len(self.terms), node.dtype, node.length, bool(vertex))
@@ -46,7 +47,8 @@ class _Terms:
             self.widths.append(width)
         return slot
 
-    def emptied(self, record: Record, width: int = 0) -> Record:
+    def emptied(self, record: Record, width: int | None = None) -> Record:
+        """The record without its terms, whose placeholders will have this width or their own."""
         fields: list[Any] = [self._slot(x, width) if isinstance(x, Variable) else x for x in record]
         return type(record)(*fields)
 
@@ -56,10 +58,30 @@ def _filled(record: Record, terms: Sequence[Variable]) -> Record:
     return type(record)(*fields)
 
 
-class _Derivative(NamedTuple):
+class Derivative(NamedTuple):
     function: Function
     outputs: list[tuple[int, Any]]  # Emptied records, each with its input or its result.
     tables: list[int]  # The input that each of the template's writes adds to.
+    reached: Sequence[int]  # The vertices of the group that got a cotangent.
+
+    def deliver(
+        self,
+        sweep: Sweep,
+        inputs: Sequence[Vertex | None],
+        terms: Sequence[Variable],
+        nodes: Sequence[Node],
+        lanes: int,
+    ) -> None:
+        """Give the inputs their cotangents, from the results and the nodes of a call."""
+        for position, record in self.outputs:
+            if isinstance(record, Partial):
+                sweep.give(inputs[position], _filled(record, terms))
+            else:
+                sweep.write(inputs[position], _filled(record, terms))
+        for position, step in zip(self.tables, self.function.template.writes):
+            writes = templates.writes(step, nodes, lanes)
+            every_lane = Term._of(writes.lanes)
+            sweep.write(inputs[position], Addend(writes, every_lane, every_lane, every_lane))
 
 
 class _Traced(NamedTuple):
@@ -67,6 +89,7 @@ class _Traced(NamedTuple):
 
     outputs: list[tuple[int, Any]]
     chains: Sequence[tuple[int, tuple[Node, Node]]] = ()
+    reached: Sequence[int] = ()
 
 
 _Method = Callable[[Sweep, Group, dict[int, Partial], Term], _Traced]
@@ -84,14 +107,16 @@ def _chains(table: Vertex, addends: Iterable[Addend], active: Term) -> list[tupl
     return chains[::-1]
 
 
-def _transpose(sweep: Sweep, group: Group, given: dict[int, Partial], active: Term) -> _Traced:
+def transpose(sweep: Sweep, group: Group, given: dict[int, Partial], active: Term) -> _Traced:
     for vertex in group.vertices:
         if not sweep.wanted.isdisjoint(vertex.inputs):
             sweep.wanted.add(vertex)
     for slot, part in given.items():
         sweep.give(group.results[slot], part)
-    for vertex in reversed(group.vertices):
+    reached = []
+    for position, vertex in reversed([*enumerate(group.vertices)]):
         if (arrived := sweep.sums.pop(vertex, None)) is not None:
+            reached.append(position)
             sweep.pull(vertex, arrived)
     outputs: list[tuple[int, Any]] = []
     chains: list[tuple[int, tuple[Node, Node]]] = []
@@ -104,7 +129,7 @@ def _transpose(sweep: Sweep, group: Group, given: dict[int, Partial], active: Te
         elif addends:
             chains += [(position, chain) for chain in _chains(end, addends, active)]
         outputs += [(position, part) for part in arrived.collect(end)]
-    return _Traced(outputs, chains)
+    return _Traced(outputs, chains, reached)
 
 
 def _linearize(sweep: Sweep, group: Group, given: dict[int, Partial], _: Term) -> _Traced:
@@ -115,9 +140,9 @@ def _linearize(sweep: Sweep, group: Group, given: dict[int, Partial], _: Term) -
     return _Traced([(slot, part) for slot, part in tangents if part is not None])
 
 
-def _trace(
-    method: _Method, sweep: Sweep, group: Group, given: dict[int, Partial], terms: _Terms
-) -> _Derivative:
+def trace(
+    method: _Method, sweep: Sweep, group: Group, given: dict[int, Partial], terms: Terms
+) -> Derivative:
     params = [
         stand_in(term._node, width, term._vertex is not None)
         for term, width in zip(terms.terms, terms.widths)
@@ -128,26 +153,27 @@ def _trace(
     ends = [*group.inputs, *map(tape.vertex_of, params)]
     with isolated(tape.EVERYTHING if sweep.create_graph else tape.NOTHING):
         parts = {key: _filled(part, params) for key, part in given.items()}
-        traced, results = method(sweep, group, parts, active), _Terms()
+        traced, results = method(sweep, group, parts, active), Terms()
         outputs = [(key, results.emptied(record)) for key, record in traced.outputs]
         chains = [chain for _, chain in traced.chains]
         function = Function(inputs, ends, results.terms, chains, pending.take())
-    return _Derivative(function, outputs, [position for position, _ in traced.chains])
+    tables = [position for position, _ in traced.chains]
+    return Derivative(function, outputs, tables, traced.reached)
 
 
 def _derive(
     method: _Method, sweep: Sweep, vertex: Vertex, parts: dict[int, Partial], likes: list[Vertex]
-) -> tuple[_Derivative, list[Variable], list[Node]]:
+) -> tuple[Derivative, list[Variable], list[Node]]:
     """Call the derivative that takes these parts, each of which belongs to one of `likes`."""
-    (group, lanes), terms = vertex.attr, _Terms()
+    (group, lanes), terms = vertex.attr, Terms()
     given = {key: terms.emptied(parts[key], likes[key].width) for key in sorted(parts)}
-    wanted = tuple([method is _transpose and source in sweep.wanted for source in vertex.inputs])
+    wanted = tuple([method is transpose and source in sweep.wanted for source in vertex.inputs])
     key = (method, flags.traced, sweep.create_graph, wanted, *given.items())
-    derivative: _Derivative | None = group.derivatives.get(key)
+    derivative: Derivative | None = group.derivatives.get(key)
     if derivative is None:
         ends = {end for end, is_wanted in zip(group.inputs, wanted) if is_wanted}
         inner = Sweep(sweep.rules, sweep.create_graph, ends)
-        derivative = group.derivatives[key] = _trace(method, inner, group, given, terms)
+        derivative = group.derivatives[key] = trace(method, inner, group, given, terms)
     nodes = [*vertex.saved, regions.current_scope(vertex.device), *(x._node for x in terms.terms)]
     sources: list[Vertex | None] = []
     if sweep.create_graph:
@@ -158,16 +184,8 @@ def _derive(
 
 def _pull(sweep: Sweep, vertex: Vertex, cotangents: dict[int, Partial]) -> None:
     group, lanes = vertex.attr
-    derivative, terms, nodes = _derive(_transpose, sweep, vertex, cotangents, group.results)
-    for position, record in derivative.outputs:
-        if isinstance(record, Partial):
-            sweep.give(vertex.inputs[position], _filled(record, terms))
-        else:
-            sweep.write(vertex.inputs[position], _filled(record, terms))
-    for position, step in zip(derivative.tables, derivative.function.template.writes):
-        writes = templates.writes(step, nodes, lanes)
-        every_lane = Term._of(writes.lanes)
-        sweep.write(vertex.inputs[position], Addend(writes, every_lane, every_lane, every_lane))
+    derivative, terms, nodes = _derive(transpose, sweep, vertex, cotangents, group.results)
+    derivative.deliver(sweep, vertex.inputs, terms, nodes, lanes)
 
 
 def _push(sweep: Sweep, vertex: Vertex, tangents: list[Partial | None]) -> dict[int, Partial]:

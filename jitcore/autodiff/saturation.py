@@ -8,7 +8,7 @@ that an operand comes from, and cost a kernel nothing where those are of another
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from jitcore.autodiff import slopes, transposes
@@ -182,3 +182,15 @@ SHORTCUTS: dict[Op | Mark, Rule] = dict.fromkeys(
 )
 """The logistic function and the softplus, in one step from the result to the exponent. On the long
 way, a factor like `exp(-2 u)` underflows before it meets `exp(u)`."""
+
+
+def context(vertex: Vertex) -> Hashable:
+    """What the rule of a vertex finds out about those behind it. None if that is hard to say."""
+    flat, term = _FLAT.get(vertex.op), _exponential_in(vertex.inputs[-1])  # type: ignore[arg-type]
+    if term is not None and vertex.op is Op.DIV and _grows(vertex.inputs[0]):
+        return None
+    return flat is not None and flat.is_of_kind(vertex.inputs[flat.operand]), term is not None
+
+
+CONTEXTUAL = frozenset({*RULES, *SHORTCUTS})
+"""The ops that have a `context`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 
-from jitcore.autodiff import primitives, tape, traversal
+from jitcore.autodiff import primitives, segments, tape, traversal
 from jitcore.autodiff.sweep import CLEARED, Sweep
 from jitcore.autodiff.tape import Mark, Vertex, reachable
 from jitcore.autodiff.terms import Partial, Sum, Term, narrowed, total
@@ -66,8 +66,8 @@ class Span:
                 if symbolic and not mixing:
                     part = part.holding(Term._like(primitives.pin(part.value)))
                 sweep.give(vertex, part)
-            for vertex in reversed(vertices):
-                if (arrived := sweep.sums.pop(vertex, None)) is not None:
+            for vertex, arrived in segments.reverse(sweep, vertices, ()):
+                if arrived is not segments.PASSED_ON:
                     if symbolic and vertex in mixing and _is_symbolic(arrived):
                         raise RuntimeError(_ACROSS_LANES)
                     sweep.pull(vertex, arrived)

@@ -22,6 +22,7 @@ from jitcore.ir.ops import Op
 from jitcore.tracing import regions
 from jitcore.tracing.flags import Setting
 from jitcore.tracing.node import Node, Scope, lock
+from jitcore.tracing.pending import pending
 
 
 class Mark(Symbol):
@@ -65,8 +66,8 @@ class Vertex:
     """
 
     __slots__ = (
-        "__weakref__", "active", "attr", "consumers", "device", "dtype", "flow", "grad", "handle",
-        "inputs", "length", "op", "order", "prune_at", "saved", "scope", "width",
+        "__weakref__", "active", "attr", "consumers", "device", "dtype", "epoch", "flow", "grad",
+        "handle", "inputs", "length", "op", "order", "prune_at", "saved", "scope", "width",
     )  # fmt: skip
 
     def __init__(
@@ -81,7 +82,7 @@ class Vertex:
         self.op, self.attr, self.inputs, self.saved, self.scope = op, attr, inputs, saved, scope
         self.device, self.dtype = like.device, like.dtype
         self.width, self.length = like.width, like.length
-        self.order = next(_clock)
+        self.order, self.epoch = next(_clock), pending.evaluations
         self.active = False
         self.grad: Node | None = None
         self.flow = _SPENT

@@ -15,6 +15,7 @@ from jitcore.autodiff import (
     gradients,
     primitives,
     saturation,
+    segments,
     tape,
     transposes,
 )
@@ -156,15 +157,15 @@ def _reverse(vertices: list[Vertex], seeds: Seeds, results: Results, options: Op
                 sweep.give(vertex, _for_these_lanes(seed, vertices))
         seeded = set(sweep.sums)
         with regions.unmasked():
-            for vertex in reversed(vertices):
-                if (arrived := sweep.sums.pop(vertex, None)) is None:
-                    continue
+            kept = results if options.inputs and options.interior else sweep.wanted
+            for vertex, arrived in segments.reverse(sweep, vertices, kept):
                 sources = [source for source in vertex.inputs if source and sweep.wants(source)]
                 if symbolic and _lies_beyond(vertex, sources):
                     gradients.deposit(vertex, arrived)
                     continue
                 if sources:
-                    sweep.pull(vertex, arrived)
+                    if arrived is not segments.PASSED_ON:
+                        sweep.pull(vertex, arrived)
                     cuts[vertex] = sources
                 is_seen = vertex.owner() is not None or vertex in seeded
                 if is_seen and not (sources and gradients.is_foreign(vertex)):

@@ -47,6 +47,7 @@ def evaluate(nodes: Iterable[Node] = ()) -> bool:
             sinks += pending.take()
         if not sinks:
             return False
+        pending.evaluations += 1
         _compute(sinks)
         hooks.raise_failure()
     if diagnostics.messages:

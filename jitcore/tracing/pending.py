@@ -13,6 +13,7 @@ class _Pending(threading.local):
     def __init__(self) -> None:
         self.nodes: list[ref[Node]] = []
         self.reports: list[Callable[[], object]] = []  # Called once the nodes are evaluated.
+        self.evaluations = 0  # So far.
         self._prune_at = 1024
 
     def add(self, node: Node) -> None:

@@ -98,6 +98,10 @@ def _can_cut(node: Node) -> bool:
     return is_value and node.scope is None and bool(node.args) and not node.length
 
 
+def _writes_too(result: Node) -> bool:
+    return _can_cut(result) and bool(result.args[0].attr.tokens())
+
+
 def _cuts(order: list[Node], leaves: Container[Node], results: Iterable[Node]) -> set[Node]:
     """The nodes to make: the results, what memory needs, and what several kernels compute.
 
@@ -154,7 +158,9 @@ class Template:
         order = behind([*results, *tokens, *wanted], given)
         numbers = {node: i for i, node in enumerate(order)}
         leaves = given | {node for node in order if node.op is LOAD}
-        scheduled = [node for node in scheduled if node in numbers and node not in leaves]
+        # A loop that writes runs for the sake of that, and then need not run again for its results.
+        looped = [x for x in order if x.op is Op.RESULT and x not in leaves and _writes_too(x)]
+        scheduled = [x for x in (*scheduled, *looped) if x in numbers and x not in leaves]
         cuts = _cuts(order, leaves, [*results, *scheduled])
 
         instrs = [_LEAF if x in leaves or x.op in _KEPT else _instr(x, numbers) for x in order]
@@ -194,7 +200,8 @@ class Template:
         self.results = [places[node] for node in results]
         self.kept = {node: places[node] for node in kept}
         reindexing.treat_as_stored(kept)  # A derivative is given these, and nothing behind them.
-        self.scheduled = [places[x] for x in made if x.op is _COMMIT or x in scheduled]
+        set_aside = set(scheduled)
+        self.scheduled = [places[x] for x in made if x.op is _COMMIT or x in set_aside]
         self._stretchy = any(node.width == ANY_WIDTH for node in self.constants)
 
     def make(self, operands: Sequence[Node], lanes: int) -> list[Node]:

@@ -1,0 +1,283 @@
+"""Reverse sweeps in segments, so that the derivative of a step that comes again is traced once.
+
+A segment is a stretch of the tape. Its derivative is a function of the nodes that its vertices have
+saved, and is kept under a key of its structure. A tape that was recorded over many evaluations,
+such as that of a time loop, has a segment for each, and its cotangents are evaluated in between.
+That makes the adjoint of every step the same few kernels.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Container, Hashable, Iterator, Sequence
+from typing import Any
+
+from jitcore.autodiff import call_rules, saturation
+from jitcore.autodiff.bodies import Body, Step
+from jitcore.autodiff.call_rules import Derivative, Terms
+from jitcore.autodiff.calls import Group
+from jitcore.autodiff.sweep import Sweep
+from jitcore.autodiff.tape import Mark, Vertex
+from jitcore.autodiff.terms import Partial, Sum, Term, add_all, buffer
+from jitcore.ir.ops import Op
+from jitcore.runtime import scheduler
+from jitcore.tracing import regions
+from jitcore.tracing.flags import flags
+from jitcore.tracing.node import BOOL, LITERAL, Node
+from jitcore.tracing.templates import placeholder
+
+CAPACITY = 256
+"""How many derivatives are kept."""
+
+MIN_STEP = 24
+"""The fewest vertices between two evaluations of cotangents."""
+
+MIN_SEGMENT = 12
+"""With fewer vertices, and no loop or branch among them, the rules are quicker than a key."""
+
+PASSED_ON = Sum()
+"""Stands for the cotangent of a vertex whose inputs have had their shares already."""
+
+_REGION, _RESULT, _REDUCE = Op.REGION, Op.RESULT, Op.REDUCE
+_PURE = {*Op} - {Op.MATMUL}  # Their rules do nothing but trace.
+_SEVERAL_RESULTS = _REGION, Op.CALL
+_derivatives: dict[Hashable, Derivative | None] = {}  # The one used last is last.
+
+
+def forget() -> None:
+    _derivatives.clear()
+
+
+class _Unsuitable(Exception):
+    """No key says all about the derivative of a segment."""
+
+
+class _Segment:
+    """Some vertices, their `inputs` from elsewhere, the nodes that they have `saved`, and a key."""
+
+    def __init__(self, sweep: Sweep, vertices: list[Vertex]) -> None:
+        self.sweep, self.vertices = sweep, vertices
+        self.numbers = {vertex: i for i, vertex in enumerate(vertices)}  # And then the inputs.
+        self.saved: dict[Node, int] = {}
+        self.key: list[Any] = [flags.traced, sweep.rules[Op.DIV]]
+        self._captures: dict[Body, list[Node]] = {}
+        key, numbers, saved = self.key, self.numbers, self.saved
+        for vertex in vertices:
+            op, attr = vertex.op, vertex.attr
+            if op is _REGION:
+                attr = self._body(attr)
+            elif op is _REDUCE:
+                attr = attr[:2]
+            elif op in saturation.CONTEXTUAL and (attr := saturation.context(vertex)) is None:
+                raise _Unsuitable
+            key += op, attr, vertex.dtype, vertex.length, vertex.width
+            for source in vertex.inputs:
+                key.append(
+                    source and (numbers[source] if source in numbers else self._input(source))
+                )
+            key.append(Mark.LEAF)
+            for node in vertex.saved:
+                key.append(node and (saved[node] if node in saved else self._operand(node)))
+        self.inputs = [*numbers][len(vertices) :]
+
+    def _input(self, source: Vertex) -> Hashable:
+        if source.op in _SEVERAL_RESULTS or source.op is Mark.CLEARED:
+            raise _Unsuitable
+        self.numbers[source] = len(self.numbers)
+        return source in self.sweep.wanted, source.device, source.dtype, source.length, source.width
+
+    def _operand(self, node: Node) -> Hashable:
+        """A mask that is known steers the rules, so it is part of the key and no operand."""
+        if node.op is LITERAL and node.dtype is BOOL:
+            return node.attr, node.width
+        self.saved[node] = len(self.saved)
+        return node.dtype, node.length, node.width
+
+    def _body(self, body: Body) -> Hashable:
+        """The structure of a loop or a branch. What it uses from outside becomes operands."""
+        key: list[Any] = []
+        todo = self._outline(body, key)
+        numbers: dict[Node, int] = {}
+        captured = self._captures[body] = []
+        while todo:
+            if (node := todo.pop()) is None or node in numbers:
+                key.append(node and numbers[node])
+                continue
+            numbers[node] = len(numbers)
+            if node.scope is None:
+                key.append((self.saved[node] if node in self.saved else self._operand(node),))
+                captured.append(node)
+            elif node.op.ordered:
+                raise _Unsuitable
+            else:
+                attr = node.attr.count if node.op is _REGION else node.attr
+                key += node.op, node.dtype, node.length, attr, node.width, len(node.args)
+                todo += node.args
+        return tuple(key)
+
+    def _outline(self, body: Body, key: list[Any]) -> list[Node | None]:
+        """Add a body's steps to a key, and return the nodes that it names."""
+        if body.targets:
+            raise _Unsuitable
+        key += *body.moving.items(), *body.tables, body.max_iterations, len(body.params)
+        nodes = [body.scope, body.again, *body.params, *body.nexts, *body.outer]
+        for op, attr, inputs, saved, dtype, length in body.steps:
+            if op not in _PURE:
+                raise _Unsuitable
+            key += op, None if op is _REGION else attr, inputs, len(saved), dtype, length
+            nodes += saved
+            if op is _REGION:
+                nodes += self._outline(attr, key)
+        key.append(len(nodes))
+        return nodes
+
+    def trace(self, starts: list[Vertex], given: dict[int, Partial], terms: Terms) -> Derivative:
+        """The derivative, from a copy of the segment that has saved nothing but placeholders."""
+        nodes = {x: placeholder(x.device, x.dtype, x.length, x.width) for x in self.saved}
+        copies = {source: Vertex(Mark.LEAF, source, None) for source in self.inputs}
+        for vertex in self.vertices:
+            attr, saved = vertex.attr, [*vertex.saved]
+            if vertex.op is _REGION:
+                attr, saved = _capturing(attr, self._captures[attr]), saved + self._captures[attr]
+            elif vertex.op is _REDUCE:
+                attr = (*attr[:2], lambda: None)
+            inputs = [source and copies[source] for source in vertex.inputs]
+            saved = [node and nodes.get(node, node) for node in saved]
+            copies[vertex] = copy = Vertex(vertex.op, vertex, None, inputs, saved, attr)
+            is_contextual = vertex.op in saturation.CONTEXTUAL
+            if is_contextual and saturation.context(copy) != saturation.context(vertex):
+                raise _Unsuitable
+        results, ends, inner = (
+            [copies[vertex] for vertex in each] for each in (starts, self.inputs, self.vertices)
+        )
+        group = Group(results, ends, inner, frozenset(), [*nodes.values()])
+        wanted = {copies[source] for source in self.inputs if source in self.sweep.wanted}
+        sweep = Sweep(self.sweep.rules, False, wanted)
+        return call_rules.trace(call_rules.transpose, sweep, group, given, terms)
+
+
+def _capturing(body: Body, captured: list[Node]) -> Body:
+    """The same body, whose vertex says what stands for these nodes from outside all regions."""
+
+    def passing_on(step: Step) -> Step:
+        if step.op is not _REGION:
+            return step
+        return step._replace(attr=_capturing(step.attr, captured), saved=[*step.saved, *captured])
+
+    steps = list(map(passing_on, body.steps))
+    return dataclasses.replace(body, outer=[*body.outer, *captured], steps=steps)
+
+
+def _pull(sweep: Sweep, vertices: list[Vertex]) -> list[Vertex]:
+    """Pass on the cotangents of a segment. Returns the vertices that had one, last to first."""
+    segment, terms, sums = _Segment(sweep, vertices), Terms(), sweep.sums
+    starts: list[Vertex] = []
+    given: dict[int, Partial] = {}
+    for vertex in filter(sums.__contains__, vertices):
+        if vertex.op in _SEVERAL_RESULTS:
+            raise _Unsuitable
+        for part in sums[vertex].collect(vertex):
+            given[len(starts)] = emptied = terms.emptied(part)
+            starts.append(vertex)
+            segment.key += segment.numbers[vertex], emptied
+    if not starts:
+        return []
+    key = (*segment.key, *terms.widths)
+    try:
+        derivative = _derivatives.pop(key)
+    except KeyError:
+        try:
+            derivative = segment.trace(starts, given, terms)
+        except _Unsuitable:
+            derivative = None
+        if len(_derivatives) >= CAPACITY:
+            _derivatives.pop(next(iter(_derivatives)), None)
+    _derivatives[key] = derivative
+    if derivative is None:
+        raise _Unsuitable
+    for vertex in starts:
+        sums.pop(vertex, None)
+    everywhere = regions.current_scope(vertices[0].device)
+    operands = [*segment.saved, everywhere, *(term._node for term in terms.terms)]
+    derivative.deliver(sweep, segment.inputs, *derivative.function(operands, (), 1), 1)
+    reached = [vertices[position] for position in derivative.reached]
+    for vertex in reached:
+        # A loss that somebody still holds is free in the gradient's kernel.
+        if vertex.op is _REDUCE and (value := vertex.attr[2]()) is not None:
+            scheduler.schedule(value)
+    return reached
+
+
+def _evaluate(sweep: Sweep, step: list[Vertex]) -> None:
+    """Store the cotangents that a step has passed on, so that the next one starts from memory."""
+    nodes = []
+    for vertex in dict.fromkeys(source for each in step for source in each.sources()):
+        arrived = sweep.sums.get(vertex)
+        if arrived is None or vertex.length or arrived.slots:
+            continue
+        arrived.parts = {width: part.flattened() for width, part in arrived.parts.items()}
+        if arrived.addends:
+            known = arrived.parts.pop(vertex.width, None)
+            target = buffer(vertex) if known is None else Term._like(known.value)
+            del known  # Or the writes would go to a copy.
+            add_all(target, arrived.addends)
+            arrived.parts[vertex.width], arrived.addends = Partial(target, sparse=True), []
+        nodes += [part.value._node for part in arrived.parts.values()]
+    scheduler.evaluate(nodes)
+
+
+def _steps(vertices: list[Vertex]) -> list[list[Vertex]]:
+    """The vertices, last to first, split where the program has evaluated something."""
+    steps: list[list[Vertex]] = [[]]
+    step, epoch = steps[0], None
+    for vertex in reversed(vertices):
+        if vertex.epoch != epoch and len(step) >= MIN_STEP and step[-1].op is not _RESULT:
+            steps.append(step := [])
+        step.append(vertex)
+        epoch = vertex.epoch
+    return steps if len(steps) > 2 else [vertices[::-1]]
+
+
+def _one_by_one(sweep: Sweep, vertices: Sequence[Vertex]) -> Iterator[tuple[Vertex, Sum]]:
+    for vertex in vertices:
+        if (arrived := sweep.sums.pop(vertex, None)) is not None:
+            yield vertex, arrived
+
+
+def _together(sweep: Sweep, run: list[Vertex]) -> Iterator[tuple[Vertex, Sum]]:
+    if len(run) >= MIN_SEGMENT or any(vertex.op is _REGION for vertex in run):
+        try:
+            return ((vertex, PASSED_ON) for vertex in _pull(sweep, run[::-1]))
+        except _Unsuitable:
+            pass
+    return _one_by_one(sweep, run)
+
+
+def reverse(
+    sweep: Sweep, vertices: list[Vertex], kept: Container[Vertex]
+) -> Iterator[tuple[Vertex, Sum]]:
+    """The vertices that get a cotangent, each before its inputs, with that cotangent.
+
+    The caller has to pull it, unless it is `PASSED_ON`. That of a vertex in `kept` never is.
+    """
+    if sweep.create_graph or regions.is_symbolic() or flags.debug:
+        yield from _one_by_one(sweep, vertices[::-1])
+        return
+    ends: list[Vertex] = []
+    inner: list[Vertex] = []
+    for vertex in vertices:
+        (ends if sweep.wanted.isdisjoint(vertex.inputs) else inner).append(vertex)
+    for step in (steps := _steps(inner)):
+        run: list[Vertex] = []
+        for vertex in step:
+            op = vertex.inputs[0].op if vertex.op is _RESULT else vertex.op  # type: ignore[union-attr]
+            if op in _PURE and vertex not in kept:
+                run.append(vertex)
+                continue
+            yield from _together(sweep, run)
+            yield from _one_by_one(sweep, [vertex])
+            run = []
+        yield from _together(sweep, run)
+        if step is not steps[-1]:
+            _evaluate(sweep, step)
+    yield from _one_by_one(sweep, ends[::-1])
