@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 from weakref import ref
 
+from jitcore.backends.interrupts import Hold
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.fragments import Fragment
 from jitcore.ir.ops import Access, Fault, Matrix, Op, ReduceOp
@@ -134,11 +135,12 @@ def _reopen(cell: Cell, combine: ReduceOp, lanes: int, narrowed: bool) -> tuple[
     if combine is ReduceOp.Identity or _combines(token) is not combine or token.width != lanes:
         return None
     weak = ref(last)
-    cell._node = origin
-    del last
-    survivor = weak()
-    chain = Chain(origin, token)
-    cell._node = cast(survivor or commit(chain, size), dtype)
+    with Hold():  # In between, the array has no value.
+        cell._node = origin
+        del last
+        survivor = weak()
+        chain = Chain(origin, token)
+        cell._node = cast(survivor or commit(chain, size), dtype)
     return None if survivor else (chain, room - 1)
 
 
