@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+import enum
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
 
 from jitcore import trees
-from jitcore.autodiff import calls, tape
+from jitcore.array.kinds import Rank
+from jitcore.autodiff import calls, segments, tape
 from jitcore.autodiff.variable import Variable
 from jitcore.runtime import scheduler
 from jitcore.tracing.flags import flags
 from jitcore.tracing.node import LOAD
 from jitcore.tracing.templates import ANY_WIDTH
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 CAPACITY = 256
@@ -37,6 +43,7 @@ _traces: collections.OrderedDict[Hashable, Trace | str] = collections.OrderedDic
 def forget() -> None:
     """Drop all traces."""
     _traces.clear()
+    segments.forget()
 
 
 def _trace(body: Body, operands: Sequence[Variable], widths: list[int], mask: int | None) -> Trace:
@@ -103,42 +110,78 @@ def lookup(
     return call
 
 
-def _describe(item: Any, key: list[Any], operands: dict[int, Variable]) -> None:
-    """Add the structure and the settings of an object to a key, and its arrays to `operands`."""
-    of: type = type(item)
-    if isinstance(item, Variable):
-        key += of, id(item) in operands and [*operands].index(id(item)) + 1
-        operands[id(item)] = item
-    elif (kind := trees.kind_of(of)) is None:
-        key += of, item or repr(item)  # 0.0 and -0.0 are equal.
-    else:
-        entries = kind.entries(item)
-        key += of, *entries
-        for value in entries.values():
-            if type(value) in _PLAIN:
-                key.append(value)
-            else:
-                _describe(value, key, operands)
+class _Unknown(Exception):
+    """An object might not be all that it seems."""
 
 
 _PLAIN = {int, str, type(None)}
 
 
-def traced_once(function: Callable[..., T], lanes: Any, *others: Any) -> T:
-    """`function(lanes, *others)`, for a function of ours whose arguments are all that it reads.
+def _describe(items: Iterable[Any], key: list[Any], operands: dict[int, Variable]) -> None:
+    """Add the structure and the settings of objects to a key, and their arrays to `operands`."""
+    for item in items:
+        of = type(item)
+        if of in _PLAIN:
+            key.append(item)
+        elif of is tuple or of is list:
+            key += of, len(item)
+            _describe(item, key, operands)
+        elif isinstance(item, Variable):
+            key += of, id(item) in operands and [*operands].index(id(item)) + 1
+            operands[id(item)] = item
+        else:
+            detail, children = _parts(of)(item)
+            key += of, detail
+            _describe(children, key, operands)
 
-    Its arrays in `lanes`, if there are any, have a value for each lane, and one trace serves all
-    their widths.
+
+@functools.lru_cache(1024)
+def _parts(of: type) -> Callable[[Any], tuple[Hashable, Iterable[Any]]]:
+    """What gives the settings and the children of an instance. The user's classes have none."""
+    if of is dict:
+        return lambda item: (tuple(item), item.values())
+    if of is float or issubclass(of, np.number):
+        return lambda item: (item or repr(item), ())  # 0.0 and -0.0 are equal.
+    if of is bool or issubclass(of, type | enum.Enum):
+        return lambda item: (item, ())
+    if not of.__module__.startswith("jitcore."):
+        raise _Unknown
+    if issubclass(of, tuple):
+        return lambda item: (None, item)
+    if of.__dictoffset__:
+        return lambda item: (tuple(vars(item)), vars(item).values())
+    return lambda item: item._split()[::-1]
+
+
+def _is_tensor_type(item: Any) -> bool:
+    return getattr(item, "_rank", None) is Rank.TENSOR
+
+
+def traced_once(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorates a function of ours that reads nothing but its arguments, and changes nothing.
+
+    The arrays in the first argument are its parameters. Those in the others have a value for each
+    lane, and unless they are tensors, one trace serves every number of lanes. A function with one
+    argument may therefore do anything with it.
     """
-    key: list[Any] = [function]
-    found: dict[int, Variable] = {}
-    _describe(lanes, key, found)
-    stretchy = len(found)
-    _describe(others, key, found)
 
-    def body(params: list[Variable]) -> T:
-        stand_ins = dict(zip(found, params))
-        return function(*trees.replaced((lanes, *others), lambda x: stand_ins[id(x)], Variable))
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        key: list[Any] = [function, *kwargs]
+        found: dict[int, Variable] = {}
+        try:
+            _describe((*args[1:], *kwargs.values()), key, found)
+            stretchy = len(found) if not any(map(_is_tensor_type, key)) else 0
+            _describe(args[:1], key, found)
+        except _Unknown:
+            return function(*args, **kwargs)
 
-    call = lookup(tuple(key), list(found.values()), body, stretchy)
-    return function(lanes, *others) if isinstance(call, str) else call()
+        def body(params: list[Variable]) -> T:
+            stand_ins = dict(zip(found, params))
+            new = trees.replaced((args, kwargs), lambda x: stand_ins[id(x)], Variable)
+            return function(*new[0], **new[1])
+
+        traced = lookup(tuple(key), list(found.values()), body, stretchy)
+        return function(*args, **kwargs) if isinstance(traced, str) else traced()
+
+    return call

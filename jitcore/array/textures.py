@@ -12,6 +12,7 @@ from jitcore.array import mathematics, memory
 from jitcore.array.base import SUFFIXES, ArrayBase, Typed, array_type
 from jitcore.array.creation import checked_shape, zeros
 from jitcore.array.flat import wrap
+from jitcore.array.fragments import traced_once
 from jitcore.array.nested.components import total
 from jitcore.array.nested.matrices import MATRICES
 from jitcore.array.nested.vectors import VECTORS, ArrayX
@@ -232,6 +233,7 @@ class Texture(Typed):
         ]
         return texels, scaled - corner, dtype
 
+    @traced_once
     def eval(self, pos: Any, active: Any = True) -> Any:
         """The channels at a position, as a nested array, and 0 where `active` is false."""
         linear = self._filter is FilterMode.Linear
@@ -239,6 +241,7 @@ class Texture(Typed):
         result = _blend(texels, [(1 - t, t) for t in fraction] if linear else [])
         return result._astype(dtype)
 
+    @traced_once
     def eval_fetch(self, pos: Any, active: Any = True) -> tuple[Any, ...]:
         """The 2, 4 or 8 texels that linear filtering blends, with x varying fastest."""
         texels, _, dtype = self._neighbours(pos, active, 2)
@@ -255,6 +258,7 @@ class Texture(Typed):
 
         return derivative
 
+    @traced_once
     def eval_cubic(self, pos: Any, active: Any = True, force_nonaccel: bool = False) -> Any:
         """The channels of the cubic B-spline whose control points are the texels."""
         return self._spline(pos, active)()
@@ -265,10 +269,12 @@ class Texture(Typed):
         value, slopes = spline(), map(spline, range(self._dimension))
         return value, [self._vector(channel, value._dtype) for channel in zip(*slopes)]
 
+    @traced_once
     def eval_cubic_grad(self, pos: Any, active: Any = True) -> tuple[Any, list[Any]]:
         """`eval_cubic`, and each channel's gradient with respect to the position."""
         return self._with_gradients(self._spline(pos, active))
 
+    @traced_once
     def eval_cubic_hessian(self, pos: Any, active: Any = True) -> tuple[Any, list[Any], list[Any]]:
         """`eval_cubic_grad`, and each channel's matrix of second derivatives."""
         spline, axes = self._spline(pos, active), range(self._dimension)

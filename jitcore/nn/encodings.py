@@ -7,6 +7,7 @@ import operator
 from typing import Any, Self
 
 from jitcore.array import mathematics
+from jitcore.array.fragments import traced_once
 from jitcore.coop import CoopVec, cast
 from jitcore.nn.layers import on_vectors
 from jitcore.nn.module import Module
@@ -41,6 +42,7 @@ class _Waves(Module):
     def _alloc(self, dtype: Any, size: int, rng: Any, /) -> tuple[Self, int]:
         return self, -1 if size < 0 else size * 2 * self.octaves
 
+    @traced_once
     def __call__(self, arg: Any, /) -> Any:
         return on_vectors(self, self._encode, arg)
 

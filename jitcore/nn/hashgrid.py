@@ -12,6 +12,7 @@ from jitcore.array import evaluation
 from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.derivatives import detach, grad_enabled
 from jitcore.array.flat import FlatArray, flat_type, wrap
+from jitcore.array.fragments import traced_once
 from jitcore.array.kinds import is_subtype
 from jitcore.array.mathematics import cos, floor, fma, select
 from jitcore.array.nested.vectors import ArrayX
@@ -198,6 +199,7 @@ class HashGridEncoding(Module):
     def _alloc(self, dtype: Any, size: int, rng: Any, /) -> tuple[Self, int]:
         return self, self.n_output_features
 
+    @traced_once
     def __call__(self, p: Any, active: Any = True) -> Any:
         """The features at the positions `p`, level after level, and 0 where `active` is false.
 

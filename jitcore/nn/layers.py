@@ -12,6 +12,7 @@ from typing import Any, Self
 from jitcore import coop
 from jitcore.array import creation, evaluation, shapes
 from jitcore.array.base import ArrayBase, VarState
+from jitcore.array.fragments import traced_once
 from jitcore.array.kinds import is_subtype
 from jitcore.array.linear import functions
 from jitcore.array.tensor import Tensor, shaped, tensor_type
@@ -42,6 +43,7 @@ class Sequential(Module):
         self.layers = layers
         self.prefix = prefix
 
+    @traced_once
     def __call__(self, arg: Any, /) -> Any:
         for layer in self.layers:
             arg = layer(arg)

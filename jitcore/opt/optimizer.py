@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jitcore.array import creation, derivatives, evaluation
 from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.flat import FlatArray, flat_type
+from jitcore.array.fragments import traced_once
 from jitcore.array.mathematics import select
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.parallel import reductions
@@ -238,17 +239,18 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
         Where the mask `active` is false, nothing else changes. With `eval=False` the new state is
         computed by the next evaluation.
         """
-        ready, results = self._ready(), []
-        if grad_scale is None:
+        self._step(self._ready(), eval, grad_scale, active)
+
+    def _step(self, ready: dict[str, Parameter], eval: bool, scale: Any, active: Any) -> None:
+        if scale is None:
             rounds.refuse_scaled(ready)
+        moves = []
         for key, parameter in ready.items():
             value = parameter.value
             rate = aligned("learning rate", (parameter.rate or self._rate).value, key, value)
-            scale, mask = (
-                aligned("scale", grad_scale, key, value),
-                aligned("mask", active, key, value),
-            )
-            results.append(self._moved(parameter.arrays(), parameter.gradient(), rate, scale, mask))
+            factors = aligned("scale", scale, key, value), aligned("mask", active, key, value)
+            moves.append((parameter.arrays(), parameter.gradient(), rate, *factors))
+        results = _all_moved((self._settings(), moves))
         for parameter, result in zip(ready.values(), results):
             parameter.master, parameter.moments, parameter.clocks = result[1:]
             parameter.track(result.value)
@@ -286,6 +288,12 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
             {name: new[name] for name in moments},
             {name: new[name] for name in clocks},
         )
+
+
+@traced_once
+def _all_moved(job: tuple[Optimizer, list[tuple[Arrays, Any, Any, Any, Any]]]) -> list[Arrays]:
+    rule, moves = job
+    return [rule._moved(*move) for move in moves]
 
 
 def _form(array: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, Self
 from jitcore.array import creation, evaluation
 from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.flat import FlatArray
+from jitcore.array.fragments import traced_once
 from jitcore.array.mathematics import isfinite, minimum, select
 from jitcore.array.parallel import reductions
 from jitcore.ir.dtypes import VarType
@@ -110,7 +111,7 @@ class GradScaler(Stateful):
         factor = self._factor(gradients[0])
         is_scaled = self._ledger.is_scaled(ready, opt._round)
         applied = factor if self._applied is None else self._applied
-        finite, unscale, *state = self._adapted(gradients, factor, applied, self._streak)
+        finite, unscale, *state = _adapted((self._settings(), gradients, applied, self._streak))
         further, wanted = (
             as_array(kwargs.pop(key, None), finite) for key in ("grad_scale", "active")
         )
@@ -125,18 +126,14 @@ class GradScaler(Stateful):
         if self.debug and (old := factor.item()) != (new := self.scale_factor.item()):
             print(f"GradScaler: the scale factor goes from {old:g} to {new:g}")
 
-    def _adapted(self, gradients: list[Any], factor: Any, applied: Any, streak: Any) -> list[Any]:
-        """Whether all gradients are finite, what unscales them, and the next factor and streak.
 
-        This is a pure function of these arrays and the public settings.
-        """
-        finite = functools.reduce(operator.and_, (reductions.all(isfinite(g)) for g in gradients))
-        growth = select(streak >= self.growth_interval, factor * self.growth_factor, factor)
-        changed = select(finite, growth, factor * self.backoff_factor)
-        factor = select((changed >= _SMALLEST) & (changed <= _LARGEST), changed, factor)
-        return [
-            finite,
-            1 / applied,
-            factor,
-            select(finite, minimum(streak + 1, self.growth_interval), 0),
-        ]
+@traced_once
+def _adapted(job: tuple[GradScaler, list[Any], Any, Any]) -> list[Any]:
+    """Whether all gradients are finite, what unscales them, and the next factor and streak."""
+    scaler, gradients, applied, streak = job
+    factor, interval = scaler.scale_factor, scaler.growth_interval
+    finite = functools.reduce(operator.and_, (reductions.all(isfinite(g)) for g in gradients))
+    growth = select(streak >= interval, factor * scaler.growth_factor, factor)
+    changed = select(finite, growth, factor * scaler.backoff_factor)
+    factor = select((changed >= _SMALLEST) & (changed <= _LARGEST), changed, factor)
+    return [finite, 1 / applied, factor, select(finite, minimum(streak + 1, interval), 0)]

@@ -28,6 +28,12 @@ class Stateful:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in self._transient}
 
+    def _settings(self) -> Self:
+        """A copy that has the public attributes alone, which is all that the arithmetic reads."""
+        result = object.__new__(type(self))
+        vars(result).update([item for item in vars(self).items() if item[0][0] != "_"])
+        return result
+
     def _split(self) -> tuple[Sequence[Any], Any]:
         state = self.__getstate__()
         return list(state.values()), tuple(state)
