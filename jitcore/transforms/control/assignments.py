@@ -16,6 +16,7 @@ from jitcore.trees.kinds import FUNCTION, Global, cells_of, global_names, rememb
 from jitcore.trees.origins import is_inert, is_library
 
 _ITEMS, _ANYTHING = "[]", "*"
+_MANY = 256
 _BY_CALL = {
     **dict.fromkeys(("update", "setdefault", "setitem", "__setitem__"), _ITEMS),
     **dict.fromkeys(("append", "appendleft", "extend", "insert", "pop"), _ITEMS),
@@ -112,6 +113,7 @@ class Assignments:
         self.assigned: set[str] = set()
         self.owners: list[tuple[str, Kind, Any, dict[Any, Any]]] = []
         self.waiting: dict[str, list[tuple[str, Any]]] = {}  # Attributes not mentioned so far.
+        self.containers: list[tuple[str, Kind, Any]] = []
         self.classes: set[type] = set()
         self.todo = [("", function) for function in functions]
         seen = set()
@@ -119,7 +121,9 @@ class Assignments:
             if id(item) not in seen and _can_lead_on(type(item)) and not _is_foreign(item):
                 seen.add(id(item))
                 self._enter(label, item)
-        self.owners = [owner for owner in self.owners if self.assigned and self._is_open(*owner)]
+        for label, kind, owner in self.containers:
+            if kind.put is not None and self._may_assign(kind, None):
+                self.owners.append((label, kind, owner, kind.entries(owner)))
 
     def _enter(self, label: str, item: Any) -> None:
         kind = kind_of(type(item))
@@ -174,15 +178,14 @@ class Assignments:
                 found.append((f"{label}.{name}", value))
 
     def _add_items(self, label: str, kind: Kind, owner: Any) -> None:
-        entries = kind.entries(owner)
-        self.owners.append((label, kind, owner, entries))
-        if kinds := set(filter(_can_lead_on, set(map(type, entries.values())))):
-            self.todo += [
-                (label + kind.spell(k), x) for k, x in entries.items() if type(x) in kinds
-            ]
-
-    def _is_open(self, label: str, kind: Kind, owner: Any, entries: dict[Any, Any]) -> bool:
-        return kind.put is not None and (kind.step == ".{}" or self._may_assign(kind, None))
+        self.containers.append((label, kind, owner))
+        if type(owner) in (list, tuple, dict) and len(owner) > _MANY:
+            first = next(iter(owner.values() if type(owner) is dict else owner))
+            if not _can_lead_on(type(first)):
+                return  # Data, among which nobody keeps a function.
+        for key, value in kind.entries(owner).items():
+            if _can_lead_on(type(value)):
+                self.todo.append((label + kind.spell(key), value))
 
     def _may_assign(self, kind: Kind, key: Any) -> bool:
         """Another thread may assign the rest in the meantime, which is none of our business."""
@@ -190,9 +193,9 @@ class Assignments:
         return name not in self.ignored and not self.assigned.isdisjoint((name, _ANYTHING))
 
     def changed(self) -> Iterator[Place]:
-        """The places that hold something else by now, outer ones first, with what they held."""
+        """The places that hold something else by now, with what they held."""
         seen = set()
-        for label, kind, owner, before in self.owners:
+        for label, kind, owner, before in self.owners if self.assigned else ():
             now = kind.entries(owner)
             for key in before | now:
                 old = before.get(key, ABSENT)

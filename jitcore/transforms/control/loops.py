@@ -11,6 +11,7 @@ from typing import Any
 
 from jitcore import trees
 from jitcore.array import evaluation
+from jitcore.array.kinds import is_tensor
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import VarType
@@ -103,7 +104,9 @@ class Loop:
         # The final state: the inputs, standing for the caller's objects until the body drops one.
         self.outputs = [Part(part.source, part.path) for part in self.inputs.parts]
         for root, given in zip(self.outputs, self.inputs.parts):
-            for part, origin in zip(root.walk(), given.walk()):
+            for part, origin in (
+                zip(root.walk(), given.walk()) if root.children else [(root, given)]
+            ):
                 part.origin = origin
         self.leaves = leaves(self.outputs)
         self.shape: tuple[int, ...] = ()  # Of the condition.
@@ -133,7 +136,7 @@ class Loop:
         condition = self.cond(*state)
         if bodies.is_scalar(self.name, condition, None):
             return parts, primitives.literal(like._node.device, VarType.Bool, bool(condition))
-        if math.prod(self.shape) == 1:
+        if is_tensor(condition) and math.prod(self.shape) == 1:
             self.shape = condition.shape
         return parts, bodies.as_mask(self.name, condition)
 
@@ -143,7 +146,8 @@ class Loop:
         for tree, output, given in zip(state, self.outputs[start:], copy.parts[start:]):
             parts.append(part := Part(tree, output.path))
             self.comparison.check(output, part)
-            for old, new, passed in zip(output.walk(), part.walk(), given.walk()):
+            nested = zip(output.walk(), part.walk(), given.walk()) if part.children else None
+            for old, new, passed in nested or ((output, part, given),):
                 if new.source is not passed.source:
                     self._replace(old, new)
         return parts
