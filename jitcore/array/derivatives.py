@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -36,11 +37,19 @@ class ADFlag(enum.IntFlag):
     Default = ClearEdges | ClearVertices
 
 
+def _map_elements(function: Callable[[Element], Any], tree: Any) -> Any:
+    """Unlike `map_tree`, this copies only what leads to an Element."""
+    if type(tree) is Element:
+        return function(tree)
+    if not elements.sources or is_array(tree) or (level := branch(tree)) is None:
+        return tree
+    children = [_map_elements(function, child) for child in level.children]
+    return tree if all(map(operator.is_, children, level.children)) else level.join(children)
+
+
 def with_arrays(tree: Any) -> Any:
     """A tree with arrays in place of the numbers that have derivatives."""
-    if not elements.sources:
-        return tree
-    return map_tree(lambda x: elements.as_array(x) if elements.is_varying(x) else x, tree, Element)
+    return _map_elements(lambda x: elements.as_array(x) if elements.is_varying(x) else x, tree)
 
 
 def enable_grad(*args: Any) -> None:
@@ -63,7 +72,7 @@ def grad_enabled(*args: Any) -> bool:
 def detach(arg: T, preserve_type: bool = True) -> T:
     """The same values, as constants. Every float type is differentiable, so the type stays."""
     if elements.sources:
-        arg = map_tree(float, arg, Element)
+        arg = _map_elements(float, arg)
     result: T = map_tree(lambda variable: variable._of(variable._node), arg)
     return result
 
@@ -148,8 +157,10 @@ def gradients_like(tree: T, find: Callable[[Variable], Term | None]) -> T:
     """A tree with what `find` gives for each array, and zeros for numbers."""
 
     def read(leaf: Any) -> Any:
-        if type(leaf) is Element:
+        if elements.is_varying(leaf):
             raise TypeError(_NO_PLACE)
+        if type(leaf) is Element:
+            return 0.0
         if not isinstance(leaf, Variable):
             return leaf if isinstance(leaf, enum.Enum) else type(leaf)(0)
         return as_gradient(leaf, find(leaf))

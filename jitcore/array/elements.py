@@ -92,6 +92,7 @@ class Element(float):
     """A float that has a derivative until a traversal clears it. `float(...)` drops that."""
 
     __slots__ = ("_function", "_operands", "_sources")
+    __module__ = "jitcore"  # It is no inner class of ours, whose attributes say all about it.
 
     # `interop/` supplies these.
     __array_ufunc__: ClassVar[Callable[..., Any]]
@@ -106,7 +107,7 @@ class Element(float):
         return refusing(value, _Source.latest_kind, _RECOMPUTED)
 
     @classmethod
-    def _make(cls, value: float, function: Any, operands: Any, origins: Sequence[_Source]) -> Self:
+    def _make(cls, value: Any, function: Any, operands: Any, origins: Sequence[_Source]) -> Self:
         element = float.__new__(cls, value)
         element._function, element._operands, element._sources = function, operands, origins
         return element
@@ -129,7 +130,7 @@ class Element(float):
     def conjugate(self) -> Self:
         return self
 
-    real = property(conjugate)  # type: ignore[assignment]
+    real = property(conjugate)
     __neg__, __pos__, __abs__ = map(_method, ("neg", "pos", "abs"))
     __add__, __sub__, __mul__ = map(_method, ("add", "sub", "mul"))
     __truediv__, __mod__, __pow__ = map(_method, ("truediv", "mod", "pow"))
@@ -205,7 +206,8 @@ def _read(source: _Source, positions: list[int]) -> Any:
 
 def _sum(terms: Sequence[Any], done: dict[int, Any]) -> Any:
     """One gather serves all the terms that were read from one array."""
-    positions, parts = collections.defaultdict(list), []
+    positions: dict[_Source, list[int]] = collections.defaultdict(list)
+    parts = []
     for term in terms:
         if type(term) is Element and term._function is None:
             positions[term._sources[0]] += term._operands

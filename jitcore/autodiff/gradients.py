@@ -52,7 +52,7 @@ def stored(vertex: Vertex) -> Term | None:
         if vertex.grad is None:
             return None
         owner = vertex.owner()
-        return Term._like(tape.variable_of(vertex.grad, owner and owner.link))
+        return Term._like(tape.variable_of(vertex.grad, owner.link if owner else None))
 
 
 def read(vertex: Vertex) -> Term | None:

@@ -27,7 +27,7 @@ _SUMMING = _COPIES | {Op.ADD, Op.SELECT, Op.GATHER, Op.WRITE, Op.RESULT}
 _DEPTH = 4
 _RATES: dict[Op | Mark, float] = {Op.EXP: 1, Op.EXP2: slopes.LN2}
 
-SKIPPED = frozenset({Op.ADD, *_RATES})
+SKIPPED = frozenset({Op.ADD, Op.MUL, *_RATES})
 """The ops of the vertices that `SHORTCUTS` may pass by."""
 
 
@@ -35,6 +35,8 @@ def _grows(vertex: Vertex | None, depth: int = _DEPTH) -> bool:
     """Whether a value is an exponential, or a short formula that overflows with one."""
     if vertex is None or vertex.op in _EXPONENTIALS:
         return vertex is not None
+    if vertex.op is Op.POW and vertex.inputs[1]:
+        return True
     if depth and vertex.op in _GROWING:
         for source in vertex.inputs:
             if _grows(source, depth - 1):
@@ -43,8 +45,11 @@ def _grows(vertex: Vertex | None, depth: int = _DEPTH) -> bool:
 
 
 def _is_square(vertex: Vertex) -> bool:
+    """`a * a`, or `constant * a * a`."""
     first, second = vertex.inputs[:2]
-    return bool(first and second) and (first is second or vertex.saved[0] is vertex.saved[1])
+    if first is None or second is None:
+        return False
+    return second in (first, _beside_constant(first, Op.MUL)) or vertex.saved[0] is vertex.saved[1]
 
 
 def _only_sums(step: Vertex | Step) -> bool:
@@ -55,7 +60,10 @@ def _only_sums(step: Vertex | Step) -> bool:
 
 def _sums_squares(root: Vertex | None) -> bool:
     """Whether all that varies in a value is squares, perhaps with constant weights."""
-    todo, seen = [root], {root}
+    if root is None:
+        return False
+    todo: list[Vertex | None] = [root]
+    seen = set(todo)
     while todo:
         if (vertex := todo.pop()) is None:
             continue
@@ -83,15 +91,14 @@ def _nonzero(x: Term) -> Term:
 
 
 class _Flat(NamedTuple):
-    """An op has the slope 0 where an operand of some kind has reached the end of its range."""
+    """An op discards an operand that `_grows` where that has reached the end of its range."""
 
     operand: int
-    is_of_kind: Callable[[Vertex | None], bool]
     saved: int
     varies: Callable[[Term], Term]  # Where it has not, going by that saved value.
 
     def gated(self, sweep: Sweep, vertex: Vertex, g: Partial) -> Partial:
-        if not self.is_of_kind(vertex.inputs[self.operand]):
+        if not _grows(vertex.inputs[self.operand]):
             return g
         mask = self.varies(sweep.linked(vertex, self.saved, None))
         return g.holding(g.value.spread(vertex.width, vertex.length)).where(mask)
@@ -105,50 +112,14 @@ class _Flat(NamedTuple):
 
 
 _FLAT = {
-    Op.DIV: _Flat(1, _grows, 1, _finite),
-    Op.POW: _Flat(0, _grows, 0, _finite),
-    Op.ATAN: _Flat(0, _grows, 0, _finite),
-    Op.TANH: _Flat(0, _grows, 0, _finite),
-    Op.ERF: _Flat(0, _grows, 0, _finite),
-    Op.EXP: _Flat(0, _grows, OUT, _nonzero),
-    Op.EXP2: _Flat(0, _grows, OUT, _nonzero),
-    Op.RSQRT: _Flat(0, _grows, OUT, _nonzero),
-    Op.SQRT: _Flat(0, _sums_squares, OUT, _nonzero),  # The length of a zero vector.
+    Op.DIV: _Flat(1, 1, _finite),
+    Op.ATAN: _Flat(0, 0, _finite),
+    Op.TANH: _Flat(0, 0, _finite),
+    Op.ERF: _Flat(0, 0, _finite),
+    Op.EXP: _Flat(0, OUT, _nonzero),
+    Op.EXP2: _Flat(0, OUT, _nonzero),
+    Op.RSQRT: _Flat(0, OUT, _nonzero),
 }
-
-RULES: dict[Op | Mark, Rule] = {op: Rule(flat.pull, flat.push) for op, flat in _FLAT.items()}
-
-
-def _exponential_in(vertex: Vertex | None) -> Vertex | None:
-    """The vertex of `exp(u)`, if this is that of `constant + exp(u)`."""
-    if vertex is None or vertex.op is not Op.ADD or all(vertex.inputs):
-        return None
-    term = vertex.inputs[0] or vertex.inputs[1]
-    return term if term and term.op in _RATES and term.saved else None
-
-
-def _shortcut(sweep: Sweep, vertex: Vertex) -> tuple[Vertex | None, Term, bool] | None:
-    """For a quotient by `b = constant + exp(u)`, or a logarithm of it: `u`, the slope by `u`, and
-    whether a numerator is left to be differentiated."""
-    position = len(vertex.inputs) - 1
-    if (term := _exponential_in(vertex.inputs[position])) is None:
-        return None
-    (u,), numerator, wide = term.inputs, vertex.inputs[0] if position else None, vertex.dtype.wide
-    b, e = sweep.saved(vertex, position), sweep.linked(term, OUT, term)
-    if _grows(numerator):
-        # In e / (constant + e), the two parts of the slope would cancel.
-        assert numerator is not None
-        others = [x for x in b._node.args if x is not e._node]
-        is_twin = numerator.op is term.op and numerator.inputs[0] is u
-        if not is_twin or b._node.op is not Op.ADD or len(others) != 1:
-            return None
-        share, numerator = Term._of(others[0]).cast(wide) / b.cast(wide), None
-    else:
-        share = select(_finite(e), e.cast(wide) / b.cast(wide), 1)
-        share = -share if position else share
-    factor = sweep.linked(vertex, OUT, vertex).cast(wide) if position else 1
-    rate = _RATES[term.op] / (slopes.LN2 if vertex.op is Op.LOG2 else 1)
-    return u, share * factor * rate, numerator is not None
 
 
 def _times(g: Partial, slope: Term) -> Partial:
@@ -156,6 +127,90 @@ def _times(g: Partial, slope: Term) -> Partial:
     if g.scale is not None:
         slope = slope.cast(g.value._node.dtype)
     return g.holding(g.value.cast(slope._node.dtype) * slope)
+
+
+def _through_length(sweep: Sweep, vertex: Vertex, g: Partial) -> Partial:
+    """The length of a zero vector has the slope 0, as `abs` has."""
+    length = sweep.linked(vertex, OUT, vertex).cast(vertex.dtype.wide)
+    return _times(g, select(length == 0, 0, 0.5 / length))
+
+
+def _pull_root(sweep: Sweep, vertex: Vertex, g: Partial) -> None:
+    if _sums_squares(vertex.inputs[0]):
+        sweep.give(vertex.inputs[0], _through_length(sweep, vertex, g))
+    else:
+        _PLAIN.pull(sweep, vertex, g)
+
+
+def _push_root(sweep: Sweep, vertex: Vertex, tangents: list[Partial]) -> Partial:
+    if _sums_squares(vertex.inputs[0]):
+        return _through_length(sweep, vertex, tangents[0])
+    return _PLAIN.push(sweep, vertex, tangents)  # type: ignore[no-any-return]
+
+
+_POWER = _Flat(0, 0, _finite)
+
+
+def _through_power(sweep: Sweep, vertex: Vertex, g: Partial) -> Partial:
+    """A root may be written as a power."""
+    if not _sums_squares(vertex.inputs[0]):
+        return g
+    a, b = (sweep.linked(vertex, position, None) for position in (0, 1))
+    varies = (a != 0) | (b <= 0) | (b >= 1)
+    return g.holding(g.value.spread(vertex.width, vertex.length)).where(varies)
+
+
+def _push_power(sweep: Sweep, vertex: Vertex, tangents: list[Partial | None]) -> Partial | None:
+    tangent = _POWER.push(sweep, vertex, tangents)
+    return tangent and _through_power(sweep, vertex, tangent)
+
+
+RULES: dict[Op | Mark, Rule] = {
+    Op.POW: Rule(
+        lambda sweep, v, g: _POWER.pull(sweep, v, _through_power(sweep, v, g)), _push_power
+    ),
+    **{op: Rule(flat.pull, flat.push) for op, flat in _FLAT.items()},
+    Op.SQRT: Rule(_pull_root, _push_root),
+}
+
+
+def _beside_constant(vertex: Vertex, op: Op) -> Vertex:
+    """The one operand that varies, if this is that op with a constant. Or else the vertex."""
+    if vertex.op is not op or all(vertex.inputs):
+        return vertex
+    return next(vertex.sources())
+
+
+def _exponential_in(whole: Vertex) -> tuple[Vertex, Vertex] | None:
+    """The vertices of `k * exp(u)` and of `exp(u)`, if this is that of `c + k * exp(u)`."""
+    term = _beside_constant(scaled := _beside_constant(whole, Op.ADD), Op.MUL)
+    return (scaled, term) if term.op in _RATES and term.saved else None
+
+
+def _shortcut(sweep: Sweep, vertex: Vertex) -> tuple[Vertex | None, Term, bool] | None:
+    """For a quotient by `b = c + k * exp(u)`, or a logarithm of it: `u`, the slope by `u`, and
+    whether a numerator is left to be differentiated."""
+    position, wide = len(vertex.inputs) - 1, vertex.dtype.wide
+    if (whole := vertex.inputs[position]) is None or (found := _exponential_in(whole)) is None:
+        return None
+    scaled, term = found
+    (u,), numerator = term.inputs, vertex.inputs[0] if position else None
+    b, e = sweep.saved(vertex, position), sweep.linked(term, OUT, term)
+    if numerator is not None and _grows(numerator):
+        # In e / (c + e), the two parts of the slope would cancel.
+        others = [x for x in b._node.args if x is not e._node]
+        is_twin = numerator.op is term.op and numerator.inputs[0] is u
+        if not is_twin or b._node.op is not Op.ADD or len(others) != 1:
+            return None
+        share, numerator = Term._of(others[0]).cast(wide) / b.cast(wide), None
+    else:
+        if scaled is not term:
+            e = e * sweep.linked(scaled, 1 if scaled.inputs[0] else 0, None)
+        share = select(_finite(e), e.cast(wide) / b.cast(wide), 1)
+        share = -share if position else share
+    factor = sweep.linked(vertex, OUT, vertex).cast(wide) if position else 1
+    rate = _RATES[term.op] / (slopes.LN2 if vertex.op is Op.LOG2 else 1)
+    return u, share * factor * rate, numerator is not None
 
 
 def _pull_past(sweep: Sweep, vertex: Vertex, g: Partial) -> None:
@@ -186,10 +241,14 @@ way, a factor like `exp(-2 u)` underflows before it meets `exp(u)`."""
 
 def context(vertex: Vertex) -> Hashable:
     """What the rule of a vertex finds out about those behind it. None if that is hard to say."""
-    flat, term = _FLAT.get(vertex.op), _exponential_in(vertex.inputs[-1])  # type: ignore[arg-type]
-    if term is not None and vertex.op is Op.DIV and _grows(vertex.inputs[0]):
-        return None
-    return flat is not None and flat.is_of_kind(vertex.inputs[flat.operand]), term is not None
+    op, first, last = vertex.op, vertex.inputs[0], vertex.inputs[-1]
+    if op is Op.SQRT or op is Op.POW:
+        return _sums_squares(first), op is Op.POW and _grows(first)
+    if not _grows(last):
+        return False
+    if op not in SHORTCUTS or last is None or _exponential_in(last) is None:
+        return True
+    return None if op is Op.DIV and _grows(first) else "shortcut"
 
 
 CONTEXTUAL = frozenset({*RULES, *SHORTCUTS})

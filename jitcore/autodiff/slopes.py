@@ -76,11 +76,11 @@ def _atan2(g: Any, a: Any, length: Any) -> Any:
     return select(length == 0, 0, g * _share(a, length) / length)
 
 
-def _tanh(a: Any, out: Any) -> Any:
-    """`1 - out^2`, which would cancel as `out` nears 1. This holds with either sign."""
+def _tanh(g: Any, a: Any, out: Any) -> Any:
+    """The slope `1 - out^2` would cancel as `out` nears 1. This form holds with either sign."""
     sign = copysign(1, a)
-    rise = 1 + sign * out
-    return exp(-2 * sign * a) * (rise * rise)
+    sech = (sign + out) * exp(-sign * a)
+    return g * sech * sech
 
 
 def same(g: Any) -> Any:
@@ -130,7 +130,7 @@ SLOPES: dict[Op, tuple[Slope | None, ...]] = {
     ),
     Op.SINH: (lambda g, a: g * cosh(a),),
     Op.COSH: (lambda g, a: g * sinh(a),),
-    Op.TANH: (lambda g, a, out: g * _tanh(a, out),),
+    Op.TANH: (_tanh,),
     Op.ASINH: (lambda g, a: g / hypot(a, 1),),
     Op.ACOSH: (lambda g, a: g * (rsqrt(a - 1) * rsqrt(a + 1)),),
     Op.ATANH: (lambda g, a: g / ((1 - a) * (1 + a)),),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from jitcore.autodiff import primitives, segments, tape, traversal
 from jitcore.autodiff.sweep import CLEARED, Sweep
@@ -12,6 +12,8 @@ from jitcore.ir.ops import Op
 from jitcore.tracing import regions
 
 Given = list[tuple[Vertex, Partial]]
+_Ends = Sequence[Vertex | None]
+_MIXING = {Op.REDUCE, Op.SCAN, Op.WRITE, Op.OUTER, Op.MATMUL}
 _ACROSS_LANES = (
     "inside a symbolic loop or branch, each lane has a gradient of its own, but this one would be "
     "summed over the lanes or written to a table. Call backward in the body, which adds to .grad, "
@@ -32,7 +34,7 @@ class Span:
                 return True
             return vertex.order < start
 
-        self.entries = entries
+        self.start, self.entries = start, entries
         self.inner: list[Vertex] = []
         self.outer: list[Vertex] = []
         for vertex in reachable(outputs, lambda v: v.sources() if v.order >= start else ()):
@@ -48,17 +50,28 @@ class Span:
                 found.add(vertex)
         return found
 
-    def _sweep(self, starts: Iterable[Vertex], given: Given) -> tuple[Sweep, list[Vertex]]:
-        """It records what it computes if anything outside may ask for a derivative of that."""
+    def _is_linked(self, given: Given) -> bool:
+        """Whether anything outside may ask for a derivative of what a sweep computes."""
+        linked = bool(self.outer) or any(tape.tracked(part.value) for _, part in given)
+        return linked and tape.is_recording()
+
+    def _sweep(self, starts: Iterable[Vertex], linked: bool) -> tuple[Sweep, list[Vertex]]:
         wanted = self.dependents(starts)
         vertices = [v for v in self.inner if v in wanted and v not in self.entries]
-        linked = bool(self.outer) or any(tape.tracked(part.value) for _, part in given)
-        options = traversal.Options(create_graph=linked and tape.is_recording())
-        return traversal.sweep_over([*wanted], options, ()), vertices
+        return traversal.sweep_over([*wanted], traversal.Options(create_graph=linked), ()), vertices
 
     def pull(self, cotangents: Given) -> dict[Vertex, Term]:
         """The gradients of the entries. Under control flow, each lane has its own."""
-        sweep, vertices = self._sweep(self.entries, cotangents)
+        linked, under_control = (
+            self._is_linked(cotangents),
+            regions.stack.frames or regions.stack.masks,
+        )
+        if linked and not under_control and any(vertex.op is Op.REGION for vertex in self.inner):
+            return _Postponed(self, cotangents).attach(self.gradients(cotangents, False))
+        return self.gradients(cotangents, linked)
+
+    def gradients(self, cotangents: Given, create_graph: bool) -> dict[Vertex, Term]:
+        sweep, vertices = self._sweep(self.entries, create_graph)
         mixing = [v for v in vertices if v.scope is None and v.op in _MIXING]
         symbolic, narrow = regions.is_symbolic(), _narrowing(not mixing)
         with sweep.tracking(), regions.unmasked():
@@ -81,15 +94,77 @@ class Span:
 
     def push(self, tangents: Given, outputs: Iterable[Vertex]) -> dict[Vertex, Term]:
         """The tangents of the outputs."""
-        sweep, vertices = self._sweep((vertex for vertex, _ in tangents), tangents)
+        sweep, vertices = self._sweep((vertex for vertex, _ in tangents), self._is_linked(tangents))
         with sweep.tracking(), regions.unmasked():
             sweep.tangents.update((vertex, part.fitted(vertex)) for vertex, part in tangents)
             for vertex in vertices:
                 sweep.tangents[vertex] = sweep.push(vertex)
             return {v: part.dense() for v in outputs if (part := sweep.tangents.get(v))}
 
+    def pull_for(
+        self, sweep: Sweep, whole: Vertex, ends: _Ends, cotangents: dict[int, Partial]
+    ) -> None:
+        """The rule of a vertex that stands for this span, and has the results `ends`."""
+        inner = sweep.nested(self.dependents(filter(sweep.wants, whole.sources())))
+        for position, part in cotangents.items():
+            inner.give(ends[position], part)
+        for step in reversed(self.inner):
+            if (arrived := inner.sums.pop(step, None)) is not None:
+                inner.pull(step, arrived)
+        for source, arrived in inner.sums.items():
+            if (settled := arrived.settle(source)) is not None:
+                sweep.give(source, settled.flattened())
 
-_MIXING = {Op.REDUCE, Op.SCAN, Op.WRITE, Op.OUTER, Op.MATMUL}
+    def push_for(
+        self, sweep: Sweep, whole: Vertex, ends: _Ends, tangents: list[Partial | None]
+    ) -> dict[int, Partial]:
+        """Likewise in forward mode."""
+        inner = sweep.nested(set())
+        inner.tangents.update(zip(whole.sources(), tangents))
+        for step in self.inner:
+            inner.tangents[step] = inner.push(step)
+        parts = enumerate(inner.tangents_of(ends))
+        return {position: part.flattened() for position, part in parts if part is not None}
+
+
+class _Postponed:
+    """Gradients whose own graph is recorded only when a traversal comes by.
+
+    Recording it makes the reverse pass of a loop quadratic, and mostly nobody asks for it.
+    """
+
+    def __init__(self, span: Span, cotangents: Given) -> None:
+        self.span, self.cotangents, self.visibility = span, cotangents, tape.state.visibility
+        self.entries: list[Vertex] = []
+
+    def attach(self, gradients: dict[Vertex, Term]) -> dict[Vertex, Term]:
+        self.entries, span = list(gradients), self.span
+        given = [tape.tracked(part.value) for _, part in self.cotangents]
+        inputs = list(dict.fromkeys(filter(None, (*span.outer, *span.inner, *given))))
+        whole = Vertex(Mark.CUSTOM, inputs[0], None, inputs, attr=self)
+        return {
+            entry: Term._like(tape.record(Op.RESULT, value._node, [whole], attr=position))
+            for position, (entry, value) in enumerate(gradients.items())
+        }
+
+    def _recorded(self) -> tuple[Span, _Ends]:
+        # Looking at the graph anew shows whether a traversal has cleared it since.
+        span = Span(self.span.start, self.span.entries, (end for end, _ in self.cotangents))
+        start = tape.now()
+        with tape.seeing(self.visibility):
+            gradients = span.gradients(self.cotangents, True)
+            ends = [tape.tracked(gradients[entry]) for entry in self.entries]
+        return Span(start, (), filter(None, ends)), ends
+
+    def pull(self, sweep: Sweep, whole: Vertex, cotangents: dict[int, Partial]) -> None:
+        span, ends = self._recorded()
+        span.pull_for(sweep, whole, ends, cotangents)
+
+    def push(
+        self, sweep: Sweep, whole: Vertex, tangents: list[Partial | None]
+    ) -> dict[int, Partial]:
+        span, ends = self._recorded()
+        return span.push_for(sweep, whole, ends, tangents)
 
 
 def _is_symbolic(arrived: Sum) -> bool:

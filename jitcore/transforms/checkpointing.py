@@ -23,7 +23,8 @@ from jitcore.transforms.rewinding import State, reached
 
 __all__ = ["checkpoint"]
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 # Colliding float sums land in any order, so a call that is repeated need not give the same bits.
 _TOLERANCES = {VarType.Float16: 3e-2, VarType.Float32: 1e-3, VarType.Float64: 1e-6}
 _GOLDEN = 0x9E3779B9
@@ -122,6 +123,7 @@ class _Checkpoint:
         finally:
             flags.set(present)
         span = Span(run.start, (), run.outputs)
+        traversal.alert(span.inner)
         if run.form(span) != self.form:
             raise self._changed()
         checked = self.digest is not None and _may_read()
@@ -144,36 +146,18 @@ class _Checkpoint:
             raise self._changed()
 
     def pull(self, sweep: Sweep, vertex: Vertex, cotangents: dict[int, Partial]) -> None:
-        sources = [source for source in vertex.sources() if sweep.wants(source)]
-        differs = self._pull(sweep, sources, cotangents)
-        sums = [sweep.sums[source] for source in sources if source in sweep.sums]
+        span, ends, differs = self._again()
+        span.pull_for(sweep, vertex, ends, cotangents)
+        del span, ends
+        sums = [sweep.sums[source] for source in vertex.sources() if source in sweep.sums]
         self._store([part for arrived in sums for part in arrived.parts.values()], differs)
 
-    def _pull(self, sweep: Sweep, sources: list[Vertex], given: dict[int, Partial]) -> Term | None:
-        span, ends, differs = self._again()
-        inner = sweep.nested(span.dependents(sources))
-        for position, part in given.items():
-            inner.give(ends[position], part)
-        for step in reversed(span.inner):
-            if (arrived := inner.sums.pop(step, None)) is not None:
-                inner.pull(step, arrived)
-        for source, arrived in inner.sums.items():
-            if (whole := arrived.settle(source)) is not None:
-                sweep.give(source, whole.flattened())
-        return differs
-
     def push(self, sweep: Sweep, vertex: Vertex, tangents: list[Partial | None]) -> Any:
-        found, differs = self._push(sweep.nested(set()), dict(zip(vertex.sources(), tangents)))
+        span, ends, differs = self._again()
+        found = span.push_for(sweep, vertex, ends, tangents)
+        del span, ends
         self._store(list(found.values()), differs)
         return found
-
-    def _push(self, inner: Sweep, given: dict[Vertex, Any]) -> tuple[dict[int, Partial], Any]:
-        span, ends, differs = self._again()
-        inner.tangents = given
-        for step in span.inner:
-            inner.tangents[step] = inner.push(step)
-        parts = enumerate(inner.tangents_of(ends))
-        return {i: part.flattened() for i, part in parts if part is not None}, differs
 
 
 def _may_read() -> bool:

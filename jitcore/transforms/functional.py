@@ -92,8 +92,7 @@ def _given(name: str, target: Any, source: Any) -> Given:
 
 def _like(tree: Any, found: Mapping[Vertex, Term]) -> Any:
     def find(variable: Variable) -> Term | None:
-        vertex = tape.vertex_of(variable)
-        value = vertex and found.get(vertex)
+        value = found.get(vertex) if (vertex := tape.vertex_of(variable)) else None
         return value and Term._like(tape.variable_of(value._node, tape.tracked(value)))
 
     return gradients_like(tree, find)

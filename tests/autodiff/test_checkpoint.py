@@ -171,6 +171,13 @@ def test_state_that_cannot_be_rewound_is_refused(t):
         assert_array_equal(x.grad.numpy(), [0, 0])
 
 
+@reference
+@pytest.mark.filterwarnings("ignore:the frozen function")
+def test_around_a_frozen_function(t):
+    gradient = jc.value_and_grad(jc.checkpoint(jc.freeze(lambda x: x**3)))
+    assert [gradient(t.Float(x))[1].item() for x in (1, 2, 3)] == [3, 12, 27]
+
+
 def test_in_a_frozen_function(t):
     def gradient(step):
         return lambda x, v: jc.value_and_grad(lambda v: repeated(step, 2)(x, v)[0])(v)[1]

@@ -90,7 +90,7 @@ def test_one_array_as_two_arguments_and_one_changed_in_place(t):
 
 
 def test_a_generator_among_the_arguments_advances(t):
-    rng = jc.rng(seed=t.UInt64(1))
+    rng, _logged = jc.rng(seed=t.UInt64(1)), leaf(t.Float, 1)[0]
     draws = [jc.vjp(lambda x, rng: x * rng.random(t.Float, 1), t.Float(1), rng)[0] for _ in "ab"]
     assert draws[0].item() != draws[1].item()
 
@@ -139,6 +139,21 @@ def test_a_function_with_a_loop_and_a_table(t):
 
     x = t.Float(2, 3, 4)
     assert_array_equal(read(jc.jvp(grad(f), x, t.Float(1, 0, 0))), [[12, 8, 6], [0, 4, 3]])
+
+
+def test_a_loop_costs_no_more_for_a_tracked_argument_until_that_is_differentiated(t, launches):
+    def cube(x):
+        body = lambda k, y: (k + 1, y * x)  # noqa: E731
+        return jc.while_loop((t.UInt32(0), t.Float(1)), lambda k, y: k < 3, body)[1]
+
+    x = leaf(t.Float, 2, 5)
+    assert_array_equal([grad(cube)(v).numpy() for v in (jc.detach(x), x)], [[12, 75]] * 2)
+    plain, tracked = launches()
+    assert plain["hash"] == tracked["hash"]
+    jc.backward(grad(cube)(x))
+    assert_array_equal(x.grad.numpy(), [12, 30])
+    for second, third in itertools.product(MODES.values(), repeat=2):
+        assert_array_equal(third(second(grad(cube)))(t.Float(2, 5)).numpy(), [6, 6])
 
 
 def test_a_symbolic_body_refuses_the_gradient_of_a_table(t):

@@ -27,11 +27,13 @@ EXACT = {
     "rcp": (lambda x: jc.rcp(jc.exp(-x) + 1), bell(X)),
     "softplus": (lambda x: jc.log(1 + jc.exp(x)), expit(X)),
     "softplus in base 2": (lambda x: jc.log2(1 + jc.exp2(x)), expit(X * np.log(2))),
+    "growth": (lambda x: 5 / (1 + 3 * jc.exp(-x)), 5 * bell(X - np.log(3))),
     "swish": (lambda x: x / (1 + jc.exp(-x)), expit(X) + X * bell(X)),
 }
 FINITE = {
     "power": (lambda x: (1 + jc.exp(-x)) ** -1, bell(X)),
     "squared": (lambda x: 1 / (1 + jc.exp(-x)) ** 2, 2 * expit(X) * bell(X)),
+    "power of e": (lambda x: 1 / (1 + np.e**-x), bell(X)),
     "sech": (lambda x: 1 / jc.cosh(x), -np.tanh(X) * 2 * np.sqrt(bell(2 * X))),
     "gumbel": (lambda x: jc.exp(-jc.exp(x)), -np.exp(X - np.exp(np.minimum(X, 99)))),
     "gudermann": (lambda x: jc.atan(jc.exp(x)), np.sqrt(bell(2 * X))),
@@ -88,6 +90,16 @@ def test_no_shortcut_passes_a_value_whose_derivative_is_asked_for(t):
     assert jc.forward_to(y).item() == -0.5
 
 
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+def test_the_same_in_a_backward_pass_whose_derivative_is_kept(t):
+    for f, wanted in [*EXACT.values(), *FINITE.values()] * 2:
+        y = f(x := leaf(t.Float, X))
+        for _ in range(16):
+            y = -y
+        jc.backward(y)
+        assert_allclose(x.grad.numpy(), wanted, 2e-5, 1e-12)
+
+
 def test_the_logistic_function_in_a_loop(t):
     def f(x):
         body = lambda k, y: (k + 1, y + 1 / (1 + jc.exp(-x * t.Float(k))))  # noqa: E731
@@ -100,6 +112,8 @@ LENGTHS = {
     "nested": lambda t, a, b: jc.norm(t.Array3f(a, b, 0)),
     "written out": lambda t, a, b: jc.sqrt(a * a + b**2),
     "fused": lambda t, a, b: jc.sqrt(jc.fma(a, a, (b - 0) * (b - 0))),
+    "weighted": lambda t, a, b: jc.sqrt(4 * a * a + 4 * (b * b)) / 2,
+    "as a power": lambda t, a, b: (a * a + b * b) ** 0.5,
     "hypot": lambda t, a, b: jc.hypot(a, b),
     "dot": lambda t, a, b: jc.sqrt(jc.dot(v := t.Array2f(a, b), v)),
     "columns": lambda t, a, b: jc.norm(jc.stack([a, b]), axis=0).array,
@@ -137,6 +151,7 @@ FAR = [
     (lambda x: jc.atan2(x, np.inf), 1, 0),
     (lambda x: jc.hypot(x, 1), -np.inf, -1),
     (lambda x: np.inf**x, -1, 0),
+    (lambda x: 1 / jc.exp(x), -60, -np.exp(60)),
 ]
 
 
