@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jitcore.autodiff.variable import Variable
@@ -109,6 +109,13 @@ def _object(tree: Any, wanted: Any = Variable, numbers: bool = True) -> Branch |
     return Branch(children, names, lambda new: rebuilt(tree, places, dict(zip(chosen, new))))
 
 
+def _plain(tree: Any) -> Branch | None:
+    """An iterable has no level, since its items need not be its attributes."""
+    return (
+        None if hasattr(type(tree), "__iter__") and not isinstance(tree, Mapping) else _object(tree)
+    )
+
+
 def _declared(kind: Any) -> tuple[str, ...]:
     if dataclasses.is_dataclass(kind):
         return tuple(field.name for field in dataclasses.fields(kind))
@@ -132,7 +139,7 @@ class _Splitters(dict[type, Callable[[Any], Branch | None] | None]):
             split = functools.partial(_record, names, frozenset(names))
         elif kind is not None:
             container = functools.partial(_container, kind)
-            by_role = {Role.CONTAINER: container, Role.SEALED: _sealed, Role.OBJECT: _object}
+            by_role = {Role.CONTAINER: container, Role.SEALED: _sealed, Role.OBJECT: _plain}
             split = by_role.get(kind.role)
         return self.setdefault(of, split)
 
@@ -159,7 +166,7 @@ def variables(tree: Any) -> Iterator[Variable]:
     if isinstance(tree, Variable):
         yield tree
     elif split := _splitters[type(tree)]:
-        level = _object(tree, numbers=False) if split is _object else split(tree)
+        level = _object(tree, numbers=False) if split is _plain else split(tree)
         for child in level.children if level else ():
             if isinstance(child, Variable):
                 yield child
@@ -172,8 +179,10 @@ def map_tree(function: Callable[[Any], Any], tree: Any, stop: Any = Variable) ->
     if isinstance(tree, stop):
         return function(tree)
     split = _splitters[type(tree)]
-    if split is _object and isinstance(stop, type) and package_of(stop.__module__) == "jitcore":
-        level = _object(tree, (Variable, stop))  # Which may stand where arrays were.
+    if split is _plain:
+        # A placeholder of ours may stand where an array was.
+        is_ours = isinstance(stop, type) and package_of(stop.__module__) == "jitcore"
+        level = _object(tree, (Variable, stop) if is_ours else Variable)
     else:
         level = split and split(tree)
     if level is None:

@@ -7,7 +7,9 @@ import dataclasses
 import functools
 import logging
 import pickle
+import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -507,6 +509,20 @@ def test_a_function_that_calls_pytorch_runs_without_replay(t):
     negative = jc.freeze(jc.wrap("jitcore", "torch")(torch.neg))
     with pytest.warns(RuntimeWarning, match="exchanges arrays with torch"):
         assert [negative(t.Float(i, 5)).array[0] for i in range(3)] == [0, -1, -2]
+
+
+def test_replays_in_several_threads_lose_no_update(t):
+    total = t.Float(0, 0)
+    bump = jc.freeze(lambda x: x.__iadd__(1))
+    bump(total)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: [bump(total) for _ in range(100)], range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert list(total) == [401, 401]
 
 
 def test_frozen_functions_pickle_and_copy(t):

@@ -108,6 +108,17 @@ def test_syntax_chooses_between_new_objects_and_carries_them(t):
     assert [list(x) for x in run(t.UInt32(0, 1, 3))] == [[5, 10, 8], [0, 0, 2]]
 
 
+def test_an_iterable_is_reduced_over_its_items():
+    class Twice(Plain):
+        def __iter__(self):
+            return iter([self.x, self.x])
+
+    box = Twice(jc.llvm.Float(3))
+    jc.enable_grad(box)
+    jc.backward(jc.sum(box))
+    assert list(jc.grad(box).x) == [2]
+
+
 def test_a_copy_keeps_cycles_and_shares_what_holds_no_array():
     parent = Plain(jc.llvm.Float(1))
     parent.child, parent.notes = Plain(jc.llvm.Float(2)), ["a"]

@@ -96,6 +96,8 @@ def record(
     if reason is not None:
         refusal.reason = reason
         guard.lines.append(f"return {guard.constant(refusal)}")
+    # Under the lock, no other thread's replay gets between reading an array and assigning it.
+    guard.lines = [f"with {guard.constant(lock)}:", *(f" {line}" for line in guard.lines)]
     replay = guard.compile("replay", "args, kwargs, state, function")
     return result, Recording(replay, refusal, changes)
 
@@ -178,13 +180,12 @@ def _write_replay(
     # Only now, since a result `x[mask]` is not selected until somebody looks at it.
     if recorder.obstacle is not None:
         raise Unrepeatable(recorder.obstacle)
-    edits = guard.lines[checks:]
-    # Between overwriting an input and assigning its array, nothing may interrupt.
-    held = guard.constant(lock) + (f", {guard.call(Hold)}" if recorder.overwrites else "")
+    work = [*commands, *guard.lines[checks:]]
+    if recorder.overwrites:  # Between that and assigning the array, nothing may interrupt.
+        work = [f"with {guard.call(Hold)}:", *(f" {line}" for line in work)]
     guard.lines[checks:] = [
         f"if {guard.constant(refusal)}.reason: return {guard.constant(refusal)}",
-        f"with {held}:",
-        *(f" {line}" for line in ("pass", *commands, *edits)),
+        *work,
         f"if {guard.constant(hooks)}.failures: {guard.call(hooks.raise_failure)}",
         f"return {returned}",
     ]
