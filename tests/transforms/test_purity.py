@@ -603,6 +603,7 @@ def test_constants_are_taken_on_trust():
         "object": (lambda x: x * ("NO SUCH THING" not in os.environ), [os.environ]),
         "method": (lambda x: (log.isEnabledFor(0), x * 1)[1], [log.isEnabledFor]),
         "own function": (lambda x: x * bool(by_import()), [by_import]),
+        "of a callee": (jc.freeze(lambda x: x * bool(by_import()), constants=[by_import]), []),
         "array": (lambda x: x * Float(table), [table]),
     }
     for function, constants in cases.values():
@@ -611,6 +612,26 @@ def test_constants_are_taken_on_trust():
         assert frozen.n_recordings == frozen.n_cached_recordings == 1
     with pytest.raises(TypeError, match="expected a list"):
         jc.freeze(abs, constants=table)
+
+
+def test_a_constant_excuses_nothing_else():
+    state, gain = Base(2), functools.singledispatch(lambda _: 0)
+    gain.register(int, lambda _, state=state: state.x)
+    frozen = jc.freeze(lambda x: x * gain(0) * bool(time.time()), constants=[time.time])
+    with warnings_of_freeze():
+        for state.x in 6 * [2] + [3]:
+            assert first(frozen) == state.x
+
+
+def test_the_result_of_state_fn_counts_in_full(monkeypatch):
+    version = Base(0)
+    frozen = jc.freeze(
+        lambda x: x * float(os.environ["GAIN"]), constants=[os.environ], state_fn=lambda _: version
+    )
+    for version.x in 2, 2, 3, 3:
+        monkeypatch.setenv("GAIN", str(version.x))
+        assert first(frozen) == version.x
+    assert frozen.n_cached_recordings == 2
 
 
 # Other tools

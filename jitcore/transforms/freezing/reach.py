@@ -45,16 +45,27 @@ class Image:
     """The objects behind `roots`, as they are before a call."""
 
     def __init__(self, roots: dict[str, Any], forecast: Usage, constants: Iterable[Any]) -> None:
-        self.roots, self.constants = roots, constants
+        self.roots = roots
+        self.constants: list[Any] = []
         self.sights: dict[int, Sight] = {}
         self._tables: dict[int, Table] = {}
+        self._declare(constants)
+        reach = Reach(self, forecast, grows=True)
+        # What another frozen function takes on trust holds for its caller too.
+        inner = [x.item for x in self.sights.values() if hasattr(x.kind, "_depends_on")]
+        if inherited := [item for each in inner for item in getattr(each, "_constants", ())]:
+            self._declare(inherited)
+            reach = Reach(self, forecast, grows=True)
+        self.variables = reach.variables
+
+    def _declare(self, constants: Iterable[Any]) -> None:
         for item in constants:
             # A method is made anew each time that it is looked up.
             owner = getattr(item, "__self__", None) if callable(item) else None
             item = item if isinstance(owner, types.ModuleType | None) else owner
             if not isinstance(item, Variable):
+                self.constants.append(item)
                 self.sights[id(item)] = Fixed(item)
-        self.variables = Reach(self, forecast, grows=True).variables
 
     def look(self, item: Any) -> Sight:
         return look(item, lambda names: self._tables.setdefault(id(names), Table(names)))
@@ -124,11 +135,11 @@ class Reach:
         for link in used.links:
             yield link.value, label_of_link(used, link), link.context, use
 
-    def stranger(self, codes: Iterable[types.CodeType]) -> str | None:
-        """The name of one of these that belongs to no function in reach."""
+    def strangers(self, codes: Iterable[types.CodeType]) -> list[types.CodeType]:
+        """Those of the `codes` that belong to no function in reach."""
         functions = [used.sight for used in self.used.values() if isinstance(used.sight, Function)]
         own = {id(code) for function in functions for code in nested(function.detail)}
-        return next((code.co_qualname for code in codes if id(code) not in own), None)
+        return [code for code in codes if id(code) not in own]
 
 
 def label_of_link(used: Used, link: Link) -> str:

@@ -24,6 +24,7 @@ from jitcore.transforms.freezing.reach import Image, Reach, Used
 from jitcore.transforms.freezing.scopes import Globals, Module
 from jitcore.transforms.freezing.usage import Usage
 from jitcore.transforms.freezing.watching import Watch
+from jitcore.trees import walk
 
 _CROSSED = (
     "derivatives pass between it and its caller. Call backward inside it and detach its arguments, "
@@ -64,9 +65,13 @@ def record(
     call: Call, forecast: Usage, constants: tuple[Any, ...], is_final: bool
 ) -> tuple[Any, Recording | None]:
     """A call's result, and its recording. Unless this `is_final`, that may have to wait a call."""
+    # What `state_fn` returns counts in full, whether or not the function looks at it.
+    declared = {type(call.state), *(type(place.value) for place in walk(call.state))}
+    forecast.mapped |= declared
     image, guard, enabled = Image(call.roots(), forecast, constants), Guard(), flags.enabled
     scheduler.evaluate()
     boundary, watch = Boundary(image.variables), Watch()
+    watch.usage.mapped |= declared
     _check_settings(guard, call)
     with (recorder := Recorder(boundary.nodes, guard)).listening():
         result = watch.run(functools.partial(call.function, *call.args, **call.kwargs))
@@ -74,7 +79,7 @@ def record(
         reason = watch.effect or recorder.obstacle or _impurity(reach)
         if flags.enabled != enabled:
             reason = reason or "it leaves a flag changed"
-        if reason is None and (gap := _gap(reach, watch, bool(constants))):
+        if reason is None and (gap := _gap(reach, watch)):
             _learn(forecast, watch)
             if not is_final:
                 return result, None
@@ -129,7 +134,7 @@ def _describe(unknown: Used) -> str:
     )
 
 
-def _gap(reach: Reach, watch: Watch, has_constants: bool) -> str | None:
+def _gap(reach: Reach, watch: Watch) -> str | None:
     """What the call used, and the image does not show."""
     if not watch.is_complete:
         return "a debugger keeps it from being watched"
@@ -144,8 +149,13 @@ def _gap(reach: Reach, watch: Watch, has_constants: bool) -> str | None:
             added = (now.keys() - sight.attributes.keys()) & (used.names or set())
             if any(isinstance(now[name], types.ModuleType) for name in added):
                 return f"it imports {min(added)}"
-    stranger = None if has_constants else reach.stranger(code for code, _ in watch.lines.values())
-    return stranger and f"it runs {stranger}, to which its arguments and variables do not lead"
+    strangers = reach.strangers(code for code, _ in watch.lines.values())
+    if strangers and reach.image.constants:
+        behind = Image({"constants": reach.image.constants}, watch.usage, ())
+        strangers = Reach(behind, watch.usage).strangers(strangers)
+    if strangers:
+        return f"it runs {strangers[0].co_qualname}, to which its variables do not lead"
+    return None
 
 
 def _learn(forecast: Usage, watch: Watch) -> None:
