@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jitcore as jc
+from jitcore import opt
 
 TOTAL = None
 MODES = pytest.mark.parametrize("mode", ["symbolic", "evaluated"])
@@ -161,6 +162,21 @@ def test_a_cache_may_be_filled_but_a_sum_needs_a_start(t):
     history = [x]
     with pytest.raises(RuntimeError, match=r"history\[2\]' in every iteration"):
         repeat(t, "symbolic", lambda _: history.append(history[-1] + x))
+
+
+def test_a_captured_optimizer_cannot_be_assigned_to(t):
+    sgd, sums = opt.SGD(0.1, {"x": t.Float(1, 2, 3)}), [t.Float(0)]
+
+    def read(_):
+        sums[0] = sums[0] + jc.detach(sgd["x"])
+
+    def assign(_):
+        sgd["x"] = sgd["x"] + 1
+
+    repeat(t, "symbolic", read)
+    assert list(sums[0]) == [3, 0, 3]
+    with pytest.raises(RuntimeError, match="parameter of the captured 'sgd'"):
+        repeat(t, "symbolic", assign)
 
 
 @MODES

@@ -11,8 +11,8 @@ import types
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jitcore.trees import ABSENT, Kind, Place, Role, kind_of
-from jitcore.trees.kinds import FUNCTION, Global, cells_of, global_names, remembered
+from jitcore.trees import ABSENT, Kind, Place, Role, kind_of, variables
+from jitcore.trees.kinds import FUNCTION, SEALED, TUPLE, Global, cells_of, global_names, remembered
 from jitcore.trees.origins import is_inert, is_library
 
 _ITEMS, _ANYTHING = "[]", "*"
@@ -23,6 +23,8 @@ _BY_CALL = {
     **dict.fromkeys(("setattr", "__setattr__", "__dict__", "vars", "globals"), _ANYTHING),
 }
 _NAMESPACE = Kind(Role.OBJECT, lambda owner: dict(vars(owner)), ".{}", setattr, delattr)
+PARAMETERS = Kind(Role.SEALED, lambda owner: dict(enumerate(variables(owner))), "")
+"""The arrays of an optimizer or a module, which only its own methods can replace."""
 _WRAPPERS = {property: ("fget", "fset"), staticmethod: ("__func__",), classmethod: ("__func__",)}
 
 
@@ -54,7 +56,11 @@ def _can_lead_on(kind: type) -> bool:
     if issubclass(kind, type | types.ModuleType) or kind in _WRAPPERS:
         return True
     row = kind_of(kind)
-    return row is not None and not (row.role is Role.SEALED and is_inert(kind.__module__))
+    return row is not None and (not _is_ours(kind) or hasattr(kind, "keys"))
+
+
+def _is_ours(kind: type) -> bool:
+    return kind_of(kind) is SEALED and is_inert(kind.__module__)
 
 
 def _is_foreign(value: Any) -> bool:
@@ -122,13 +128,15 @@ class Assignments:
                 seen.add(id(item))
                 self._enter(label, item)
         for label, kind, owner in self.containers:
-            if kind.put is not None and self._may_assign(kind, None):
+            if kind is not TUPLE and self._may_assign(kind, None):
                 self.owners.append((label, kind, owner, kind.entries(owner)))
 
     def _enter(self, label: str, item: Any) -> None:
         kind = kind_of(type(item))
         if kind is FUNCTION:
             self._enter_function(item)
+        elif _is_ours(type(item)):  # An optimizer or a module.
+            self.containers.append((label, PARAMETERS, item))
         elif kind is not None:
             if kind.step == ".{}" and kind.role is not Role.CODE:
                 self._add(label, kind, item)

@@ -17,7 +17,7 @@ import numpy as np
 from jitcore import trees
 from jitcore.array.base import ArrayBase
 from jitcore.autodiff.variable import Variable
-from jitcore.transforms.control.assignments import Assignments, address, is_idle
+from jitcore.transforms.control.assignments import PARAMETERS, Assignments, address, is_idle
 from jitcore.transforms.control.bodies import choose, zero_like
 from jitcore.transforms.control.consistency import Comparison, fit_tensors
 from jitcore.transforms.control.parts import Part, is_written, leaves, same
@@ -129,6 +129,11 @@ class Captures:
         old, new = _sides(place)
         if _is_same(old, new) or (address(place) == (id(place.owner), None) and not is_loop):
             return False  # The latter: an arm has appended to a list.
+        if place.kind is PARAMETERS:
+            raise RuntimeError(
+                f"{self.name}: the body replaces a parameter of the captured '{place.label}', "
+                "which a symbolic body would do once for all lanes. Make it part of the state"
+            )
         if known and is_loop and not _is_symbolic(new):
             raise RuntimeError(
                 f"{self.name}: the body changes '{place.label}' in every iteration, but it has no "
@@ -154,7 +159,7 @@ class Captures:
         """Restrict an evaluated body's assignments to a mask. The list then has their values."""
         assignments, results = self._snapshot(), list[Any]()
         yield results
-        for place in list(assignments.changed()):
+        for place in [place for place in assignments.changed() if place.can_set]:
             old, new = _sides(place)
             alike = len(leaves([old])) == len(leaves([new]))
             entered = self.filled.pop(address(place), None)
