@@ -76,7 +76,7 @@ def test_arrays_without_a_derivative_give_numpys_own_results(t):
 REFUSED = """
     fft.fft(x); mean([x, x]); linalg.norm([x, x]); stack([[x], [x]]) + sum([x], 0); interp(x, x, x)
     multiply.outer(x, x); add(x, 1, out=zeros(2)); copyto(zeros(2), x)
-    sum(x, 0, keepdims=True, initial=1)
+    sum(x, 0, keepdims=True, initial=1); linspace(0, x[0], 3); modf(x[0])
 """
 
 

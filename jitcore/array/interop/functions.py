@@ -26,11 +26,12 @@ from jitcore.array.nested.vectors import Nested
 from jitcore.array.tensor import Tensor, shaped
 from jitcore.trees import variables
 
-# These look at values or shapes, or are steps. No derivative is lost in them.
+# These look at values or shapes, convert as `asarray` does, or have the derivative zero.
 _LOOKING = """
     shape ndim size allclose isclose array_equal array_equiv array2string array_repr array_str
     save savez savez_compressed savetxt histogram histogram2d histogramdd histogram_bin_edges
-    zeros_like ones_like empty_like round around fix result_type iscomplexobj isrealobj
+    zeros_like ones_like empty_like round around fix result_type iscomplexobj isrealobj imag
+    require asarray_chkfinite
 """
 _HARMLESS = frozenset(_LOOKING.split())
 _OBSERVERS = (
@@ -115,6 +116,14 @@ def checked(name: str, result: Any, tracked: list[Any]) -> Any:
     return elements.refusing(float(result), kind, refusal(name))
 
 
+def on_numbers(function: Any, args: Sequence[Any], tracked: list[Any]) -> Any:
+    """NumPy's result for some Elements. Its derivative waits until it is needed."""
+    result = function(*constants(args))
+    if isinstance(result, float | np.floating):
+        return elements.derived(result, function, args)
+    return checked(function.__name__, result, tracked)
+
+
 def _from_element(leaf: Any) -> Any:
     if not isinstance(leaf, Element):
         return leaf
@@ -148,7 +157,7 @@ def _array_function(_: Any, function: Any, types: Any, args: Any, kwargs: dict[s
     arguments, name = (args, *kwargs.values()), function.__name__
     tracked = [] if name in _HARMLESS else at_stake(arguments)
     if tracked and are_numbers(args) and not kwargs:
-        return elements.derived(function(*map(detach, args)), function, args)
+        return on_numbers(function, args, tracked)
     own = TABLE.get(function) if tracked else None
     if own is not None and (result := lifted(own, *args, **kwargs)) is not NotImplemented:
         return result
@@ -167,8 +176,8 @@ def _array(self: ArrayBase, dtype: Any = None, copy: bool | None = None) -> Any:
         called, frame = frame.f_code.co_name, frame.f_back
     if called and called not in _HARMLESS and at_stake(self):
         raise TypeError(
-            f"numpy.{called} would lose the derivatives of the arrays in this list. Join them with "
-            "jitcore.stack, or pass x.numpy()"
+            f"numpy.{called} would lose the derivative of an array that it converts. Join a list "
+            "of arrays with jitcore.stack, or pass x.numpy()"
         )
     return np.asarray(self.numpy(), dtype)
 

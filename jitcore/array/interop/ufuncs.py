@@ -115,7 +115,7 @@ def _array_ufunc(_: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: A
     tracked = functions.at_stake((inputs, *kwargs.values()))
     if tracked and plain and not ours:
         if functions.are_numbers(inputs):
-            return elements.derived(ufunc(*map(_on_host, inputs)), ufunc, inputs)
+            return functions.on_numbers(ufunc, inputs, tracked)
         if any(map(elements.is_varying, inputs)) and "dd->?" not in ufunc.types:
             return ufunc(*map(_beside_numpy, inputs))
     if tracked and (ufunc, method) in _METHODS and not targets:
