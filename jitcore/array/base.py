@@ -13,7 +13,7 @@ from jitcore.array import derivatives, elements
 from jitcore.array.elements import Element
 from jitcore.array.inspection import graphs, text
 from jitcore.array.kinds import Rank
-from jitcore.array.promotion import on_host
+from jitcore.array.promotion import exceeds_half, on_host
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.backends import devices
@@ -96,6 +96,12 @@ class ArrayBase(Typed, Operators):
         """Take the value of another array of the same type."""
         raise NotImplementedError
 
+    def _assign_alike(self, value: Any) -> None:
+        """End `x.real += 1`, whose property gave the array itself."""
+        if type(value) is not type(self):
+            raise TypeError(f"expected a {type(self).__name__}, got {type(value).__name__}")
+        self._assign(value)
+
     def _astype(self, dtype: VarType) -> Any:
         """A copy with its elements converted."""
         return self._as(dtype)(self)  # type: ignore[call-arg]
@@ -128,6 +134,10 @@ class ArrayBase(Typed, Operators):
     def real(self) -> Any:
         """The real part: the array itself, unless it is complex or a quaternion."""
         return self
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self._assign_alike(value)
 
     @property
     def imag(self) -> Any:
@@ -271,8 +281,9 @@ def leader(operands: Sequence[Any]) -> ArrayBase | None:
 
 
 @functools.lru_cache(4096)
-def _unpromoted(op: Op, *kinds: Any) -> tuple[Any, int] | None:
-    """Unless operands of these types need converting: the result's type, and where an array is."""
+def _unpromoted(op: Op, *kinds: Any) -> tuple[Any, int, list[int]] | None:
+    """Unless operands of these types need converting: the result's type, where an array is, and
+    where the numbers are that Float16 may not hold."""
     first = 1 if op is Op.SELECT else 0
     numbers = {kind for kind in kinds[first:] if kind in (int, float)}
     cls, *others = set(kinds[first:]) - numbers or numbers
@@ -282,12 +293,14 @@ def _unpromoted(op: Op, *kinds: Any) -> tuple[Any, int] | None:
     fits = not numbers or (numbers == {int} and dtype.is_integer and not op.comparison)
     if not (dtype.is_float or (fits and op is not Op.DIV)) or (first and kinds[0] is not mask):
         return None
-    return mask if op.comparison else cls._as(dtype), kinds.index(cls, first)
+    doubtful = [at for at, kind in enumerate(kinds) if kind in numbers and dtype.bits == 16]
+    return mask if op.comparison else cls._as(dtype), kinds.index(cls, first), doubtful
 
 
 def compute(op: Op, *operands: Any) -> Any:
     """An element-wise op on any mix of arrays and numbers. Numbers alone give a number."""
-    if found := _unpromoted(op, *map(type, operands)):
+    found = _unpromoted(op, *map(type, operands))
+    if found and not (found[2] and any(map(exceeds_half, map(operands.__getitem__, found[2])))):
         return primitives.apply(found[0], op, operands, operands[found[1]]._node)
     chief = leader(operands)
     if elements.sources and elements.holds_any(operands):

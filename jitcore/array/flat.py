@@ -10,7 +10,7 @@ import numpy as np
 from jitcore.array import derivatives, elements, host, promotion
 from jitcore.array.base import ArrayBase, VarState, array_type, leader
 from jitcore.array.elements import Element
-from jitcore.array.indexing import access, layout, selection, subscripts
+from jitcore.array.indexing import access, layout, selection, subscripts, temporaries
 from jitcore.array.inspection import text
 from jitcore.array.interop import dlpack, imports
 from jitcore.array.kinds import Rank, is_tensor, unshaped
@@ -31,7 +31,7 @@ from jitcore.tracing.node import (
 )
 
 _STATES = {Op.LITERAL: VarState.Literal, Op.LOAD: VarState.Evaluated, Op.COMMIT: VarState.Dirty}
-_NUMBERS, _new = (int, float), object.__new__
+_NUMBERS, _new, _HALF = (int, float), object.__new__, VarType.Float16
 
 
 class FlatArray(Variable, ArrayBase):
@@ -125,6 +125,10 @@ class FlatArray(Variable, ArrayBase):
         """The array itself, so that code for tensors takes flat arrays too."""
         return self
 
+    @array.setter
+    def array(self, value: Any) -> None:
+        self._assign_alike(value)
+
     @property
     def state(self) -> VarState:
         """Where the value is."""
@@ -182,6 +186,7 @@ class FlatArray(Variable, ArrayBase):
             )
         return array
 
+    @temporaries.assigns
     def __setitem__(self, key: Any, value: Any) -> None:
         entry = self._subscript(key)
         if (mask := self._mask(entry)) is not None:
@@ -211,6 +216,8 @@ def _arithmetic(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
     def operator(self: Any, other: Any) -> Any:
         node, kind = self._node, type(other)
         if (kind is float and node.dtype in floats) or (kind is int and node.dtype in numbers):
+            if node.dtype is _HALF and promotion.exceeds_half(other):
+                return self._apply(op, other, self) if reflected else self._apply(op, self, other)
             if self._vertex is None:
                 result = _new(type(self))
                 result._node, result._vertex = with_number(op, node, other, reflected), None
@@ -232,7 +239,8 @@ def _comparison(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
     def operator(self: Any, other: Any) -> Any:
         node, kind = self._node, type(other)
         dtype, (low, high) = node.dtype, node.dtype.limits
-        if (kind is float and dtype.is_float) or (kind is int and low <= other <= high):
+        fits = (kind is float and dtype.is_float) or (kind is int and low <= other <= high)
+        if fits and not (dtype is _HALF and promotion.exceeds_half(other)):
             right = literal(node.device, dtype, other)
         elif kind is type(self):
             right = other._node

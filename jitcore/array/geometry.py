@@ -23,11 +23,13 @@ from jitcore.ir.dtypes import VarType
 
 
 def _factor(value: Any) -> Any:
-    """An array whose `*` works on each element, in float32 if a long sum of float16 follows."""
+    """An array whose `*` works on each element, in a type that is wide enough for their sum."""
     if isinstance(value, Nested):
         value = value.array
     if isinstance(value, ArrayBase) and value._dtype is VarType.Float16:
         return value._astype(VarType.Float32)
+    if isinstance(value, ArrayBase) and value._dtype.bits == 8:
+        return value._astype(VarType.UInt32 if value._dtype.kind == "b" else VarType.Int64)
     return value
 
 

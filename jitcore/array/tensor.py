@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jitcore.array import host, promotion
+from jitcore.array import elements, host, promotion
 from jitcore.array.base import SUFFIXES, ArrayBase, VarState, array_type, is_operand, leader
 from jitcore.array.flat import FlatArray, flat_type
 from jitcore.array.indexing import access, layout, selection, subscripts, temporaries
@@ -221,6 +221,8 @@ def is_factor(value: Any) -> bool:
 
 def first_array(source: Any) -> ArrayBase | None:
     """The array that `source` is, or the one that leads those in nested lists."""
+    if elements.is_varying(source):
+        return elements.as_array(source)  # type: ignore[no-any-return]
     if not host.may_hold_arrays(source):
         return source if isinstance(source, ArrayBase) else None
     if set(map(type, source)) <= {bool, int, float}:

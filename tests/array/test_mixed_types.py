@@ -141,3 +141,19 @@ def test_sums_of_bytes_do_not_wrap(t, name):
 def test_sums_of_bytes_pass_32_bits(native):
     assert jc.sum(jc.opaque(native.UInt8, 255, 17_000_000)).item() == 255 * 17_000_000
     assert jc.sum([native.Int8(-100), native.UInt8(20)]).item() == -80
+
+
+def test_numbers_beyond_float16_are_not_rounded_first(t):
+    x = t.Float16(2.0**-10, 2.0**12)
+    assert list(x * 2**17) == list(2.0**17 * x) == [128, jc.inf]
+    assert list(x / 2**17)[1] == list(x * 2.0**-30 * 2**13)[1] == 2**-5
+    assert list(2**17 / x)[1] == 32 and jc.fma(x, 2**17, 1)[0] == 129
+    assert (t.Array2f16(x) * 2**17).y[0] == (t.TensorXf16(x) * 2**17).array[0] == 128
+    assert (t.Float16(jc.inf) > 1e5).item() and (t.Float16(0) < 1e-9).item()
+    assert (t.Float16(1e-5) == 1e-5).item() and type(x * 1e5) is t.Float16
+
+
+def test_dot_products_of_bytes_do_not_wrap(t):
+    a, b, mask = t.UInt8(200, 100), t.Int8(-100, 1), t.Bool(True, True)
+    products = jc.dot(a, a), jc.squared_norm(b), jc.dot(a, b), jc.dot(mask, mask)
+    assert [x.item() for x in products] == [50_000, 10_001, -19_900, 2]

@@ -163,9 +163,12 @@ def test_a_print_appears_before_the_fault_that_it_explains(t, capsys):
         jc.sync_thread()
 
 
-def test_a_frozen_function_refuses_to_print(t):
-    with pytest.raises(RuntimeError, match="cannot print"):
-        jc.freeze(lambda x: count_up(x, 2, jc.print))(t.UInt(0, 1))
+def test_a_frozen_function_prints_in_every_call(t, capsys):
+    frozen = jc.freeze(lambda x: jc.print("{}", x + 1))
+    with pytest.warns(RuntimeWarning, match="print"):
+        for start in range(3):
+            frozen(t.UInt(start, 1))
+    assert capsys.readouterr().out.splitlines() == ["[1, 2]", "[2, 2]", "[3, 2]"]
 
 
 def test_assertions_cost_nothing_without_the_debug_flag(t, launches):

@@ -142,3 +142,20 @@ def test_a_slice_keeps_no_value_of_its_source_alive(t):
     jc.scatter(x, 2, 0)
     jc.eval(x)
     assert id(x._node.buffer) == address and list(part) == [1] * 8
+
+
+def test_chained_subscripts_of_a_flat_array_assign(t):
+    x, a, v = jc.zeros(t.Float, 4), t.TensorXf(np.zeros((2, 2))), t.Array2f([1, 2], [3, 4])
+    x[2:4][0] = 5
+    x[::-1][:2] += 1
+    a[1].array[0] = 7
+    v.yx.x[1] = 9
+    part = x[:2]
+    part[0] = 3
+    x.array += 1
+    a.real += 1
+    assert (list(x), list(a.array), list(v.y)) == ([1, 1, 7, 2], [1, 1, 8, 1], [3, 9])
+    jc.enable_grad(x)
+    for statement in "x[x > 1][0] = 0", "x[[0, 1]][0] = 0", "x.grad[0] = 0":
+        with pytest.raises(TypeError, match="would be lost"):
+            exec(statement, {"x": x})

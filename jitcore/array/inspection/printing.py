@@ -217,11 +217,7 @@ def print(
     """
     if mode not in ("auto", "symbolic", "evaluate"):
         raise ValueError(f"print: expected the mode 'auto', 'symbolic' or 'evaluate', got {mode!r}")
-    if commands.current.listener is not None:
-        raise RuntimeError(
-            "a frozen function cannot print, since a replay runs no Python. Return the values, or "
-            "clear JitFlag.KernelFreezing"
-        )
+    commands.forgo_replay("it prints")
     if not isinstance(fmt, str):
         if args:
             raise TypeError(f"print: expected a format string first, got {type(fmt).__name__}")
