@@ -2,7 +2,8 @@
 
 Forward mode carries tangents beside the state. Reverse mode carries cotangents, and a sum for each
 value that the body captured. It needs the states of a loop last to first, so it runs the loop once
-more and keeps the latest ones in local memory; if they were not all, it does that again.
+more and keeps the latest ones in local memory. If they were not all, it computes the earlier ones
+again, from checkpoints that it has left on the way.
 """
 
 from __future__ import annotations
@@ -21,13 +22,12 @@ from jitcore.autodiff.terms import Partial, Sum, Term, buffer, constant, everywh
 from jitcore.autodiff.transposes import pull_written, push_written
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import MAX_LANES, Access, Fault, Op, ReduceOp
-from jitcore.tracing import memory, regions
-
-DEFAULT_STATES = 64
-"""How many states of a loop are kept at a time if it has no `max_iterations`."""
+from jitcore.tracing import lanes, memory, regions
 
 MAX_STORED = 4096
-"""The most numbers that one lane keeps for one loop."""
+"""The most numbers that one lane keeps of a loop's latest states."""
+
+_DEFAULT_STORED, _FEWEST_STATES, _MOST_STATES = 2048, 64, 512  # Without `max_iterations`.
 
 _UINT = VarType.UInt32
 _Next = tuple[Sequence[Term], Term | None]
@@ -99,7 +99,7 @@ class _Derivative:
 
 
 def _partials(carried: Sequence[Term]) -> list[Partial]:
-    return [Partial(value, lanes) for value, lanes in zip(carried[::2], carried[1::2])]
+    return [Partial(value, mask) for value, mask in zip(carried[::2], carried[1::2])]
 
 
 class _Forward(_Derivative):
@@ -183,11 +183,11 @@ class _Reverse(_Derivative):
 
         result = self.carry_state([arrived(copy.params[i]) for i in self.body.moving])
         for (position, like), so_far in zip(self.summed.items(), _partials(adjoint[count:])):
-            value, lanes = so_far.value, so_far.mask()
+            value, active = so_far.value, so_far.mask()
             if (new := arrived(copy.captures[position])) is not None:
                 part = new.guarded()
-                value, lanes = value + part.dense().cast(like.dtype.wide), lanes | part.mask()
-            result += [value, lanes]
+                value, active = value + part.dense().cast(like.dtype.wide), active | part.mask()
+            result += [value, active]
         return result
 
     def _branch(self, adjoint: list[Term]) -> _Next:
@@ -203,41 +203,72 @@ class _Reverse(_Derivative):
         return [*copy.nexts(), *adjoint[len(cotangents) :]], copy.again()
 
     def _room(self) -> int:
-        """How many states to keep: a power of two. Local memory would lose their derivatives."""
-        bound = self.body.max_iterations
-        wanted = bound if bound is not None and bound > 0 else DEFAULT_STATES
-        fitting = MAX_STORED // max(1, sum(max(p.length, 1) for p in self.body.params))
-        if self.sweep.create_graph or not fitting:
-            return 1
-        wanted_rounded_up = 1 << (wanted - 1).bit_length()
-        fitting_rounded_down = 1 << (fitting.bit_length() - 1)
-        return min(wanted_rounded_up, fitting_rounded_down)
+        """How many of the latest states to keep: a power of two."""
+        bound, size = self.body.max_iterations, max(1, sum(p.length or 1 for p in self.body.params))
+        if bound is None or bound <= 0:
+            bound = min(max(_FEWEST_STATES, _rounded_down(_DEFAULT_STORED // size)), _MOST_STATES)
+        return min(1 << (bound - 1).bit_length(), _rounded_down(MAX_STORED // size))
 
-    def _stretch(self, carried: list[Term]) -> _Next:
-        """Run the loop up to iteration `limit`, and then go back over the states that were kept."""
-        (limit, *adjoint), room, count = carried, self._room(), len(self.initial)
-        always, store = everywhere(self.whole), _Store(self.initial, room) if room > 1 else None
+    def _last(self, carried: list[Term]) -> _Next:
+        """Run the loop up to iteration `limit`, and go back over that one, without memory."""
+        (limit, *adjoint), count = carried, len(self.initial)
 
         def ahead(values: list[Term]) -> _Next:
             done, state = values[0], values[1 : count + 1]
-            if store is not None:
-                store.write(done, state)
             copy = self.replay(state)
-            # Without a store, the loop carries the one state that is kept.
-            nexts = [done + 1, *copy.nexts(), *([] if store else state)]
-            return nexts, (done + 1 < limit) & copy.again()
+            return [done + 1, *copy.nexts(), *state], (done + 1 < limit) & copy.again()
 
-        start = [constant(self.whole, _UINT, 0).spread(self.width), *self.initial]
-        end, *states = _run(always, start if store else [*start, *self.initial], ahead)
-        stop = end - end._apply(Op.MIN, end, room)
-        if store is None:
-            return [stop, *self._step(self.replay(states[count:]), adjoint)], stop > 0
+        start = [constant(self.whole, _UINT, 0).spread(self.width), *self.initial, *self.initial]
+        end, *states = _run(everywhere(self.whole), start, ahead)
+        return [end - 1, *self._step(self.replay(states[count:]), adjoint)], end > 1
 
-        def back(values: list[Term]) -> _Next:
-            at = values[0] - 1
-            return [at, *self._step(self.replay(store.read(at)), values[1:])], at > stop
+    def _stored(self, adjoint: list[Term], room: int) -> list[Term]:
+        """Run the loop, and go back over its states in stretches of `room`.
 
-        return _run(always, [end, *adjoint], back), stop > 0
+        Lanes that compute together go back through the same iteration at the same time, as they
+        went forward. What they read and write is then as close together as it was.
+        """
+        latest, checkpoints = _Store(self.initial, room), _Store(self.initial, room // 2)
+        always = everywhere(self.whole)
+
+        def ahead(values: list[Term]) -> _Next:
+            _, done, *state = values
+            place = done & (room - 1)
+            latest.write(place, state, always)
+            checkpoints.write(done // room, state, (place == 0) & (done < checkpoints.room * room))
+            copy = self.replay(state)
+            return [done + 1, done + 1, *copy.nexts()], copy.again()
+
+        def stretch(carried: list[Term]) -> _Next:
+            end, *adjoint = carried
+            top = _largest(end)
+            stop = (top - 1) // room * room
+
+            def back(values: list[Term]) -> _Next:
+                at = values[0] - 1
+
+                def step(adjoint: list[Term]) -> _Next:
+                    state = latest.read(at & (room - 1), always)
+                    return self._step(self.replay(state), adjoint), None
+
+                return [at, *_run(at < end, values[1:], step)], at > stop
+
+            def refill(values: list[Term]) -> _Next:
+                done, *state = values
+                latest.write(done & (room - 1), state, always)
+                return [done + 1, *self.replay(state).nexts()], done + 1 < stop
+
+            _, *adjoint = _run(always, [top, *adjoint], back)
+            is_spent = (end > stop) & (stop > 0)  # The other lanes still have their latest states.
+            nearest = stop._apply(Op.MIN, stop // room - 1, checkpoints.room - 1)
+            _run(is_spent, [nearest * room, *checkpoints.read(nearest, is_spent)], refill)
+            end = end._apply(Op.MIN, end, stop)
+            return [end, *adjoint], end > 0
+
+        # The second count is not read afterwards, so it can stay the same in all lanes.
+        zero = constant(self.whole, _UINT, 0).spread(self.width)
+        end = _run(self.enter, [zero, zero, *self.initial], ahead)[0]
+        return _run(self.enter, [end, *adjoint], stretch)[1:]
 
     def run(self) -> list[tuple[Vertex | None, Partial]]:
         adjoint = [*self.cotangents, *self.sums]
@@ -247,32 +278,41 @@ class _Reverse(_Derivative):
             start = [*self.initial, *self.sums]
             final = _run(self.enter, start, self._sum, self.body.max_iterations)
             adjoint = [*self.cotangents, *final[len(self.initial) :]]
-        else:
+        elif (room := self._room()) > 1 and not self.sweep.create_graph:
+            adjoint = self._stored(adjoint, room)
+        else:  # Local memory would lose the derivatives of the states.
             limit = constant(self.whole, _UINT, MAX_LANES).spread(self.width)
-            adjoint = _run(self.enter, [limit, *adjoint], self._stretch)[1:]
+            adjoint = _run(self.enter, [limit, *adjoint], self._last)[1:]
         sources = [*(self.whole.inputs[i] for i in self.body.moving), *self.summed.values()]
         return list(zip(sources, _partials(adjoint)))
 
 
+def _rounded_down(count: int) -> int:
+    """To a power of two, or 0."""
+    return 1 << count.bit_length() >> 1
+
+
+def _largest(count: Term) -> Term:
+    return Term._of(lanes.largest(count._node))
+
+
 class _Store:
-    """The latest `room` states of a loop."""
+    """`room` states of a loop. A kernel drops the parts of them that nothing reads."""
 
     def __init__(self, like: list[Term], room: int) -> None:
         self.nodes, self.room = [value._node for value in like], room
-        self.memories = [
-            [primitives.Local(room, constant(node, node.dtype, 0)) for _ in range(node.length or 1)]
-            for node in self.nodes
-        ]
+        zeros = [[constant(x, x.dtype, 0)._node] * (x.length or 1) for x in self.nodes]
+        self.memories = [[memory.LocalMemory(room, x, fill=False) for x in each] for each in zeros]
 
-    def write(self, iteration: Term, state: list[Term]) -> None:
+    def write(self, index: Term, state: list[Term], mask: Term) -> None:
         for memories, value in zip(self.memories, state):
             for local, element in zip(memories, value.elements()):
-                local.write(element, iteration & (self.room - 1), everywhere(value._node))
+                local.write(element._node, index._node, mask._node)
 
-    def read(self, iteration: Term) -> list[Term]:
-        index, always, state = iteration & (self.room - 1), everywhere(iteration._node), []
+    def read(self, index: Term, mask: Term) -> list[Term]:
+        state = []
         for memories, node in zip(self.memories, self.nodes):
-            elements = [Term._like(local.read(index, always)) for local in memories]
+            elements = [Term._of(local.read(index._node, mask._node)) for local in memories]
             state.append(Term._like(primitives.pack(elements)) if node.length else elements[0])
         return state
 

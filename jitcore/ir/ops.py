@@ -129,6 +129,8 @@ class Op(Symbol):
     PARAM = "scope initial", _ANY, Trait.UNIQUE
     REGION = "scope again ...", _ANY, Trait.UNIQUE  # attr: the number of parameters.
     RESULT = "region param"
+    # Of a UInt32, over the lane and any others in the mask that the back end computes with it.
+    LARGEST = "value mask", _INTEGERS, Trait.MASKED
 
     # Fragments. They are inlined before any pass, so only the trace has these.
     INPUT = ""  # Stands for an operand while a fragment is traced.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op, ReduceOp
 from jitcore.tracing.node import Node, cast, literal, literal_bits, make
-from jitcore.tracing.regions import require_concrete
+from jitcore.tracing.regions import require_concrete, restrict
 
 
 def reduce(combine: ReduceOp, node: Node) -> Node:
@@ -25,3 +26,9 @@ def scan(node: Node, exclusive: bool) -> Node:
     if node.width <= 1:
         return literal_bits(node.device, dtype, 0, node.width) if exclusive else node
     return cast(make(Op.SCAN, dtype.wide, (cast(node, dtype.wide),), exclusive), dtype)
+
+
+def largest(count: Node) -> Node:
+    """The largest count among some of the lanes that are computed together with this one."""
+    mask = restrict(literal(count.device, VarType.Bool, True))
+    return make(Op.LARGEST, count.dtype, (count, mask))

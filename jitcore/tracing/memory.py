@@ -247,12 +247,16 @@ def increment(cell: Cell, index: Node, mask: Node) -> Node:
 
 
 class LocalMemory:
-    """`size` elements that each lane has to itself."""
+    """`size` elements that each lane has to itself. They start as `value` only with `fill`."""
 
-    def __init__(self, size: int, value: Node) -> None:
+    def __init__(self, size: int, value: Node, fill: bool = True) -> None:
         if not 0 < size <= MAX_LOCAL_SIZE:
             raise ValueError(f"local memory has 1 to {MAX_LOCAL_SIZE} elements, got {size}")
-        origin = make(Op.LOCAL, value.dtype, (value, regions.current_scope(value.device)), size)
+        mask = regions.current_scope(value.device)
+        if not fill:  # False, but a part of the region until a kernel folds it.
+            both = mask, literal(mask.device, mask.dtype, False)
+            mask = fresh(Op.AND, mask.dtype, 0, None, both, mask.width, mask.device, mask.scope)
+        origin = make(Op.LOCAL, value.dtype, (value, mask), size)
         self._chain = Chain(origin, origin, read_back=True)
 
     def read(self, index: Node, mask: Node) -> Node:

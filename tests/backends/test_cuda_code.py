@@ -18,6 +18,7 @@ needs_ptxas = pytest.mark.skipif(not find_ptxas(), reason="ptxas is not installe
 
 def test_no_op_lacks_a_rule():
     handled = emitter.HANDLERS.keys() | scalars.RULES.keys()
+    handled |= {Op.INPUT, Op.CALL, Op.CALL_WRITES}  # No kernel has these.
     assert handled == {op for op in Op if not op.elementwise}
 
 

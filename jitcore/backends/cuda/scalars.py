@@ -64,9 +64,18 @@ def _increment(context: Context, instr: Instr, lane: int, base: str, index: str,
 def _local(context: Context, instr: Instr, lane: int, value: str, mask: str) -> str:
     asm, itemsize = context.asm, instr.dtype.itemsize
     base = asm.copy(asm.reserve_local(instr.attr * itemsize), "b64")
-    with asm.count(0, instr.attr) as index:
-        context.store("local", instr.dtype, at(asm.element(base, index, itemsize)), value)
+    if context.kernel.literal(instr.args[1]) != 0:
+        with asm.count(0, instr.attr) as index:
+            context.store("local", instr.dtype, at(asm.element(base, index, itemsize)), value)
     return base
+
+
+def _largest(context: Context, instr: Instr, lane: int, value: str, mask: str) -> str:
+    asm = context.asm
+    if asm.target.sm < 80:
+        return value
+    present = asm.make("b32", "activemask.b32")
+    return asm.make("b32", "redux.sync.max.u32", asm.select(mask, value, 0), present)
 
 
 def _check(
@@ -99,6 +108,7 @@ RULES: dict[Op, Rule] = {
     Op.WRITE: _write,
     Op.INCREMENT: _increment,
     Op.CHECK: _check,
+    Op.LARGEST: _largest,
     Op.SCOPE: lambda context, instr, lane, *_: context.literal(VarType.Bool, 1),
     Op.PIN: lambda context, instr, lane, scope, value: value,
     Op.RESULT: lambda context, instr, lane, region, param: param,

@@ -50,6 +50,8 @@ def packet_width(kernel: Kernel, target: Target) -> int:
             registers //= 2
     elif len(kernel.instrs) < 48 and kernel.find(Op.WRITE) and not kernel.find(Op.REGION):
         registers = 4  # A short kernel would mostly enter and leave the loop over a write's lanes.
+    elif kernel.loops():  # Each turn costs a packet some scalar work, however wide it is.
+        registers = 2 if max(map(len, Placement(kernel).blocks.values())) < 400 else 1
     else:
         # With many values alive, a second register of each would only be spilled.
         registers = 2 if len(kernel.instrs) < 400 and len(kernel.find(Op.LOAD)) < 8 else 1

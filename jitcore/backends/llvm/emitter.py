@@ -80,6 +80,7 @@ class Emitter:
             Op.WRITE: self.memory.write,
             Op.INCREMENT: self.memory.increment,
             Op.CHECK: self._check,
+            Op.LARGEST: self._largest,
             Op.PIN: lambda _, instr, scope, value: value,
             Op.REGION: self._region,
             Op.RESULT: lambda _, instr, region, param: param,
@@ -260,6 +261,10 @@ class Emitter:
 
     def _store(self, value: int, instr: Instr, item: Reg) -> None:
         self._stores.write(instr.attr, instr.dtype, self._start, item)
+
+    def _largest(self, value: int, instr: Instr, count: Reg, mask: Reg) -> Reg:
+        counts = mask.select(count.splat(self.width), 0)
+        return counts.fold(lambda a, b: a.intrinsic("umax", b))
 
     def _check(
         self, value: int, instr: Instr, result: Reg | None, a: Reg, b: Reg, failed: Reg

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 from jitcore.backends.llvm import formats, runs
 from jitcore.backends.llvm.arithmetic import RULES
@@ -44,6 +45,7 @@ class Memory:
         self._prefetches = len(reads) <= _MAX_PREFETCHED
         self._locals: dict[int, int] = {}
         self._dtypes = {i.attr: i.dtype for i in frame.kernel.instrs if i.op is Op.OPEN}
+        self._inner = {value for value, scope in enumerate(placement.scopes) if scope >= 0}
         self._from_lane: set[int] = set()  # An index made of these may well be regular.
         for value, instr in enumerate(frame.kernel.instrs):
             computed = instr.op.elementwise or instr.op in (Op.PIN, Op.CHECK)
@@ -64,12 +66,20 @@ class Memory:
             return self._has_copy(instr.attr).select(copy, frame.buffer(instr.attr)), index
         return frame.buffer(instr.attr), index
 
+    def _is_regular(self, access: int) -> bool:
+        return self.frame.kernel.instrs[access].args[-2] in self._from_lane
+
+    def _row(self, value: int, index: Reg, mask: Reg, kind: str) -> Reg:
+        """The address of one element of all lanes' local memory."""
+        first = mask.any().select(index, 0) * self.width
+        return self.frame.local(self._locals[self.origins[value]]).at(kind, first.resized("i64"))
+
     def _by_step(
         self, value: int, index: Reg, mask: Reg, regular: dict[int, Arm], otherwise: Arm
     ) -> list[Reg]:
         """`regular[step]` if all lanes are active and each index is that far above the last."""
-        may_step = self.frame.kernel.instrs[value].args[-2] in self._from_lane
-        if not (regular and self._shortcuts and (may_step or self._origin(value).op is Op.LOCAL)):
+        may_step = self._is_regular(value) or self._origin(value).op is Op.LOCAL
+        if not (regular and self._shortcuts and may_step):
             return list(otherwise() or ())
         (step, arm), *others = regular.items()
         offsets = self.code.sequence([step * lane for lane in range(self.width)])
@@ -83,6 +93,8 @@ class Memory:
     def local(self, value: int, instr: Instr, initial: Reg, mask: Reg) -> None:
         offset = self.frame.reserve(instr.attr * self.width * instr.dtype.itemsize)
         self._locals[value] = offset
+        if self.frame.kernel.literal(instr.args[1]) == 0:
+            return
         with self.code.count(instr.attr * self.width, self.width) as start:
             self.frame.store(self.frame.local(offset), start, instr.dtype, initial, self.width)
 
@@ -96,8 +108,10 @@ class Memory:
 
     def _read(self, value: int, index: Reg, mask: Reg, count: int) -> list[Reg]:
         """The elements at `index`, and at the `count - 1` indices after it."""
-        base, index = self._locate(value, index)
         kind, width = formats.IN_MEMORY[self.frame.kernel.instrs[value].dtype], self.width
+        if self._origin(value).op is Op.LOCAL and not index.width:
+            return [mask.select(self._row(value, index, mask, kind).load(kind, width), 0)]
+        base, index = self._locate(value, index)
 
         def load(length: int, times: int = count) -> list[Reg]:
             first = base.at(kind, index.element(0).resized("i64"))
@@ -121,9 +135,32 @@ class Memory:
         regular: dict[int, Arm] = {
             count: lambda: fields_of(load(count * width, 1)[0], count),
             1: lambda: load(width),
-            0: lambda: [field.splat(width) for field in load(0)],
         }
-        return self._by_step(value, index, mask, regular, scattered)
+
+        def alike(element: Reg) -> list[Reg]:
+            first = base.at(kind, element.resized("i64"))
+            return [mask.select(first.at(kind, i).load(kind).splat(width), 0) for i in range(count)]
+
+        return self._by_step(
+            value,
+            index,
+            mask,
+            regular,
+            lambda: self._if_alike(value, index, mask, alike, scattered),
+        )
+
+    def _if_alike(
+        self, value: int, index: Reg, mask: Reg, arm: Callable[[Reg], Any], otherwise: Arm
+    ) -> list[Reg]:
+        """`arm(element)` if some lanes are active, and all of those name that one element."""
+        # Lanes that walk through a list together find their next index in one place.
+        if not (self._shortcuts and (value in self._inner or self._is_regular(value))):
+            return list(otherwise() or ())
+        mask = mask.splat(self.width)
+        element = mask.select(index, 0).fold(lambda a, b: a.intrinsic("umax", b))
+        differs = index.test("ne", element) & mask
+        is_alike = mask.any() & differs.bits().test("eq", 0)
+        return self.code.either(is_alike, lambda: arm(element), otherwise)
 
     def _gather(self, base: Reg, kind: str, index: Reg, mask: Reg, count: int = 1) -> Reg:
         """The `count` elements from each index on, as one number."""
@@ -150,21 +187,37 @@ class Memory:
         self._fields[value] = formats.to_memory(data, dtype, self.frame.target)
         if value < max(record):
             return
+        if self._origin(value).op is Op.LOCAL and not index.width:
+            new = self._fields.pop(value).splat(self.width)
+            row = self._row(value, index, mask, new.kind)
+            row.store(mask.select(new, row.load(new.kind, self.width)))
+            return
         base, index = self._locate(value, index + -record.index(value))
         fields, width = [self._fields.pop(part) for part in record], self.width
         combine, exclusive = instr.attr.combine, self._exclusive(value)
-        if combine is not ReduceOp.Identity and not index.width:
-            # All lanes name one element, so the first one can write for them all.
-            fields = [mask.select(x.splat(width), _neutral(combine, dtype)) for x in fields]
-            fields = [x.fold(RULES[dtype.kind][combine.op]) for x in fields]
-            mask = self.code.sequence(range(width)).test("eq", 0) & mask.any()
 
         def in_turn(mask: Reg, fields: list[Reg]) -> None:
             data = interleave(fields, width)
             self._lanewise.write(combine, dtype, exclusive, base, index, data, mask)
 
+        def alike(element: Reg) -> None:
+            """All lanes name one element, so the first one can write for them all."""
+            first = self.code.sequence(range(width)).test("eq", 0)
+            padded = [mask.select(x.splat(width), _neutral(combine, dtype)) for x in fields]
+            totals = [x.fold(RULES[dtype.kind][combine.op]) for x in padded]
+            data = interleave(totals, width)
+            self._lanewise.write(combine, dtype, exclusive, base, element, data, first)
+
         def scattered() -> None:
-            if combine is not ReduceOp.Identity and index.width and self._merges:
+            if combine is ReduceOp.Identity:
+                in_turn(mask, fields)
+            elif not index.width:
+                alike(index)
+            else:
+                self._if_alike(value, index, mask, alike, apart)
+
+        def apart() -> None:
+            if self._merges:
                 runs.write(RULES[dtype.kind][combine.op], index, mask, fields, in_turn)
             else:
                 in_turn(mask, fields)
@@ -178,8 +231,11 @@ class Memory:
             len(fields): lambda: at_once(interleave(fields, width)),
             1: lambda: at_once(*fields),
         }
+        is_uniform = combine is not ReduceOp.Identity and not index.width
         safe = mask if combine is ReduceOp.Identity else mask & exclusive
-        self._by_step(value, index, safe, regular, scattered)
+        # In a loop, and in the adjoint of a branch above all, often no lane has anything to write.
+        with self.code.when(mask.any()) if is_uniform or value in self._inner else nullcontext():
+            self._by_step(value, index, safe, {} if is_uniform else regular, scattered)
 
     def increment(self, value: int, instr: Instr, _: None, index: Reg, mask: Reg) -> Reg:
         base, index = self._locate(value, index)

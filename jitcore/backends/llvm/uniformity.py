@@ -26,7 +26,7 @@ def varying_values(kernel: Kernel, placement: Placement) -> set[int]:
         elif instr.op.elementwise and not instr.length:
             for arg in instr.args:
                 users[arg].append(value)
-        elif placement.scopes[value] != PROLOGUE:
+        elif placement.scopes[value] != PROLOGUE and instr.op is not Op.LARGEST:
             todo.append(value)
     varying: set[int] = set()
     while todo:

@@ -182,6 +182,7 @@ HANDLERS: dict[Op, Callable[..., Any]] = {
     Op.WRITE: Interpreter._write,
     Op.INCREMENT: Interpreter._increment,
     Op.CHECK: Interpreter._check,
+    Op.LARGEST: lambda run, instr, value, mask: value[mask].max(initial=0),
     Op.PIN: lambda run, instr, scope, value: value,
     Op.REGION: Interpreter._region,
     Op.RESULT: lambda run, instr, region, param: param,

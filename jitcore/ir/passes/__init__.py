@@ -12,6 +12,7 @@ from jitcore.ir.passes.carrying import carry
 from jitcore.ir.passes.cleanup import eliminate_dead, simplify_regions
 from jitcore.ir.passes.contraction import contract
 from jitcore.ir.passes.decomposition import Supports, decompose
+from jitcore.ir.passes.merging import merge_loops
 from jitcore.ir.passes.predication import Voting, predicate
 from jitcore.ir.passes.scaling import apply_scales
 from jitcore.ir.verifier import verify
@@ -29,6 +30,7 @@ def lower(kernel: Kernel, supports: Supports, voting: Voting) -> Kernel:
         contract,
         simplify_regions,
         eliminate_dead,
+        merge_loops,
         carry,
         partial(apply_scales, voting=voting),
         check_bounds,

@@ -36,10 +36,16 @@ def simplify_regions(kernel: Kernel) -> Kernel:
     return rewrite(kernel, simplify)
 
 
+def _is_local(kernel: Kernel, origin: int) -> bool:
+    return kernel.instrs[origin].op is Op.LOCAL
+
+
 def _live(kernel: Kernel) -> set[int]:
     nexts = {p: n for region in kernel.regions() for p, n in zip(region.params, region.nexts)}
     stack = [value for value, instr in enumerate(kernel.instrs) if instr.op.sink]
     live: set[int] = set()
+    origins = kernel.origins() if kernel.find(Op.LOCAL) else {}
+    unread: dict[int, list[int]] = {}  # The tokens of regions, by the local memory that they name.
     while stack:
         value = stack.pop()
         if value in live:
@@ -48,9 +54,14 @@ def _live(kernel: Kernel) -> set[int]:
         instr = kernel.instrs[value]
         if instr.op is Op.REGION:
             region = Region.of(instr)
-            stack += (region.scope, region.again, *region.tokens)
+            stack += region.scope, region.again
+            for token in region.tokens:
+                origin = origins.get(token)
+                is_unread = origin is not None and origin not in live and _is_local(kernel, origin)
+                (unread.setdefault(origin, []) if is_unread else stack).append(token)  # type: ignore[arg-type]
         else:
             stack += instr.args
+            stack += unread.pop(value, ())
         if value in nexts:
             stack.append(nexts[value])
     return live
@@ -67,7 +78,8 @@ def eliminate_dead(kernel: Kernel) -> Kernel:
             region = Region.of(instr)
             kept = [i for i, param in enumerate(region.params) if param in live]
             params, nexts = ([values[i] for i in kept] for values in (region.params, region.nexts))
-            attr, args = len(kept), (region.scope, region.again, *params, *nexts, *region.tokens)
+            tokens = [token for token in region.tokens if token in renamed]
+            attr, args = len(kept), (region.scope, region.again, *params, *nexts, *tokens)
         renamed[value] = len(instrs)
         instrs.append(Instr(op, dtype, length, attr, tuple([renamed[arg] for arg in args])))
     return kernel._replace(instrs=tuple(instrs))

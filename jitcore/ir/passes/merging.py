@@ -1,0 +1,122 @@
+"""Merging two loops that take the same turns and compute much the same in them.
+
+A derivative repeats its loop, to carry tangents along or to keep the states. Where the loop itself
+is in the same kernel, one run then serves both.
+"""
+
+from __future__ import annotations
+
+import graphlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+from jitcore.ir.fragments import in_order
+from jitcore.ir.kernel import Kernel, Region
+from jitcore.ir.ops import Op
+from jitcore.ir.placement import Placement
+
+_STRUCTURAL = Op.SCOPE, Op.PARAM, Op.REGION
+
+Twins = dict[int, int]
+"""For values of the second loop, those of the first that are equal to them in every turn."""
+
+
+class _Loops:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.placement = kernel, Placement(kernel)
+        self.closers = {kernel.instrs[value].args[0]: value for value in kernel.find(Op.REGION)}
+        self.regions = {region.scope: region for region in kernel.regions()}
+        self.nexts = {p: n for r in self.regions.values() for p, n in zip(r.params, r.nexts)}
+
+    def candidates(self) -> Iterator[tuple[Region, Region]]:
+        """Loops that the same lanes enter, of which the second needs nothing of the first."""
+        alike = defaultdict(list)
+        for loop in self.kernel.loops():
+            alike[self.kernel.instrs[loop.scope].args].append(loop)
+        needs: list[int] = []  # One bit for each region that a value depends on.
+        bits = {closer: 1 << i for i, closer in enumerate(self.closers.values())}
+        for value, instr in enumerate(self.kernel.instrs):
+            needs.append(bits.get(value, 0))
+            for arg in instr.args:
+                needs[value] |= needs[arg]
+        for loops in alike.values():
+            for first, second in itertools.combinations(loops, 2):
+                if not needs[self.closers[second.scope]] & bits[self.closers[first.scope]]:
+                    yield first, second
+
+    def _operands(self, value: int) -> tuple[int, ...]:
+        """All that decides a value."""
+        instr = self.kernel.instrs[value]
+        if instr.op is Op.SCOPE:
+            return (*instr.args, self.regions[value].again)
+        if instr.op is Op.PARAM:
+            return (*instr.args, self.nexts[value])
+        return instr.args[:1] if instr.op is Op.REGION else instr.args
+
+    def _matched(self, a: int, b: int, known: Twins, inside: set[int]) -> Twins | None:
+        """What else is equal if `a` and `b` are, assuming that of the loops' parameters."""
+        twins, todo, instrs = dict(known), [(a, b)], self.kernel.instrs
+        while todo:
+            a, b = todo.pop()
+            if twins.get(b, b) == a:
+                continue
+            x, y = instrs[a], instrs[b]
+            is_alike = x[:3] == y[:3] and (x.op is Op.REGION or x.attr == y.attr)
+            operands = self._operands(a), self._operands(b)
+            if b in twins or b not in inside or not is_alike or len(set(map(len, operands))) > 1:
+                return None
+            if x.op.unique and x.op not in _STRUCTURAL:
+                return None
+            twins[b] = a
+            todo += zip(*operands)
+        return twins
+
+    def twins(self, first: Region, second: Region) -> Twins | None:
+        """None unless the loops take the same turns, and most of one of them is in the other."""
+        blocks, ancestry = self.placement.blocks, self.placement.ancestry
+        bodies = [
+            {value for scope in blocks if loop.scope in ancestry(scope) for value in blocks[scope]}
+            for loop in (first, second)
+        ]
+        twins = self._matched(first.scope, second.scope, {}, bodies[1])
+        if twins is None:
+            return None
+        for b, a in itertools.product(second.params, first.params):
+            twins = self._matched(a, b, twins, bodies[1]) or twins
+        return twins if 3 * len(twins) >= min(map(len, bodies)) else None
+
+    def merged(self, twins: Twins) -> Kernel | None:
+        """None if that would need some value before it is computed."""
+        pairs = [(self.regions[a], self.regions[b]) for b, a in twins.items() if b in self.regions]
+        if len({first for first, _ in pairs}) < len(pairs):
+            return None
+        twins = twins | {self.closers[b.scope]: self.closers[a.scope] for a, b in pairs}
+        graph = dict(enumerate(self.kernel.instrs))
+        for a, b in pairs:
+            added = [param for param in b.params if param not in twins]
+            params = (*a.params, *added)
+            args = (a.scope, a.again, *params, *map(self.nexts.__getitem__, params))
+            closer = self.closers[a.scope]
+            graph[closer] = graph[closer]._replace(
+                attr=len(params), args=args + a.tokens + b.tokens
+            )
+        for value, instr in graph.items():
+            graph[value] = instr._replace(args=tuple([twins.get(arg, arg) for arg in instr.args]))
+        try:
+            graphlib.TopologicalSorter({v: instr.args for v, instr in graph.items()}).prepare()
+        except graphlib.CycleError:
+            return None
+        sinks = [value for value, instr in graph.items() if instr.op.sink]
+        return self.kernel._replace(instrs=tuple(in_order(graph, sinks)))
+
+
+def merge_loops(kernel: Kernel) -> Kernel:
+    """Merge all such pairs."""
+    while len(kernel.loops()) > 1:
+        loops = _Loops(kernel)
+        matches = filter(None, itertools.starmap(loops.twins, loops.candidates()))
+        if (merged := next(filter(None, map(loops.merged, matches)), None)) is None:
+            break
+        kernel = merged
+    return kernel

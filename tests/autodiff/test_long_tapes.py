@@ -1,0 +1,102 @@
+"""Reverse mode over many steps costs the same for each, and repeats no tracing."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jitcore as jc
+from jitcore.autodiff import segments, transposes
+from jitcore.ir.ops import Op
+from jitcore.runtime import cache
+
+
+def particles(t, x, v):
+    """A step that scatters and gathers."""
+    grid, cell = jc.zeros(t.Float64, 8), t.UInt32(x) % 8
+    jc.scatter_add(grid, v * jc.cos(x), cell)
+    v = 0.9 * v + 0.01 * jc.gather(t.Float64, grid, cell) * jc.sin(x)
+    return x + 0.01 * v, v
+
+
+def pendulums(t, x, v):
+    v = v - 0.01 * jc.sin(x)
+    return x + 0.01 * v, v
+
+
+def rollout(t, step, steps, speed, evaluate):
+    x, v = jc.linspace(t.Float64, 0.5, 20.5, 21), speed * jc.linspace(t.Float64, 0, 1, 21)
+    for _ in range(steps):
+        x, v = step(t, x, v)
+        if evaluate:
+            jc.eval(x, v)
+    return jc.sum(x * x)
+
+
+@pytest.mark.parametrize(("step", "evaluate"), [(particles, 1), (particles, 0), (pendulums, 1)])
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+def test_the_adjoint_of_a_time_loop_is_a_few_small_kernels(t, launches, step, evaluate):
+    def kernels(steps):
+        speed = jc.opaque(t.Float64, 1)
+        jc.enable_grad(speed)
+        jc.backward(rollout(t, step, steps, speed, evaluate))
+        slope, records = speed.grad.item(), launches()
+        up, down = (rollout(t, step, steps, 1 + h, True).item() for h in (1e-7, -1e-7))
+        assert slope == pytest.approx((up - down) / 2e-7, rel=1e-4)
+        launches()
+        return {record["hash"]: record["operation_count"] for record in records}
+
+    short, long = kernels(30), kernels(90)
+    assert len(long) <= len(short) + 2 < 24
+    assert max(long.values()) <= 1.2 * max(short.values())
+
+
+def test_a_table_that_each_step_reads_gets_every_gradient(t):
+    table, x = t.Float(1, 2, 3), t.Float(0, 0)
+    jc.enable_grad(table)
+    for step in range(60):
+        x = x + jc.gather(t.Float, table, t.UInt32(0, 1) + step % 2) * 2
+        jc.eval(x)
+    jc.backward(x)
+    assert list(table.grad) == [60, 120, 60]
+
+
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+def test_a_backward_pass_that_was_seen_before_applies_no_rule(t, monkeypatch):
+    def gradient(start, rate):
+        x = t.Float64(start, 1)
+        jc.enable_grad(x)
+        step = lambda k, y: (k + 1, jc.sin(y) * x * rate)  # noqa: E731
+        jc.backward(jc.while_loop((t.UInt32(0), x), lambda k, y: k < 2, step)[1])
+        return x.grad.numpy()
+
+    segments.forget()
+    wanted = gradient(0.3, 0.7)
+    segments.forget()
+    gradient(0.9, 0.2)
+    monkeypatch.setattr(transposes, "_chain", None)
+    assert_allclose(gradient(0.3, 0.7), wanted, rtol=1e-12)
+
+
+@pytest.mark.parametrize("bound", [None, 2, 4, 16])
+def test_loops_of_any_length_need_no_bound(native, bound):
+    t, trips = native, np.random.default_rng(0).integers(0, 40 if bound else 1500, 70)
+    limit, rate = t.UInt32(trips), jc.opaque(t.Float64, 1.001, 70)
+    jc.enable_grad(rate)
+    step = lambda k, y: (k + 1, y * rate)  # noqa: E731
+    start = t.UInt32(0), t.Float64(1)
+    jc.backward(jc.while_loop(start, lambda k, y: k < limit, step, max_iterations=bound)[1])
+    assert_allclose(rate.grad.numpy(), trips * 1.001 ** (trips - 1.0), rtol=1e-10)
+
+
+def test_a_loop_runs_forward_once_and_keeps_only_the_states_that_its_adjoint_reads(native):
+    t, x = native, native.Float(0.5, 0.7)
+    jc.enable_grad(x)
+    step = lambda k, y, total: (k + 1, y * y, total + y)  # noqa: E731
+    *_, total = jc.while_loop((t.UInt32(0), x, t.Float(0)), lambda k, y, _: y > 0.1, step)
+    jc.flush_kernel_cache()
+    jc.backward(total * total)
+    assert x.grad[0] == pytest.approx(2 * 0.75 * 2)
+    (program,) = cache.programs()
+    kernel = x._node.device.lower(program.kernel)
+    assert len(kernel.loops()) == 4  # Forward, and for each stretch: back, and forward again.
+    assert len(kernel.find(Op.LOCAL)) == 2  # The latest values of y, and its checkpoints.
