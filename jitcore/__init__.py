@@ -66,6 +66,7 @@ from jitcore.transforms.checkpointing import checkpoint
 from jitcore.transforms.control.branches import if_stmt, switch
 from jitcore.transforms.custom_ops import CustomOp, custom
 from jitcore.transforms.frameworks import wrap
+from jitcore.transforms.fragments import fragment
 from jitcore.transforms.functional import vjp, jvp, value_and_grad
 from jitcore.transforms.freezing.frozen import freeze
 from jitcore.transforms.control.local import alloc_local, Local
@@ -96,7 +97,7 @@ __all__ = [
     # Evaluation
     "eval", "schedule", "make_opaque", "sync_thread", "has_backend", "JitBackend", "set_flag",
     "flag", "scoped_set_flag", "JitFlag", "thread_count", "set_thread_count", "flush_malloc_cache",
-    "flush_kernel_cache", "freeze",
+    "flush_kernel_cache", "freeze", "fragment",
     # Mathematics
     "fma", "abs", "minimum", "maximum", "fmin", "fmax", "clip", "select", "sqrt", "cbrt", "rcp",
     "rsqrt", "square", "floor", "ceil", "round", "trunc", "sign", "copysign", "step", "lerp",

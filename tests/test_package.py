@@ -27,7 +27,8 @@ MAIN = """
     coop nn opt llvm cuda ArrayBase VarState VarType matmul grouped_matmul segment_reduce zeros ones
     full empty opaque arange linspace meshgrid zeros_like rng from_dlpack eval schedule make_opaque
     sync_thread has_backend JitBackend set_flag flag scoped_set_flag JitFlag thread_count
-    set_thread_count flush_malloc_cache flush_kernel_cache freeze fma abs minimum maximum fmin fmax
+    set_thread_count flush_malloc_cache flush_kernel_cache freeze
+    fragment fma abs minimum maximum fmin fmax
     clip select sqrt cbrt rcp rsqrt square floor ceil round trunc sign copysign step lerp hypot
     power exp exp2 log log2 sin cos sincos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
     erf erfinv lgamma safe_sqrt safe_acos safe_asin isnan isinf isfinite allclose pi two_pi inv_pi

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import collections
 import enum
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+import numbers
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -29,85 +30,84 @@ Body = Callable[[list[Variable]], Any]
 """Runs a function with these variables in the places of its operands, and returns its result."""
 
 
-class Trace(NamedTuple):
-    """A function's results are the arrays in `form`, and then new values for some operands."""
-
-    function: calls.Function
-    form: Any
-    changed: list[int]
+_type_of = operator.attrgetter("device", "dtype", "length")
+_Builder = Callable[[Iterator[Variable]], Any]
 
 
-_traces: collections.OrderedDict[Hashable, Trace | str] = collections.OrderedDict()
+class Operands:
+    """The arrays of a call. Calls with equal `signature`s differ only in what those hold.
+
+    The first `stretchy` have a value for each lane, and the function does not ask how many lanes
+    there are. The signature is None if they do not agree on that.
+    """
+
+    __slots__ = ("arrays", "lanes", "nodes", "signature", "widths")
+
+    def __init__(self, arrays: Sequence[Variable], stretchy: int = 0) -> None:
+        self.arrays, self.lanes = arrays, 1
+        self.signature: tuple[Any, ...] | None = None
+        self.nodes = nodes = [array._node for array in arrays]
+        if not nodes or flags.debug:  # A fault has to name the line of this very call.
+            return
+        if (mask := calls.active_lanes(nodes[0])) is not None:
+            nodes.append(mask)
+        self.widths = widths = [node.width for node in nodes]
+        if stretchy:
+            self.lanes, *others = {*widths[:stretchy], *widths[len(arrays) :]} - {1} or {1}
+            if others or not self.lanes:
+                return
+            widths[:stretchy] = [ANY_WIDTH] * stretchy
+            widths[len(arrays) :] = [ANY_WIDTH] * (mask is not None)
+        states = [array._vertex and calls.tracking(array) for array in arrays]
+        settings = flags.traced, tape.is_recording()
+        self.signature = (*settings, *map(_type_of, nodes), *widths, *states)
+
+
+class Trace:
+    """What `body` does to operands of one signature: its result, and its changes to them."""
+
+    def __init__(self, body: Body, operands: Operands) -> None:
+        def flat(params: list[Variable]) -> list[Variable]:
+            before = [(param._node, param._vertex) for param in params]
+            result = body(params)
+            self._build = _builder(result)
+            self._changed = [i for i, x in enumerate(params) if (x._node, x._vertex) != before[i]]
+            return [*trees.variables(result), *(params[i] for i in self._changed)]
+
+        self._function = calls.trace(flat, operands.arrays, operands.widths)
+
+    def __call__(self, operands: Operands) -> Any:
+        arrays = operands.arrays
+        sources = list(map(tape.vertex_of, arrays))
+        values = iter(self._function(operands.nodes, sources, operands.lanes)[0])
+        result = self._build(values)
+        for position, value in zip(self._changed, values):
+            if arrays[position]._node.op is LOAD and value._node.scope is None:
+                scheduler.schedule(value._node)  # A generator's state, say, stays in memory.
+            arrays[position]._rebind(value)
+        return result
+
+
+def _builder(tree: Any) -> _Builder:
+    """What makes a tree like this one from other arrays."""
+    if isinstance(tree, Variable):
+        like = tree._like
+        return lambda values: like(next(values))
+    if (level := trees.branch(tree)) is not None:
+        join, builders = level.join, list(map(_builder, level.children))
+        return lambda values: join([build(values) for build in builders])
+    if not isinstance(tree, numbers.Number | str | type | enum.Enum | None):
+        raise calls.Untraceable(f"it returns a {type(tree).__name__}")
+    return lambda _: tree
+
+
+_traces: dict[Hashable, Trace | None] = {}  # Of our own functions, the oldest first.
 
 
 def forget() -> None:
-    """Drop all traces."""
+    """Drop the traces of our own functions, and of all derivatives."""
     _traces.clear()
     segments.forget()
-
-
-def _trace(body: Body, operands: Sequence[Variable], widths: list[int], mask: int | None) -> Trace:
-    found: list[Any] = []
-
-    def flat(params: list[Variable]) -> list[Variable]:
-        before = [(param._node, param._vertex) for param in params]
-        result = body(params)
-        changed = [i for i, x in enumerate(params) if (x._node, x._vertex) != before[i]]
-        found[:] = trees.map_tree(lambda x: x._of(x._node), result), changed
-        return [*trees.variables(result), *(params[i] for i in changed)]
-
-    return Trace(calls.trace(flat, operands, widths, mask), *found)
-
-
-def lookup(
-    key: Hashable, operands: Sequence[Variable], body: Body, stretchy: int = 0
-) -> Callable[[], Any] | str:
-    """What stands for a call of `body`, or else why nothing can.
-
-    `key` has to say all that the call depends on, but for the operands. The first `stretchy` of
-    those have a value for each lane, and `body` does not ask how many lanes there are.
-    """
-    if not operands or calls.is_tracing():
-        return ""
-    if flags.debug:
-        return ""  # A fault has to name the line of this very call.
-    nodes = [operand._node for operand in operands]
-    mask = calls.active_lanes(nodes[0])
-    if mask is not None:
-        nodes.append(mask)
-    widths, lanes = [node.width for node in nodes], 1
-    if stretchy:
-        lane_widths = {*widths[:stretchy], *widths[len(operands) :]} - {1} or {1}
-        if len(lane_widths) > 1 or not (lanes := lane_widths.pop()):
-            return ""
-        widths[:stretchy] = [ANY_WIDTH] * stretchy
-        widths[len(operands) :] = [ANY_WIDTH] * (mask is not None)
-    types = [(node.device, node.dtype, node.length) for node in nodes]
-    states = [operand._vertex and calls.tracking(operand) for operand in operands]
-    key = (key, flags.traced, tape.is_recording(), *types, *widths, *states)
-    trace = _traces.pop(key, None)
-    if trace is None:
-        try:
-            trace = _trace(body, operands, widths, None if mask is None else widths[-1])
-        except Exception as error:  # If it is the user's mistake, the plain call raises it.
-            trace = str(error)
-        if len(_traces) >= CAPACITY:
-            _traces.popitem(last=False)
-    _traces[key] = trace
-    if isinstance(trace, str):
-        return trace
-    function, form, changed = trace
-
-    def call() -> Any:
-        values = iter(function(nodes, list(map(tape.vertex_of, operands)), lanes)[0])
-        result = trees.map_tree(lambda like: like._like(next(values)), form)
-        for position, value in zip(changed, values):
-            if operands[position]._node.op is LOAD and value._node.scope is None:
-                scheduler.schedule(value._node)  # Such as a generator's state.
-            operands[position]._rebind(value)
-        return result
-
-    return call
 
 
 class _Unknown(Exception):
@@ -120,7 +120,7 @@ _PLAIN = {int, str, type(None)}
 def _describe(items: Iterable[Any], key: list[Any], operands: dict[int, Variable]) -> None:
     """Add the structure and the settings of objects to a key, and their arrays to `operands`."""
     for item in items:
-        of = type(item)
+        of: type = type(item)
         if of in _PLAIN:
             key.append(item)
         elif of is tuple or of is list:
@@ -157,6 +157,20 @@ def _is_tensor_type(item: Any) -> bool:
     return getattr(item, "_rank", None) is Rank.TENSOR
 
 
+def _lookup(key: Hashable, body: Body, operands: Operands) -> Trace | None:
+    try:
+        return _traces[key]
+    except KeyError:
+        pass
+    try:
+        trace = Trace(body, operands)
+    except Exception:  # If it is the user's mistake, the plain call raises it.
+        trace = None
+    if len(_traces) >= CAPACITY:
+        _traces.pop(next(iter(_traces)), None)
+    return _traces.setdefault(key, trace)
+
+
 def traced_once(function: Callable[P, T]) -> Callable[P, T]:
     """Decorates a function of ours that reads nothing but its arguments, and changes nothing.
 
@@ -167,6 +181,8 @@ def traced_once(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if calls.is_tracing():
+            return function(*args, **kwargs)
         key: list[Any] = [function, *kwargs]
         found: dict[int, Variable] = {}
         try:
@@ -176,12 +192,16 @@ def traced_once(function: Callable[P, T]) -> Callable[P, T]:
         except _Unknown:
             return function(*args, **kwargs)
 
+        operands = Operands(list(found.values()), stretchy)
+        if operands.signature is None:
+            return function(*args, **kwargs)
+
         def body(params: list[Variable]) -> T:
             stand_ins = dict(zip(found, params))
             new = trees.replaced((args, kwargs), lambda x: stand_ins[id(x)], Variable)
             return function(*new[0], **new[1])
 
-        traced = lookup(tuple(key), list(found.values()), body, stretchy)
-        return function(*args, **kwargs) if isinstance(traced, str) else traced()
+        trace = _lookup((*key, operands.signature), body, operands)
+        return function(*args, **kwargs) if trace is None else trace(operands)
 
     return call

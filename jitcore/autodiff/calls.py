@@ -13,7 +13,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jitcore.autodiff import bodies, tape
+from jitcore.autodiff import bodies, saturation, tape
 from jitcore.autodiff.analysis import is_table
 from jitcore.autodiff.bodies import Body
 from jitcore.autodiff.tape import Flow, Mark, Vertex
@@ -202,12 +202,11 @@ class Function:
         return Vertex(Op.CALL, values[0], scope, inputs, saved, call) if any(inputs) else None
 
 
-def tracking(variable: Variable) -> int:
-    """How a function can find the derivative of an operand. 0 if it has none."""
-    vertex = tape.tracked(variable)
-    if vertex is None:
-        return 0 if tape.vertex_of(variable) is None else _HIDDEN
-    return _ACTIVE if vertex.active else _DORMANT
+def tracking(variable: Variable) -> tuple[int, saturation.Kind | None] | None:
+    """How a function finds the derivative of an operand, if it has one, and of what kind it is."""
+    if (vertex := tape.tracked(variable)) is None:
+        return None if tape.vertex_of(variable) is None else (_HIDDEN, None)
+    return _ACTIVE if vertex.active else _DORMANT, saturation.kind_of(vertex)
 
 
 def _is_lanewise(function: Function, results: Sequence[Node]) -> bool:
@@ -247,26 +246,25 @@ def trace(
     body: Callable[[list[Variable]], Sequence[Variable]],
     operands: Sequence[Variable],
     widths: Sequence[int],
-    mask_width: int | None,
 ) -> Function:
     """Trace `body` on placeholders that are like the operands, but have these widths.
 
-    Under control flow, the mask of the lanes that take part is one more input, of `mask_width`.
+    Under control flow, the mask of the lanes that take part is one more input, with a width.
     """
     states = list(map(tracking, operands))
     start = tape.now()
     params = [stand_in(x._node, w, bool(s)) for x, w, s in zip(operands, widths, states)]
     params = [operand._like(param) for operand, param in zip(operands, params)]
     inputs, ends = [x._node for x in params], [tape.vertex_of(x) for x in params]
-    for end, state in zip(ends, states):
-        if end is not None:
-            end.active = state != _DORMANT
-    hidden = frozenset(end for end, state in zip(ends, states) if end and state == _HIDDEN)
+    known = [(end, state) for end, state in zip(ends, states) if end and state]
+    for end, (status, kind) in known:
+        end.active, end.attr = status != _DORMANT, kind
+    hidden = frozenset(end for end, state in known if state[0] == _HIDDEN)
     suspended = not tape.is_recording()
     visibility = tape.Visibility(math.inf if suspended else 0, hidden=hidden)
     with isolated(visibility):
-        if mask_width is not None:
-            inputs.append(placeholder(inputs[0].device, VarType.Bool, 0, mask_width))
+        if is_masked := len(widths) > len(operands):
+            inputs.append(placeholder(inputs[0].device, VarType.Bool, 0, widths[-1]))
             regions.stack.masks = inputs[-1:]
         results = body(params)
         if any(end and (end.flow is not Flow.LOST or end.grad) for end in ends):
@@ -274,8 +272,7 @@ def trace(
         nodes = [result._node for result in results]
         function = Function(inputs, ends, results, scheduled=pending.take())
         _require_closed(function, nodes, start)
-    is_stretched = ANY_WIDTH in widths
-    if (mask_width is not None or is_stretched) and not _is_lanewise(function, nodes):
+    if (is_masked or ANY_WIDTH in widths) and not _is_lanewise(function, nodes):
         raise Untraceable("it is called under control flow, and its lanes depend on each other")
     return function
 

@@ -25,16 +25,40 @@ _EXPONENTIALS = {Op.EXP, Op.EXP2, Op.SINH, Op.COSH}
 _GROWING = _COPIES | {Op.ADD, Op.SUB, Op.NEG, Op.MUL, Op.FMA, Op.POW, Op.SQRT}
 _SUMMING = _COPIES | {Op.ADD, Op.SELECT, Op.GATHER, Op.WRITE, Op.RESULT}
 _DEPTH = 4
+_NEARBY = 64  # How many vertices behind an operand each call of a fragment looks at.
 _RATES: dict[Op | Mark, float] = {Op.EXP: 1, Op.EXP2: slopes.LN2}
 
 SKIPPED = frozenset({Op.ADD, Op.MUL, *_RATES})
 """The ops of the vertices that `SHORTCUTS` may pass by."""
 
 
+class Kind(NamedTuple):
+    """What these rules can find out about a value. A fragment's placeholder has it as its attr."""
+
+    grows: bool
+    sums_squares: bool
+
+
+def kind_of(vertex: Vertex) -> Kind | None:
+    """None if it is of neither kind."""
+    if vertex.op is Mark.LEAF:
+        return None
+    kind = Kind(_grows(vertex), _sums_squares(vertex, limit=_NEARBY))
+    return kind if any(kind) else None
+
+
+def _inner(vertex: Vertex) -> Vertex:
+    """The vertex inside a fragment for one of its results, and any other vertex itself."""
+    call = vertex.inputs[0] if vertex.op is Op.RESULT else None
+    return call.attr.group.results[vertex.attr] if call and call.op is Op.CALL else vertex
+
+
 def _grows(vertex: Vertex | None, depth: int = _DEPTH) -> bool:
     """Whether a value is an exponential, or a short formula that overflows with one."""
-    if vertex is None or vertex.op in _EXPONENTIALS:
-        return vertex is not None
+    if vertex is None:
+        return False
+    if (vertex := _inner(vertex)).op in _EXPONENTIALS or type(vertex.attr) is Kind:
+        return vertex.op in _EXPONENTIALS or vertex.attr.grows
     if vertex.op is Op.POW and vertex.inputs[1]:
         return True
     if depth and vertex.op in _GROWING:
@@ -58,7 +82,7 @@ def _only_sums(step: Vertex | Step) -> bool:
     return step.op in _SUMMING or (step.op is Op.REDUCE and step.attr[0] is ReduceOp.Add)
 
 
-def _sums_squares(root: Vertex | None) -> bool:
+def _sums_squares(root: Vertex | None, limit: float = math.inf) -> bool:
     """Whether all that varies in a value is squares, perhaps with constant weights."""
     if root is None:
         return False
@@ -67,13 +91,16 @@ def _sums_squares(root: Vertex | None) -> bool:
     while todo:
         if (vertex := todo.pop()) is None:
             continue
+        if len(seen) > limit:
+            return False
+        vertex = _inner(vertex)
         op, sources = vertex.op, vertex.inputs
         if op in (Op.MUL, Op.FMA, Op.MATMUL) and _is_square(vertex):
             sources = sources[2:]
         elif op in (Op.MUL, Op.FMA, Op.DIV):
             if sources[1] and (sources[0] or op is Op.DIV):
                 return False
-        elif not _only_sums(vertex):
+        elif not (vertex.attr.sums_squares if type(vertex.attr) is Kind else _only_sums(vertex)):
             return False
         todo += [source for source in sources if source not in seen]
         seen.update(sources)

@@ -154,7 +154,7 @@ class Partial(NamedTuple):
     def where(self, mask: Term | None) -> Partial:
         if mask is None or (mask._node.op is LITERAL and mask._node.attr):
             return self
-        value, lanes, elements, *rest = self
+        (value, lanes, elements), rest = self[:3], self[3:]
         if mask._node.length:
             return Partial(value, lanes, mask if elements is None else elements & mask, *rest)
         return Partial(value, mask if lanes is None else lanes & mask, elements, *rest)

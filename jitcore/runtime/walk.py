@@ -85,7 +85,7 @@ class Walk:
         if self._is_data(node):
             op = Op.UNIFORM if node.width == 1 else LOAD
         elif op is Op.INPUT:
-            raise RuntimeError("it evaluates or reads back an array, or calls a function that does")
+            raise RuntimeError("an array was evaluated or read back while a fragment was traced")
         elif op is Op.OPEN and not node.args:
             raise RuntimeError(
                 "this value cannot be computed: it needs a write that has already run"

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from weakref import ref
+from weakref import WeakSet, ref
 
 from jitcore.tracing.node import LOAD, Node
+
+tracers: WeakSet[threading.Thread] = WeakSet()
+"""The threads that have evaluated or differentiated something."""
 
 
 class _Pending(threading.local):
     def __init__(self) -> None:
+        tracers.add(threading.current_thread())
         self.nodes: list[ref[Node]] = []
         self.reports: list[Callable[[], object]] = []  # Called once the nodes are evaluated.
         self.evaluations = 0  # So far.

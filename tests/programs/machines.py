@@ -170,7 +170,7 @@ class Traced:
         return jc.switch(index, targets, tuple(state), mode=mode)
 
     def freeze(self, function):
-        return jc.freeze(function)
+        return jc.freeze(function, constants=[np.random])
 
     def evaluate(self, name, arrays):
         getattr(jc, name)(*arrays)

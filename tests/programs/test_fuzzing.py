@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from jitcore.array import fragments
 from jitcore.autodiff.slopes import SLOPES, same
 from jitcore.backends.cuda import elementwise
 from jitcore.backends.llvm import arithmetic, sinks
@@ -63,9 +64,11 @@ def test_a_planted_fault_is_noticed(t, plant, mix, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
         patch.setenv("JITCORE_CACHE_DIR", str(tmp_path))  # Faulty kernels must not outlive this.
         plant(patch)
+        fragments.forget()
         programs = (generate(seed, mix) for seed in range(100))
         culprit = next((program for program in programs if fails(program, t)), None)
     assert culprit is not None
+    fragments.forget()  # Nor must faulty derivatives.
     check(culprit, t)
 
 

@@ -197,7 +197,7 @@ def test_long_traces_need_no_recursion(t):
     x = y = t.Int32(0, 1)
     for _ in range(100_000):
         y = y + x
-    assert len(walk.Walk([y._node], ()).numbers) == 100_000
+    assert len(walk.Walk([y._node], ()).buffers) == 2
     assert len(planning.plan([y._node])) == 1
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-import sys
 import types
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from jitcore.runtime import commands
 from jitcore.tracing.flags import JitFlag, flags
 from jitcore.tracing.regions import stack
 from jitcore.transforms.freezing.guards import Miss
-from jitcore.transforms.freezing.recordings import Call, Recording, Refusal, record
+from jitcore.transforms.freezing.recordings import Call, Recording, Refusal, pickled, record
 from jitcore.transforms.freezing.usage import Usage
 
 __all__ = ["freeze"]
@@ -61,13 +60,8 @@ class FrozenFunction:
         self.n_recordings = self._misses = self._attempts = self._streak = 0
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """By its name, like the function whose name it has taken. Otherwise without recordings."""
-        name = getattr(self, "__qualname__", "")
-        found: Any = sys.modules.get(self.__module__)
-        for part in name.split("."):
-            found = getattr(found, part, None)
         settings = self._state_fn, self._limit, self._warn_after, self.enabled, self._constants
-        return name if found is self else (FrozenFunction, (self.__wrapped__, *settings))
+        return pickled(self, self.__wrapped__, *settings)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

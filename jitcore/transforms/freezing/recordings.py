@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 import types
 from collections.abc import Callable
 from math import inf
@@ -79,11 +80,11 @@ def record(
         reason = watch.effect or recorder.obstacle or _impurity(reach)
         if flags.enabled != enabled:
             reason = reason or "it leaves a flag changed"
-        if reason is None and (gap := _gap(reach, watch)):
-            _learn(forecast, watch)
+        if reason is None and (unseen := gap(reach, watch)):
+            learn(forecast, watch)
             if not is_final:
                 return result, None
-            reason = gap
+            reason = unseen
         sources = guard.unpack("args", len(call.args))
         sources += [*(f"kwargs[{name!r}]" for name in call.kwargs), "state", "function"]
         guard.check(reach, sources, boundary.widths() if reason is None else {})
@@ -134,7 +135,7 @@ def _describe(unknown: Used) -> str:
     )
 
 
-def _gap(reach: Reach, watch: Watch) -> str | None:
+def gap(reach: Reach, watch: Watch) -> str | None:
     """What the call used, and the image does not show."""
     if not watch.is_complete:
         return "a debugger keeps it from being watched"
@@ -158,7 +159,8 @@ def _gap(reach: Reach, watch: Watch) -> str | None:
     return None
 
 
-def _learn(forecast: Usage, watch: Watch) -> None:
+def learn(forecast: Usage, watch: Watch) -> None:
+    """Have the forecast include what a call has used."""
     for code, _ in watch.lines.values():
         forecast.expect(code)
     forecast.codes |= watch.usage.codes
@@ -202,3 +204,12 @@ def _write_replay(
     # A caller who differentiates this call will want to differentiate the next.
     thaw = functools.partial(setattr, refusal, "reason", _CROSSED)
     tape.watchers.update(dict.fromkeys(attached, thaw))
+
+
+def pickled(decorated: Any, *arguments: Any) -> str | tuple[Any, ...]:
+    """A decorated function by its name, which it has taken over, or else to be made anew."""
+    name = getattr(decorated, "__qualname__", "")
+    found: Any = sys.modules.get(decorated.__module__)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return name if found is decorated else (type(decorated), arguments)

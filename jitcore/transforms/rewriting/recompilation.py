@@ -15,9 +15,9 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from jitcore.transforms.introspection import cells_of
 from jitcore.transforms.rewriting.bytecode import equivalent
 from jitcore.transforms.rewriting.decompiler import decompile
+from jitcore.trees.kinds import cells_of
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 

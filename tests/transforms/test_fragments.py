@@ -1,0 +1,265 @@
+"""A fragment gives what the plain call gives, and is traced once."""
+
+import pickle
+import threading
+import types
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from numpy.testing import assert_allclose
+
+import jitcore as jc
+from jitcore import nn, opt
+from jitcore.tracing import templates
+from tests.autodiff import test_generated as generated
+from tests.autodiff.support import check_derivatives, check_second_derivatives
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+def tracked(array):
+    jc.enable_grad(array)
+    return array
+
+
+def pending_nodes(*arrays):
+    return len(templates.behind(x._node for x in jc.trees.variables(arrays)))
+
+
+def polynomial(x, steps=50):
+    for i in range(steps):
+        x = x * 0.5 + i
+    return x
+
+
+def test_a_call_is_one_node_and_python_runs_once_for_each_signature(t):
+    calls, count = [], 0
+
+    @jc.fragment
+    def f(x):
+        nonlocal count
+        count += 1
+        calls.append(len(x))
+        return polynomial(x)
+
+    for x in t.Float(1, 2), t.Float(3, 4), t.Float(1, 2, 3), t.Float64(1, 2), t.Float(5, 6):
+        y = f(x)
+        assert pending_nodes(y) == 2
+        assert_allclose(y.numpy(), polynomial(x.numpy()), rtol=1e-6)
+    assert calls == [2, 3, 2] and f.n_traces == count == 3
+
+
+def test_it_fuses_with_the_code_around_it_and_with_its_adjoint(t, launches):
+    f, x = jc.fragment(lambda x: jc.sin(x) * x), tracked(t.Float(1, 2))
+    y = f(x + 1) * 2
+    jc.backward(y)
+    jc.eval(y, x.grad)
+    assert len(launches()) == 1
+    assert_allclose(x.grad.numpy(), 2 * (np.cos([2, 3]) * [2, 3] + np.sin([2, 3])), rtol=1e-5)
+
+
+GAIN = 1
+
+
+def test_it_follows_what_it_captures(t, monkeypatch):
+    scene = types.SimpleNamespace(table=t.Float(1, 2), offset=0)
+    f = jc.fragment(lambda i: jc.gather(t.Float, scene.table, i) * GAIN + scene.offset)
+    index = t.UInt32(1, 0)
+    assert list(f(index)) == [2, 1]
+    scene.table = t.Float(5, 6)
+    assert list(f(index)) == [6, 5] and f.n_traces == 1
+    scene.offset = 1
+    monkeypatch.setitem(globals(), "GAIN", 2)
+    assert list(f(index)) == [13, 11]
+    for _ in range(2):
+        scene.table = tracked(t.Float(5, 6))
+        jc.backward(f(t.UInt32(1, 1)))
+        assert list(scene.table.grad) == [0, 4]
+
+
+def test_a_changing_number_compiles_a_few_kernels(t, launches):
+    f, x = jc.fragment(lambda x, time: x * time + time / 7), t.Float(1, 2)
+    with pytest.warns(RuntimeWarning, match="differ in every call"):
+        for i in range(2, 40):
+            assert_allclose(f(x, i / 3).numpy(), np.array([1, 2]) * i / 3 + i / 21, rtol=1e-6)
+    assert len({record["hash"] for record in launches()}) <= 6
+
+
+def test_changes_in_place_reach_the_caller(t):
+    def draw(rng, bins, x):
+        x += rng.next_float32()
+        jc.scatter_add(bins, x, rng.next_uint32() % 3)
+
+    def run(f):
+        state = t.PCG32(4), jc.zeros(t.Float, 3), t.Float(1, 2, 3, 4)
+        for _ in range(4):
+            f(*state)
+        return np.concatenate([state[0].next_float32(), *state[1:]])
+
+    assert_allclose(run(jc.fragment(draw)), run(draw), rtol=1e-6)
+
+
+def test_a_result_that_nobody_holds_is_not_computed(t, launches):
+    @jc.fragment
+    def f(x):
+        bins = jc.zeros(t.Float, 7)
+        jc.scatter_add(bins, x, t.UInt32(x))
+        return x + 1, bins
+
+    assert list(f(t.Float(1, 2))[0]) == [2, 3]
+    assert [record["size"] for record in launches(*jc.KernelType)] == [2]
+
+
+def test_results_have_separate_derivatives(t):
+    f = jc.fragment(lambda x, y: (a := x * x, a * y, y * 3, jc.detach(x) + 1))
+    x, y = tracked(t.Float(2)), tracked(t.Float(5))
+    a, b, c, d = f(x, y)
+    assert not jc.grad_enabled(d)
+    jc.backward(c)
+    jc.set_grad(b, 1)
+    assert jc.backward_to(a).item() == 5 and y.grad.item() == 3
+
+
+@pytest.mark.parametrize("mode", ["symbolic", "evaluated"])
+def test_it_reads_only_in_the_lanes_that_run_a_loop(t, mode):
+    table, trips = tracked(t.Float(1, 2, 3)), t.UInt32(3, 0, 2)
+    f = jc.fragment(lambda y, i: y * jc.gather(t.Float, table, i))
+    start = t.UInt32(0, 9, 1), t.UInt32(0), t.Float(1)
+    body = lambda i, k, y: (i + 1, k + 1, f(y, i))  # noqa: E731
+    *_, y = jc.while_loop(start, lambda i, k, y: k < trips, body, mode=mode)
+    jc.backward(y)
+    assert list(y) == [6, 1, 6] and list(table.grad) == [6, 6, 4]
+
+
+def test_slopes_stay_finite_across_its_boundary(t):
+    def slope(first, second, at):
+        x = tracked(t.Float(at, 1))
+        jc.backward(second(first(x)))
+        return x.grad.numpy()
+
+    for first, second, at in (jc.exp, lambda e: 1 / (1 + e), 200), (jc.square, jc.sqrt, 0):
+        wanted = slope(first, second, at)
+        assert wanted[0] == 0
+        assert_allclose(slope(jc.fragment(first), second, at), wanted, rtol=1e-5)
+        assert_allclose(slope(first, jc.fragment(second), at), wanted, rtol=1e-5)
+
+
+def read_back(x, state):
+    return x * x[0]
+
+
+def replace(x, state):
+    state["total"] = state["total"] + x
+    state["history"].append(x * 2)
+    return state["total"]
+
+
+def read_gradient(x, state):
+    return x + state["weight"].grad
+
+
+def differentiate(x, state):
+    jc.backward(state["weight"] * x)
+    return x
+
+
+@pytest.mark.parametrize("function", [read_back, replace, read_gradient, differentiate])
+def test_what_no_trace_can_stand_for_runs_as_it_is(t, function):
+    def run(f):
+        state = {"total": t.Float(0, 0), "history": [], "weight": tracked(t.Float(2, 2))}
+        state["weight"].grad = 7
+        results = [f(t.Float(i, 2), state) for i in range(3)]
+        return np.concatenate([*results, *state["history"], state["weight"].grad]).tolist()
+
+    with pytest.warns(RuntimeWarning, match="traced in every call"):
+        assert run(jc.fragment(function)) == run(function)
+
+
+def test_a_mistake_raises_as_it_would_and_leaves_the_arrays_alone(t):
+    x = t.Float(1, 2)
+    with pytest.raises(ValueError, match="widths 2 and 3"):
+        jc.fragment(lambda y: x + y)(t.Float(1, 2, 3))
+    assert list(x) == [1, 2]
+
+
+def test_a_frozen_function_sees_through_it(t):
+    box = [t.Float(1, 2)]
+    f = jc.fragment(lambda x: x * box[0] + t.Float(1, 3))
+    frozen = jc.freeze(lambda x: f(x))
+    for i in range(3):
+        box[0] = t.Float(i, 1)
+        assert list(f(t.Float(2, 2))) == list(frozen(t.Float(2, 2))) == [2 * i + 1, 5]
+    assert frozen.n_recordings == 1
+
+
+def test_another_thread_never_sees_a_placeholder(t):
+    x, started, done = t.Float(1, 2), threading.Event(), threading.Event()
+    thread = threading.Thread(target=lambda: (jc.eval(x + 1), started.set(), done.wait()))
+    thread.start()
+    started.wait()
+    f = jc.fragment(lambda: x * 2)
+    with pytest.warns(RuntimeWarning, match="another thread"):
+        assert list(f()) == [2, 4] and f.n_traces == 0
+    done.set()
+    thread.join()
+
+
+def test_it_pickles():
+    assert pickle.loads(pickle.dumps(jc.fragment(polynomial))).__wrapped__ is polynomial
+
+
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+@pytest.mark.parametrize(
+    ("check", "count"), [(check_derivatives, 9), (check_second_derivatives, 2)]
+)
+def test_derivatives_of_generated_programs(t, check, count):
+    @settings(max_examples=count)
+    @given(generated.PROGRAMS)
+    def run(program):
+        check(t, jc.fragment(generated.function_of(t, program)), *generated.POINT)
+
+    with warnings.catch_warnings(action="ignore"):  # Some write in loops.
+        run()
+
+
+# The library's own
+
+
+def field(t, levels):
+    grid = nn.HashGridEncoding(t.Float, 2, n_levels=levels, hashmap_size=64, init_scale=1)
+    layers = nn.HashEncodingLayer(grid), nn.Linear(-1, 4), nn.Tanh(), nn.Linear(-1, 1)
+    return nn.pack(nn.Sequential(*layers).alloc(t.TensorXf))
+
+
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+def test_a_training_step_has_as_many_nodes_whatever_the_network(t):
+    def nodes(levels):
+        net = field(t, levels)
+        adam = opt.Adam(0.01, net)
+        jc.backward(jc.mean(net(nn.CoopVec(t.Float(0.1, 0.6), t.Float(0.3, 0.2)))[0]))
+        adam.step(eval=False)
+        return pending_nodes(dict(adam))
+
+    assert nodes(1) == nodes(8) < 40
+
+
+def test_one_trace_of_a_network_serves_every_width_and_follows_its_settings(t, launches):
+    net = nn.Sequential(nn.ScaleAdd(2.0), nn.LeakyReLU(0.5))
+    for width in 3, 1, 0, 5:
+        (y,) = net(nn.CoopVec(jc.opaque(t.Float, -1, width)))
+        assert list(y) == [-1] * width
+    net.layers[1].negative_slope = 0.25
+    assert list(net(nn.CoopVec(t.Float(-1, 1)))[0]) == [-0.5, 2]
+
+
+def test_a_layer_of_the_users_runs_in_every_call(t):
+    gains = iter([2, 3])
+
+    class Gain(nn.Module):
+        def __call__(self, x):
+            return x * next(gains)
+
+    net = nn.Sequential(nn.ReLU(), nn.Sequential(Gain()))
+    assert [net(nn.CoopVec(t.Float(1, 1)))[0][0] for _ in range(2)] == [2, 3]
