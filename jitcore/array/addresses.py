@@ -10,11 +10,11 @@ from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.indexing import layout
 from jitcore.array.kinds import is_concrete_type, unshaped
-from jitcore.array.trees import variables
 from jitcore.autodiff import primitives
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
 from jitcore.tracing import regions
+from jitcore.trees import variables
 
 
 class Address(NamedTuple):

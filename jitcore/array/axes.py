@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jitcore.array import trees
+from jitcore import trees
 from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.indexing import layout

@@ -19,9 +19,9 @@ from jitcore.array.indexing import layout
 from jitcore.array.kinds import is_concrete_type, is_subtype, is_tensor
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.tensor import Tensor
-from jitcore.array.trees import map_tree
 from jitcore.autodiff import primitives
 from jitcore.tracing.node import checked_width
+from jitcore.trees import map_tree
 
 MAX_COMPONENTS = 1 << 16
 

@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 from jitcore.array import elements
 from jitcore.array.elements import Element
 from jitcore.array.kinds import is_array, is_tensor, unshaped
-from jitcore.array.trees import branch, map_tree, variables
 from jitcore.autodiff import gradients, tape, terms, traversal
 from jitcore.autodiff.tape import Flow, Vertex
 from jitcore.autodiff.terms import Partial, Sum, Term
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.ops import Op
+from jitcore.trees import branch, map_tree, variables
 
 T = TypeVar("T")
 _NO_PLACE = (

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-from jitcore.array import trees
+from jitcore import trees
 from jitcore.array.base import ArrayBase, leader
 
 F = TypeVar("F", bound=Callable[..., Any])

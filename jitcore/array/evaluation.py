@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitcore.array.trees import variables
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.ops import Op
 from jitcore.runtime import scheduler
 from jitcore.tracing.node import Node, make
+from jitcore.trees import variables
 
 
 def _storable(trees: tuple[Any, ...]) -> list[Node]:

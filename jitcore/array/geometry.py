@@ -18,8 +18,8 @@ from jitcore.array.nested.matrices import Matrix, determinant
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.parallel import reductions
 from jitcore.array.tensor import Tensor
-from jitcore.array.trees import branch, map_tree
 from jitcore.ir.dtypes import VarType
+from jitcore.trees import branch, map_tree
 
 
 def _factor(value: Any) -> Any:

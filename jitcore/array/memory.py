@@ -15,7 +15,6 @@ from jitcore.array.indexing import temporaries
 from jitcore.array.indexing.layout import widened
 from jitcore.array.kinds import is_subtype, is_tensor, unshaped
 from jitcore.array.nested.vectors import Nested
-from jitcore.array.trees import branch, map_tree, variables
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import Symbol, VarType
@@ -23,6 +22,7 @@ from jitcore.ir.ops import Access, Op, ReduceOp
 from jitcore.tracing import regions
 from jitcore.tracing.node import common_width
 from jitcore.tracing.tally import Tally
+from jitcore.trees import branch, map_tree, variables
 
 _COUNTING = ReduceOp.Add, ReduceOp.Mul  # Repeating any other write changes nothing.
 

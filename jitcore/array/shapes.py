@@ -7,7 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jitcore.array import promotion, trees
+from jitcore import trees
+from jitcore.array import promotion
 from jitcore.array.axes import as_tensor, at_common_width, like_kind, map_arrays, map_leaves, vector
 from jitcore.array.base import ArrayBase, leader
 from jitcore.array.elementwise import aligned_children

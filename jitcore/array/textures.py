@@ -17,9 +17,9 @@ from jitcore.array.nested.components import total
 from jitcore.array.nested.matrices import MATRICES
 from jitcore.array.nested.vectors import VECTORS, ArrayX
 from jitcore.array.tensor import Tensor
-from jitcore.array.trees import variables
 from jitcore.autodiff import primitives
 from jitcore.ir.dtypes import Symbol, VarType
+from jitcore.trees import variables
 
 
 class FilterMode(Symbol):

@@ -10,12 +10,12 @@ from jitcore.array import evaluation
 from jitcore.array.base import ArrayBase, compute
 from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.indexing.layout import lanes
-from jitcore.array.trees import branch
 from jitcore.autodiff import primitives
 from jitcore.coop.views import PACKED_LAYOUTS, ROW_MAJOR, MatrixView, padded, view
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import TILE, Op
 from jitcore.tracing.node import common_device
+from jitcore.trees import branch
 
 
 def _map_matrices(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -14,11 +14,11 @@ from jitcore.array.flat import FlatArray, flat_type, wrap
 from jitcore.array.indexing.layout import checked_index
 from jitcore.array.kinds import Rank, is_subtype
 from jitcore.array.tensor import Tensor, tensor_type
-from jitcore.array.trees import branch
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.ops import Access, Op
+from jitcore.trees import branch
 
 MAX_LENGTH = 1024
 _SCALARS, _OPERANDS = (FlatArray, int, float), (Variable, int, float)

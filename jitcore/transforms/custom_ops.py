@@ -13,7 +13,6 @@ from weakref import ref
 
 from jitcore.array.derivatives import as_gradient, detach, paired, with_arrays
 from jitcore.array.kinds import is_subtype
-from jitcore.array.trees import map_tree, variables
 from jitcore.autodiff import gradients, tape
 from jitcore.autodiff.sweep import Sweep
 from jitcore.autodiff.tape import Flow, Mark, Vertex
@@ -21,6 +20,7 @@ from jitcore.autodiff.terms import Partial, Term, total
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.ops import Op
 from jitcore.tracing import regions
+from jitcore.trees import map_tree, variables
 
 __all__ = ["CustomOp", "custom"]
 

@@ -12,11 +12,11 @@ from jitcore.array import derivatives, evaluation
 from jitcore.array.base import ArrayBase
 from jitcore.array.derivatives import ADFlag
 from jitcore.array.interop.exchange import as_tensor, imported
-from jitcore.array.trees import map_tree
 from jitcore.backends import devices
 from jitcore.backends.interface import JitBackend
 from jitcore.runtime import commands
 from jitcore.transforms.custom_ops import CustomOp, custom
+from jitcore.trees import map_tree
 
 __all__ = ["wrap"]
 

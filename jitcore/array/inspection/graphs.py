@@ -8,7 +8,7 @@ import importlib
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from jitcore.array import trees
+from jitcore import trees
 from jitcore.array.kinds import unshaped
 from jitcore.autodiff.variable import Variable
 from jitcore.backends import devices

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from jitcore.array import trees
+from jitcore import trees
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import wrap
 from jitcore.array.inspection import text

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jitcore.array import evaluation, trees
+from jitcore import trees
+from jitcore.array import evaluation
 from jitcore.array.kinds import Rank, is_tensor
 from jitcore.autodiff.variable import Variable
 from jitcore.runtime import scheduler

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitcore.array import trees
+from jitcore import trees
 from jitcore.array.axes import as_tensor, at_common_width, vector
 from jitcore.array.base import ArrayBase, compute
 from jitcore.array.elementwise import aligned_children

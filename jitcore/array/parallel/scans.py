@@ -6,7 +6,7 @@ import itertools
 import operator
 from typing import Any
 
-from jitcore.array import trees
+from jitcore import trees
 from jitcore.array.axes import across_components, along, as_tensor, map_arrays
 from jitcore.array.base import ArrayBase
 from jitcore.array.creation import zeros_like

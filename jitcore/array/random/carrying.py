@@ -11,8 +11,8 @@ from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray
 from jitcore.array.random.generator import Generator
 from jitcore.array.random.pcg import PCG32, advance, has_outlived_a_kernel
-from jitcore.array.trees import branch
 from jitcore.tracing import regions
+from jitcore.trees import branch
 
 _reused: WeakSet[Generator | PCG32] = WeakSet()
 """Generators that had outlived a kernel on entering a branch, whose results do not show that."""

@@ -20,13 +20,13 @@ from jitcore.array.parallel import reductions, sorting
 from jitcore.array.random.pcg import advance, unit_float
 from jitcore.array.ranges import arange
 from jitcore.array.tensor import Tensor
-from jitcore.array.trees import map_tree
 from jitcore.backends import devices
 from jitcore.backends.interface import JitBackend
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.tracing import regions
 from jitcore.tracing.memory import unshared
 from jitcore.tracing.node import lock
+from jitcore.trees import map_tree
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
