@@ -6,6 +6,7 @@ node of its own, so the scheduler splits the calls into kernels like any other t
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ MAX_STRUCTURES = 1024
 _MAX_VARIANTS = 4  # Of one structure, before all its numbers become operands.
 _CALL, _MEMORY, _COMMIT, _INPUT = Op.CALL, Op.MEMORY, Op.COMMIT, Op.INPUT
 _KEPT = {Op.MEMORY, Op.OPEN, Op.REDUCE, Op.SCAN, Op.COMMIT}
+_scope_of = operator.attrgetter("scope")
 _LEAF = Instr(_INPUT, VarType.Bool, 0, None, ())
 
 
@@ -210,7 +212,7 @@ class Template:
         for i, node in enumerate(self.constants if self._stretchy else (), len(operands)):
             if node.width == ANY_WIDTH:
                 nodes[i] = literal_bits(node.device, node.dtype, node.attr, lanes)
-        symbolic = innermost_scope(operands) is not None
+        symbolic = any(map(_scope_of, operands))  # One that is not used may be unreadable.
         for op, dtype, length, attr, sources, width, device in self.steps:
             args = tuple([nodes[i] for i in sources])
             if op is _MEMORY:

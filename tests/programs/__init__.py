@@ -5,12 +5,15 @@ NumPy's. `tools/fuzz.py` does that at length.
 """
 
 import contextlib
+import warnings
 from unittest import mock
 
 import numpy as np
 
 import jitcore as jc
+from jitcore.autodiff import segments
 from jitcore.backends.llvm import launcher
+from jitcore.runtime import planning
 from tests.programs.interpreter import Interpreter
 from tests.programs.machines import Eager, Traced
 
@@ -26,6 +29,11 @@ def _settings(program):
         jc.set_thread_count(program.threads)
         if program.threads > 1:
             stack.enter_context(mock.patch.object(launcher, "_CHUNK_COST", 1))
+        if program.hasty:
+            stack.enter_context(mock.patch.multiple(segments, MIN_SEGMENT=1, MIN_STEP=1))
+            stack.enter_context(mock.patch.multiple(planning, _FEW_KERNELS=0, _MAX_DEPTH=1))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "the fragment")  # Some blocks cannot be traced once.
         jc.flush_kernel_cache()
         stack.callback(jc.flush_kernel_cache)
         yield

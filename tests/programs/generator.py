@@ -18,11 +18,11 @@ SIMPLE = {
 }  # fmt: skip
 """The kinds of statement, with their relative frequencies."""
 
-BLOCKS = {"loop": 1, "branch": 2, "switch": 3, "frozen": 1, "derive": 1}
+BLOCKS = {"loop": 1, "branch": 2, "switch": 3, "frozen": 1, "fragment": 1, "derive": 1}
 """The kinds of statement that hold blocks of others, and how many."""
 
 SMOOTH = ["operate", "select", "gather", "scatter", "scatter_reduce", "reduce", "scan", "matvec"]
-SMOOTH += ["copy", "reset", "eval", "loop", "branch", "switch"]
+SMOOTH += ["copy", "reset", "eval", "loop", "branch", "switch", "fragment"]
 """The kinds that have a meaning in the block of a `derive`."""
 
 MIXES = {
@@ -35,6 +35,8 @@ MIXES = {
     "derivatives": "copy derive",
     "freezing": "in_place alias gather scatter scatter_reduce reduce eval loop derive "
     "frozen frozen",
+    "fragments": "operate in_place alias reset gather scatter scatter_reduce reduce scan local "
+    "matvec rearrange loop branch derive fragment fragment",
     "everything": " ".join([*SIMPLE, *BLOCKS]),
 }
 
@@ -58,7 +60,8 @@ class Program(NamedTuple):
     """Registers take turns at the two `widths` and at the `dtypes`. `seed` gives their values.
 
     With several `threads`, the CPU also cuts narrow kernels into chunks. Further `runs` have other
-    Python numbers, which makes them arguments of the kernels.
+    Python numbers, which makes them arguments of the kernels. A `hasty` program is treated as a
+    long one is: every stretch of its tape is a segment, and every plan is searched for chains.
     """
 
     widths: tuple
@@ -68,6 +71,7 @@ class Program(NamedTuple):
     contract: bool = False
     threads: int = 1
     runs: int = 1
+    hasty: bool = False
 
 
 def pick(choices, number):
@@ -107,6 +111,7 @@ def generate(seed, mix=None, limit=SIZE):
         contract=rng.random() < 0.5,
         threads=rng.choice([1, 1, 2, 5]),
         runs=1 + (rng.random() < 0.1),
+        hasty=rng.random() < 0.5,
     )
 
 

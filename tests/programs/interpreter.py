@@ -397,3 +397,24 @@ class Interpreter:
                 self.registers[r] = self.fresh(r, s.option + 7 * call)
             elif s.option % 3 == 2:
                 self.registers[r] = self.operand(r, s.a, self.dtype(r))
+
+    def _fragment(self, r, s):
+        inner = copy.copy(self)
+        inner.frozen = True
+        inner.registers = inner.locals = inner.seen = inner.slopes = inner.formulas = None
+
+        def step(registers):
+            run = copy.copy(inner)
+            run.registers, run.locals, run.slopes = dict(registers), {}, []
+            run.block(s.blocks[0])
+            return {o: run.m.cast(run.dtype(o), run.registers[o]) for o in run.state}, run.slopes
+
+        step = self.m.fragment(step)
+        for call in range(3):
+            results, slopes = step(self.registers)
+            if slopes:
+                self.slopes += slopes
+            if call or s.option % 2:  # Or else only what it did in place remains.
+                self.registers.update(results)
+            if s.option % 3 == 1:
+                self.registers[r] = self.fresh(r, s.option + 7 * call)

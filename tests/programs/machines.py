@@ -172,6 +172,9 @@ class Traced:
     def freeze(self, function):
         return jc.freeze(function, constants=[np.random])
 
+    def fragment(self, function):
+        return jc.fragment(function)
+
     def evaluate(self, name, arrays):
         getattr(jc, name)(*arrays)
 
@@ -388,6 +391,8 @@ class Eager:
 
     def freeze(self, function):
         return function
+
+    fragment = freeze
 
     def evaluate(self, name, arrays):
         pass

@@ -170,3 +170,13 @@ class Smooth:
         mode, bodies = self.bodies(s, pool)
         index = self.outer.trips(self.r, s.c, 3)
         return self.apply("add", *self.m.switch([a, b], index, bodies, mode))
+
+    def _fragment(self, s, a, b, pool):
+        def step(x, y):
+            result = self.block(s.blocks[0], [*pool, x, y])
+            return result, self.apply("mul", result, y) if s.option % 2 else x
+
+        step = self.m.fragment(step)
+        for _ in range(1 + s.target % 3):
+            a, b = step(a, b)
+        return self.apply("add", a, self.squash(b))
