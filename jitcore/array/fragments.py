@@ -6,7 +6,7 @@ import enum
 import functools
 import numbers
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from jitcore import trees
 from jitcore.array.kinds import Rank
 from jitcore.autodiff import calls, segments, tape
+from jitcore.autodiff.memo import Memo
 from jitcore.autodiff.variable import Variable
 from jitcore.runtime import scheduler
 from jitcore.tracing.flags import flags
@@ -23,15 +24,12 @@ from jitcore.tracing.templates import ANY_WIDTH
 P = ParamSpec("P")
 T = TypeVar("T")
 
-CAPACITY = 256
-"""How many traces are kept."""
-
 Body = Callable[[list[Variable]], Any]
 """Runs a function with these variables in the places of its operands, and returns its result."""
 
 
 _type_of = operator.attrgetter("device", "dtype", "length")
-_Builder = Callable[[Iterator[Variable]], Any]
+_Builder = Callable[[list[Variable]], Any]
 
 
 class Operands:
@@ -70,38 +68,39 @@ class Trace:
         def flat(params: list[Variable]) -> list[Variable]:
             before = [(param._node, param._vertex) for param in params]
             result = body(params)
-            self._build = _builder(result)
+            found = {id(param): (i, param) for i, param in enumerate(params)}
+            self._build = _builder(result, found)
+            new = [array for _, array in found.values()][len(params) :]
+            self._likes = [array._like for array in new]
             self._changed = [i for i, x in enumerate(params) if (x._node, x._vertex) != before[i]]
-            return [*trees.variables(result), *(params[i] for i in self._changed)]
+            return [*new, *(params[i] for i in self._changed)]
 
-        self._function = calls.trace(flat, operands.arrays, operands.widths)
+        self.function = calls.trace(flat, operands.arrays, operands.widths)
 
     def __call__(self, operands: Operands) -> Any:
         arrays = operands.arrays
         sources = list(map(tape.vertex_of, arrays))
-        values = iter(self._function(operands.nodes, sources, operands.lanes)[0])
-        result = self._build(values)
-        for position, value in zip(self._changed, values):
+        values, _ = self.function(operands.nodes, sources, operands.lanes)
+        for position, value in zip(self._changed, values[len(self._likes) :]):
             if arrays[position]._node.op is LOAD and value._node.scope is None:
                 scheduler.schedule(value._node)  # A generator's state, say, stays in memory.
             arrays[position]._rebind(value)
-        return result
+        return self._build([*arrays, *map(operator.call, self._likes, values)])
 
 
-def _builder(tree: Any) -> _Builder:
-    """What makes a tree like this one from other arrays."""
+def _builder(tree: Any, found: dict[int, tuple[int, Variable]]) -> _Builder:
+    """What makes a tree like this one from a list of arrays, whose places it adds to `found`."""
     if isinstance(tree, Variable):
-        like = tree._like
-        return lambda values: like(next(values))
+        return operator.itemgetter(found.setdefault(id(tree), (len(found), tree))[0])
     if (level := trees.branch(tree)) is not None:
-        join, builders = level.join, list(map(_builder, level.children))
-        return lambda values: join([build(values) for build in builders])
+        join, builders = level.join, [_builder(child, found) for child in level.children]
+        return lambda arrays: join([build(arrays) for build in builders])
     if not isinstance(tree, numbers.Number | str | type | enum.Enum | None):
         raise calls.Untraceable(f"it returns a {type(tree).__name__}")
     return lambda _: tree
 
 
-_traces: dict[Hashable, Trace | None] = {}  # Of our own functions, the oldest first.
+_traces: Memo[Trace] = Memo()  # Of our own functions.
 
 
 def forget() -> None:
@@ -157,18 +156,11 @@ def _is_tensor_type(item: Any) -> bool:
     return getattr(item, "_rank", None) is Rank.TENSOR
 
 
-def _lookup(key: Hashable, body: Body, operands: Operands) -> Trace | None:
+def _attempt(body: Body, operands: Operands) -> Trace | None:
     try:
-        return _traces[key]
-    except KeyError:
-        pass
-    try:
-        trace = Trace(body, operands)
+        return Trace(body, operands)
     except Exception:  # If it is the user's mistake, the plain call raises it.
-        trace = None
-    if len(_traces) >= CAPACITY:
-        _traces.pop(next(iter(_traces)), None)
-    return _traces.setdefault(key, trace)
+        return None
 
 
 def traced_once(function: Callable[P, T]) -> Callable[P, T]:
@@ -201,7 +193,8 @@ def traced_once(function: Callable[P, T]) -> Callable[P, T]:
             new = trees.replaced((args, kwargs), lambda x: stand_ins[id(x)], Variable)
             return function(*new[0], **new[1])
 
-        trace = _lookup((*key, operands.signature), body, operands)
+        family = function, len(key)
+        trace = _traces.get((*key, operands.signature), family, lambda: _attempt(body, operands))
         return function(*args, **kwargs) if trace is None else trace(operands)
 
     return call

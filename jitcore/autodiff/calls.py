@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -92,7 +92,7 @@ def _within(roots: Sequence[Vertex], ends: Container[Vertex]) -> list[Vertex]:
 
 @dataclass(eq=False, slots=True)
 class Group:
-    """Results of which none depends on another, and which therefore can be one vertex."""
+    """Results on one device of which none depends on another, so that they can be one vertex."""
 
     results: list[Vertex]
     inputs: list[Vertex]  # Operands, and results of earlier groups.
@@ -120,8 +120,10 @@ def _groups(results: list[Vertex], ends: set[Vertex], saved: list[Node]) -> Iter
             steps = [levels[source] + (source in known) for source in vertex.sources()]
             levels[vertex] = max(steps, default=0)
     earlier = set(ends)
-    for level in sorted({levels[vertex] for vertex in results}):
-        own = [vertex for vertex in results if levels[vertex] == level]
+    alike: dict[Hashable, list[Vertex]] = {}
+    for vertex in sorted(results, key=levels.__getitem__):
+        alike.setdefault((levels[vertex], vertex.device), []).append(vertex)
+    for own in alike.values():
         reached = _within(own, earlier)
         inputs = [vertex for vertex in reached if vertex in earlier]
         inner = [vertex for vertex in reached if vertex not in earlier]

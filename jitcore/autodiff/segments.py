@@ -9,13 +9,14 @@ That makes the adjoint of every step the same few kernels.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from jitcore.autodiff import call_rules, saturation
 from jitcore.autodiff.bodies import Body, Step
 from jitcore.autodiff.call_rules import Derivative, Terms
 from jitcore.autodiff.calls import Group
+from jitcore.autodiff.memo import Memo
 from jitcore.autodiff.sweep import Sweep
 from jitcore.autodiff.tape import Mark, Vertex
 from jitcore.autodiff.terms import Partial, Sum, Term, add_all, buffer
@@ -26,14 +27,15 @@ from jitcore.tracing.flags import flags
 from jitcore.tracing.node import BOOL, LITERAL, Node
 from jitcore.tracing.templates import placeholder
 
-CAPACITY = 256
-"""How many derivatives are kept."""
-
 MIN_STEP = 24
 """The fewest vertices between two evaluations of cotangents."""
 
 MIN_SEGMENT = 12
 """With fewer vertices, and no loop or branch among them, the rules are quicker than a key."""
+
+MAX_STAGES = 16
+"""A segment that needs more kernels in a row is a time loop. The rules give each of its steps the
+same kernels, where its cached derivative would have other fragments for each."""
 
 PASSED_ON = Sum()
 """Stands for the cotangent of a vertex whose inputs have had their shares already."""
@@ -41,7 +43,8 @@ PASSED_ON = Sum()
 _REGION, _RESULT, _REDUCE = Op.REGION, Op.RESULT, Op.REDUCE
 _PURE = {*Op} - {Op.MATMUL}  # Their rules do nothing but trace.
 _SEVERAL_RESULTS = _REGION, Op.CALL
-_derivatives: dict[Hashable, Derivative | None] = {}  # The one used last is last.
+_STAGING = {Op.GATHER, Op.WRITE, _REDUCE, Op.SCAN, *_SEVERAL_RESULTS}
+_derivatives: Memo[Derivative] = Memo()
 
 
 def forget() -> None:
@@ -131,8 +134,12 @@ class _Segment:
         key.append(len(nodes))
         return nodes
 
-    def trace(self, starts: list[Vertex], given: dict[int, Partial], terms: Terms) -> Derivative:
+    def trace(
+        self, starts: list[Vertex], given: dict[int, Partial], terms: Terms
+    ) -> Derivative | None:
         """The derivative, from a copy of the segment that has saved nothing but placeholders."""
+        if len({vertex.device for vertex in self.vertices}) > 1:
+            return None
         nodes = {x: placeholder(x.device, x.dtype, x.length, x.width) for x in self.saved}
         copies = {source: Vertex(Mark.LEAF, source, None) for source in self.inputs}
         for vertex in self.vertices:
@@ -146,7 +153,7 @@ class _Segment:
             copies[vertex] = copy = Vertex(vertex.op, vertex, None, inputs, saved, attr)
             is_contextual = vertex.op in saturation.CONTEXTUAL
             if is_contextual and saturation.context(copy) != saturation.context(vertex):
-                raise _Unsuitable
+                return None
         results, ends, inner = (
             [copies[vertex] for vertex in each] for each in (starts, self.inputs, self.vertices)
         )
@@ -183,16 +190,7 @@ def _pull(sweep: Sweep, vertices: list[Vertex]) -> list[Vertex]:
     if not starts:
         return []
     key = (*segment.key, *terms.widths)
-    try:
-        derivative = _derivatives.pop(key)
-    except KeyError:
-        try:
-            derivative = segment.trace(starts, given, terms)
-        except _Unsuitable:
-            derivative = None
-        if len(_derivatives) >= CAPACITY:
-            _derivatives.pop(next(iter(_derivatives)), None)
-    _derivatives[key] = derivative
+    derivative = _derivatives.get(key, len(key), lambda: segment.trace(starts, given, terms))
     if derivative is None:
         raise _Unsuitable
     for vertex in starts:
@@ -208,6 +206,12 @@ def _pull(sweep: Sweep, vertices: list[Vertex]) -> list[Vertex]:
     return reached
 
 
+def _nodes(parts: Iterable[Partial]) -> list[Node]:
+    """Those that can be stored."""
+    terms = [term for part in parts for term in part if isinstance(term, Term)]
+    return [term._node for term in terms if not term._node.length]
+
+
 def _evaluate(sweep: Sweep, step: list[Vertex]) -> None:
     """Store the cotangents that a step has passed on, so that the next one starts from memory."""
     nodes = []
@@ -215,14 +219,15 @@ def _evaluate(sweep: Sweep, step: list[Vertex]) -> None:
         arrived = sweep.sums.get(vertex)
         if arrived is None or vertex.length or arrived.slots:
             continue
-        arrived.parts = {width: part.flattened() for width, part in arrived.parts.items()}
+        if arrived.addends or not sweep.create_graph:  # A zero with a derivative is no mask.
+            arrived.parts = {width: part.flattened() for width, part in arrived.parts.items()}
         if arrived.addends:
             known = arrived.parts.pop(vertex.width, None)
             target = buffer(vertex) if known is None else Term._like(known.value)
             del known  # Or the writes would go to a copy.
             add_all(target, arrived.addends)
             arrived.parts[vertex.width], arrived.addends = Partial(target, sparse=True), []
-        nodes += [part.value._node for part in arrived.parts.values()]
+        nodes += _nodes(arrived.parts.values())
     scheduler.evaluate(nodes)
 
 
@@ -244,8 +249,18 @@ def _one_by_one(sweep: Sweep, vertices: Sequence[Vertex]) -> Iterator[tuple[Vert
             yield vertex, arrived
 
 
+def _is_time_loop(run: list[Vertex]) -> bool:
+    if sum(vertex.op in _STAGING for vertex in run) <= MAX_STAGES:
+        return False
+    stages: dict[Vertex | None, int] = {}
+    for vertex in reversed(run):
+        stages[vertex] = max([stages.get(x, 0) for x in vertex.inputs]) + (vertex.op in _STAGING)
+    return max(stages.values()) > MAX_STAGES
+
+
 def _together(sweep: Sweep, run: list[Vertex]) -> Iterator[tuple[Vertex, Sum]]:
-    if len(run) >= MIN_SEGMENT or any(vertex.op is _REGION for vertex in run):
+    is_large = len(run) >= MIN_SEGMENT or any(vertex.op is _REGION for vertex in run)
+    if is_large and not (sweep.create_graph or flags.debug or _is_time_loop(run)):
         try:
             return ((vertex, PASSED_ON) for vertex in _pull(sweep, run[::-1]))
         except _Unsuitable:
@@ -260,7 +275,7 @@ def reverse(
 
     The caller has to pull it, unless it is `PASSED_ON`. That of a vertex in `kept` never is.
     """
-    if sweep.create_graph or regions.is_symbolic() or flags.debug:
+    if regions.is_symbolic():
         yield from _one_by_one(sweep, vertices[::-1])
         return
     ends: list[Vertex] = []

@@ -206,6 +206,11 @@ class Template:
         self.scheduled = [places[x] for x in made if x.op is _COMMIT or x in set_aside]
         self._stretchy = any(node.width == ANY_WIDTH for node in self.constants)
 
+    def is_like(self, other: Template) -> bool:
+        """Whether both are the same trace, but for the contents of what they have uploaded."""
+        a, b = ([(x.dtype, x.attr, x.width) for x in each.constants] for each in (self, other))
+        return (a, self.steps, self.results) == (b, other.steps, other.results)
+
     def make(self, operands: Sequence[Node], lanes: int) -> list[Node]:
         """All nodes, given those for the inputs, and the width for which `ANY_WIDTH` stands."""
         nodes = [*operands, *self.constants]

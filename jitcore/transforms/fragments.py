@@ -23,6 +23,7 @@ from jitcore.backends.interrupts import Hold
 from jitcore.runtime import commands
 from jitcore.runtime.script import listed
 from jitcore.tracing import pending
+from jitcore.transforms.control.local import Local
 from jitcore.transforms.freezing import recordings
 from jitcore.transforms.freezing.guards import Guard, Miss
 from jitcore.transforms.freezing.purity import is_value, same
@@ -40,7 +41,7 @@ CAPACITY = 64
 """How many traces of one function are kept."""
 
 _PATIENCE = 16  # After this many calls in a row that found no trace, ever fewer make one.
-_MAX_ATTEMPTS = 3  # Calls in a row that may use what the forecast had left out.
+_MAX_ATTEMPTS = 3  # Calls in a row that may use what the forecast had left out, or set up.
 
 
 class _Variant(NamedTuple):
@@ -117,28 +118,45 @@ class Fragment(Generic[P, T]):
         operands, me = Operands(image.variables), threading.current_thread()
         if any(thread is not me and thread.is_alive() for thread in list(pending.tracers)):
             return "another thread that may use its arrays is running", operands
+        if any(isinstance(sight.item, Local) for sight in image.sights.values()):
+            return "it reaches local memory that it has not allocated", operands
 
         def body(params: list[Variable]) -> Any:
+            stand_ins = dict(zip(map(id, image.variables), params))
             _exchange(image.variables, params)
             try:
                 result = watch.run(functools.partial(self.__wrapped__, *args, **kwargs))
-                return trees.map_tree(lambda x: x._like(x), result)
+                return trees.map_tree(lambda x: stand_ins.get(id(x), x), result)
             finally:
                 _exchange(image.variables, params)
 
+        def attempt() -> Trace | str:
+            try:
+                return Trace(body, operands)
+            except Exception as error:  # If it is the user's mistake, the plain call raises it.
+                return str(error) if isinstance(error, Untraceable) else f"of this: {error}"
+
         contents = _Contents(roots)
         trace: Trace | str = ""
+        gap = None
         if operands.signature is not None:
             self.n_traces += 1
-            try:
-                trace = Trace(body, operands)
-            except Exception as error:  # If it is the user's mistake, the plain call raises it.
-                trace = str(error) if isinstance(error, Untraceable) else f"of this: {error}"
-        reach = _without_effects(image, self._forecast)
-        if list(map(id, reach.variables)) != list(map(id, image.variables)):
+            trace = attempt()
+        if contents.is_reshaped():
             contents.restore()
+            trace = "it changes a shape or a setting in place"
+        reach, has_effects = _without_effects(image, self._forecast)
+        if list(map(id, reach.variables)) != list(map(id, image.variables)):
             trace, reach = "it replaces an array that it does not own", Reach(image, self._forecast)
-        elif isinstance(trace, Trace) and (gap := _gap(Reach(image, watch.usage), watch)):
+        elif isinstance(trace, Trace):
+            gap = _gap(Reach(image, watch.usage), watch)
+            if not gap and has_effects:
+                once = _Contents(roots)
+                gap = None if _is_alike(trace, attempt()) else "it uses a value that it changes"
+                once.restore()
+        if gap or not isinstance(trace, Trace):
+            contents.restore()  # The plain call has its effects again.
+        if gap:
             recordings.learn(self._forecast, watch)
             self._attempts += 1
             if self._attempts <= _MAX_ATTEMPTS:
@@ -148,6 +166,10 @@ class Fragment(Generic[P, T]):
         variant = _Variant(_guard(reach, args, kwargs), operands.signature, trace)
         self._variants = [variant, *self._variants[: CAPACITY - 1]]
         return trace, operands
+
+
+def _is_alike(first: Trace, second: Trace | str) -> bool:
+    return isinstance(second, Trace) and first.function.template.is_like(second.function.template)
 
 
 def _gap(reach: Reach, watch: Watch) -> str | None:
@@ -170,25 +192,36 @@ class _Contents:
         kinds = [(item, trees.kind_of(type(item))) for item in found.values()]
         self._before = [(x, kind, kind.entries(x)) for x, kind in kinds if kind and kind.put]
 
+    def is_reshaped(self) -> bool:
+        """Whether an object of ours, such as a tensor, differs in more than its elements."""
+        return any(
+            is_value(now) and not same(now, before.get(name, trees.ABSENT))
+            for item, kind, before in self._before
+            if kind.role is trees.Role.SEALED
+            for name, now in kind.entries(item).items()
+        )
+
     def restore(self) -> None:
-        """Take back the placeholders that a function has left there."""
+        """Take back all that a function has left there, placeholders included."""
         for item, kind, before in self._before:
             if _differ(before, kind.entries(item)):
                 kind.refill(item, before)
 
 
-def _without_effects(image: Image, forecast: Usage) -> Reach:
-    """What a call could reach, less the Python values that it has changed, such as a counter."""
+def _without_effects(image: Image, forecast: Usage) -> tuple[Reach, bool]:
+    """What a call could reach, less the Python values that it has changed, such as a counter, and
+    whether there are any."""
     sights = [used.sight for used in Reach(image, forecast).used.values()]
     flat = [x for x in sights if x.container and not trees.holds_arrays(x.item)]
     logs = [x.item for x in flat if _differ(x.items, items_of(x.container, x.item))]
     reach = Reach(Image(image.roots, forecast, logs), forecast)
+    has_effects = bool(logs)
     for key, used in reach.used.items():
         before = image.sights.get(key, used.sight).attributes
         for name, now in used.sight.attributes.items():
             if is_value(now) and not same(now, before.get(name, trees.ABSENT)):
-                used.attributes.pop(name, None)
-    return reach
+                has_effects |= used.attributes.pop(name, None) is not None
+    return reach, has_effects
 
 
 def fragment(f: Callable[P, T], /) -> Fragment[P, T]:

@@ -50,6 +50,33 @@ def test_the_adjoint_of_a_time_loop_is_a_few_small_kernels(t, launches, step, ev
     assert max(long.values()) <= 1.2 * max(short.values())
 
 
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+def test_a_time_loop_that_never_evaluates_loads_no_kernel_for_each_step(t):
+    speed = jc.opaque(t.Float64, 1)
+    jc.enable_grad(speed)
+    jc.flush_kernel_cache()
+    jc.backward(rollout(t, particles, 40, speed, False))
+    jc.eval(speed.grad)
+    assert len(cache.programs()) < 20
+
+
+@pytest.mark.parametrize("step", [particles, pendulums])
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+def test_a_second_derivative_of_a_time_loop_is_small_kernels_too(t, launches, step):
+    def slope(at, create_graph=False):
+        jc.enable_grad(speed := jc.opaque(t.Float64, at))
+        jc.backward(rollout(t, step, 30, speed, True), create_graph=create_graph)
+        return speed, speed.grad
+
+    speed, first = slope(1, create_graph=True)
+    jc.clear_grad(speed)
+    jc.backward(first)
+    second = speed.grad.item()
+    assert max(record["operation_count"] for record in launches()) < 400
+    up, down = (slope(1 + h)[1].item() for h in (1e-7, -1e-7))
+    assert second == pytest.approx((up - down) / 2e-7, rel=1e-4)
+
+
 def test_a_table_that_each_step_reads_gets_every_gradient(t):
     table, x = t.Float(1, 2, 3), t.Float(0, 0)
     jc.enable_grad(table)

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from numpy.testing import assert_allclose
 
 import jitcore as jc
-from jitcore import nn, opt
+from jitcore import llvm, nn, opt
+from jitcore.autodiff import memo
 from jitcore.tracing import templates
 from tests.autodiff import test_generated as generated
 from tests.autodiff.support import check_derivatives, check_second_derivatives
@@ -101,6 +102,36 @@ def test_changes_in_place_reach_the_caller(t):
     assert_allclose(run(jc.fragment(draw)), run(draw), rtol=1e-6)
 
 
+def test_a_result_is_the_very_array_that_the_function_returns(t):
+    f = jc.fragment(lambda x: (x, y := x * 2, y, t.Float(x)))
+    for x in t.Float(1, 2), t.Float(3, 4):
+        same, y, again, copy = f(x)
+        assert same is x and again is y and copy is not x
+
+
+def test_a_loop_may_write_to_an_array_that_it_reaches_and_does_not_use(t):
+    scene = {"gain": t.Float(2), "bins": jc.zeros(t.Float, 2)}
+    f = jc.fragment(lambda x: x * scene["gain"])
+
+    def body(i, x):
+        jc.scatter_add(scene["bins"], x, i)
+        return i + 1, f(x)
+
+    jc.while_loop((t.UInt32(0, 1), t.Float(1, 5)), lambda i, x: i < 2, body)
+    assert list(scene["bins"]) == [1, 7]
+
+
+@pytest.mark.parametrize("wrap", [jc.fragment, lambda f: f])
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+def test_one_backward_pass_serves_two_devices(t, wrap):
+    def last(x):
+        return polynomial(jc.gather(type(x), x, jc.uint32_array_t(x)(1, 1)), 8)
+
+    a, b = tracked(t.Float(1, 2)), tracked(llvm.Float(1, 2))
+    jc.backward(wrap(lambda a, b: (last(a), last(b)))(a, b))
+    assert list(a.grad) == list(b.grad) == [0, 2 / 256]
+
+
 def test_a_result_that_nobody_holds_is_not_computed(t, launches):
     @jc.fragment
     def f(x):
@@ -165,12 +196,43 @@ def differentiate(x, state):
     return x
 
 
-@pytest.mark.parametrize("function", [read_back, replace, read_gradient, differentiate])
+def advance_clock(x, state):
+    state["clock"].time += 1
+    return x * state["clock"].time
+
+
+def take_next(x, state):
+    return x * state["gains"].pop()
+
+
+def count_and_read_back(x, state):
+    state["clock"].time += 1
+    return x * x[0] * state["clock"].time
+
+
+def reshape(x, state):
+    state["image"] += type(state["image"])(x, (2, 1))
+    return state["image"].array
+
+
+def use_local(x, state):
+    state["local"].write(x + state["local"].read(0), 0)
+    return state["local"].read(0)
+
+
+IMPURE = [read_back, replace, read_gradient, differentiate, count_and_read_back, use_local]
+
+
+@pytest.mark.parametrize("function", [*IMPURE, advance_clock, take_next, reshape])
 def test_what_no_trace_can_stand_for_runs_as_it_is(t, function):
     def run(f):
         state = {"total": t.Float(0, 0), "history": [], "weight": tracked(t.Float(2, 2))}
         state["weight"].grad = 7
-        results = [f(t.Float(i, 2), state) for i in range(3)]
+        state |= {"clock": types.SimpleNamespace(time=0), "gains": [*range(2, 9)]}
+        state["image"] = t.TensorXf([1, 2, 3])
+        if function is use_local:
+            state["local"] = jc.alloc_local(t.Float, 2, t.Float(1, 2))
+        results = [f(t.Float(i, 2), state) for i in range(6)]
         return np.concatenate([*results, *state["history"], state["weight"].grad]).tolist()
 
     with pytest.warns(RuntimeWarning, match="traced in every call"):
@@ -252,6 +314,20 @@ def test_one_trace_of_a_network_serves_every_width_and_follows_its_settings(t, l
         assert list(y) == [-1] * width
     net.layers[1].negative_slope = 0.25
     assert list(net(nn.CoopVec(t.Float(-1, 1)))[0]) == [-0.5, 2]
+
+
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+def test_a_setting_that_keeps_changing_is_traced_only_once_it_stays(t):
+    net, x = nn.Sequential(nn.ScaleAdd(2.0), nn.LeakyReLU(0.5)), nn.CoopVec(t.Float(-1, 1))
+
+    def is_traced(slope):
+        net.layers[1].negative_slope = slope
+        y = net(x)
+        assert list(y[0]) == [-2 * slope, 2]
+        return pending_nodes(y) < 6
+
+    assert sum(is_traced(i / 64) for i in range(2, 40)) == memo.PATIENCE
+    assert [is_traced(0.75) for _ in range(3)] == [False, True, True]
 
 
 def test_a_layer_of_the_users_runs_in_every_call(t):
