@@ -5,6 +5,8 @@ Such an evaluation takes one look at each node, and then only launches.
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -13,31 +15,35 @@ from jitcore.runtime import recomputation
 from jitcore.runtime.planning import operands, plan
 from jitcore.runtime.recomputation import KEEP
 from jitcore.runtime.walk import Code, Walk
-from jitcore.tracing.node import LITERAL, Node
+from jitcore.tracing.node import LITERAL, LOAD, Node
 
 CAPACITY, MAX_NODES = 1024, 1 << 20
 """The most plans that are kept, and the most nodes in all of them but the latest."""
 
 _REGION = Op.REGION
-_SPECIAL = {_REGION, Op.REDUCE, Op.SCAN, Op.COMMIT}
+_SINKS = {Op.REDUCE, Op.SCAN, Op.COMMIT}
+# The operands of these say what their type is, and the op how many there are.
+_ARITHMETIC = {op for op in Op if op.elementwise} - {Op.CAST, Op.BITCAST, Op.BROADCAST}
+
+_Picker = Callable[[list[Any]], list[Any]]
 
 
 class Step(NamedTuple):
     """One launch. It names nodes by their places among those that the plan holds."""
 
     code: Code
+    numbers: _Picker  # Picks its own from those of the plan.
     slots: list[int]  # What each buffer is read from, or -1.
     stored: list[tuple[int, int]]  # Nodes, with their slots.
     opened: list[tuple[int, int]]
-    released: list[int]  # What no later step needs.
+    released: list[int]  # What no later step needs, and might keep a write from being in place.
 
 
 class _Plan(NamedTuple):
     """It names nodes by the order in which `prepare` meets them."""
 
     steps: list[Step]
-    held: list[int]
-    numbers: list[list[tuple[int, int]]]  # For each step: nodes, and which operand of each.
+    held: _Picker
     size: int
 
 
@@ -45,9 +51,35 @@ _plans: dict[tuple[Any, ...], _Plan] = {}  # The oldest first.
 _codes: dict[Code, Code] = {}  # Equal ones are one object, which the kernel cache finds faster.
 
 
+def _followed(node: Node) -> tuple[Node, ...]:
+    return (*operands(node), *node.attr.siblings()) if node.op is _REGION else node.args
+
+
+def _number_places(roots: list[Node]) -> dict[tuple[Node, int], int]:
+    """For each operand of a node that is a number, how many `prepare` meets before it."""
+    places: dict[tuple[Node, int], int] = {}
+    seen, todo = set(), [(root, root, 0) for root in roots]
+    while todo:
+        node, user, position = todo.pop()
+        if node.op is LITERAL:
+            places[user, position] = len(places)
+        elif node not in seen:
+            seen.add(node)
+            todo += [(arg, node, i) for i, arg in enumerate(_followed(node))]
+    return places
+
+
+def _picker(places: list[int]) -> _Picker:
+    start = places[0] if places else 0
+    if places == [*range(start, start + len(places))]:
+        return operator.itemgetter(slice(start, start + len(places)))
+    pick = operator.itemgetter(*places)
+    return lambda items: [*pick(items)]
+
+
 def _make(roots: list[Node], order: dict[Node, int]) -> _Plan:
     steps: list[Step] = []
-    numbers = []
+    numbers = _number_places(roots)
     stored: set[Node] = set()
     places: dict[Node, int] = {}
     last_uses: dict[int, Step] = {}
@@ -55,7 +87,8 @@ def _make(roots: list[Node], order: dict[Node, int]) -> _Plan:
         if not (sinks := [node for node in group if node not in stored]):
             continue
         walk = Walk(sinks, stored)
-        step = Step(_codes.setdefault(walk.code, walk.code), [], [], [], [])
+        own = _picker([numbers[operand] for operand in walk.numbers])
+        step = Step(_codes.setdefault(walk.code, walk.code), own, [], [], [], [])
         for node in (*walk.buffers, *walk.outputs):
             last_uses[places.setdefault(node, len(places))] = step
         written = set(walk.outputs.values())
@@ -64,12 +97,12 @@ def _make(roots: list[Node], order: dict[Node, int]) -> _Plan:
             if node.op is Op.OPEN:
                 step.opened.append((places[node], slot))
         step.stored.extend((places[node], slot) for node, slot in walk.outputs.items())
-        numbers.append([(order[user], position) for user, position in walk.numbers])
         stored.update(walk.outputs)
         steps.append(step)
     for place, step in last_uses.items():
-        step.released.append(place)
-    return _Plan(steps, [order[node] for node in places], numbers, len(order))
+        if step.opened or step is not steps[-1]:
+            step.released.append(place)
+    return _Plan(steps, _picker([order[node] for node in places]), len(order))
 
 
 def _keep(key: tuple[Any, ...], made: _Plan) -> None:
@@ -86,45 +119,54 @@ def forget() -> None:
     _codes.clear()
 
 
-def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], list[list[int]], list[ref[Node]]]:
-    """The steps that compute some nodes, the nodes that they name, and the numbers for each.
+def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], list[int], list[ref[Node]]]:
+    """The steps that compute some nodes, and the nodes and the numbers that they name.
 
     Last come the suspects of `recomputation`. The list of roots is emptied.
     """
-    key: list[Any] = [node.device for node in roots]
+    key: list[Any] = []
+    for node in roots:
+        key.append(node.device)
     order: dict[Node, int] = {}
     widths = {1: 0}  # A plan depends on which widths are equal, and on nothing else of them.
-    repeats = []
+    numbers, repeats, width = [], [], 1
     todo = roots.copy()
     while todo:
         node = todo.pop()
         op = node.op
         if op is LITERAL:
             key.append(node.dtype)
+            numbers.append(node.attr)
         elif node in order:
             key.append(order[node])
         else:
             order[node] = len(order)
-            attr, args = node.attr, node.args
-            if op is _REGION:
-                args = (*operands(node), *(siblings := attr.siblings()))
-                attr = attr.count, len(siblings)
-            elif op in _SPECIAL:
-                attr = attr, widths.setdefault(args[0].width, len(widths))
-            if (width := widths.get(node.width)) is None:
-                width = widths[node.width] = len(widths)
+            if node.width != width:  # Most nodes are as wide as the one before.
+                width = node.width
+                key.append(~widths.setdefault(width, len(widths)))
             if not node.runs:
                 node.runs = 1
-            elif args:
+            elif node.args:
                 repeats.append(node)
-                width = ~width if node.runs == KEEP else width
-            key += op, node.dtype, node.length, attr, len(args), width
-            todo += args
+                if node.runs == KEEP:
+                    key.append(None)
+            if op in _ARITHMETIC:
+                key += op, node.attr
+                todo += node.args
+            elif op is LOAD:
+                key += op, node.dtype
+            else:
+                attr, args = node.attr, node.args
+                if op is _REGION:
+                    attr, args = (attr.count, len(attr.siblings())), _followed(node)
+                elif op in _SINKS:
+                    attr = attr, widths.setdefault(args[0].width, len(widths))
+                key += op, node.dtype, node.length, attr, len(args)
+                todo += args
     found = _plans.get(structure := tuple(key))
     if found is None:
-        _keep(structure, found := _make(list(dict.fromkeys(roots)), order))
+        _keep(structure, found := _make(roots, order))
     roots.clear()
     nodes = [*order]
-    numbers = [[nodes[at].args[i].attr for at, i in own] for own in found.numbers]
     suspects = recomputation.suspects(nodes, repeats) if repeats else []
-    return found.steps, [nodes[at] for at in found.held], numbers, suspects
+    return found.steps, found.held(nodes), numbers, suspects

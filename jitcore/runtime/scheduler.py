@@ -70,26 +70,31 @@ def _compute(roots: list[Node]) -> None:
     """Run the plan for some nodes. Their list is emptied, or it would keep writes from being in
     place."""
     steps, nodes, numbers, suspects = plans.prepare(roots)
-    for step, own in zip(steps, numbers):
-        if not _run(step, nodes, own):
+    for step in steps:
+        if not _run(step, nodes, numbers):
             if left := [x for x in nodes if x is not None and x.op not in (LOAD, _OPEN)]:
                 nodes.clear()
                 _compute(left)
             break
-    if suspects and (scalars := recomputation.keep_survivors(suspects)):
-        _compute(scalars)
+    if suspects:
+        nodes.clear()
+        if scalars := recomputation.keep_survivors(suspects):
+            _compute(scalars)
 
 
 def _run(step: Step, nodes: list[Any], numbers: list[int]) -> bool:
     """Launch one kernel. False if a launch hook has done some of its work in the meantime."""
-    code, slots, stored, opened, released = step
-    outputs = {nodes[place]: slot for place, slot in stored}
-    for node in outputs:
-        if node.op is LOAD:
+    code, pick, slots, stored, opened, released = step
+    outputs: dict[Node, int] = {}
+    for place, slot in stored:
+        if (node := nodes[place]).op is LOAD:
             return False
+        outputs[node] = slot
     device, lanes = launch_shape(node)
-    found = cache.lookup(device, code, numbers, len(slots)) if lanes else None
-    buffers: list[Any] = [None if place < 0 else nodes[place].buffer for place in slots]
+    found = cache.lookup(device, code, pick(numbers), len(slots)) if lanes else None
+    buffers: list[Any] = []
+    for place in slots:  # A comprehension would be one more call.
+        buffers.append(None if place < 0 else nodes[place].buffer)
     opens = {nodes[place]: slot for place, slot in opened} if opened else None
     for place in released:
         nodes[place] = None
