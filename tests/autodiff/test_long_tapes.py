@@ -1,5 +1,7 @@
 """Reverse mode over many steps costs the same for each, and repeats no tracing."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -7,6 +9,7 @@ from numpy.testing import assert_allclose
 import jitcore as jc
 from jitcore.autodiff import segments, transposes
 from jitcore.ir.ops import Op
+from jitcore.ir.passes import merging
 from jitcore.runtime import cache
 
 
@@ -127,3 +130,17 @@ def test_a_loop_runs_forward_once_and_keeps_only_the_states_that_its_adjoint_rea
     kernel = x._node.device.lower(program.kernel)
     assert len(kernel.loops()) == 4  # Forward, and for each stretch: back, and forward again.
     assert len(kernel.find(Op.LOCAL)) == 2  # The latest values of y, and its checkpoints.
+
+
+def test_many_loops_merge_in_a_few_rounds(native, monkeypatch):
+    t, trips, rounds = native, native.UInt32(1, 2), mock.Mock(wraps=merging._Loops)
+    monkeypatch.setattr(merging, "_Loops", rounds)
+    step = lambda k, y: (k + 1, y * 2)  # noqa: E731
+    starts = [(t.UInt32(0), t.Float(i, i)) for i in range(32)]
+    total = sum(jc.while_loop(start, lambda k, y: k < trips, step)[1] for start in starts)
+    jc.flush_kernel_cache()
+    jc.eval(total)
+    (program,) = cache.programs()
+    rounds.reset_mock()
+    assert len(total._node.device.lower(program.kernel).loops()) < 16 and rounds.call_count < 8
+    assert list(total) == [992, 1984]

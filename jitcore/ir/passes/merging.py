@@ -17,6 +17,7 @@ from jitcore.ir.ops import Op
 from jitcore.ir.placement import Placement
 
 _STRUCTURAL = Op.SCOPE, Op.PARAM, Op.REGION
+_MAX_TRIED = 32  # Partners for one loop, which keeps the search linear.
 
 Twins = dict[int, int]
 """For values of the second loop, those of the first that are equal to them in every turn."""
@@ -28,6 +29,10 @@ class _Loops:
         self.closers = {kernel.instrs[value].args[0]: value for value in kernel.find(Op.REGION)}
         self.regions = {region.scope: region for region in kernel.regions()}
         self.nexts = {p: n for r in self.regions.values() for p, n in zip(r.params, r.nexts)}
+        self.bodies: dict[int, set[int]] = defaultdict(set)  # With the regions inside.
+        for scope, block in self.placement.blocks.items():
+            for outer in self.placement.ancestry(scope):
+                self.bodies[outer].update(block)
 
     def candidates(self) -> Iterator[tuple[Region, Region]]:
         """Loops that the same lanes enter, of which the second needs nothing of the first."""
@@ -41,9 +46,19 @@ class _Loops:
             for arg in instr.args:
                 needs[value] |= needs[arg]
         for loops in alike.values():
-            for first, second in itertools.combinations(loops, 2):
-                if not needs[self.closers[second.scope]] & bits[self.closers[first.scope]]:
-                    yield first, second
+            for i, first in enumerate(loops):
+                for second in loops[i + 1 : i + 1 + _MAX_TRIED]:
+                    if not needs[self.closers[second.scope]] & bits[self.closers[first.scope]]:
+                        yield first, second
+
+    def matches(self, apart: bool) -> Iterator[Twins]:
+        """The twins of all candidates, or of some that lie `apart`, and so can merge at once."""
+        taken: set[int] = set()
+        for first, second in self.candidates():
+            both = self.bodies[first.scope], self.bodies[second.scope]
+            if all(map(taken.isdisjoint, both)) and (twins := self.twins(first, second)):
+                taken.update(*both if apart else ())
+                yield twins
 
     def _operands(self, value: int) -> tuple[int, ...]:
         """All that decides a value."""
@@ -74,11 +89,7 @@ class _Loops:
 
     def twins(self, first: Region, second: Region) -> Twins | None:
         """None unless the loops take the same turns, and most of one of them is in the other."""
-        blocks, ancestry = self.placement.blocks, self.placement.ancestry
-        bodies = [
-            {value for scope in blocks if loop.scope in ancestry(scope) for value in blocks[scope]}
-            for loop in (first, second)
-        ]
+        bodies = self.bodies[first.scope], self.bodies[second.scope]
         twins = self._matched(first.scope, second.scope, {}, bodies[1])
         if twins is None:
             return None
@@ -115,8 +126,10 @@ def merge_loops(kernel: Kernel) -> Kernel:
     """Merge all such pairs."""
     while len(kernel.loops()) > 1:
         loops = _Loops(kernel)
-        matches = filter(None, itertools.starmap(loops.twins, loops.candidates()))
-        if (merged := next(filter(None, map(loops.merged, matches)), None)) is None:
+        if not (twins := {b: a for each in loops.matches(apart=True) for b, a in each.items()}):
+            break
+        singly = filter(None, map(loops.merged, loops.matches(apart=False)))
+        if (merged := loops.merged(twins) or next(singly, None)) is None:
             break
         kernel = merged
     return kernel
