@@ -12,7 +12,8 @@ import threading
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from jitcore import trees
 from jitcore.array.fragments import Operands, Trace
@@ -40,16 +41,18 @@ T = TypeVar("T")
 CAPACITY = 64
 """How many traces of one function are kept."""
 
-_PATIENCE = 16  # After this many calls in a row that found no trace, ever fewer make one.
+_PATIENCE = 16  # After this many misses since a new trace was of use, ever fewer make one.
 _MAX_ATTEMPTS = 3  # Calls in a row that may use what the forecast had left out, or set up.
 
 
-class _Variant(NamedTuple):
+@dataclass(slots=True)
+class _Variant:
     """`arrays(args, kwargs, function)` gives the operands, or a Miss if anything else differs."""
 
     arrays: Callable[..., list[Variable] | Miss]
     signature: tuple[Any, ...] | None
     trace: Trace | str  # Or why there is none.
+    is_reused: bool = False
 
 
 def _exchange(arrays: list[Variable], others: list[Variable]) -> None:
@@ -90,10 +93,13 @@ class Fragment(Generic[P, T]):
         function = self.__wrapped__
         if calls.is_tracing() or commands.current.listener is not None:
             return function(*args, **kwargs)
-        for arrays, signature, known in self._variants:
-            found = arrays(args, kwargs, function)
-            if not isinstance(found, Miss) and (operands := Operands(found)).signature == signature:
-                self._misses, trace = 0, known
+        for variant in self._variants:
+            if isinstance(found := variant.arrays(args, kwargs, function), Miss):
+                continue
+            if (operands := Operands(found)).signature == variant.signature:
+                if not variant.is_reused:
+                    variant.is_reused, self._misses = True, 0
+                trace = variant.trace
                 break
         else:
             self._misses += 1

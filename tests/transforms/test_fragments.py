@@ -88,6 +88,15 @@ def test_a_changing_number_compiles_a_few_kernels(t, launches):
     assert len({record["hash"] for record in launches()}) <= 6
 
 
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+def test_a_width_that_keeps_changing_is_seldom_traced_beside_one_that_stays(t):
+    f = jc.fragment(lambda x: x * 2)
+    with pytest.warns(RuntimeWarning, match="differ in every call"):
+        for width in range(2, 80):
+            assert [len(f(jc.zeros(t.Float, n))) for n in (1, width)] == [1, width]
+    assert f.n_traces < 25
+
+
 def test_changes_in_place_reach_the_caller(t):
     def draw(rng, bins, x):
         x += rng.next_float32()
