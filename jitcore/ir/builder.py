@@ -65,9 +65,9 @@ Body = Callable[..., Sequence[Value]]
 class Builder:
     """Collects instructions. Each one is folded, then deduplicated, then appended."""
 
-    def __init__(self) -> None:
-        self.instrs: list[Instr] = []
-        self._known: dict[Instr, int] = {}
+    def __init__(self, instrs: Sequence[Instr] = ()) -> None:
+        self.instrs = list(instrs)
+        self._known = {instr: value for value, instr in enumerate(instrs)}
         self._branches: dict[tuple[Any, ...], list[int]] = {}
 
     def value(self, index: int) -> Value:

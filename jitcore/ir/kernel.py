@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from jitcore.ir.dtypes import VarType
-from jitcore.ir.ops import Op
+from jitcore.ir.ops import Op, Vote
 
 
 class Instr(NamedTuple):
@@ -82,6 +82,10 @@ class Kernel(NamedTuple):
         """The bits of a value, if it is a literal."""
         instr = self.instrs[value]
         return instr.attr if instr.op is Op.LITERAL else None
+
+    def is_rolled(self, scope: int) -> bool:
+        """Whether a scope is that of a loop that `rolling.py` has made."""
+        return scope >= 0 and self.instrs[scope].attr is Vote.UNANIMOUS
 
     def repeats(self, region: Region) -> bool:
         """Whether a region is a loop rather than a branch."""

@@ -131,6 +131,7 @@ class Op(Symbol):
     RESULT = "region param"
     # Of a UInt32, over the lane and any others in the mask that the back end computes with it.
     LARGEST = "value mask", _INTEGERS, Trait.MASKED
+    CHOOSE = "turn ..."  # The operand for this turn of a loop that is UNANIMOUS.
 
     # Fragments. They are inlined before any pass, so only the trace has these.
     INPUT = ""  # Stands for an operand while a fragment is traced.
@@ -270,6 +271,7 @@ class Located(NamedTuple):
 class Vote(Symbol):
     """The lanes that enter and leave a region together, if any one of them has to."""
 
+    UNANIMOUS = 0  # A loop of which all lanes take the same number of turns needs no vote.
     THREAD = 1  # All lanes that one thread computes.
     WARP = 2
     BLOCK = 3

@@ -31,8 +31,8 @@ def binary(x, y):
 
 def test_every_op_that_computes_floats_has_a_rule():
     no_values = {Op.MEMORY, Op.OPEN, Op.SIZE, Op.AFTER, Op.SCOPE, Op.STORE, Op.COMMIT, Op.CHECK}
-    constants = {Op.LITERAL, Op.ARGUMENT, Op.LANE, Op.ACTIVE, Op.LOAD, Op.UNIFORM, Op.UNIT}
-    refused = {Op.LOCAL, Op.READ, Op.INPUT, Op.CALL_WRITES}
+    constants = {Op.LITERAL, Op.ARGUMENT, Op.LANE, Op.ACTIVE, Op.LOAD, Op.UNIFORM}
+    refused = {Op.LOCAL, Op.READ, Op.INPUT, Op.CALL_WRITES, Op.UNIT, Op.CHOOSE}
     floats = {op for op in Op if "f" in op.kinds and not op.comparison}
     assert floats - no_values - constants - refused <= traversal.RULES.keys()
     for op, rules in slopes.SLOPES.items():

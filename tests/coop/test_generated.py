@@ -21,14 +21,18 @@ ACTIVATIONS = [
 ]
 
 
-def outputs_and_gradients(t, seed):
+def outputs_and_gradients(t, seed, hidden):
     random = np.random.default_rng(seed)
     dtype = [np.float16, np.float16, np.float32][seed % 3]
     ends, lanes = int(random.integers(1, 20)), int(random.choice([5, 33, 256, 700]))
     sizes = [ends, *random.choice([3, 8, 17, 24, 47, 64], random.integers(1, 4)).tolist(), ends]
+    sizes[1:-1] = hidden or sizes[1:-1]
     matrices = [noise(i, (o, i), dtype) / i**0.5 for i, o in itertools.pairwise(sizes)]
     parameters = [(to_tensor(t, w), to_tensor(t, w[:, 0].copy())) for w in matrices]
-    steps = [(random.choice(ACTIVATIONS), random.random() < 0.7) for _ in matrices]
+    steps = [
+        (random.choice(ACTIVATIONS[2:3] if hidden else ACTIVATIONS), random.random() < 0.7)
+        for _ in matrices
+    ]
     x, trips = (
         to_vector(t, noise(seed, (ends, lanes), dtype)),
         t.UInt32(random.integers(0, 3, lanes)),
@@ -59,8 +63,17 @@ def outputs_and_gradients(t, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_outputs_and_gradients_agree(native, seed):
+    compare(native, seed)
+
+
+@pytest.mark.parametrize("native", ["cuda"], indirect=True)
+def test_a_network_too_large_for_shared_memory(native):
+    compare(native, 0, hidden=[128, 120, 128, 128, 100, 128, 128])
+
+
+def compare(native, seed, hidden=None):
     reference = type(native)(**types_of(jc.JitBackend.Reference))
-    for got, want in zip(*(outputs_and_gradients(t, seed) for t in (native, reference))):
+    for got, want in zip(*(outputs_and_gradients(t, seed, hidden) for t in (native, reference))):
         tolerance = 1e-2 if got.dtype == np.float16 else 1e-5
         assert np.linalg.norm(got - want.astype(float)) <= tolerance * np.linalg.norm(
             want.astype(float)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jitcore.backends.cuda.targets import Target
 from jitcore.ir.dtypes import VarType
@@ -49,6 +49,8 @@ class Assembly:
         self.shared_bytes = self._local_bytes = 0
         self._lines: list[str] = []
         self._declarations: list[str] = []
+        self._globals: list[str] = []
+        self._functions: dict[tuple[object, ...], str] = {}
         self._counts: Counter[str] = Counter()
 
     def _fresh(self, prefix: str) -> str:
@@ -150,10 +152,10 @@ class Assembly:
     def sync_block(self) -> None:
         self.do("bar.sync", 0)
 
-    def label(self) -> str:
-        """A new label, here."""
+    def label(self, unrolled: bool = True) -> str:
+        """A new label, here. `unrolled` leaves the assembler free to unroll the loop it heads."""
         name = self._fresh("L")
-        self._lines.append(f"{name}:")
+        self._lines += [f"{name}:", *['    .pragma "nounroll";'] * (not unrolled)]
         return name
 
     @contextlib.contextmanager
@@ -167,12 +169,27 @@ class Assembly:
     def count(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[str]:
         """A loop that is not unrolled. Gives its counter."""
         counter = self.copy(start, "b32")
-        with self.only_if(self.test("lt", counter, stop)):
-            head = self.label()
-            self._lines.append('    .pragma "nounroll";')
+        sure = isinstance(start, int) and isinstance(stop, int) and start < stop
+        with contextlib.nullcontext() if sure else self.only_if(self.test("lt", counter, stop)):
+            head = self.label(unrolled=False)
             yield counter
             self.do("add.u32", counter, counter, step)
             self.do("bra", head, when=self.test("lt", counter, stop))
+
+    def call(
+        self, body: Callable[..., None], settings: tuple[object, ...], args: Sequence[str]
+    ) -> None:
+        """Call the function that `body(*settings, *args)` writes. It sees no other registers."""
+        kinds = list(map(kind_of, args))
+        if (key := (body, *settings, *kinds)) not in self._functions:
+            outside, self._lines = self._lines, []
+            params = [f"{_PREFIXES[kind]}_in{i}" for i, kind in enumerate(kinds)]
+            body(*settings, *params)
+            name = self._functions[key] = self._fresh("function")
+            declared = ", ".join(f".reg .{kind} {param}" for kind, param in zip(kinds, params))
+            self._globals += [f".func {name}({declared})", *self._body([])]
+            self._lines = outside
+        self.do("call", self._functions[key], f"({', '.join(args)})")
 
     def reserve_shared(self, nbytes: int) -> str:
         """The address of new shared memory, aligned for matrix loads."""
@@ -192,17 +209,28 @@ class Assembly:
         self._declarations.append(f"    .local .align 16 .b8 {name}[{nbytes}];")
         return name
 
-    def text(self, parameter_bytes: int, directives: list[str]) -> str:
+    def constants(self, bits: int, numbers: Sequence[int | None]) -> str:
+        """The name of a table in constant memory."""
+        name = self._fresh("table")
+        self._globals.append(
+            f".const .b{bits} {name}[{len(numbers)}] = {braces(map(str, numbers))};"
+        )
+        return name
+
+    def _body(self, declarations: list[str]) -> list[str]:
         registers = [
             f"    .reg .{kind} {prefix}<{self._counts[prefix] + 1}>;"
             for kind, prefix in _PREFIXES.items()
         ]
+        return ["{", *registers, *declarations, *self._lines, "    ret;", "}"]
+
+    def text(self, parameter_bytes: int, directives: list[str]) -> str:
         header = [
             ".version {}.{}".format(*self.target.ptx),
             f".target {self.target.architecture}",
             ".address_size 64",
             ".extern .shared .align 1024 .b8 shared[];",
+            *self._globals,
             f".visible .entry kernel(.param .align 8 .b8 words[{parameter_bytes}])",
         ]
-        body = [*registers, *self._declarations, *self._lines, "    ret;"]
-        return "\n".join([*header, *directives, "{", *body, "}", ""])
+        return "\n".join([*header, *directives, *self._body(self._declarations), ""])

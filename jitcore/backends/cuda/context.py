@@ -28,6 +28,8 @@ class Context:
         self.block = "%ctaid.x"  # Scans renumber the blocks.
         self.thread = asm.copy("%tid.x", "b32")
         self.warp = asm.u32("shr", self.thread, 5)
+        if resources.tensor_cores:  # This tells the assembler that the warp's threads agree on it.
+            self.warp = asm.shuffle("idx", self.warp, 0)
         self.seat = asm.u32("and", self.thread, WARP - 1)  # Within the warp.
         self.round = ""  # The register that counts rounds of lanes.
         self.lanes: list[str] = []

@@ -7,7 +7,7 @@ to the end, masked if need be, because tensor cores, shuffles and barriers need 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from jitcore.backends.cuda import elementwise, hiding, resources, scalars, words
 from jitcore.backends.cuda.assembly import ALL_LANES
@@ -18,6 +18,7 @@ from jitcore.backends.cuda.local_vectors import MAX_IN_REGISTERS, LocalVectors
 from jitcore.backends.cuda.matmul import Tile
 from jitcore.backends.cuda.matvec import Products
 from jitcore.backends.cuda.outer import OuterProducts
+from jitcore.backends.cuda.postponing import Postponed
 from jitcore.backends.cuda.records import Records
 from jitcore.backends.cuda.reductions import Reductions
 from jitcore.backends.cuda.scans import Scans
@@ -45,37 +46,51 @@ class _Emitter:
         self.products = Products(context, self.vectors, self.staging)
         self.outer = OuterProducts(context, self.vectors)
         self.generic = GenericProducts(context, self.vectors, self.atomics)
+        self.postponed = Postponed(context)
 
     def kernel(self) -> None:
         context, asm = self.context, self.asm
         threads, per_thread = context.resources.threads, context.resources.lanes_per_thread
         self._block(PROLOGUE)
-        for part in self.staging, self.atomics, self.outer, self.scans:
+        for part in self.staging, self.outer, self.scans, self.atomics, self.postponed:
             part.begin()
         total, size = context.word(words.LANES, VarType.UInt32), context.resources.round
         rounds = asm.u32("add", asm.divide(asm.u32("sub", total, 1), size), 1)
-        with asm.count(context.block, rounds, asm.copy("%nctaid.x", "b32")) as context.round:
+        with asm.count(
+            context.block, rounds, step := asm.copy("%nctaid.x", "b32")
+        ) as context.round:
             first = asm.u32("mad.lo", context.round, size, context.thread)
             context.lanes = [asm.u32("add", first, threads * i) for i in range(per_thread)]
             context.active = [asm.test("lt", lane, total) for lane in context.lanes]
             self._block(ROOT)
+            if self.postponed.loops:
+                is_last = asm.test("ge", asm.u32("add", context.round, step), rounds)
+                self.postponed.end_round(is_last, self._block)
         self.outer.end()
         self.atomics.end()
         self.reductions.end()
 
-    def _block(self, scope: int) -> None:
+    def _block(self, scope: int, given: Container[int] = ()) -> None:
         self.outer.forget_order()
         values = self.context.placement.blocks[scope]
+        if self.context.kernel.is_rolled(scope):
+            values = self.records.plan_loop(scope)
         # The assembler moves no load across a branch, such as that in every division.
         loads = [value for value in values if self.instrs[value].op is Op.LOAD]
         for value in dict.fromkeys(loads[: self.context.resources.early_loads] + values):
             instr = self.instrs[value]
-            if value in self.records.pieces:
+            if value in given:
+                continue
+            if value in self.postponed.loops:
+                self.postponed.note(value)
+            elif value in self.records.pieces:
                 (self.records.write if instr.op is Op.WRITE else self.records.gather)(value, instr)
             else:
                 HANDLERS.get(instr.op, _Emitter._value)(self, value, instr)
-            if value in self.context.resources.residents:
+            if value in self.context.resources.arena.residents:
                 self.outer.settle(value)
+            elif value in self.context.resources.spilled:
+                self.outer.spill(value)
         self.outer.forget_order()
 
     def _value(self, value: int, instr: Instr) -> None:
@@ -113,7 +128,7 @@ class _Emitter:
             return
         values, indices, masks = (self.context.scalars[arg] for arg in instr.args[1:])
         writes = [(index, [item], mask) for index, item, mask in zip(indices, values, masks)]
-        self.atomics.combine(self.context.origins[value], instr.attr.combine, writes)
+        self.atomics.combine(value, instr.attr.combine, writes)
 
     def _any(self, vote: Vote | None, condition: int) -> str:
         either = functools.partial(self.asm.make, "pred", "or.pred")
@@ -134,7 +149,7 @@ class _Emitter:
             else:
                 context.scalars[param] = [asm.copy(x) for x in context.scalars[initial]]
         with self.vectors.scope(), asm.only_if(self._any(scope.attr, scope.args[0])):
-            head = asm.label()
+            head = asm.label(unrolled=not context.kernel.is_rolled(region.scope))
             self._block(region.scope)
             again = self._any(scope.attr, region.again) if context.kernel.repeats(region) else None
             self._carry(region)
@@ -209,14 +224,16 @@ def generate(kernel: Kernel, target: Target) -> tuple[str, dict[str, int]]:
     placement = Placement(lowered)
     plan = resources.allot(lowered, placement, target, lanes)
     context = Context(lowered, placement, target, plan)
-    _Emitter(context).kernel()
-    directives = [f".maxntid {plan.threads}", *[".minnctapersm 2"] * plan.paired]
+    (emitter := _Emitter(context)).kernel()
+    # Told that a block has a processor to itself, the assembler spends no time on saving registers.
+    blocks = 2 if plan.paired else int(2 * context.asm.shared_bytes > target.shared_bytes)
+    directives = [f".maxntid {plan.threads}", *[f".minnctapersm {blocks}"] * bool(blocks)]
     facts = {
         "operations": len(lowered.instrs),
         "threads": plan.threads,
         "round": plan.round,
         "shared": context.asm.shared_bytes,
-        "persistent": int(plan.tensor_cores),
+        "persistent": int(plan.tensor_cores or emitter.atomics.has_heads),
         "scans": len(lowered.find(Op.SCAN)),
         "reductions": len(lowered.find(Op.REDUCE)),
     }

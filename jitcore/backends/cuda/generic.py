@@ -126,4 +126,4 @@ class GenericProducts:
                 index = position(context, spread, asm.u32("add", context.seat, first), start)
                 exists = asm.test("lt", context.seat, len(chunk))
                 writes.append((index, [self._sum_over_warp(dtype, terms)], exists))
-            self.atomics.combine(context.origins[value], ReduceOp.Add, writes)
+            self.atomics.combine(value, ReduceOp.Add, writes)

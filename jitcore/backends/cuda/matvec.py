@@ -7,16 +7,17 @@ of its operand, so layers chain without moving data.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 from jitcore.backends.cuda.assembly import Assembly, braces
 from jitcore.backends.cuda.context import Context
-from jitcore.backends.cuda.resources import Weights, blocks_in
+from jitcore.backends.cuda.panels import blocks_in
+from jitcore.backends.cuda.resources import Weights, is_converged
 from jitcore.backends.cuda.vectors import FRAGMENTS, HALF, Block, Vectors
 from jitcore.backends.cuda.weights import Staging
 from jitcore.ir.kernel import Instr
-from jitcore.ir.ops import TILE, Vote
-from jitcore.ir.placement import ROOT
+from jitcore.ir.ops import TILE
 
 _WGMMA_BLOCKS = 16  # Of the result, in one instruction.
 
@@ -41,6 +42,11 @@ def descriptor(
     """A matrix in shared memory, for `wgmma`: its address and two steps, in units of 16 bytes."""
     low = asm.u32("add", asm.u32("shr", address, 4), (offset >> 4) + (leading >> 4 << 16))
     return asm.make("b64", "mov.b64", braces((low, asm.copy(stride >> 4 | flags, "b32"))))
+
+
+def moved(asm: Assembly, matrix: str, nbytes: int) -> str:
+    """The `descriptor` of a matrix further on."""
+    return asm.make("b64", "add.s64", matrix, nbytes >> 4)
 
 
 @contextlib.contextmanager
@@ -68,11 +74,12 @@ class Products:
             blocks[-1] = [asm.u32("and", word, mask) for word in blocks[-1]]
         return [list(row) for row in zip(*blocks)]
 
-    def _start(self, instr: Instr, n: int) -> list[list[str]]:
+    def _start(self, instr: Instr, n: int, cleared: bool = True) -> list[list[str]]:
         """The two accumulators of block `n`, for lanes 0 to 15 and 16 to 31, holding the bias."""
         asm, vectors = self.asm, self.vectors
         if len(instr.args) == 3:
-            pairs = [[asm.copy(0, "b32") for _ in range(1 + instr.attr.wide)] for _ in range(4)]
+            new = functools.partial(asm.copy, 0) if cleared else asm.register
+            pairs = [[new("b32") for _ in range(1 + instr.attr.wide)] for _ in range(4)]
         elif instr.attr.wide:
             halves = map(vectors.halves, vectors.block(instr.args[3], FRAGMENTS, n))
             pairs = [[asm.make("b32", "cvt.f32.f16", half) for half in pair] for pair in halves]
@@ -88,9 +95,14 @@ class Products:
         return [self.vectors.pair(HALF, *halves[i : i + 2]) for i in range(0, 8, 2)]
 
     def matvec(self, value: int, instr: Instr) -> None:
-        context, scope = self.context, self.context.placement.scopes[value]
-        x, count = self._operand(instr.args[2]), blocks_in(instr.length)
-        converged = scope == ROOT or context.instrs[scope].attr is Vote.BLOCK
+        converged = is_converged(self.context.kernel, self.context.placement.scopes[value])
+        with self.staging.visiting(Weights.of(instr), converged):
+            blocks = self._blocks(instr, converged)
+        self.vectors.release()
+        self.vectors.define(value, FRAGMENTS, blocks)
+
+    def _blocks(self, instr: Instr, converged: bool) -> list[Block]:
+        context, x, count = self.context, self._operand(instr.args[2]), blocks_in(instr.length)
         staged = Weights.of(instr) in self.staging.addresses
         blocks: list[Block] = []
         if context.target.wgmma and context.resources.warps % 4 == 0 and converged and staged:
@@ -104,23 +116,21 @@ class Products:
                 for half, total in enumerate(totals):
                     mma(self.asm, total, x[2 * half], x[2 * half + 1], tiles)
                 blocks.append(self._finish(totals))
-        self.vectors.release()
-        self.vectors.define(value, FRAGMENTS, blocks)
+        return blocks
 
     def _by_warpgroup(self, instr: Instr, x: list[list[str]], part: range) -> list[Block]:
         """Four warps multiply together, and read the matrix from shared memory only once."""
         asm, (transposed, n_step, k_step) = self.asm, self.staging.steps(instr)
         x = [[*row, asm.copy(0, "b32")] if len(row) % 2 else row for row in x]
-        totals = [self._start(instr, n) for n in part]
+        totals = [self._start(instr, n, cleared=False) for n in part]
         address = self.staging.addresses[Weights.of(instr)]
-        descriptors = [
-            descriptor(asm, address, part.start * n_step + k * k_step, k_step, n_step)
-            for k in range(0, len(x[0]), 2)
-        ]
+        first = descriptor(asm, address, part.start * n_step, k_step, n_step)
+        descriptors = [moved(asm, first, k * k_step) for k in range(0, len(x[0]), 2)]
         with warpgroup(asm, TILE * len(part), "f32" if instr.attr.wide else "f16") as name:
             for step, matrix in enumerate(descriptors):
                 for half in range(2):
                     result = braces(register for total in totals for register in total[half])
                     a = braces(x[2 * half + h][2 * step + k] for k in range(2) for h in range(2))
-                    asm.do(name, result, a, matrix, 1, 1, 1, int(transposed))
+                    adds = step > 0 or len(instr.args) > 3
+                    asm.do(name, result, a, matrix, int(adds), 1, 1, int(transposed))
         return [self._finish(total) for total in totals]

@@ -88,6 +88,20 @@ def _check(
     return value
 
 
+def _choose(context: Context, instr: Instr, lane: int, turn: str, *options: str) -> str:
+    asm, dtype = context.asm, instr.dtype
+    numbers = [context.kernel.literal(option) for option in instr.args[1:]]
+    if None not in numbers:
+        table = asm.copy(asm.constants(dtype.bits, numbers), "b64")
+        return context.load("const", dtype, at(asm.element(table, turn, dtype.itemsize)))
+    left, bit = list(options), 1
+    while len(left) > 1:
+        odd = asm.test("ne", asm.u32("and", turn, bit), 0)
+        pairs = [asm.select(odd, b, a) for a, b in zip(left[::2], left[1::2])]
+        left, bit = pairs + left[2 * len(pairs) :], 2 * bit
+    return left[0]
+
+
 RULES: dict[Op, Rule] = {
     Op.LITERAL: lambda context, instr, lane: context.literal(instr.dtype, instr.attr),
     Op.ARGUMENT: lambda context, instr, lane: context.word(
@@ -112,5 +126,6 @@ RULES: dict[Op, Rule] = {
     Op.SCOPE: lambda context, instr, lane, *_: context.literal(VarType.Bool, 1),
     Op.PIN: lambda context, instr, lane, scope, value: value,
     Op.RESULT: lambda context, instr, lane, region, param: param,
+    Op.CHOOSE: _choose,
     Op.STORE: _store,
 }

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from jitcore.backends.cuda import elementwise, hiding
 from jitcore.backends.cuda.assembly import at, braces, kind
 from jitcore.backends.cuda.context import Context
-from jitcore.backends.cuda.resources import blocks_in
+from jitcore.backends.cuda.panels import blocks_in
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import TILE, Op
@@ -35,11 +35,11 @@ class Vectors:
     def __init__(self, context: Context) -> None:
         self.context, self.asm, self.instrs = context, context.asm, context.instrs
         self.layouts: dict[int, bool] = {}
-        # Vectors that are in memory, with a function that loads a block. They need no registers.
+        # Vectors that need no registers, with a function that loads or computes a block.
         self.loaders: dict[int, Callable[[int], Block]] = {}
         self._blocks: dict[tuple[int, bool, int], Block] = {}
         if context.resources.tensor_cores:
-            asm, size = self.asm, context.resources.arena_bytes
+            asm, size = self.asm, context.resources.arena.nbytes
             self.arenas = asm.reserve_shared(context.resources.warps * size)
             self.arena = asm.u32("mad.lo", context.warp, size, self.arenas)
             self.row = asm.u32("mad.lo", context.seat, 16, self.arena)
@@ -148,12 +148,16 @@ class Vectors:
         """An element-wise op."""
         layout = any(self.layouts.get(arg, LANES) for arg in instr.args)
         operands, compute = self._rule(instr)
-        blocks = []
-        for j in range(blocks_in(instr.length)):
+
+        def block(j: int) -> Block:
             count = 4 if layout else -(-min(TILE, instr.length - TILE * j) // 2)
             columns = [self.block(operand, layout, j)[:count] for operand in operands]
-            blocks.append([compute(*pairs) for pairs in zip(*columns)])
-        self.define(value, layout, blocks)
+            return [compute(*pairs) for pairs in zip(*columns)]
+
+        if instr.op in elementwise.PAIRED_MASKS and self.instrs[instr.args[0]].dtype is HALF:
+            self.layouts[value], self.loaders[value] = layout, block  # A select will not need it.
+        else:
+            self.define(value, layout, list(map(block, range(blocks_in(instr.length)))))
 
     def _rule(self, instr: Instr) -> tuple[tuple[int, ...], Callable[..., Pair]]:
         """The operands of an op, and the function that computes it on a pair of each."""

@@ -1,14 +1,18 @@
 """Float16 weights and biases as tensor cores read them.
 
 A block copies them to shared memory once, as 8 x 8 tiles with zeros for padding. Those that do not
-fit are read from global memory.
+fit take turns in one place there, or are read from global memory.
 """
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 from jitcore.backends.cuda.assembly import at, braces
 from jitcore.backends.cuda.context import Context
-from jitcore.backends.cuda.resources import Weights, blocks_in
+from jitcore.backends.cuda.panels import blocks_in
+from jitcore.backends.cuda.resources import Weights
 from jitcore.backends.cuda.vectors import FRAGMENTS, HALF, Vectors
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import TILE, Axis
@@ -47,9 +51,29 @@ class Staging:
             self.addresses[weights] = asm.reserve_shared(weights.nbytes)
             (self._copy_vector if weights.is_vector else self._copy_matrix)(weights)
         if self.addresses:
-            if context.target.wgmma:
-                asm.do("fence.proxy.async.shared::cta")
-            asm.sync_block()
+            self._finish_copies()
+        self._stage = asm.reserve_shared(context.resources.stage_bytes)
+
+    def _finish_copies(self) -> None:
+        if self.context.target.sm >= 80:
+            self.asm.do("cp.async.wait_all")
+        if self.context.target.wgmma:
+            self.asm.do("fence.proxy.async.shared::cta")
+        self.asm.sync_block()
+
+    @contextlib.contextmanager
+    def visiting(self, weights: Weights, converged: bool) -> Iterator[None]:
+        """Have the block stage a matrix for one product, if it is not there and there is room."""
+        fits = weights.nbytes <= self.context.resources.stage_bytes
+        if weights in self.addresses or not (fits and converged):
+            yield
+            return
+        self.addresses[weights] = self._stage
+        self.asm.sync_block()
+        self._copy_matrix(weights)
+        self._finish_copies()
+        yield
+        del self.addresses[weights]
 
     def _shares(self, count: int) -> list[tuple[str, str]]:
         """This thread's share of `count` items: each index, and whether it exists."""
@@ -66,34 +90,43 @@ class Staging:
             place = asm.u32("mad.lo", index, 2, self.addresses[weights])
             context.store("shared", HALF, at(place), value, exists)
 
+    def _line(self, weights: Weights, line: str) -> tuple[str, str, str, str]:
+        """For one row of a tile: its source, its first column, whether it exists, and its place."""
+        context, asm, across = self.context, self.asm, weights.tiles[1]
+        rows, cols, _ = weights.matrix
+        tile = asm.u32("shr", line, 3)
+        row = asm.u32("mad.lo", asm.divide(tile, across), TILE, asm.u32("and", line, 7))
+        col = asm.u32("mul.lo", asm.remainder(tile, across), TILE)
+        index = position(context, cols, col, position(context, rows, row))
+        source = asm.element(first_element(context, weights.memory, weights.offset), index, 2)
+        place = asm.u32("mad.lo", line, 16, self.addresses[weights])
+        return source, col, asm.test("lt", row, rows.size), place
+
     def _copy_matrix(self, weights: Weights) -> None:
-        context, asm, (down, across) = self.context, self.asm, weights.tiles
-        rows, cols, aligned = weights.matrix
-        source = first_element(context, weights.memory, weights.offset)
-        for line, exists in self._shares(down * across * TILE):  # A line is one row of a tile.
-            tile = asm.u32("shr", line, 3)
-            row = asm.u32("mad.lo", asm.divide(tile, across), TILE, asm.u32("and", line, 7))
-            col = asm.u32("mul.lo", asm.remainder(tile, across), TILE)
-            start = asm.element(
-                source, position(context, cols, col, position(context, rows, row)), 2
-            )
-            inside = asm.test("lt", row, rows.size)
-            if aligned and cols.step == 1 and cols.size % TILE == 0:
+        context, asm, (_, cols, aligned) = self.context, self.asm, weights.matrix
+        lines, contiguous = weights.nbytes // 16, aligned and cols.step == 1
+        with asm.count(context.thread, lines, context.resources.threads) as line:
+            source, col, inside, place = self._line(weights, line)
+            if contiguous and context.target.sm >= 80:  # This fills the line up with zeros.
+                left = asm.u32("sub", cols.size, asm.u32("min", col, cols.size))
+                nbytes = asm.select(inside, asm.u32("shl", asm.u32("min", left, TILE), 1), 0)
+                asm.do("cp.async.cg.shared.global", at(place), at(source), 16, nbytes)
+            elif contiguous and cols.size % TILE == 0:
                 inside = asm.test("lt", col, cols.size, inside)
-                words = asm.make_many("b32", 4, "ld.global.nc.v4.b32", at(start), when=inside)
+                words = asm.make_many("b32", 4, "ld.global.nc.v4.b32", at(source), when=inside)
+                asm.do("st.shared.v4.b32", at(place), braces(words))
             else:
                 halves = [
                     context.load(
                         "global.nc",
                         HALF,
-                        beyond(context, start, 2 * i * cols.step),
+                        beyond(context, source, 2 * i * cols.step),
                         asm.test("lt", col, max(cols.size - i, 0), inside),
                     )
                     for i in range(TILE)
                 ]
                 words = [self.vectors.pair(HALF, *halves[i : i + 2])[0] for i in range(0, TILE, 2)]
-            place = asm.u32("mad.lo", line, 16, self.addresses[weights])
-            asm.do("st.shared.v4.b32", at(place), braces(words), when=exists)
+                asm.do("st.shared.v4.b32", at(place), braces(words))
 
     def steps(self, instr: Instr) -> tuple[bool, int, int]:
         """Whether a product reads its staged matrix transposed, and the bytes from a tile to the

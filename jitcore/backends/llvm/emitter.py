@@ -20,7 +20,7 @@ from jitcore.backends.llvm.memory import Memory
 from jitcore.backends.llvm.sinks import Reduction, Scan, Stores
 from jitcore.backends.llvm.tiles import Tile
 from jitcore.backends.llvm.uniformity import varying_values
-from jitcore.backends.llvm.vectors import Vectors
+from jitcore.backends.llvm.vectors import Vectors, held_as
 from jitcore.backends.llvm.writer import Loop, Reg
 from jitcore.ir.kernel import Instr, Region
 from jitcore.ir.ops import Op
@@ -58,6 +58,7 @@ class Emitter:
             for value in self.kernel.find(Op.REDUCE)
         }
         self._parked: dict[int, int] = {}
+        self._options: dict[int, int] = {}  # Where the operands of each CHOOSE lie.
         self._scans = {
             value: Scan(frame, self.kernel.instrs[value], number)
             for number, value in enumerate(self.kernel.find(Op.SCAN))
@@ -84,6 +85,7 @@ class Emitter:
             Op.PIN: lambda _, instr, scope, value: value,
             Op.REGION: self._region,
             Op.RESULT: lambda _, instr, region, param: param,
+            Op.CHOOSE: self._choose,
             Op.PACK: self.vectors.pack,
             Op.EXTRACT: self.vectors.extract,
             Op.VECTOR: lambda *_: None,
@@ -232,9 +234,29 @@ class Emitter:
                 loop.repeat_while(regs[region.again].any(), nexts)
             return nexts
 
+        for choice in self.blocks[region.scope]:
+            if instrs[choice].op is Op.CHOOSE:
+                self._lay_out(choice, instrs[choice])
         with self.vectors.inside(region):
             enter = regs[instrs[region.scope].args[0]].any()
             regs.update(zip(scalars, self.code.either(enter, body, lambda: initial)))
+
+    def _lay_out(self, value: int, instr: Instr) -> None:
+        frame, width, dtype = (
+            self.frame,
+            self.width * (value in self._varying),
+            held_as(instr.dtype),
+        )
+        step, (_, *options) = max(width, 1), instr.args
+        self._options[value] = frame.reserve(len(options) * step * dtype.itemsize)
+        for i, option in enumerate(options):
+            frame.store(
+                frame.local(self._options[value]), i * step, dtype, self.regs[option], width
+            )
+
+    def _choose(self, value: int, instr: Instr, turn: Reg, *_: Reg) -> Reg:
+        base, width = self.frame.local(self._options[value]), self.width * (value in self._varying)
+        return self.frame.load(base, turn * max(width, 1), held_as(instr.dtype), width)
 
     def _argument(self, value: int, instr: Instr) -> Reg:
         stored = self.frame.argument(instr.attr, formats.IN_MEMORY[instr.dtype])

@@ -45,7 +45,8 @@ class Memory:
         self._prefetches = len(reads) <= _MAX_PREFETCHED
         self._locals: dict[int, int] = {}
         self._dtypes = {i.attr: i.dtype for i in frame.kernel.instrs if i.op is Op.OPEN}
-        self._inner = {value for value, scope in enumerate(placement.scopes) if scope >= 0}
+        regions = {v for v in frame.kernel.find(Op.SCOPE) if not frame.kernel.is_rolled(v)}
+        self._inner = {value for value, scope in enumerate(placement.scopes) if scope in regions}
         self._from_lane: set[int] = set()  # An index made of these may well be regular.
         for value, instr in enumerate(frame.kernel.instrs):
             computed = instr.op.elementwise or instr.op in (Op.PIN, Op.CHECK)

@@ -23,7 +23,7 @@ def varying_values(kernel: Kernel, placement: Placement) -> set[int]:
                 users[following].append(param)
         if instr.op in (Op.PARAM, Op.PIN, Op.RESULT) and not instr.length:
             users[instr.args[1]].append(value)
-        elif instr.op.elementwise and not instr.length:
+        elif (instr.op.elementwise or instr.op is Op.CHOOSE) and not instr.length:
             for arg in instr.args:
                 users[arg].append(value)
         elif placement.scopes[value] != PROLOGUE and instr.op is not Op.LARGEST:

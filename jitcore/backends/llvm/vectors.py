@@ -24,7 +24,7 @@ _MAX_EPILOGUE = 8
 _ALIASES = {Op.PIN: 1, Op.RESULT: 1, Op.CHECK: 0}  # With the operand that they stand for.
 
 
-def _held_as(dtype: VarType) -> VarType:
+def held_as(dtype: VarType) -> VarType:
     return VarType.Float32 if dtype is VarType.Float16 else dtype
 
 
@@ -53,7 +53,7 @@ class Vectors:
 
     def _allocate(self, vector: int) -> None:
         instr = self.instrs[vector]
-        nbytes = instr.length * self.width * _held_as(instr.dtype).itemsize
+        nbytes = instr.length * self.width * held_as(instr.dtype).itemsize
         self._offsets[vector] = self.frame.borrow(nbytes)
         self._owned.add(vector)
 
@@ -78,10 +78,10 @@ class Vectors:
         if instr.op is Op.VECTOR:
             return self.products.constant(instr, position)
         base = self.frame.local(self._offsets[vector])
-        return self.frame.load(base, position * self.width, _held_as(instr.dtype), self.width)
+        return self.frame.load(base, position * self.width, held_as(instr.dtype), self.width)
 
     def _write(self, vector: int, position: Reg, item: Reg) -> None:
-        base, dtype = self.frame.local(self._offsets[vector]), _held_as(self.instrs[vector].dtype)
+        base, dtype = self.frame.local(self._offsets[vector]), held_as(self.instrs[vector].dtype)
         self.frame.store(base, position * self.width, dtype, item, self.width)
 
     def defer(self, value: int, instr: Instr, *_: Reg | None) -> None:

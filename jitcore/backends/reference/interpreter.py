@@ -186,6 +186,7 @@ HANDLERS: dict[Op, Callable[..., Any]] = {
     Op.PIN: lambda run, instr, scope, value: value,
     Op.REGION: Interpreter._region,
     Op.RESULT: lambda run, instr, region, param: param,
+    Op.CHOOSE: lambda run, instr, turn, *options: options[turn[0]],
     Op.PACK: lambda run, instr, *elements: np.stack(elements),
     Op.EXTRACT: lambda run, instr, vector: vector[instr.attr],
     Op.VECTOR: lambda run, instr, memory, offset: memory[_positions(instr.attr, offset)],

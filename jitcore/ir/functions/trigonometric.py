@@ -62,12 +62,29 @@ def _reduce_large(x: Value) -> list[Value]:
     return [rest, select(x < 0, -quadrant, quadrant)]
 
 
+def _bound(x: Value, depth: int = 4) -> float:
+    """A size that `x` is known not to exceed, as a phase is from which its turns were taken."""
+    op, dtype, _, attr, args = x.instr
+    if op is Op.LITERAL:
+        return abs(dtype.decode(attr))
+    if op not in (Op.ADD, Op.SUB, Op.MUL, Op.FMA) or not depth:
+        return math.inf
+    operands = list(map(x.builder.value, args))
+    last = operands[-1].instr
+    if op is Op.SUB and last.op in (Op.ROUND, Op.FLOOR, Op.TRUNC) and last.args == args[:1]:
+        return 1
+    a, b, *c = (_bound(operand, depth - 1) for operand in operands)
+    return a + b if op in (Op.ADD, Op.SUB) else a * b + sum(c)
+
+
 def _reduce(x: Value) -> list[Value]:
     """`r` of at most about pi / 4, and an integer with the low bits of n, for x = r + n pi / 2."""
     rounded = fma(x, 2 / math.pi, layout(x).magic)
     n, rest = rounded - layout(x).magic, x
     for part in parts("half_pi", x):
         rest = fma(n, -part, rest)
+    if _bound(x) < 2.0 ** (_LARGE[x.dtype.bits] - 1):
+        return [rest, bits_of(rounded)]
     large = abs(x) >= 2.0 ** _LARGE[x.dtype.bits]
     return x.builder.rarely(large, _reduce_large, [x], [rest, bits_of(rounded)])
 

@@ -14,6 +14,7 @@ from jitcore.ir.passes.contraction import contract
 from jitcore.ir.passes.decomposition import Supports, decompose
 from jitcore.ir.passes.merging import merge_loops
 from jitcore.ir.passes.predication import Voting, predicate
+from jitcore.ir.passes.rolling import roll
 from jitcore.ir.passes.scaling import apply_scales
 from jitcore.ir.verifier import verify
 
@@ -32,6 +33,7 @@ def lower(kernel: Kernel, supports: Supports, voting: Voting) -> Kernel:
         eliminate_dead,
         merge_loops,
         carry,
+        roll,
         partial(apply_scales, voting=voting),
         check_bounds,
         partial(decompose, supports=supports),

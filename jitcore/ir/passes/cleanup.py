@@ -67,19 +67,23 @@ def _live(kernel: Kernel) -> set[int]:
     return live
 
 
-def eliminate_dead(kernel: Kernel) -> Kernel:
-    """Drop what no sink depends on, loop state included."""
-    live = _live(kernel)
-    renamed: dict[int, int] = {}
+def renumbered(kernel: Kernel, order: list[int]) -> Kernel:
+    """These values, in this order. A region keeps the parameters that are among them."""
+    renamed = {value: position for position, value in enumerate(order)}
     instrs: list[Instr] = []
-    for value in sorted(live):
+    for value in order:
         op, dtype, length, attr, args = instr = kernel.instrs[value]
         if op is Op.REGION:
             region = Region.of(instr)
-            kept = [i for i, param in enumerate(region.params) if param in live]
+            kept = [i for i, param in enumerate(region.params) if param in renamed]
             params, nexts = ([values[i] for i in kept] for values in (region.params, region.nexts))
             tokens = [token for token in region.tokens if token in renamed]
             attr, args = len(kept), (region.scope, region.again, *params, *nexts, *tokens)
-        renamed[value] = len(instrs)
         instrs.append(Instr(op, dtype, length, attr, tuple([renamed[arg] for arg in args])))
     return kernel._replace(instrs=tuple(instrs))
+
+
+def eliminate_dead(kernel: Kernel) -> Kernel:
+    """Drop what no sink depends on, loop state included."""
+    live = _live(kernel)
+    return kernel if len(live) == len(kernel.instrs) else renumbered(kernel, sorted(live))

@@ -20,7 +20,7 @@ def _votes(kernel: Kernel, placement: Placement, voting: Voting) -> dict[int, Vo
         if scope >= 0 and (vote := voting(kernel, instr)):
             for outer in placement.ancestry(scope):
                 votes[outer] = max(vote, votes.get(outer, vote), key=lambda v: v.value)
-    return votes
+    return {scope: vote for scope, vote in votes.items() if not kernel.is_rolled(scope)}
 
 
 class _Predicator:
@@ -48,6 +48,11 @@ class _Predicator:
     def _open(self, old: int, enter: Value) -> Value:
         """Emit a scope. Return its mask, which replaces the scope wherever that is read as Bool."""
         parent, vote = self.placement.parents[old], self.votes.get(old)
+        if self.kernel.is_rolled(old):
+            operands = enter, self.scopes[parent]
+            self.scopes[old] = self.builder.emit(Op.SCOPE, VarType.Bool, operands, Vote.UNANIMOUS)
+            self.masks[old] = self.builder.inside(Op.PIN, self.scopes[old], self.masks[parent])
+            return self.masks[old]
         enter &= self.masks[parent]
         mask = scope = self.builder.emit(Op.SCOPE, VarType.Bool, (enter, self.scopes[parent]), vote)
         if vote:

@@ -10,9 +10,20 @@ from jitcore.ir.builder import Builder, Value, rewrite
 from jitcore.ir.functions.floats import bits_of, from_bits
 from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.ops import Op, Vote
+from jitcore.ir.passes.cleanup import renumbered
 from jitcore.ir.passes.predication import Voting
 
+_SAME_EVERYWHERE = {Op.LITERAL, Op.ARGUMENT, Op.OPEN}
 _TWICE_ONE = 0x7F000000  # Less the bits of a power of two, these are those of its reciprocal.
+
+
+def _early(kernel: Kernel) -> Kernel:
+    """Move each OUTER up to its operands, which then need not wait for it."""
+    times: list[tuple[int, int]] = []
+    for value, (op, _, _, _, args) in enumerate(kernel.instrs):
+        latest = max((times[arg][0] for arg in args), default=-1)
+        times.append((latest if op is Op.OUTER or op in _SAME_EVERYWHERE else value, value))
+    return renumbered(kernel, [value for _, value in sorted(times)])
 
 
 def apply_scales(kernel: Kernel, voting: Voting) -> Kernel:
@@ -20,6 +31,7 @@ def apply_scales(kernel: Kernel, voting: Voting) -> Kernel:
     outers = [kernel.instrs[value] for value in kernel.find(Op.OUTER)]
     if not outers:
         return kernel
+    kernel = _early(kernel)
     scaled = any(len(instr.args) > len(Op.OUTER.operands) for instr in outers)
 
     def apply(builder: Builder, value: int, instr: Instr, args: list[Value]) -> Value | None:

@@ -1,0 +1,70 @@
+"""Dividing a sum of outer products into panels, and each panel among the warps of a block."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jitcore.ir.ops import TILE, Axis, Matrix
+
+ROWS = 8
+"""The blocks of rows in a panel. `wgmma` gives two of them to each of four warps."""
+
+
+def blocks_in(length: int) -> int:
+    return -(-length // TILE)
+
+
+class Share(NamedTuple):
+    """One axis of a panel: its blocks from `first` on, which are shared out in so many ways."""
+
+    axis: Axis
+    first: int
+    blocks: int
+    ways: int
+
+    @property
+    def each(self) -> int:
+        return -(-self.blocks // self.ways)
+
+
+class Panel(NamedTuple):
+    """The warps that the rows and the columns leave over divide the lanes."""
+
+    rows: Share
+    cols: Share
+    lane_ways: int
+    swapped: bool  # Whether the rows are the elements of the second factor.
+    by_warpgroup: bool
+
+    @property
+    def registers(self) -> int:
+        return 4 * -(-self.rows.each // 2) * self.cols.each
+
+
+def panels(matrix: Matrix, warps: int, wgmma: bool) -> Iterator[Panel]:
+    """None takes more than 64 registers of a thread."""
+    wgmma &= warps >= 4
+    down, across = map(blocks_in, matrix.shape)
+    if swapped := wgmma and down < ROWS <= across:
+        matrix, down, across = matrix.transposed(), across, down
+    powers, widest = [2**i for i in range(warps.bit_length())], 4 * warps
+    for top, left in itertools.product(range(0, down, ROWS), range(0, across, widest)):
+        rows, cols = min(ROWS, down - top), min(widest, across - left)
+        together = wgmma and rows == ROWS
+        options = [
+            Panel(
+                Share(matrix.rows, top, rows, r),
+                Share(matrix.cols, left, cols, c),
+                warps // (r * c),
+                swapped,
+                together,
+            )
+            for r, c in itertools.product([4] if together else powers, powers)
+            if r * c <= warps
+        ]
+        yield min(
+            options,
+            key=lambda p: (p.registers, (p.rows.each + p.cols.each) / p.lane_ways, p.rows.each),
+        )

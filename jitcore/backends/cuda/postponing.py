@@ -1,0 +1,105 @@
+"""Postponing the rolled loops that only add to memory, such as those of a grid's gradient.
+
+A table and its gradient may not fit in the cache together. So a block notes in local memory what
+such a loop needs, for several rounds of lanes. Then it takes each turn for all of them. As all
+blocks keep about the same pace, the device works on one level of one array at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jitcore.backends.cuda.assembly import at
+from jitcore.backends.cuda.context import Context
+from jitcore.ir.kernel import Region
+from jitcore.ir.ops import Op
+from jitcore.ir.placement import ROOT
+
+_MAX_ROUNDS = 8
+_MAX_BYTES = 1024  # The driver sets this much aside for each thread anyway.
+
+
+class _Loop(NamedTuple):
+    region: Region
+    turns: int
+    inputs: dict[int, int]  # Their offsets in a note.
+    choices: dict[int, int]  # The offsets of their first options.
+    stride: int  # From one option to the next.
+
+
+class Postponed:
+    def __init__(self, context: Context) -> None:
+        self.context, self.asm, instrs = context, context.asm, context.instrs
+        self._size, self._inputs = 0, dict[int, int]()
+        self.loops = {v: self._lay_out(Region.of(instrs[v])) for v in context.resources.postponed}
+        self._size += -self._size % 8
+        self._rounds = min(_MAX_ROUNDS, _MAX_BYTES // max(self._size, 1))
+        if self._rounds < 2:
+            self.loops = {}
+
+    def _reserve(self, values: list[int]) -> dict[int, int]:
+        offsets = {}
+        for value in sorted(values, key=lambda value: -self.context.instrs[value].dtype.itemsize):
+            size = self.context.instrs[value].dtype.itemsize
+            offsets[value] = self._size + -self._size % size
+            self._size = offsets[value] + size
+        return offsets
+
+    def _lay_out(self, region: Region) -> _Loop:
+        instrs, scopes = self.context.instrs, self.context.placement.scopes
+        inputs, choices = {}, []
+        for value in self.context.placement.blocks[region.scope]:
+            op, _, _, _, args = instrs[value]
+            outside = [arg for arg in args[op.ordered :] if scopes[arg] == ROOT]
+            if op is not Op.CHOOSE:
+                inputs.update(dict.fromkeys(outside))
+            elif outside:
+                choices.append(value)
+        self._inputs |= self._reserve([value for value in inputs if value not in self._inputs])
+        turns = self.context.kernel.literal(instrs[region.again].args[1]) or 0
+        start, offsets = self._size, self._reserve(choices)
+        start = min(offsets.values(), default=start)
+        unit = max((instrs[choice].dtype.itemsize for choice in choices), default=1)
+        stride = -(-(self._size - start) // unit) * unit
+        self._size = start + turns * stride
+        return _Loop(region, turns, {x: self._inputs[x] for x in inputs}, offsets, stride)
+
+    def begin(self) -> None:
+        if self.loops:
+            self._notes = self.asm.copy(self.asm.reserve_local(self._rounds * self._size), "b64")
+            self._count = self.asm.copy(0, "b32")
+
+    def note(self, value: int) -> None:
+        context, loop = self.context, self.loops[value]
+        note, places = (
+            self.asm.element(self._notes, self._count, self._size),
+            [*loop.inputs.items()],
+        )
+        for choice, offset in loop.choices.items():
+            options = enumerate(context.instrs[choice].args[1:])
+            places += [(option, offset + turn * loop.stride) for turn, option in options]
+        for each, offset in places:
+            context.store(
+                "local", context.instrs[each].dtype, at(note, offset), context.scalar(each)
+            )
+
+    def end_round(self, is_last: str, body: Callable[[int, set[int]], None]) -> None:
+        """`body` emits a scope without the values that it is given."""
+        asm = self.asm
+        asm.do("add.u32", self._count, self._count, 1)
+        is_full = asm.test("eq", self._count, self._rounds)
+        with asm.only_if(asm.make("pred", "or.pred", is_full, is_last)):
+            for loop in self.loops.values():
+                with asm.count(0, loop.turns) as turn, asm.count(0, self._count) as position:
+                    self._recall(loop, turn, asm.element(self._notes, position, self._size))
+                    body(loop.region.scope, set(loop.choices))
+            asm.assign(self._count, 0)
+
+    def _recall(self, loop: _Loop, turn: str, note: str) -> None:
+        context, options = self.context, self.asm.element(note, turn, loop.stride)
+        context.scalars[loop.region.params[0]] = [turn]
+        for base, offsets in (note, loop.inputs), (options, loop.choices):
+            for value, offset in offsets.items():
+                dtype = context.instrs[value].dtype
+                context.scalars[value] = [context.load("local", dtype, at(base, offset))]

@@ -1,0 +1,163 @@
+"""Rolling repeated code up into loops, which compile faster and keep fewer values alive."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from jitcore.ir.builder import Builder, Value
+from jitcore.ir.dtypes import VarType
+from jitcore.ir.fragments import in_order
+from jitcore.ir.kernel import Instr, Kernel
+from jitcore.ir.ops import Op, Vote
+from jitcore.ir.repeats import MIN_ACCESSES, MIN_SAVED, MIN_TURNS, Column, Finder, Repeat
+
+
+def _size(repeat: Repeat) -> int:
+    return len(repeat.results) + len(repeat.chains)
+
+
+def _joined(repeats: Iterable[Repeat]) -> list[Repeat]:
+    """Those that read the same memory in each turn become one, as the axes of a gradient do."""
+    joined: list[Repeat] = []
+    for repeat in repeats:
+        reads = repeat.columns(Op.GATHER)
+        fitting = [r for r in joined if r.scope == repeat.scope and not reads.isdisjoint(r.steps)]
+        if other := max(fitting, key=_size, default=None):
+            # Its parts stay, in case it turns out to need its own results.
+            steps, results = other.steps | repeat.steps, other.results + repeat.results
+            joined.append(Repeat(repeat.scope, steps, results, other.chains | repeat.chains))
+        joined.append(repeat)
+    return sorted(joined, key=_size, reverse=True)
+
+
+def _outputs(repeat: Repeat) -> set[int]:
+    ends = {column[-1] for column in repeat.chains.values()}
+    return ends.union(*repeat.results)
+
+
+def _needs(repeat: Repeat) -> set[int]:
+    return {column[0] for column in repeat.chains}.union(*repeat.inputs())
+
+
+def _reached(instrs: list[Instr], roots: Iterable[int], loops: dict[int, Repeat]) -> set[int]:
+    """What the roots need, if these loops compute the values by which they are listed."""
+    found, todo, entered = set[int](), list(roots), set[Repeat]()
+    while todo:
+        if (value := todo.pop()) not in found:
+            found.add(value)
+            if (loop := loops.get(value)) is None:
+                todo += instrs[value].args
+            elif loop not in entered:
+                entered.add(loop)
+                todo += _needs(loop)
+    return found
+
+
+def _chosen(instrs: list[Instr], sinks: list[int], repeats: list[Repeat]) -> list[Repeat]:
+    """A loop cannot need its own results, and must not just repeat what is computed anyway."""
+    loops: dict[int, Repeat] = {}
+    for repeat in repeats:
+        outputs = _outputs(repeat)
+        if outputs.isdisjoint(loops) and outputs.isdisjoint(
+            _reached(instrs, _needs(repeat), loops)
+        ):
+            loops |= dict.fromkeys(outputs, repeat)
+    alive = _reached(instrs, sinks, loops)
+
+    def replaces(repeat: Repeat) -> bool:
+        reads = {value for column in repeat.columns(Op.GATHER) for value in column}
+        return 2 * len(reads & alive) <= len(reads)
+
+    return [loop for loop in dict.fromkeys(loops.values()) if replaces(loop)]
+
+
+class _Loop:
+    def __init__(self, builder: Builder, repeat: Repeat) -> None:
+        self.builder, self.repeat, always = builder, repeat, builder.literal(VarType.Bool, True)
+        parent = always if repeat.scope < 0 else builder.value(repeat.scope)
+        self.scope = builder.emit(Op.SCOPE, VarType.Bool, (always, parent), Vote.UNANIMOUS)
+        self.turn = self._param(builder.literal(VarType.UInt32, 0))
+        self.values: dict[Column, Value] = {}
+
+    def _param(self, initial: Value) -> Value:
+        return self.builder.inside(Op.PARAM, self.scope, initial)
+
+    def _choice(self, options: list[Value]) -> Value:
+        if len({option.index for option in options}) == 1:
+            return options[0]
+        return self.builder.emit(Op.CHOOSE, options[0].dtype, (self.turn, *options))
+
+    def _value(self, column: Column) -> Value:
+        if column in self.values:
+            return self.values[column]
+        return self._choice(list(map(self.builder.value, column)))
+
+    def _remainder(self, a: Value, divisors: list[int]) -> Value:
+        """Without a division, which is slow once the divisor is no literal."""
+
+        def choice(numbers: Iterable[int]) -> Value:
+            return self._choice(list(map(a.like, numbers)))
+
+        if all(divisor.bit_count() == 1 for divisor in divisors):
+            return a._apply(Op.AND, a, choice(divisor - 1 for divisor in divisors))
+        # With a reciprocal that is rounded down, the quotient may be one too small.
+        quotient = a.apply(Op.MULHI, choice((2**32 - 1) // divisor for divisor in divisors))
+        rest: Value = a - quotient * choice(divisors)
+        return rest.apply(Op.MIN, rest - choice(divisors))
+
+    def _step(self, instr: Instr, operands: list[Column]) -> Value:
+        if (instr.op, instr.dtype) == (Op.MOD, VarType.UInt32):
+            divisors = [self.builder.value(value).bits or 0 for value in operands[1]]
+            if all(divisors):
+                return self._remainder(self._value(operands[0]), divisors)
+        args = list(map(self._value, operands))
+        if instr.op is Op.WRITE:
+            args[-1] &= self.scope
+        return self.builder.copy(instr, args)
+
+    def emit(self) -> dict[int, int]:
+        """Gives the values that take the place of the outputs."""
+        builder, repeat = self.builder, self.repeat
+        params, nexts = [self.turn], [self.turn + 1]
+        sums, tokens = dict[Column, Value](), dict[Column, Value]()
+        for before, after in repeat.chains.items():
+            start = builder.value(before[0])
+            is_sum = repeat.steps[after][0].op is not Op.WRITE
+            self.values[before] = self._param(start) if is_sum else start
+            (sums if is_sum else tokens)[after] = self.values[before]
+        for column, step in repeat.steps.items():
+            self.values[column] = self._step(*step)
+        kept = {after[-1]: param for after, param in sums.items()}
+        params += sums.values()
+        nexts += map(self._value, sums)
+        for column in repeat.results:  # Each turn's result moves down a row of parameters.
+            value = self._value(column)
+            row = [self._param(value.like(0)) for _ in column]
+            kept.update(zip(column, row))
+            params, nexts = params + row, [*nexts, *row[1:], value]
+        last = list(map(self._value, tokens))
+        region = builder.region(self.scope, nexts[0] < repeat.turns, params, nexts, last)
+        outputs = {old: builder.inside(Op.RESULT, region, param) for old, param in kept.items()}
+        for after, token in zip(tokens, last):
+            outputs[after[-1]] = builder.emit(Op.AFTER, token.dtype, (token, region))
+        return {old: new.index for old, new in outputs.items()}
+
+
+def roll(kernel: Kernel) -> Kernel:
+    """Values stay the same, bit for bit."""
+    accesses = len(kernel.find(Op.GATHER, Op.WRITE))
+    if len(kernel.instrs) < MIN_SAVED or accesses < MIN_TURNS * MIN_ACCESSES:
+        return kernel
+    builder = Builder(kernel.instrs)
+    sinks = [value for value, instr in enumerate(kernel.instrs) if instr.op.sink]
+    repeats = _joined(Finder(kernel, builder).repeats())
+    renamed: dict[int, int] = {}
+    for repeat in _chosen(builder.instrs, sinks, repeats) if repeats else ():
+        renamed |= _Loop(builder, repeat).emit()
+    if not renamed:
+        return kernel
+    graph = dict(enumerate(builder.instrs))
+    for value, instr in graph.items():
+        if not renamed.keys().isdisjoint(instr.args):
+            graph[value] = instr._replace(args=tuple([renamed.get(x, x) for x in instr.args]))
+    return kernel._replace(instrs=tuple(in_order(graph, sinks)))

@@ -1,0 +1,215 @@
+"""Finding code that a Python loop has repeated with other numbers, such as the levels of a grid.
+
+The search starts from *series* of values: the elements of a vector, the stored values, a chain of
+writes, or the partial sums of a long sum. A stretch of one that is periodic in shape is cut into
+turns. The values that have the same role in each turn make a *column*.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jitcore.ir.builder import Builder
+from jitcore.ir.dtypes import VarType
+from jitcore.ir.kernel import Instr, Kernel
+from jitcore.ir.ops import Op, ReduceOp
+from jitcore.ir.placement import Placement
+
+Column = tuple[int, ...]
+
+MIN_SAVED = 200  # Instructions.
+MIN_TURNS, MIN_ACCESSES = 3, 4  # With fewer accesses in a turn, their latencies would add up.
+_MAX_PERIOD = 256
+_MAX_REDONE = 1.05  # What several turns share, each has to compute for itself.
+_LINKS = {Op.ADD: 0, Op.FMA: 2, Op.WRITE: 0}  # The operand by which a chain goes on.
+_FASTER_WITH_LITERALS = {Op.FLOORDIV, Op.MOD, Op.POW}
+
+
+@dataclass(eq=False)
+class Repeat:
+    """A column that has no `steps` entry is an input: it is computed before the loop."""
+
+    scope: int
+    steps: dict[Column, tuple[Instr, list[Column]]]  # With their operands, and after them.
+    results: list[Column]  # Of which every value is needed.
+    chains: dict[Column, Column]  # Where a chain ends in each turn, by where it was before.
+
+    @property
+    def turns(self) -> int:
+        return len([*self.results, *self.chains][0])
+
+    def values(self) -> set[int]:
+        return set(itertools.chain(*self.steps))
+
+    def inputs(self) -> set[Column]:
+        used = {column for _, operands in self.steps.values() for column in operands}
+        return (used | set(self.results)) - self.steps.keys() - self.chains.keys()
+
+    def columns(self, *ops: Op) -> set[Column]:
+        return {column for column, (instr, _) in self.steps.items() if instr.op in ops}
+
+
+class Finder:
+    """`builder` holds the kernel, and gets the literals that make turns alike."""
+
+    def __init__(self, kernel: Kernel, builder: Builder) -> None:
+        self.kernel, self.builder, self.instrs = kernel, builder, builder.instrs
+        self.scopes = Placement(kernel).scopes
+        self.covered: set[int] = set()
+        self._names: dict[tuple[Any, ...], int] = {}
+        self.shapes: list[int] = []
+        for value, instr in enumerate(kernel.instrs):
+            self.shapes.append(self._shape(value, instr))
+
+    def _offset(self, value: int) -> tuple[int, int] | None:
+        """The other operand and the literal of an integer sum, which is gone if that was 0."""
+        op, dtype, length, _, args = self.instrs[value]
+        if op is not Op.ADD or not dtype.is_integer or length:
+            return None
+        a, b = args[::-1] if self.instrs[args[0]].op is Op.LITERAL else args
+        return (a, b) if self.instrs[b].op is Op.LITERAL else None
+
+    def _form(self, value: int) -> tuple[Any, ...] | None:
+        """What the values of a column must agree in. None if no loop can compute this one."""
+        op, dtype, length, attr, args = self.instrs[value]
+        if op is Op.GATHER:
+            return op, dtype, attr, args[0]
+        if op is Op.WRITE:
+            return op, dtype, attr
+        if length or not op.elementwise:
+            return None
+        last = self.instrs[args[-1]]
+        fixed = op in _FASTER_WITH_LITERALS and (op, dtype) != (Op.MOD, VarType.UInt32)
+        return op, dtype, attr, last.dtype, last if fixed and last.op is Op.LITERAL else None
+
+    def _shape(self, value: int, instr: Instr, skipped: int = -1) -> int:
+        """A number that is the same for expressions that differ only in their leaves."""
+        if offset := self._offset(value):
+            return self.shapes[offset[0]]
+        key: tuple[Any, ...] = (instr.dtype,)
+        if (form := self._form(value)) is not None:
+            key = (form, *[self.shapes[arg] for i, arg in enumerate(instr.args) if i != skipped])
+        return self._names.setdefault(key, len(self._names))
+
+    def _step(self, column: Column, scope: int) -> tuple[Instr, list[Column]] | None:
+        if len(set(column)) == 1:
+            return None
+        first = self.instrs[column[0]]
+        if any(offsets := list(map(self._offset, column))):
+            zero = self.builder.literal(first.dtype, 0).index
+            pairs = [offset or (value, zero) for value, offset in zip(column, offsets)]
+            return Instr(Op.ADD, first.dtype, 0, None, ()), list(zip(*pairs))
+        form = self._form(column[0])
+        if form is None or any(self.scopes[v] != scope or self._form(v) != form for v in column):
+            return None
+        return first, list(zip(*(self.instrs[value].args for value in column)))
+
+    def _align(self, repeat: Repeat) -> bool:
+        """Fill in the steps. False if the turns have too much in common."""
+        steps, seen = repeat.steps, set(repeat.chains)
+        todo: list[tuple[Column, Any]] = [
+            (c, None) for c in [*repeat.results, *repeat.chains.values()]
+        ]
+        total, distinct = 0, set[int]()
+        while todo:
+            column, step = todo.pop()
+            if step is not None:
+                steps[column] = step
+            elif column not in seen:
+                seen.add(column)
+                if (step := self._step(column, repeat.scope)) is not None:
+                    todo += (column, step), *((operand, None) for operand in step[1][::-1])
+                    own = [v for v in column if self.instrs[v].op is step[0].op]
+                    distinct.update(own)
+                    if (total := total + len(own)) > _MAX_REDONE * len(distinct) + 2 * len(column):
+                        return False
+        return total <= _MAX_REDONE * len(distinct)
+
+    def _pays(self, repeat: Repeat) -> bool:
+        accesses = [repeat.steps[column][1][-2] for column in repeat.columns(Op.GATHER, Op.WRITE)]
+        if len(accesses) < MIN_ACCESSES or (repeat.turns - 1) * len(repeat.steps) < MIN_SAVED:
+            return False
+        # Accesses at fixed distances from one index are better off as records.
+        if any(len({(self._offset(v) or (v,))[0] for v in index}) == 1 for index in accesses):
+            return False
+        # Each turn moves about as many registers as all turns take in and give out.
+        passed = [c for c in repeat.inputs() if any(self.instrs[v].op is not Op.LITERAL for v in c)]
+        moves = sum(len(set(column)) - 1 for column in (*passed, *repeat.results))
+        return moves <= 2 * len(repeat.steps)
+
+    def _in_series(
+        self, series: Sequence[int], shapes: list[int], start: int | None
+    ) -> Iterator[Repeat]:
+        """`start` is what comes before the series, if that is a chain."""
+        free = [True] * len(series)
+        for period in range(1, min(len(series) // MIN_TURNS, _MAX_PERIOD) + 1):
+            alike = (
+                shapes[i] == shapes[i + period] and free[i] and free[i + period]
+                for i in range(len(series) - period)
+            )
+            for first, length in _runs(list(alike), (MIN_TURNS - 1) * period):
+                stop = first + (length // period + 1) * period
+                scopes = {self.scopes[value] for value in series[first:stop]}
+                if len(scopes) > 1 or not all(free[first:stop]):
+                    continue
+                columns = [tuple(series[first + i : stop : period]) for i in range(period)]
+                repeat = Repeat(scopes.pop(), {}, columns, {})
+                if start is not None:
+                    before = series[first - 1] if first else start
+                    repeat.results, repeat.chains = [], {(before, *columns[-1][:-1]): columns[-1]}
+                if not self._align(repeat):
+                    continue
+                if pays := self._pays(repeat) and all(c in repeat.steps for c in columns):
+                    self.covered |= repeat.values()
+                    yield repeat
+                if pays or not repeat.columns(Op.GATHER, Op.WRITE):
+                    free[first:stop] = [False] * (stop - first)
+
+    def _chains(self) -> Iterator[list[int]]:
+        """The last ones first, since those may hold others."""
+        instrs, uses, origins = self.kernel.instrs, self.kernel.uses(), self.kernel.origins()
+
+        def is_link(value: int) -> bool:
+            op, dtype, length, attr, _ = instrs[value]
+            if op is Op.WRITE:
+                return (
+                    attr.combine is not ReduceOp.Identity and instrs[origins[value]].op is Op.OPEN
+                )
+            return op in _LINKS and dtype.is_float and not length
+
+        seen: set[int] = set()
+        for last in filter(is_link, reversed(range(len(instrs)))):
+            if last in seen or last in self.covered:
+                continue
+            chain = [last]
+            while is_link(link := self._before(chain[-1])) and uses[link] == 1:
+                chain.append(link)
+            seen.update(chain)
+            yield chain[::-1]
+
+    def _before(self, link: int) -> int:
+        instr = self.instrs[link]
+        return instr.args[_LINKS[instr.op]]
+
+    def repeats(self) -> Iterator[Repeat]:
+        instrs = self.kernel.instrs
+        stored = [instrs[value].args[0] for value in self.kernel.find(Op.STORE)]
+        for series in *(instrs[value].args for value in self.kernel.find(Op.PACK)), stored:
+            yield from self._in_series(series, [self.shapes[value] for value in series], None)
+        for chain in self._chains():
+            if len(chain) >= MIN_TURNS:
+                shapes = [self._shape(v, instrs[v], _LINKS[instrs[v].op]) for v in chain]
+                yield from self._in_series(chain, shapes, self._before(chain[0]))
+
+
+def _runs(flags: list[bool], least: int) -> Iterator[tuple[int, int]]:
+    """The start and the length of each run of True that is long enough."""
+    start = 0
+    for flag, group in itertools.groupby(flags):
+        length = len(list(group))
+        if flag and length >= least:
+            yield start, length
+        start += length
