@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from jitcore.array import elements
@@ -17,7 +18,7 @@ from jitcore.autodiff.tape import Flow, Vertex
 from jitcore.autodiff.terms import Partial, Sum, Term
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.ops import Op
-from jitcore.trees import branch, map_tree, variables
+from jitcore.trees import branch, listed, map_tree, variables
 
 T = TypeVar("T")
 _NO_PLACE = (
@@ -41,7 +42,7 @@ def _map_elements(function: Callable[[Element], Any], tree: Any) -> Any:
     """Unlike `map_tree`, this copies only what leads to an Element."""
     if type(tree) is Element:
         return function(tree)
-    if not elements.sources or is_array(tree) or (level := branch(tree)) is None:
+    if not elements.sources or is_array(tree) or (level := branch(tree, True)) is None:
         return tree
     children = [_map_elements(function, child) for child in level.children]
     return tree if all(map(operator.is_, children, level.children)) else level.join(children)
@@ -52,25 +53,30 @@ def with_arrays(tree: Any) -> Any:
     return _map_elements(lambda x: elements.as_array(x) if elements.is_varying(x) else x, tree)
 
 
+def _variables(args: tuple[Any, ...]) -> Iterator[Variable]:
+    return variables(list(map(listed, args)))
+
+
 def enable_grad(*args: Any) -> None:
     """Track the derivatives of what is computed from the float arrays in these trees."""
-    for variable in variables(args):
+    for variable in _variables(args):
         tape.enable(variable)
 
 
 def disable_grad(*args: Any) -> None:
     """Stop tracking the derivatives of the arrays in these trees."""
-    for variable in variables(args):
+    for variable in _variables(args):
         variable._vertex = None
 
 
 def grad_enabled(*args: Any) -> bool:
     """Whether the derivative of any array in these trees is tracked."""
-    return any(map(tape.is_active, variables(with_arrays(args))))
+    return any(map(tape.is_active, variables(with_arrays(list(map(listed, args))))))
 
 
 def detach(arg: T, preserve_type: bool = True) -> T:
     """The same values, as constants. Every float type is differentiable, so the type stays."""
+    arg = listed(arg)
     if elements.sources:
         arg = _map_elements(float, arg)
     result: T = map_tree(lambda variable: variable._of(variable._node), arg)
@@ -98,20 +104,26 @@ def _aligned(name: str, target: Any, source: Any) -> Any:
 def paired(name: str, target: Any, source: Any) -> Iterator[tuple[Variable, Term]]:
     """Each float variable of `target`, with its counterpart in a tree that broadcasts to it."""
     if is_array(target):
-        if target._dtype.is_float:
+        if not isinstance(target, type) and target._dtype.is_float:
             values = map(Term._like, variables(_aligned(name, target, source)))
             yield from zip(variables(target), values)
-    elif (ours := branch(target)) is not None:
-        theirs = None if is_array(source) else branch(source)
-        children = [source] * len(ours.children) if theirs is None else theirs.children
-        if isinstance(source, dict) and isinstance(target, dict) and source.keys() == target.keys():
-            children = [source[key] for key in target]
-        elif theirs is not None and theirs.extra != ours.extra:
+    elif (ours := branch(target, True)) is not None:
+        theirs = None if is_array(source) else branch(source, True)
+        is_alike = theirs is None or theirs.extra == ours.extra
+        if not is_alike and isinstance(target, Mapping) and isinstance(source, Mapping):
+            if set(source) != set(target):
+                raise ValueError(f"{name}: the keys differ: {list(target)} and {list(source)}")
+            pairs: Any = [(target[key], source[key]) for key in target]
+        elif theirs is not None and not is_alike:
             raise ValueError(
                 f"{name}: the trees differ: one has {ours.extra}, the other {theirs.extra}"
             )
-        for child, counterpart in zip(ours.children, children):
-            yield from paired(name, child, counterpart)
+        else:
+            pairs = zip(ours.children, theirs.children if theirs else itertools.repeat(source))
+        found = (pair for child, other in pairs for pair in paired(name, child, other))
+        # An array that an object holds twice, as all layers hold a packed buffer, is one parameter.
+        is_container = type(target) is dict or isinstance(target, list | tuple)
+        yield from found if is_container else {id(pair[0]): pair for pair in found}.values()
 
 
 def replace_grad(value: Any, derivative: Any, /) -> Any:
@@ -150,6 +162,7 @@ def wide_grad(array: Any) -> Any:
 
 def grad(arg: T, preserve_type: bool = True) -> T:
     """The gradients of a tree: zero where there is none. A Float16 gradient is rounded here."""
+    arg = listed(arg)
     return gradients_like(arg, _read)
 
 
@@ -173,7 +186,7 @@ def _given(name: str, target: Any, source: Any) -> list[tuple[Vertex, Sum]]:
     if elements.holds_any(target):
         raise TypeError(_NO_PLACE)
     found = []
-    for variable, value in paired(name, target, source):
+    for variable, value in paired(name, listed(target), listed(source)):
         if (vertex := tape.vertex_of(variable)) is not None:
             found.append((vertex, Sum()))
             found[-1][1].add(Partial(value).fitted(vertex))
@@ -199,12 +212,12 @@ def accum_grad(target: Any, source: Any) -> None:
 
 def clear_grad(*args: Any) -> None:
     """Set the gradients of the arrays in these trees to zero."""
-    for vertex in filter(None, map(tape.vertex_of, variables(args))):
+    for vertex in filter(None, map(tape.vertex_of, _variables(args))):
         gradients.replace(vertex, None)
 
 
 def _vertices(trees: tuple[Any, ...]) -> frozenset[Vertex]:
-    return frozenset(filter(None, map(tape.vertex_of, variables(trees))))
+    return frozenset(filter(None, map(tape.vertex_of, _variables(trees))))
 
 
 @contextlib.contextmanager
@@ -226,7 +239,7 @@ def resume_grad(*args: Any, when: bool = True) -> Iterator[None]:
 
 
 def _ends(name: str, tree: Any, flags: int) -> list[Vertex]:
-    vertices = map(tape.tracked, variables(with_arrays(tree)))
+    vertices = map(tape.tracked, variables(with_arrays(listed(tree))))
     found = [vertex for vertex in vertices if vertex and vertex.active]
     if not found and not flags & ADFlag.AllowNoGrad:
         raise RuntimeError(
@@ -257,8 +270,8 @@ def _seeds(vertices: list[Vertex], given: Callable[[Vertex], Term | None]) -> tr
 def _targets(args: tuple[Any, ...], flags: int) -> tuple[Any, int]:
     """After a single tree, the flags may come by position."""
     if len(args) == 2 and isinstance(args[1], int):
-        return args[0], args[1]
-    return args[0] if len(args) == 1 else args, flags
+        return listed(args[0]), args[1]
+    return listed(args[0]) if len(args) == 1 else args, flags
 
 
 def _brought(tree: Any, results: traversal.Results) -> Any:

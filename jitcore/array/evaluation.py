@@ -8,13 +8,13 @@ from jitcore.autodiff.variable import Variable
 from jitcore.ir.ops import Op
 from jitcore.runtime import scheduler
 from jitcore.tracing.node import Node, make
-from jitcore.trees import variables
+from jitcore.trees import listed, variables
 
 
 def _storable(trees: tuple[Any, ...]) -> list[Node]:
     nodes: list[Node] = []
     for tree in trees:
-        for variable in (tree,) if isinstance(tree, Variable) else variables(tree):
+        for variable in (tree,) if isinstance(tree, Variable) else variables(listed(tree)):
             node = variable._node
             if not node.length:
                 nodes.append(node)
@@ -43,8 +43,8 @@ def eval(*args: Any) -> bool:
 
 def make_opaque(*args: Any) -> None:
     """Evaluate these arrays, and put literals into memory too."""
-    eval(*args)
-    for variable in variables(args):
+    eval(*(found := list(variables(list(map(listed, args))))))
+    for variable in found:
         node = variable._node
         if node.length:
             elements = tuple(map(scheduler.opaque, node.args))

@@ -24,7 +24,7 @@ def _map_matrices(function: Callable[[Any], Any], tree: Any) -> Any:
         return function(tree)
     if hasattr(tree, "_map_matrices"):
         return tree._map_matrices(function)
-    if (level := branch(tree)) is None:
+    if (level := branch(tree, True)) is None:
         return tree
     return level.join([_map_matrices(function, child) for child in level.children])
 

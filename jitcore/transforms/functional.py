@@ -40,10 +40,12 @@ def _entered(name: str, tree: Any) -> Any:
         )
     if is_array(tree) and not isinstance(tree, type):
         return map_tree(_entry, tree)
-    if (level := branch(tree)) is None:
+    if hasattr(type(tree), "_serve"):  # An optimizer would take new vertices for an edit.
+        tree = dict(tree)
+    if (level := branch(tree, True)) is None:
         return tree
     kind = kind_of(type(tree))
-    if kind is not None and kind.role is Role.CONTAINER:
+    if kind is None or kind.role is Role.CONTAINER:
         children = [_entered(name, child) for child in level.children]
         return (
             tree if all(a is b for a, b in zip(children, level.children)) else level.join(children)

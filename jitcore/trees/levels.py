@@ -14,6 +14,8 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jitcore.autodiff.variable import Variable
 from jitcore.trees.kinds import (
     MAPPING,
@@ -50,6 +52,12 @@ def _named_tuple(tree: Any) -> Branch:
 def _dict(tree: dict[Any, Any]) -> Branch:
     keys = tuple(tree)
     return Branch(list(tree.values()), keys, lambda new: dict(zip(keys, new)))
+
+
+def _ndarray(tree: Any) -> Branch | None:
+    if tree.dtype != object or not holds_arrays(children := list(tree.flat)):
+        return None
+    return Branch(children, tree.shape, lambda new: np.fromiter(new, object).reshape(tree.shape))
 
 
 def _sealed(tree: Any) -> Branch:
@@ -110,7 +118,7 @@ def _object(tree: Any, wanted: Any = Variable, numbers: bool = True) -> Branch |
 
 
 def _plain(tree: Any) -> Branch | None:
-    """An iterable has no level, since its items need not be its attributes."""
+    """The items of an iterable need not be its attributes."""
     return (
         None if hasattr(type(tree), "__iter__") and not isinstance(tree, Mapping) else _object(tree)
     )
@@ -132,6 +140,8 @@ class _Splitters(dict[type, Callable[[Any], Branch | None] | None]):
         split: Any = None
         if of in (tuple, list, dict):
             split = _dict if of is dict else _sequence
+        elif of is np.ndarray:
+            split = _ndarray
         elif kind is TUPLE and hasattr(of, "_make"):
             split = _named_tuple
         elif kind is RECORD:
@@ -147,10 +157,18 @@ class _Splitters(dict[type, Callable[[Any], Branch | None] | None]):
 _splitters = _Splitters()
 
 
-def branch(tree: Any) -> Branch | None:
-    """The top level of a tree, or None for a leaf."""
+def branch(tree: Any, of_iterables: bool = False) -> Branch | None:
+    """The top level of a tree, or None for a leaf.
+
+    An object that can be iterated is a leaf to those who want its items, unless `of_iterables`.
+    """
     split = _splitters[type(tree)]
-    return split and split(tree)
+    return _object(tree) if of_iterables and split is _plain else split and split(tree)
+
+
+def listed(tree: Any) -> Any:
+    """An iterator as a list. That uses it up, so only a whole argument may be one."""
+    return list(tree) if hasattr(type(tree), "__next__") and not _splitters[type(tree)] else tree
 
 
 def field_names(tree: Any) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import types
 
+import numpy as np
 import pytest
 
 import jitcore as jc
@@ -165,3 +166,26 @@ def test_replacing_copies_only_the_way_to_a_change():
     new = trees.replaced(root, lambda x: x * 2, float)
     assert new.x[0] is new.x[1][0] and new.x[2] is root.x[2]
     assert (new.x[0].x, shared.x) == (3, 1.5)
+
+
+def test_an_iterable_takes_gradients_and_tangents():
+    class Items(Plain):
+        def __iter__(self):
+            return iter([self.x])
+
+    box, ones = Items(jc.llvm.Float(3)), Items(jc.llvm.Float(1))
+    assert jc.jvp(lambda box: box.x**2, (box,), (ones,))[1].item() == 6
+    jc.enable_grad(box)
+    jc.set_grad(box, ones)
+    assert box.x.grad.item() == 1
+
+
+@pytest.mark.parametrize("tree", [iter, lambda xs: np.fromiter(xs, object)])
+def test_iterators_and_numpy_arrays_of_arrays_are_trees(tree):
+    xs = [jc.llvm.Float(1, 2) * 2, jc.llvm.Float(1, 2, 3) * 2]
+    jc.eval(tree(xs))
+    assert xs[1].state is jc.VarState.Evaluated
+    jc.enable_grad(tree(xs))
+    jc.backward(tree([x * x for x in xs]))
+    assert [list(g) for g in jc.grad(tree(xs))] == [[4, 8], [4, 8, 12]]
+    assert not jc.grad_enabled(jc.detach(tree(xs)))
