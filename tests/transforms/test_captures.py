@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import sys
+import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -247,3 +249,71 @@ def test_a_tensor_of_one_element_widens(t, mode):
         [0, 2],
         [2, 2],
     ]
+
+
+def test_a_frozen_helper_may_replace_an_array(t, mode):
+    box = [t.Float(0)]
+
+    @jc.freeze
+    def add(_):
+        box[0] = box[0] + 1
+
+    repeat(t, mode, add)
+    assert list(box[0]) == [3, 0, 1]
+
+
+def test_a_body_may_replace_the_weights_of_a_layer(t, mode):
+    net = jc.nn.Sequential(jc.nn.Linear(1, 1)).alloc(t.TensorXf)
+
+    def shift(_):
+        net.layers[0].bias = net.layers[0].bias + 1
+
+    repeat(t, mode, shift, counts=3)
+    assert net.layers[0].bias.item() == 3
+
+
+def test_only_the_lanes_that_run_assign_to_an_optimizer(t):
+    opt = jc.opt.SGD(0.1, {"x": t.Float(0, 0, 0)})
+
+    def add(_):
+        opt["x"] = opt["x"] + 1
+
+    repeat(t, "evaluated", add)
+    assert opt["x"].numpy().tolist() == [3, 0, 1]
+
+
+def test_a_predicate_may_replace_an_array(t):
+    probes = t.UInt32(0)
+
+    def is_below(i):
+        nonlocal probes
+        probes = probes + 1
+        return i < 1
+
+    assert list(jc.binary_search(t.UInt32(0), t.UInt32(1, 7), is_below)) == [1, 1]
+    assert list(probes) == [1, 3]
+
+
+def test_threads_share_a_generator_in_the_state_of_their_loops(t):
+    rng = jc.rng(1)
+
+    def body(i, rng, x):
+        time.sleep(1e-3)
+        return i + 1, rng, rng.random(t.Float64, 1)
+
+    def draw(_):
+        return jc.while_loop((t.UInt32(0), rng, t.Float64(0)), lambda i, *_: i < 2, body)[2].item()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(draw, range(8)))) == 8
+
+
+def test_an_evaluated_loop_refuses_to_repeat_random_numbers(t):
+    rng = t.PCG32(1)
+
+    def body(i, own):
+        own.next_uint32(), own.next_uint32(), rng.next_uint32()
+        return i + 1, own
+
+    with pytest.raises(RuntimeError, match="repeated its numbers"):
+        jc.while_loop((t.UInt32(0), rng), lambda i, _: i < 1, body, mode="evaluated")

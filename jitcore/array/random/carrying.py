@@ -18,15 +18,19 @@ _reused: WeakSet[Generator | PCG32] = WeakSet()
 """Generators that had outlived a kernel on entering a branch, whose results do not show that."""
 
 
+def is_generator(item: Any) -> bool:
+    return isinstance(item, Generator | PCG32)
+
+
 def _generators(trees: Sequence[Any]) -> Iterator[Generator | PCG32]:
     todo, seen = [*trees], {}
     while todo:
         item = todo.pop()
         if isinstance(item, ArrayBase):
             continue
-        if isinstance(item, Generator | PCG32):
+        if is_generator(item):
             yield item
-        elif id(item) not in seen and (level := branch(item)):
+        elif id(item) not in seen and (level := branch(item, True)):
             seen[id(item)] = item
             todo += level.children
 
@@ -35,14 +39,15 @@ def _state(generator: Generator | PCG32) -> Any:
     return generator.state if isinstance(generator, PCG32) else generator._counter
 
 
-def move_generators(trees: Sequence[Any], condition: ArrayBase) -> None:
-    """Suit the trees' generators to the back end and the width of the control flow they enter."""
-    for generator in _generators(trees):
+def move_generators(trees: Sequence[Any], condition: ArrayBase) -> bool:
+    """Suit generators to the back end and the width of the control flow. False if there is none."""
+    for generator in (found := list(_generators(trees))):
         if isinstance(generator, Generator):
             generator._move(condition._backend)
             generator._fit(math.prod(condition.shape))
         if has_outlived_a_kernel(_state(generator)._node):
             _reused.add(generator)
+    return bool(found)
 
 
 def keep_generators(trees: Sequence[Any]) -> None:

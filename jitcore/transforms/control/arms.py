@@ -100,7 +100,9 @@ class Branch:
         """The outputs of the first function where the condition holds, and else of the second."""
         mask = bodies.as_mask(self.name, self.condition)
         arms = list(map(Arm, names, (mask, primitives.elementwise(Op.NOT, mask)), functions))
-        return self.finish(self.run(arms, bodies.is_evaluated(mode, JitFlag.SymbolicConditionals)))
+        evaluated = bodies.is_evaluated(mode, JitFlag.SymbolicConditionals)
+        with self.inputs.exclusive(evaluated):
+            return self.finish(self.run(arms, evaluated))
 
     def run(self, arms: list[Arm], evaluated: bool) -> list[Part]:
         if evaluated:
@@ -122,12 +124,6 @@ class Branch:
         """The trees that the outputs of `run` describe."""
         fit_tensors(outputs, self.condition.shape)
         return self.captures.store(finish(outputs))
-
-    def _refresh(self) -> None:
-        """Take up what an earlier arm wrote to an input that it had captured."""
-        for leaf in self.inputs.leaves:
-            if not same(leaf.value, leaf.source):
-                leaf.value = Variable._like(leaf.source)
 
     def _traced_call(self, arm: Arm, copy: Copy) -> Labelled:
         args, lent = self.captures.split(copy.trees)
@@ -160,7 +156,7 @@ class Branch:
             parts = self._snapshots(self._evaluated_call(arm, copy), copy, observer)
         for variable in copy.variables:
             copy.hand_back(variable, observer.unassigned(variable))
-        self._refresh()
+        self.inputs.refresh()  # The arm may have written to one that it had captured.
         return parts
 
     def _trace(self, arm: Arm) -> list[Part]:
@@ -181,7 +177,7 @@ class Branch:
             leaf.value = unpinned.get(identity(leaf.value), leaf.value)
             if not is_written(leaf.value):
                 innermost_scope((node,))  # Refuses a value that has escaped from a closed region.
-        self._refresh()
+        self.inputs.refresh()
         return parts
 
     def _merge(self, arms: list[Arm], outputs: list[list[Part]]) -> list[Part]:

@@ -50,10 +50,15 @@ def _usage(code: types.CodeType) -> _Usage:
     return _Usage(frozenset(mentioned), frozenset(assigned - own))
 
 
+def _wrapped(kind: type) -> tuple[str, ...]:
+    """The attributes in which a decorator keeps its functions."""
+    return _WRAPPERS.get(kind) or getattr(kind, "_depends_on", ())
+
+
 @remembered
 def _can_lead_on(kind: type) -> bool:
     """Whether the instances may hold, or be, a function or an object of the user's."""
-    if issubclass(kind, type | types.ModuleType) or kind in _WRAPPERS:
+    if issubclass(kind, type | types.ModuleType) or _wrapped(kind):
         return True
     row = kind_of(kind)
     return row is not None and (not _is_ours(kind) or hasattr(kind, "keys"))
@@ -137,6 +142,9 @@ class Assignments:
             self._enter_function(item)
         elif _is_ours(type(item)):  # An optimizer or a module.
             self.containers.append((label, PARAMETERS, item))
+            if hasattr(item, "_map_matrices"):
+                self.mentioned.add("layers")
+                self._add(label, SEALED, item)
         elif kind is not None:
             if kind.step == ".{}" and kind.role is not Role.CODE:
                 self._add(label, kind, item)
@@ -148,7 +156,7 @@ class Assignments:
         elif isinstance(item, types.ModuleType):
             self._add(label, _NAMESPACE, item)
         else:
-            self.todo += [(label, getattr(item, name)) for name in _WRAPPERS.get(type(item), ())]
+            self.todo += [(label, getattr(item, name)) for name in _wrapped(type(item))]
 
     def _enter_function(self, function: types.FunctionType) -> None:
         mentioned, assigned = _usage(function.__code__)

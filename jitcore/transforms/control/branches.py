@@ -102,13 +102,14 @@ def switch(index: Any, targets: Sequence[Callable[..., Any]], *args: Any, **kwar
     active = _checked(index, len(targets), index._as(VarType.Bool)(mask))
     arms = [arm(position, target) for position, target in enumerate(targets)]
     arms.append(Arm("inactive lanes", ~active, _with_changes(name, inputs, lambda *_: UNDEFINED)))
-    before = {leaf: leaf.value for leaf in inputs.leaves}
     evaluated = bodies.is_evaluated(mode, JitFlag.SymbolicCalls)
     branch = Branch(name, inputs, True, index, Captures(name, (*targets, *values)))
-    outputs = branch.run(arms, evaluated)
-    written = {leaf for leaf, old in before.items() if leaf.value is not old or is_written(old)}
-    _own_result(outputs[0], active, written)
-    return branch.finish(outputs)[0]
+    with inputs.exclusive(evaluated):
+        before = {leaf: leaf.value for leaf in inputs.leaves}
+        outputs = branch.run(arms, evaluated)
+        written = {leaf for leaf, old in before.items() if leaf.value is not old or is_written(old)}
+        _own_result(outputs[0], active, written)
+        return branch.finish(outputs)[0]
 
 
 def _own_result(result: Part, active: Variable, written: set[Part]) -> None:

@@ -62,6 +62,13 @@ def _sides(place: Place) -> tuple[Part, Part]:
     return Part(old, place.label), Part(new, place.label)
 
 
+def _mask_parameter(mask: Variable | None, old: Any, new: Any) -> None:
+    """Undo a change to an optimizer or a module in the lanes that are off, if it has such lanes."""
+    widths = [x._node.width for x in (mask, old, new) if isinstance(x, Variable)]
+    if mask is not None and widths == [mask._node.width] * 3 and old._node.dtype is new._node.dtype:
+        new._node = choose(mask, new, old)._node
+
+
 class Captures:
     """The places that the bodies of one loop or branch have been seen to assign."""
 
@@ -159,8 +166,11 @@ class Captures:
         """Restrict an evaluated body's assignments to a mask. The list then has their values."""
         assignments, results = self._snapshot(), list[Any]()
         yield results
-        for place in [place for place in assignments.changed() if place.can_set]:
+        for place in list(assignments.changed()):
             old, new = _sides(place)
+            if not place.can_set:
+                _mask_parameter(mask, place.value, place.get())
+                continue
             alike = len(leaves([old])) == len(leaves([new]))
             entered = self.filled.pop(address(place), None)
             if not _is_usable(old):

@@ -114,18 +114,20 @@ class Loop:
     def run(self, condition: Any, mode: Mode, max_iterations: int | None) -> tuple[Any, ...]:
         enter = bodies.within_masks(bodies.as_mask(self.name, condition))
         self.shape = condition.shape
-        if bodies.is_evaluated(mode, JitFlag.SymbolicLoops):
-            with regions.tallied():
-                self._evaluate(enter)
-        else:
-            try:
-                with self.inputs.undoing_on_error():
-                    self._trace(enter, max_iterations)
-            except Retrace:
-                self.captures.extend(self.inputs, condition)
-                return replace(self).run(condition, mode, max_iterations)
-        fit_tensors(self.outputs, self.shape)
-        return tuple(self.captures.store(finish(self.outputs)))
+        evaluated = bodies.is_evaluated(mode, JitFlag.SymbolicLoops)
+        with self.inputs.exclusive(evaluated):
+            if evaluated:
+                with regions.tallied():
+                    self._evaluate(enter)
+            else:
+                try:
+                    with self.inputs.undoing_on_error():
+                        self._trace(enter, max_iterations)
+                except Retrace:
+                    self.captures.extend(self.inputs, condition)
+                    return replace(self).run(condition, mode, max_iterations)
+            fit_tensors(self.outputs, self.shape)
+            return tuple(self.captures.store(finish(self.outputs)))
 
     def _step(
         self, state: Sequence[Any], copy: Copy, like: Variable

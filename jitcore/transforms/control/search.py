@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from jitcore.array.base import ArrayBase, compute, leader
-from jitcore.array.flat import FlatArray, wrap
+from jitcore.array.flat import FlatArray
 from jitcore.array.indexing import layout
 from jitcore.array.kinds import unshaped
 from jitcore.array.tensor import Tensor, shaped
-from jitcore.autodiff import primitives
-from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
+from jitcore.transforms.control.captures import Captures
+from jitcore.transforms.control.loops import Loop
+from jitcore.transforms.control.state import Inputs
 
 __all__ = ["binary_search"]
 
@@ -31,16 +33,17 @@ def _search(low: Any, high: Any, pred: Callable[[Any], Any], steps: int) -> Any:
     def restore(array: FlatArray) -> Any:
         return array if shape is None else shaped(array, shape)
 
-    def body(state: list[Variable]) -> tuple[list[FlatArray], FlatArray]:
-        low, high = map(wrap, state)
+    def body(low: Any, high: Any) -> tuple[FlatArray, FlatArray]:
         middle = (low & high) + ((low ^ high) >> 1)  # Their sum might overflow.
         below = _flat(pred(restore(middle.__copy__())))
         low = compute(Op.SELECT, below, middle + 1, low)
         high = compute(Op.SELECT, below, high, middle)
-        return [low, high], low < high
+        return low, high
 
-    low, high = _flat(low), _flat(high)
-    return restore(wrap(primitives.region(low < high, [low, high], body, steps)[0]))
+    name, bounds = "binary_search", (_flat(low), _flat(high))
+    inputs = Inputs(bounds, ("start", "end"), enter := bounds[0] < bounds[1])
+    loop = Loop(name, inputs, operator.lt, body, True, Captures(name, (pred,)))
+    return restore(loop.run(enter, "symbolic", steps)[0])
 
 
 def binary_search(start: Any, end: Any, pred: Callable[[Any], Any]) -> Any:

@@ -13,8 +13,9 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from jitcore.array.base import ArrayBase
-from jitcore.array.random.carrying import keep_generators, move_generators
+from jitcore.array.random.carrying import is_generator, keep_generators, move_generators
 from jitcore.autodiff.variable import Variable
+from jitcore.tracing.node import lock
 from jitcore.transforms.control.parts import (
     Part,
     leaves,
@@ -38,7 +39,7 @@ class Inputs:
         condition: ArrayBase,
         shared: Collection[int] = (),
     ) -> None:
-        move_generators(values, condition)
+        self.has_generators = move_generators(values, condition)
         self.parts = [Part(value, label) for value, label in zip(values, labels)]
         self.shared = shared
         self.aliased: set[Part] = set()
@@ -63,6 +64,22 @@ class Inputs:
             for slot, part in enumerate(like or self.parts)
         ]
         return Copy(self, copies, values)
+
+    def refresh(self) -> None:
+        """Take up what has happened to the caller's arrays since the snapshot."""
+        for leaf in self.leaves:
+            if not same(leaf.value, leaf.source):
+                leaf.value = Variable._like(leaf.source)
+
+    @contextlib.contextmanager
+    def exclusive(self, evaluated: bool) -> Iterator[None]:
+        """Keep other threads from the generators. Not from an evaluated body, which may wait."""
+        if evaluated or not self.has_generators:
+            yield
+            return
+        with lock:
+            self.refresh()
+            yield
 
     @contextlib.contextmanager
     def undoing_on_error(self) -> Iterator[None]:
@@ -179,5 +196,11 @@ def _update_sealed(part: Part, origin: Part, claims: dict[int, int]) -> bool:
         return False
     for new, old in pairs:
         if not same(new.value, old.value):
+            is_moved = not (same(old.source, old.value) or same(old.source, new.value))
+            if is_moved and is_generator(origin.source):
+                raise RuntimeError(
+                    f"the generator '{origin.path}' has repeated its numbers: another thread, or "
+                    "the body under another name, drew from it meanwhile. Give each its own"
+                )
             old.source._rebind(new.value)
     return True
