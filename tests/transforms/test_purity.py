@@ -101,6 +101,10 @@ def held(make, read, put):
     return case
 
 
+def set_value(member, value):
+    member.value[0] = value
+
+
 def environment(patch):
     return lambda: float(os.environ["GAIN"]), lambda v: patch.setenv("GAIN", str(v))
 
@@ -118,6 +122,11 @@ def cleared_cache(size):
         return cached, lambda v: (box.__setitem__(0, v), cached.cache_clear(), cached())
 
     return case
+
+
+def builtin(patch):
+    patch.setattr("builtins.some_gain", 0, raising=False)
+    return lambda: some_gain, lambda v: patch.setattr("builtins.some_gain", v)  # noqa: F821
 
 
 def descriptor(_):
@@ -179,6 +188,10 @@ FOLLOWED = {
     "cache": cleared_cache(None),
     "bounded cache": cleared_cache(4),
     "descriptor": descriptor,
+    "builtin": builtin,
+    "value of an enum": held(
+        lambda: enum.Enum("Own", {"A": [0]}).A, lambda a: a.value[0], set_value
+    ),
     "object as key": object_as_key,
     "text of a namespace": held(SimpleNamespace, lambda s: int(f"{s}"[-2]), set_gain),
     "equal namespaces": held(

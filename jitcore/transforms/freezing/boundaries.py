@@ -193,15 +193,16 @@ class Boundary:
         found = [x for x in arrays if tape.vertex_of(x) and x._vertex not in self._handles]
         return {x._vertex: x for x in sorted(found, key=lambda x: x._vertex.vertex.order)}
 
-    def is_crossed(self, arrays: Iterable[Variable]) -> bool:
+    def is_crossed(self, arrays: Iterable[Variable], reachable: Iterable[Variable]) -> bool:
         """Whether the call reached into the caller's tape, or left gradients on it."""
         inside = {handle.vertex for handle in self._handles}
+        linked = {handle for handle in self._handles if handle.link is not None}
         return (
             any(
                 x.status and x.status[0] for x in self._inputs.values() if x.handle in self._handles
             )
             or any(_state(v) != state for v, state in self._states.items() if v not in inside)
-            or any(handle.link is not None for handle in self._handles)
+            or (bool(linked) and any(x._vertex in linked for x in reachable))
             or any(_is_attached(handle, ()) for handle in self._fresh(arrays))
         )
 

@@ -127,7 +127,7 @@ _SIGHTS: list[tuple[Any, Callable[[Any], Sight]]] = [
     (logging.Logger, Logger),
     (collections.deque, _row(Instance, operator.attrgetter("maxlen"))),
     (collections.defaultdict, _row(Instance, None, "default_factory")),
-    (enum.Enum, _row(Instance, id)),
+    (enum.Enum, _row(Instance, id, "_value_")),
     (types.SimpleNamespace, Instance),
 ]
 

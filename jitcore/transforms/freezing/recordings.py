@@ -69,9 +69,10 @@ def record(
     # What `state_fn` returns counts in full, whether or not the function looks at it.
     declared = {type(call.state), *(type(place.value) for place in walk(call.state))}
     forecast.mapped |= declared
-    image, guard, enabled = Image(call.roots(), forecast, constants), Guard(), flags.enabled
-    scheduler.evaluate()
-    boundary, watch = Boundary(image.variables), Watch()
+    with lock:  # Or another thread could give an array a pending value again.
+        image, guard, enabled = Image(call.roots(), forecast, constants), Guard(), flags.enabled
+        scheduler.evaluate()
+        boundary, watch = Boundary(image.variables), Watch()
     watch.usage.mapped |= declared
     _check_settings(guard, call)
     with (recorder := Recorder(boundary.nodes, guard)).listening():
@@ -95,7 +96,8 @@ def record(
             outcome, checks = Outcome(reach, guard), len(guard.lines)
             changes = outcome.changes
             try:
-                _write_replay(guard, reach, outcome, boundary, recorder, result, refusal)
+                with lock:
+                    _write_replay(guard, reach, outcome, boundary, recorder, result, refusal)
             except Unrepeatable as error:
                 reason = str(error)
                 del guard.lines[checks:]
@@ -184,7 +186,7 @@ def _write_replay(
     if any(id(x) not in guard.names for x in boundary.changed()):
         raise Unrepeatable("it changes an array that none of its lines names")
     arrays = {guard.names[id(x)]: x for x in boundary.changed()} | outcome.new_variables
-    if boundary.is_crossed(arrays.values()):
+    if boundary.is_crossed(arrays.values(), outcome.held()):
         raise Unrepeatable(_CROSSED)
     attached = boundary.attached(arrays.values(), itertools.chain(outcome.held(), arrays.values()))
     outputs = boundary.write(guard, arrays, attached)

@@ -156,7 +156,9 @@ class Function(Sight):
         unbound = [
             x for x in names if x in builtin and x not in self.globals.names and x not in harmless
         ]
-        links += [Link(None, name, builtin[name]) for name in unbound]
+        for name in unbound:  # A number that a program or a prompt has put there may change.
+            source = None if callable(builtin[name]) else f"{{}}.__builtins__.get({name!r})"
+            links.append(Link(source, name, builtin[name]))
         statements = imported(code, function.__globals__.get("__package__"))
         if modules := [name for each in [*usage.imports] for name in statements.get(each, ())]:
             links.append(Link(None, "", self.modules, tuple(modules)))
