@@ -25,7 +25,7 @@ ANY_SHAPE = """
     atleast_1d(x); atleast_2d(x); copy(x); real(x); full_like(x, 2) * x; squeeze(x)
     expand_dims(x, 1); transpose(x); moveaxis(x, 0, -1); tile(x, 2); repeat(x, 2); pad(x, 1)
     roll(x, 1); diff(x); flip(x); trace(outer(x, x)); add.reduce(x); maximum.reduce(x, axis=None)
-    add.accumulate(x)
+    add.accumulate(x); flipud(x); fliplr(atleast_2d(x)); polyval([3, 2, 1], x)
 """
 CALLS = [call.strip() for line in ANY_SHAPE.strip().splitlines() for call in line.split(";")]
 
@@ -107,3 +107,26 @@ def test_looking_at_a_tracked_array(t):
     np.savetxt(io.StringIO(), x)
     plotting = {"__name__": "matplotlib.cbook", "np": np, "x": x}
     assert type(eval("np.column_stack(np.broadcast_arrays(x, x))", plotting)) is np.ndarray
+
+
+@pytest.mark.parametrize(
+    ("function", "slope"),
+    [
+        (np.log1p, lambda x: 1 / (1 + x)),
+        (np.expm1, np.exp),
+        (lambda x: np.logaddexp(x, 0), lambda x: 1 / (1 + np.exp(-x))),
+    ],
+)
+def test_functions_without_a_counterpart_stay_accurate_near_zero(t, function, slope):
+    values = np.array([-0.9, -1e-9, 0, 1e-5, 0.5, 30])
+    x = t.Float(values)
+    jc.enable_grad(x)
+    jc.backward(y := function(x))
+    assert np.allclose(y.numpy(), function(values), rtol=1e-5, atol=0)
+    assert np.allclose(x.grad.numpy(), slope(values), rtol=1e-5, atol=0)
+
+
+def test_functions_are_traced_in_a_symbolic_body(t):
+    x = t.Float(-1, 1, 5)
+    y = jc.if_stmt((x,), x > 0, lambda x: np.where(x > 0, np.clip(x, 0, 2), 9), lambda x: x)
+    assert list(y) == [-1, 1, 2]

@@ -60,5 +60,5 @@ def test_numpy_neither_writes_to_an_array_nor_drops_its_derivative(t):
         np.add.at(x, [0], 1)
     jc.enable_grad(x)
     with pytest.raises(TypeError, match="derivative"):
-        np.log1p(x)
+        np.fmod(x, 2)
     assert np.sum(x) == 3 and np.allclose(x, [1, 2])

@@ -217,6 +217,9 @@ TABLE: dict[Any, Callable[..., Any]] = {
     np.atleast_1d: lambda a, /: _tensors([a], 1)[0],
     np.atleast_2d: lambda a, /: _tensors([a], 2)[0],
     np.full_like: lambda a, fill_value: _where(False, as_tensor(a), fill_value),
+    np.flipud: lambda m: rearranging.flip(as_tensor(m), 0),
+    np.fliplr: lambda m: rearranging.flip(as_tensor(m), 1),
+    np.polyval: lambda p, x: functools.reduce(lambda y, c: y * x + c, p, 0 * x),
     np.copy: lambda a: +a,
     np.real: lambda val: +val,
 }

@@ -1,7 +1,8 @@
 """NumPy's functions on our arrays.
 
-They read the arrays back and give NumPy's own result, unless that would lose a derivative. Then
-jitcore's counterpart computes it, with NumPy's meaning of the axes, or else the call is refused.
+They read the arrays back and give NumPy's own result, unless that would lose a derivative or the
+arrays belong to a symbolic body. Then jitcore's counterpart computes it, with NumPy's meaning of
+the axes, or else the call is refused.
 """
 
 from __future__ import annotations
@@ -62,6 +63,10 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 def _varies(leaf: Any) -> bool:
     return elements.is_varying(leaf) or any(map(elements.varying, variables(leaf)))
+
+
+def _is_symbolic(arguments: Any) -> bool:
+    return any(x._node.scope is not None for x in variables(list(_arrays(arguments))))
 
 
 def constants(value: Any) -> Any:
@@ -158,7 +163,7 @@ def _array_function(_: Any, function: Any, types: Any, args: Any, kwargs: dict[s
     tracked = [] if name in _HARMLESS else at_stake(arguments)
     if tracked and are_numbers(args) and not kwargs:
         return on_numbers(function, args, tracked)
-    own = TABLE.get(function) if tracked else None
+    own = TABLE.get(function) if tracked or _is_symbolic(arguments) else None
     if own is not None and (result := lifted(own, *args, **kwargs)) is not NotImplemented:
         return result
     args, kwargs = constants(args), {key: constants(value) for key, value in kwargs.items()}

@@ -12,6 +12,7 @@ import numpy as np
 from jitcore.array import elements
 from jitcore.array import mathematics as m
 from jitcore.array.base import ArrayBase, is_operand, leader
+from jitcore.array.derivatives import detach
 from jitcore.array.elements import Element
 from jitcore.array.interop import functions
 from jitcore.array.kinds import is_tensor
@@ -52,6 +53,31 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "logical_and": lambda a, b: _truth(a) & _truth(b),
     "logical_or": lambda a, b: _truth(a) | _truth(b),
     "logical_xor": lambda a, b: _truth(a) ^ _truth(b),
+}
+
+
+def _log1p(x: Any) -> Any:
+    """The rounding of `1 + x` is made up for by a constant, which leaves the derivative alone."""
+    total = 1 + x
+    error = detach((x - (total - 1)) / total)
+    return m.log(total) + m.select(m.isfinite(error), error, 0)
+
+
+def _expm1(x: Any) -> Any:
+    half = m.clip(x, -1, 1) / 2
+    return m.select(abs(x) < 1, 2 * m.sinh(half) * m.exp(half), m.exp(x) - 1)
+
+
+def _logaddexp(a: Any, b: Any) -> Any:
+    high, low = m.select(a > b, a, b), m.select(a > b, b, a)
+    return high + m.select(m.isinf(high), 0, _log1p(m.exp(low - high)))
+
+
+# Untracked arrays get NumPy's own result.
+_FOR_DERIVATIVES: dict[np.ufunc, Any] = {
+    np.log1p: _log1p,
+    np.expm1: _expm1,
+    np.logaddexp: _logaddexp,
 }
 
 
@@ -118,6 +144,8 @@ def _array_ufunc(_: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: A
             return functions.on_numbers(ufunc, inputs, tracked)
         if any(map(elements.is_varying, inputs)) and "dd->?" not in ufunc.types:
             return ufunc(*map(_beside_numpy, inputs))
+    if tracked and plain and ufunc in _FOR_DERIVATIVES:
+        return _FOR_DERIVATIVES[ufunc](*inputs)
     if tracked and (ufunc, method) in _METHODS and not targets:
         return _METHODS[ufunc, method](*inputs, **{"axis": 0, **kwargs})
     compute = getattr(ufunc, method)
