@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import copy
+import dis
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from types import FrameType
 from typing import Any, Self
 
 from jitcore import trees
@@ -46,6 +49,8 @@ class Module(MutableMapping[str, Any]):
         if link is None or not places.is_parameter(value) or isinstance(value, MatrixView):
             super().__setattr__(name, value)
         elif value is not link.get() or not links.is_leaf(value):
+            if link in links.lent and _has_read(sys._getframe(1), name):
+                links.lent.discard(link)
             links.assign([link], value)
 
     def __bool__(self) -> bool:
@@ -188,6 +193,17 @@ class Module(MutableMapping[str, Any]):
         for path, earlier in ties:  # One object is one parameter, in the copy too.
             links.tie(module, path, earlier)
         return module
+
+
+def _has_read(frame: FrameType, name: str) -> bool:
+    """Whether the statement that assigns an attribute has read it, as `m.w = f(m.w)` does."""
+    found = False
+    for step in dis.get_instructions(frame.f_code):
+        if step.offset >= frame.f_lasti:
+            break
+        is_read = step.opname == "LOAD_ATTR" and step.argval == name
+        found = is_read or (found and not step.opname.startswith(("STORE", "POP_TOP")))
+    return found
 
 
 def generator_or(rng: Any, seed: int) -> generator.Generator:

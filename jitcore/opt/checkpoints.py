@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import json
 import random
@@ -48,19 +49,35 @@ class _Kind(NamedTuple):
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether JSON gives it back as it is."""
-    if type(value) is dict:
-        return all(type(key) is str and _is_plain(item) for key, item in value.items())
-    if type(value) is list:
-        return all(map(_is_plain, value))
+    """Whether it is a number, a string, None, or a container of such."""
+    if type(value) in _CONTAINERS.values():
+        return all(map(_is_plain, value.items() if type(value) is dict else value))
     is_number = isinstance(value, np.integer | np.floating | np.bool_)
     return is_number or value is None or type(value) in (bool, int, float, str)
 
 
+def _tagged(value: Any) -> Any:
+    """For JSON, with each container but a list as `{its type: its items}`."""
+    if type(value) not in _CONTAINERS.values():
+        return value
+    items = [_tagged(x) for x in (value.items() if type(value) is dict else value)]
+    return items if type(value) is list else {type(value).__name__: items}
+
+
+def _untagged(note: Any) -> Any:
+    if isinstance(note, dict):
+        ((name, items),) = note.items()
+        return _CONTAINERS[name](_untagged(items))
+    return list(map(_untagged, note)) if isinstance(note, list) else note
+
+
+_CONTAINERS = {kind.__name__: kind for kind in (list, tuple, dict, set, collections.deque)}
+
+
 def _read_value(place: Place, stored: _Stored, source: str) -> list[Change]:
-    old, new = place.value, stored.notes
-    if type(old) is type(new) and isinstance(new, list | dict):
-        return [old.clear, functools.partial(old.extend if type(old) is list else old.update, new)]
+    old, new = place.value, _untagged(stored.notes)
+    if type(old) is type(new) and hasattr(old, "clear"):
+        return [old.clear, functools.partial(getattr(old, "extend", None) or old.update, new)]
     return [functools.partial(links.Link.at(place).set, new)]
 
 
@@ -100,7 +117,7 @@ def _read_numpy_generator(place: Place, stored: _Stored, source: str) -> list[Ch
 
 
 def _settings(item: Any) -> dict[str, Any]:
-    return {name: x for name, x in vars(item).items() if name[0] != "_" and _is_plain(x)}
+    return {name: _tagged(x) for name, x in vars(item).items() if name[0] != "_" and _is_plain(x)}
 
 
 def _write_scaler(scaler: GradScaler) -> _Stored:
@@ -158,7 +175,7 @@ def _read_optimizer(place: Place, stored: _Stored, source: str) -> list[Change]:
         like = _value(f"{key!r} in {source}", old, tensors[f"{key}/value"])
         new = _parameter(key, like, _Stored(tensors, own), source)
         changes.append(functools.partial(_take_over, old, new))
-    settings = {name: x for name, x in notes["settings"].items() if name in _settings(opt)}
+    settings = {n: _untagged(x) for n, x in notes["settings"].items() if n in _settings(opt)}
     rate = _rate(notes["rate"], tensors.get("rate"), like)
     return [*changes, functools.partial(vars(opt).update, settings, _rate=rate)]
 
@@ -223,7 +240,7 @@ def _of(*classes: type) -> Callable[[Any], bool]:
 
 # In the order in which they are loaded.
 _KINDS = {
-    "value": _Kind(_is_plain, lambda value: _Stored({}, value), _read_value),
+    "value": _Kind(_is_plain, lambda value: _Stored({}, _tagged(value)), _read_value),
     "array": _Kind(
         _of(ArrayBase, np.ndarray, Texture, MatrixView),
         lambda item: _Stored({"values": storage.download(_array_of(item))}),
@@ -261,13 +278,20 @@ def _parts(state: dict[str, Any]) -> Iterator[tuple[str, str, Place]]:
         if (kind := _kind(place.value)) is not None:
             yield name, kind, place
             for inner in places.contents(place.value, hidden=True) if kind == "module" else ():
-                if (own := _kind(inner.value) or "") in ("optimizer", "scaler", "numpy_generator"):
+                own = _kind(inner.value) or ""
+                if own in ("optimizer", "scaler", "numpy_generator") or _is_counter(inner):
                     yield ".".join(map(str, (name, *inner.path))), own, inner
         elif not is_open(place) and (len(place.path) == 1 or _is_foreign(place.value)):
             raise TypeError(
                 f"a checkpoint cannot hold {name!r}, a {type(place.value).__name__}. Pass modules, "
                 "optimizers, scalers, generators, arrays, numbers, strings, or containers of these"
             )
+
+
+def _is_counter(place: Place) -> bool:
+    """Whether it is a number in a module of the user's, which training may have changed."""
+    is_own = places.is_module(place.owner) and not trees.origins.is_inert(place.owner.__module__)
+    return is_own and isinstance(place.value, int | float) and _is_plain(place.value)
 
 
 def _is_foreign(item: Any) -> bool:
@@ -315,7 +339,8 @@ def load_checkpoint(path: FilePath, /, **state: Any) -> dict[str, Any]:
             own = {key: tensors[f"{name}/{key}"] for key in notes[name]["tensors"]}
             stored = _Stored(own, notes[name]["notes"])
             changes += _KINDS[kind].read(place, stored, f"{name!r} of {path}")
-        plain = {n: x["notes"] for n, x in notes.items() if x["kind"] == "value" and "." not in n}
+        values = (n for n, x in notes.items() if x["kind"] == "value" and "." not in n)
+        plain = {name: _untagged(notes[name]["notes"]) for name in values}
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is a damaged checkpoint: {error!r}") from error
     for change in changes:

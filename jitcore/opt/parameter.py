@@ -43,6 +43,10 @@ def precise(value: Any, master: Any) -> Any:
     return select(type(plain)(master) == plain, master, widened)
 
 
+def _has_gradient(tree: Any) -> bool:
+    return any(vertex and vertex.grad for vertex in links.vertices(tree))
+
+
 @dataclass(eq=False)
 class Parameter:
     """The `Arrays`, and what goes with them. A copy as a tree is linked to no module."""
@@ -54,6 +58,8 @@ class Parameter:
     rate: Rate | None = None
     leaves: tuple[Any, ...] = ()  # The flat arrays of `value`, as they were when tracking began.
     links: tuple[Link, ...] = ()
+    displaced: tuple[Any, ...] = ()  # Earlier leaves, whose gradient no step has used.
+    is_stepping: bool = False  # From `gradient()` until the next value comes.
 
     def _split(self) -> tuple[Sequence[Any], Any]:
         return (*self.arrays(), self.rate, self.leaves), None
@@ -74,7 +80,11 @@ class Parameter:
     def hold(self, value: Any) -> None:
         """Take over an array as it is."""
         earlier = self._retired()
+        unused = () if self.is_stepping else (self.leaves, self.displaced)
+        old = next(filter(_has_gradient, unused), ())
         self.value, self.leaves = value, tuple([leaf._like(leaf) for leaf in variables(value)])
+        fits = old and [*map(len, old)] == [*map(len, self.leaves)]
+        self.displaced, self.is_stepping = old if fits else (), False
         if (handle := self.leaves[0]._vertex) is not None:
             _earlier[handle] = earlier
         if links.lent:
@@ -114,10 +124,13 @@ class Parameter:
         return False
 
     def gradient(self) -> Any:
-        return combined([derivatives.wide_grad(leaf) for leaf in variables(self.value)])
+        """For a step. If the value was assigned after `backward`, that of the one before."""
+        self.is_stepping = True
+        source = self.displaced if self.displaced and not self.has_gradient() else self.value
+        return combined([elements(derivatives.wide_grad(leaf)) for leaf in variables(source)])
 
     def has_gradient(self) -> bool:
-        return any(vertex and vertex.grad for vertex in links.vertices(self.value))
+        return _has_gradient(self.value)
 
     def _marks(self) -> list[_Mark]:
         handle = self.leaves[0]._vertex if self.leaves else None

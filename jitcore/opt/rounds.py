@@ -9,18 +9,23 @@ where it was traced. That decides nothing, and serves to refuse mistakes.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from weakref import WeakSet, ref
 
 from jitcore.autodiff import tape
 from jitcore.autodiff.tape import Flow, Mark, Vertex
 from jitcore.autodiff.variable import Variable
+from jitcore.ir.ops import Op
 from jitcore.opt.parameter import Parameter
 from jitcore.parameters.links import vertices
 
 _scaled: WeakSet[Vertex] = WeakSet()
 """The leaves that a scaled loss has reached."""
+_mixed: WeakSet[Vertex] = WeakSet()
+"""Those that another loss has reached too."""
+_losses: WeakSet[Vertex] = WeakSet()
+"""What `scale` has returned."""
 
 
 @dataclass(eq=False)
@@ -40,13 +45,15 @@ class Ledger:
         if (vertex := tape.vertex_of(scaled)) is None or vertex.scope is not None:
             self._start(None)
         else:
+            _losses.add(vertex)
             tape.watchers[vertex] = functools.partial(self._start, ref(vertex))
 
     def _start(self, weak: ref[Vertex] | None) -> None:
         self._catch_up()
         self.round = []
         if weak is not None and (loss := weak()) is not None:
-            _scaled.update(v for v in tape.reachable([loss], Vertex.sources) if v.op is Mark.LEAF)
+            _note_leaves(loss)
+            tape.watchers[loss] = functools.partial(self._start, weak)  # Its graph may be kept.
             _witnessed.round = self.round
 
     def _catch_up(self) -> None:
@@ -66,7 +73,32 @@ class Ledger:
                 "scaler.step: the scaled loss has not reached this optimizer, but one that was not "
                 "scaled has. Call backward(scaler.scale(loss)), or use opt.step() for this one"
             )
+        if is_known and not _mixed.isdisjoint(found):
+            raise RuntimeError(
+                "scaler.step: a gradient is the sum of a scaled loss and of one that was not "
+                "scaled. Scale all terms, as in backward(scaler.scale(a + b)), or none"
+            )
         return True
+
+
+def _leaves(ends: list[Vertex], stop: Container[Vertex] = ()) -> set[Vertex]:
+    found = tape.reachable(ends, lambda vertex: () if vertex in stop else vertex.sources())
+    return {vertex for vertex in found if vertex.op is Mark.LEAF}
+
+
+def _note_leaves(loss: Vertex) -> None:
+    """A traversal is about to pass through a scaled loss. It has alerted the leaves before."""
+    sums = tape.reachable([loss], lambda v: (x for x in v.users() if x.op in (Op.ADD, Op.SUB)))
+    beside = _leaves(sums, _losses)
+    for leaf in _leaves([loss]):
+        is_added = leaf.grad is not None and leaf.flow is not Flow.SEED and leaf not in _scaled
+        (_mixed.add if is_added or leaf in beside else _mixed.discard)(leaf)
+        _scaled.add(leaf)
+        tape.watchers[leaf] = functools.partial(_note_mixed, ref(leaf))
+
+
+def _note_mixed(weak: ref[Vertex]) -> None:
+    _mixed.update(filter(None, [weak()]))
 
 
 @dataclass

@@ -25,6 +25,11 @@ class Stateful:
 
     _transient: tuple[str, ...] = ()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "learning_rate":
+            raise AttributeError("learning_rate is a method. Call set_learning_rate, or assign lr")
+        super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in self._transient}
 

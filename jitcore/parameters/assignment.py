@@ -28,7 +28,7 @@ def update(
     """
     own = places.with_aliases(module)
     if places.is_module(given):
-        given = _offered(given, own)
+        given = _offered(given if given is module else derivatives.detach(given), own)
     is_packed = any(group.is_packed for group in own.values())
     parts = places.named(module, by_buffer=False) if is_packed else {}
     keys = places.spelled(given, [*own, *parts])

@@ -179,6 +179,12 @@ def _is_taken(array: Any) -> bool:
     return any(v and v.grad is not None for v in own) or not own.isdisjoint(trained)
 
 
+def _is_borrowed(array: Any) -> bool:
+    """Whether a leaf comes from a module in training, whose gradient a copy must not add to."""
+    own = vertices(array)
+    return any(link not in lent and vertices(link.get()) == own for link in list(_networks))
+
+
 def assign(links: Sequence[Link], array: Any) -> None:
     """Give a parameter of a module a new value, from which its optimizer, if any, trains on."""
     if any(link.is_trained for link in links) and any(vertices(links[0].get())):
@@ -188,6 +194,8 @@ def assign(links: Sequence[Link], array: Any) -> None:
             stand_ins.update(dict.fromkeys(links, ref(next(trees.variables(array)))))
         else:
             array = as_leaf(array)
+    elif is_leaf(array) and _is_borrowed(array):
+        array = derivatives.detach(array)
     for link in links:
         link.set(array)
 
