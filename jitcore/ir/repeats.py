@@ -24,6 +24,7 @@ MIN_SAVED = 200  # Instructions.
 MIN_TURNS, MIN_ACCESSES = 3, 4  # With fewer accesses in a turn, their latencies would add up.
 _MAX_PERIOD = 256
 _MAX_REDONE = 1.05  # What several turns share, each has to compute for itself.
+_MAX_VISITS = 12  # Per instruction, which keeps the search linear.
 _LINKS = {Op.ADD: 0, Op.FMA: 2, Op.WRITE: 0}  # The operand by which a chain goes on.
 _FASTER_WITH_LITERALS = {Op.FLOORDIV, Op.MOD, Op.POW}
 
@@ -59,6 +60,7 @@ class Finder:
         self.kernel, self.builder, self.instrs = kernel, builder, builder.instrs
         self.scopes = Placement(kernel).scopes
         self.covered: set[int] = set()
+        self._patience = _MAX_VISITS * len(kernel.instrs)
         self._names: dict[tuple[Any, ...], int] = {}
         self.shapes: list[int] = []
         for value, instr in enumerate(kernel.instrs):
@@ -120,6 +122,7 @@ class Finder:
                 steps[column] = step
             elif column not in seen:
                 seen.add(column)
+                self._patience -= len(column)
                 if (step := self._step(column, repeat.scope)) is not None:
                     todo += (column, step), *((operand, None) for operand in step[1][::-1])
                     own = [v for v in column if self.instrs[v].op is step[0].op]
@@ -151,6 +154,8 @@ class Finder:
                 for i in range(len(series) - period)
             )
             for first, length in _runs(list(alike), (MIN_TURNS - 1) * period):
+                if self._patience < 0:
+                    return
                 stop = first + (length // period + 1) * period
                 scopes = {self.scopes[value] for value in series[first:stop]}
                 if len(scopes) > 1 or not all(free[first:stop]):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from jitcore.backends.cuda import neighbours
 from jitcore.backends.cuda.assembly import at, braces, kind
 from jitcore.backends.cuda.atomics import Atomics
@@ -54,11 +56,8 @@ class Records:
 
     def plan_loop(self, scope: int) -> list[int]:
         """Find the partners in a rolled loop. Gives an order that starts all its reads at once."""
-        context, instrs, block = (
-            self.context,
-            self.context.instrs,
-            self.context.placement.blocks[scope],
-        )
+        context, instrs = self.context, self.context.instrs
+        block = context.placement.blocks[scope]
         late: set[int] = set()  # What waits for a read, or has an effect.
         gathers = {value for value in block if instrs[value].op is Op.GATHER}
         for value in range(scope, block[-1] + 1):  # Inner regions included.
@@ -118,16 +117,11 @@ class Records:
 
     def write(self, value: int, instr: Instr) -> None:
         context, asm, dtype, leads = self.context, self.asm, instr.dtype, self._due(value)
-        writes = [
-            (
-                index,
-                [context.scalars[context.instrs[x].args[1]][lane] for x in self.pieces[lead]],
-                mask,
-            )
-            for lead in leads
-            for lane in range(context.resources.lanes_per_thread)
-            for index, mask in [self._place(lead, lane)]
-        ]
+        writes = []
+        for lead, lane in itertools.product(leads, range(context.resources.lanes_per_thread)):
+            values = [context.instrs[field].args[1] for field in self.pieces[lead]]
+            index, mask = self._place(lead, lane)
+            writes.append((index, [context.scalars[each][lane] for each in values], mask))
         if writes and instr.attr.combine is not ReduceOp.Identity:
             self.atomics.combine(value, instr.attr.combine, writes, paired=len(leads) > 1)
             return
