@@ -23,7 +23,7 @@ from jitcore.ir.ops import Op
 from jitcore.runtime import commands
 from jitcore.tracing import regions
 from jitcore.tracing.flags import Setting
-from jitcore.tracing.node import LOAD, Node, literal
+from jitcore.tracing.node import LOAD, Node, literal, realm
 from jitcore.tracing.pending import pending
 from jitcore.tracing.templates import ANY_WIDTH, Template, behind, placeholder
 
@@ -58,6 +58,7 @@ def isolated(visibility: tape.Visibility) -> Iterator[None]:
         (regions.stack, "frames", []), (regions.stack, "masks", []), (bodies.stack, "frames", []),
         (pending, "nodes", []), (pending, "reports", []), (watch, "callback", None),
         (tape.state, "visibility", visibility), (_state, "is_tracing", True),
+        (realm, "name", object()),
     ]  # fmt: skip
     with contextlib.ExitStack() as stack:
         for setting in settings:

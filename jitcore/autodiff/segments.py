@@ -3,7 +3,8 @@
 A segment is a stretch of the tape. Its derivative is a function of the nodes that its vertices have
 saved, and is kept under a key of its structure. A tape that was recorded over many evaluations,
 such as that of a time loop, has a segment for each, and its cotangents are evaluated in between.
-That makes the adjoint of every step the same few kernels.
+That makes the adjoint of every step the same few kernels. Forward mode evaluates its tangents at
+the same places.
 """
 
 from __future__ import annotations
@@ -296,3 +297,16 @@ def reverse(
         if step is not steps[-1]:
             _evaluate(sweep, step)
     yield from _one_by_one(sweep, ends[::-1])
+
+
+def forward(sweep: Sweep, vertices: list[Vertex]) -> Iterator[Vertex]:
+    """The vertices, for the caller to push. The tangents that leave a step are evaluated."""
+    steps = [vertices[::-1]] if regions.is_symbolic() else _steps(vertices)
+    leaving: set[Vertex] = set()
+    for step in steps[:-1]:
+        leaving |= {source for vertex in step for source in vertex.sources()} - {*step}
+    for step in reversed(steps):
+        yield from reversed(step)
+        tangents = sweep.tangents_of(filter(leaving.__contains__, step))
+        if nodes := _nodes(part for part in tangents if isinstance(part, Partial)):
+            scheduler.evaluate(nodes)

@@ -268,7 +268,7 @@ def _forward(
     sweep = sweep_over(vertices, options, seeded)
     cuts: _Cuts = {}
     with sweep.tracking(), regions.unmasked():
-        for vertex in vertices:
+        for vertex in segments.forward(sweep, vertices):
             given = [s.fitted(vertex) for s in seeded.get(vertex, ())]
             if sources := [source for source in vertex.sources() if source in sweep.tangents]:
                 cuts[vertex] = sources

@@ -119,6 +119,15 @@ _fields = operator.attrgetter("dtype", "attr", "length", "width")
 _compute_bits = functools.lru_cache(1024)(compute_bits)
 
 
+class _Realm(threading.local):
+    name: object = None
+
+
+realm = _Realm()
+"""Wide leaves are shared only under one `name`. A cached trace takes its own, or else it would hold
+nodes of the program's, which may turn into buffers."""
+
+
 def _remember(key: tuple[Any, ...], node: Node) -> Node:
     global _table, _sweep_at
     _table[key] = ref(node)
@@ -140,7 +149,7 @@ def checked_width(width: int) -> int:
 
 
 def _leaf(op: Op, device: Device, dtype: VarType, attr: Any, width: int) -> Node:
-    key = (op, device, dtype, attr, width)
+    key = (op, device, dtype, attr, width, width != 1 and realm.name)
     node = weak() if (weak := _table.get(key)) else None
     if node is not None and node.op is op:
         return node

@@ -80,6 +80,17 @@ def test_a_second_derivative_of_a_time_loop_is_small_kernels_too(t, launches, st
     assert second == pytest.approx((up - down) / 2e-7, rel=1e-4)
 
 
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+def test_forward_mode_over_a_time_loop_is_small_kernels(t, launches):
+    jc.enable_grad(speed := jc.opaque(t.Float64, 1))
+    loss = rollout(t, pendulums, 90, speed, True)
+    jc.forward(speed)
+    slope = loss.grad.item()
+    assert max(record["operation_count"] for record in launches()) < 200
+    up, down = (rollout(t, pendulums, 90, 1 + h, True).item() for h in (1e-7, -1e-7))
+    assert slope == pytest.approx((up - down) / 2e-7, rel=1e-4)
+
+
 def test_a_table_that_each_step_reads_gets_every_gradient(t):
     table, x = t.Float(1, 2, 3), t.Float(0, 0)
     jc.enable_grad(table)

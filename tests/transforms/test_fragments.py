@@ -4,6 +4,7 @@ import pickle
 import threading
 import types
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -139,6 +140,16 @@ def test_one_backward_pass_serves_two_devices(t, wrap):
     a, b = tracked(t.Float(1, 2)), tracked(llvm.Float(1, 2))
     jc.backward(wrap(lambda a, b: (last(a), last(b)))(a, b))
     assert list(a.grad) == list(b.grad) == [0, 2 / 256]
+
+
+def test_a_trace_holds_no_node_of_the_programs(t):
+    ramp = jc.arange(t.Float, 5) * 2
+    f = jc.fragment(lambda x: x * (jc.arange(t.Float, 5) * 2))
+    jc.backward(f(x := tracked(t.Float(1, 1, 1, 1, 1))))
+    assert list(x.grad) == list(ramp)
+    weak = weakref.ref(ramp._node)
+    del ramp
+    assert weak() is None
 
 
 def test_a_result_that_nobody_holds_is_not_computed(t, launches):
