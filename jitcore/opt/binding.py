@@ -131,6 +131,22 @@ def _suits(name: str, parameter: Parameter, group: places.Group) -> bool:
     return type(parameter.value) is type(group.array) and parameter.value.shape == group.array.shape
 
 
+def refuse_idle(opt: Optimizer) -> None:
+    """Raise if there is no gradient, and it is plain that the optimizer trains the wrong thing."""
+    parameters = opt._parameters.values()
+    if any(each.has_gradient() or each.displaced for each in parameters):
+        return
+    if all(each.links and _is_unused(each.links) for each in parameters):
+        state = "the network of this optimizer is gone" if parameters else "there are no parameters"
+        raise RuntimeError(f"step: {state}. Call opt.update(net) with the one to train")
+    copies = (links.packed.get(link) for each in parameters for link in each.links)
+    if any((net := copy[0]()) and not derivatives.grad_enabled(net) for copy in copies if copy):
+        raise RuntimeError(
+            "step: no parameter has a gradient, and the packed copy of the network passes none "
+            "back. Call nn.pack outside suspend_grad, or pack before making the optimizer"
+        )
+
+
 def follow_packing(opt: Optimizer) -> None:
     """After `net = nn.pack(net)`, make one parameter of the matrices that now share a buffer."""
     if not links.packed:

@@ -147,9 +147,12 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
         for key, value, held in entries:
             if key in self._parameters and held is not None:
                 self._parameters[key].links = ()
+            is_new = key not in self._parameters
             self._assign(key, value)
             if held:
                 self._link(key, held)
+            elif is_new:
+                self._parameters[key].follow(value)
 
     def _link(self, key: str, held: Sequence[Link]) -> None:
         self._parameters[key].links = tuple(held)
@@ -226,11 +229,12 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
             if parameter.is_bypassed():
                 raise RuntimeError(
                     f"step: {key!r} has no gradient, because the loss was computed from an array "
-                    "that it had before. Fetch it anew after each step, with `opt[name]` or "
-                    "`net.update(opt)`, or detach the old array"
+                    "that it had before, or was copied from. Fetch it anew for each loss, with "
+                    "`opt[name]` or `net.update(opt)`, or detach the old array"
                 )
             if not parameter.links or parameter.is_tracked():
                 ready[key] = parameter
+        binding.refuse_idle(self)
         return ready
 
     def step(self, *, eval: bool = True, grad_scale: Any = None, active: Any = None) -> None:

@@ -43,6 +43,10 @@ def precise(value: Any, master: Any) -> Any:
     return select(type(plain)(master) == plain, master, widened)
 
 
+def _mark(handle: Any) -> _Mark:
+    return ref(handle), ref(handle.vertex.grad) if handle.vertex.grad else None
+
+
 def _has_gradient(tree: Any) -> bool:
     return any(vertex and vertex.grad for vertex in links.vertices(tree))
 
@@ -90,6 +94,11 @@ class Parameter:
         if links.lent:
             links.lent.difference_update(self.links)
         self.hand_out()
+
+    def follow(self, original: Any) -> None:
+        """Count the array that the value was copied from among its earlier ones."""
+        if links.is_leaf(original):
+            _earlier[self.leaves[0]._vertex] = [_mark(x._vertex) for x in variables(original)]
 
     def hand_out(self) -> None:
         for link in self.links:
@@ -140,8 +149,7 @@ class Parameter:
         """The value and those before it, with the gradients that they have so far."""
         handles: list[Any] = [weak() for weak, _ in self._marks()]
         alive = [h for h in (*handles, *(leaf._vertex for leaf in self.leaves)) if h and h.vertex]
-        kept = alive[-_REMEMBERED * len(self.leaves) :]
-        return [(ref(h), ref(h.vertex.grad) if h.vertex.grad else None) for h in kept]
+        return list(map(_mark, alive[-_REMEMBERED * len(self.leaves) :]))
 
     def is_bypassed(self) -> bool:
         """Whether the value has no gradient, while an earlier one has got a new one."""

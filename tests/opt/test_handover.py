@@ -131,3 +131,24 @@ def test_a_scaler_refuses_a_loss_that_is_scaled_in_part(t, order):
 def test_the_learning_rate_is_no_attribute():
     with pytest.raises(AttributeError, match="set_learning_rate"):
         SGD(1).learning_rate = 0.5
+
+
+def test_a_step_refuses_a_loss_of_the_array_that_it_copied(t):
+    jc.enable_grad(w := t.Float(1))
+    opt = SGD(0.1, {"w": w})
+    jc.backward(w * w)
+    with pytest.raises(RuntimeError, match="copied from"):
+        opt.step()
+
+
+def test_a_step_refuses_to_train_nothing(t):
+    with pytest.raises(RuntimeError, match="no parameters"):
+        SGD(0.1).step()
+    with pytest.raises(RuntimeError, match="is gone"):
+        SGD(0.1, network(t)).step()
+    opt = SGD(0.1, layer := nn.Linear(1, 1).alloc(t.TensorXf))
+    with jc.suspend_grad():
+        packed = nn.pack(layer)
+    with pytest.raises(RuntimeError, match="outside suspend_grad"):
+        opt.step()
+    assert not jc.grad_enabled(packed)
