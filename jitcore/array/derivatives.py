@@ -88,7 +88,9 @@ def _aligned(name: str, target: Any, source: Any) -> Any:
     flat = unshaped(target)
     if is_tensor(target) and type(source) is type(flat) and len(source) == len(flat):
         source = type(target)(source, target.shape)
-    result = target._apply(Op.SELECT, False, detach(target), source)
+    # A gradient is at least a Float32, so a small one must not be rounded on its way in.
+    wide = [x._astype(x._dtype.wide) if is_array(x) else x for x in (detach(target), source)]
+    result = wide[0]._apply(Op.SELECT, False, *wide)
     if result is NotImplemented:
         raise TypeError(f"{name}: expected an array or a number, got {type(source).__name__}")
     ours, theirs = branch(target), branch(result)

@@ -75,12 +75,19 @@ def clear_edges(cuts: _Cuts) -> None:
     """Clear edges, and empty `cuts`. One vertex takes their place, to refuse later traversals."""
     if not cuts:
         return
+    # What goes with a cleared edge takes its other edges along, which must be refused too.
+    partial = [
+        (ref(vertex), [ref(x) for x in vertex.sources() if x.op is not Mark.CLEARED])
+        for vertex, cut in cuts.items()
+        if len(cut) + vertex.inputs.count(None) < len(vertex.inputs)
+    ]
     cleared = Vertex(Mark.CLEARED, next(iter(cuts)), None)
     cleared.active, cleared.order = True, -1
     sources = list(map(ref, {source for cut in cuts.values() for source in cut}))
     cleared.consumers = list(map(ref, cuts))
     while cuts:
         _redirect(*cuts.popitem(), cleared)
+    sources += [source for weak, others in partial if weak() is None for source in others]
     cleared.attr = [weak for weak in sources if weak() is not None]
     for weak in cleared.attr:
         if (source := weak()) is not None:

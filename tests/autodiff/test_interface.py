@@ -259,3 +259,20 @@ def test_a_tensor_takes_a_flat_gradient_in_row_major_order(t):
 def test_the_gradient_of_a_tree_keeps_its_enumerations(t):
     kind = enum.IntEnum("Kind", "diffuse mirror").mirror
     assert jc.grad({"kind": kind, "bounces": 3}) == {"kind": kind, "bounces": 0}
+
+
+def test_a_second_forward_pass_through_a_cleared_product_is_refused(t):
+    x, y = t.Float(2), t.Float(3)
+    jc.enable_grad(x, y)
+    z = jc.sin(x * y)
+    jc.forward(x)
+    jc.clear_grad(z)
+    with pytest.raises(RuntimeError, match="cleared"):
+        jc.forward(y)
+
+
+def test_a_small_gradient_given_to_a_float16_array_is_not_rounded(t):
+    x = t.Float(1)
+    jc.enable_grad(x)
+    jc.set_grad(t.Float16(x), 1e-10)
+    assert jc.backward_to(x).item() == pytest.approx(1e-10, rel=1e-6, abs=0)
