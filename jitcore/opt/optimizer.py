@@ -98,11 +98,12 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
             self._parameters[key] = Parameter(value, None, {}, {})
             self._rate.store(value)
         parameter = self._parameters[key]
-        if old is None or _form(old.value) != _form(value):
+        if is_new := old is None or _form(old.value) != _form(value):
             evaluation.make_opaque(value)
             parameter.master = None
             self._clear(parameter, value)
         (parameter.hold if keep else parameter.track)(value)
+        parameter.is_rounded = is_new
 
     def __getitem__(self, key: str) -> Any:
         parameter = self._current(key)
@@ -253,20 +254,26 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
             value = parameter.value
             rate = aligned("learning rate", (parameter.rate or self._rate).value, key, value)
             factors = aligned("scale", scale, key, value), aligned("mask", active, key, value)
-            moves.append((parameter.arrays(), parameter.gradient(), rate, *factors))
+            old = parameter.arrays(), parameter.is_rounded
+            moves.append((*old, parameter.gradient(), rate, *factors))
         results = _all_moved((self._settings(), moves))
         for parameter, result in zip(ready.values(), results):
             parameter.master, parameter.moments, parameter.clocks = result[1:]
             parameter.track(result.value)
+            parameter.is_rounded = True
         rates = [parameter.rate.value for parameter in ready.values() if parameter.rate]
         (evaluation.eval if eval else evaluation.schedule)(results, rates)
 
-    def _moved(self, old: Arrays, gradient: Any, rate: Any, scale: Any, active: Any) -> Arrays:
+    def _moved(
+        self, old: Arrays, is_rounded: bool, gradient: Any, rate: Any, scale: Any, active: Any
+    ) -> Arrays:
         """The arithmetic of a step: a pure function of these arrays and the public settings.
 
         `scale` and `active` may be None.
         """
-        before = precise(old.value, old.master)
+        # The pass is bound by memory, so it reads the value only if that may have been assigned.
+        is_current = is_rounded and old.master is not None
+        before = old.master if is_current else precise(old.value, old.master)
         scalar = flat_type(before)
         moments, clocks = self._state_names()
         # A setting such as `momentum` may have changed which entries the rule needs.
@@ -295,7 +302,9 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
 
 
 @traced_once
-def _all_moved(job: tuple[Optimizer, list[tuple[Arrays, Any, Any, Any, Any]]]) -> list[Arrays]:
+def _all_moved(
+    job: tuple[Optimizer, list[tuple[Arrays, bool, Any, Any, Any, Any]]],
+) -> list[Arrays]:
     rule, moves = job
     return [rule._moved(*move) for move in moves]
 

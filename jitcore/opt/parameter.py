@@ -64,6 +64,7 @@ class Parameter:
     links: tuple[Link, ...] = ()
     displaced: tuple[Any, ...] = ()  # Earlier leaves, whose gradient no step has used.
     is_stepping: bool = False  # From `gradient()` until the next value comes.
+    is_rounded: bool = False  # Whether the value is known to be the master, rounded.
 
     def _split(self) -> tuple[Sequence[Any], Any]:
         return (*self.arrays(), self.rate, self.leaves), None
@@ -78,7 +79,8 @@ class Parameter:
     def track(self, value: Any) -> None:
         """Take over an array without a derivative, as the value whose gradient is wanted."""
         with tape.seeing(tape.EVERYTHING):
-            derivatives.enable_grad(value)
+            for leaf in variables(value):
+                tape.enable(leaf)
         self.hold(value)
 
     def hold(self, value: Any) -> None:
@@ -89,6 +91,7 @@ class Parameter:
         self.value, self.leaves = value, tuple([leaf._like(leaf) for leaf in variables(value)])
         fits = old and [*map(len, old)] == [*map(len, self.leaves)]
         self.displaced, self.is_stepping = old if fits else (), False
+        self.is_rounded = False
         if (handle := self.leaves[0]._vertex) is not None:
             _earlier[handle] = earlier
         if links.lent:

@@ -94,6 +94,8 @@ def as_array(value: Any, like: Any) -> Any:
 
 def aligned(what: str, given: Any, name: str, value: Any) -> Any:
     """A mask or a factor for a parameter, in the form that `elements` gives, or of width 1."""
+    if isinstance(given, FlatArray) and given._node.width == 1:
+        return given._of(given._node)
     given = as_array(given, value)
     if not isinstance(given, ArrayBase):
         return given

@@ -17,6 +17,7 @@ from jitcore import trees
 from jitcore.array import derivatives
 from jitcore.autodiff import tape
 from jitcore.autodiff.tape import Vertex
+from jitcore.autodiff.variable import Variable
 from jitcore.coop import MatrixView
 from jitcore.parameters import places
 from jitcore.parameters.places import Path
@@ -91,7 +92,12 @@ def _kind(item: Any) -> Any:
 
 def _follow(item: Any, path: Path) -> Any:
     for key in path:
-        item = kind.entries(item).get(key) if (kind := _kind(item)) else None
+        if type(item) is tuple and type(key) is int and key < len(item):
+            item = item[key]
+        elif (kind := _kind(item)) and kind.role is trees.Role.SEALED and hasattr(item, "__dict__"):
+            item = vars(item).get(key)  # A module, through which each step looks.
+        else:
+            item = kind.entries(item).get(key) if kind else None
     return item
 
 
@@ -157,6 +163,8 @@ def packed_view(link: Link) -> tuple[Any, Any]:
 
 
 def vertices(array: Any) -> list[Vertex | None]:
+    if isinstance(array, Variable):
+        return [tape.vertex_of(array)]
     return [tape.vertex_of(leaf) for leaf in trees.variables(array)]
 
 
