@@ -226,7 +226,8 @@ class _Reverse(_Derivative):
         """Run the loop, and go back over its states in stretches of `room`.
 
         Lanes that compute together go back through the same iteration at the same time, as they
-        went forward. What they read and write is then as close together as it was.
+        went forward. What they read and write is then as close together as it was. The first
+        stretch takes all the states that are stored, and each later one ends at a checkpoint.
         """
         latest, checkpoints = _Store(self.initial, room), _Store(self.initial, room // 2)
         always = everywhere(self.whole)
@@ -240,9 +241,8 @@ class _Reverse(_Derivative):
             return [done + 1, done + 1, *copy.nexts()], copy.again()
 
         def stretch(carried: list[Term]) -> _Next:
-            end, *adjoint = carried
-            top = _largest(end)
-            stop = (top - 1) // room * room
+            end, oldest, *adjoint = carried  # A lane has the states from `oldest` to `end`.
+            top, stop = _largest(end), _largest(oldest)
 
             def back(values: list[Term]) -> _Next:
                 at = values[0] - 1
@@ -258,17 +258,19 @@ class _Reverse(_Derivative):
                 latest.write(done & (room - 1), state, always)
                 return [done + 1, *self.replay(state).nexts()], done + 1 < stop
 
-            _, *adjoint = _run(always, [top, *adjoint], back)
+            _, *adjoint = _run(top > stop, [top, *adjoint], back)
             is_spent = (end > stop) & (stop > 0)  # The other lanes still have their latest states.
-            nearest = stop._apply(Op.MIN, stop // room - 1, checkpoints.room - 1)
+            before = (stop._apply(Op.MAX, stop, 1) - 1) // room
+            nearest = stop._apply(Op.MIN, before, checkpoints.room - 1)
             _run(is_spent, [nearest * room, *checkpoints.read(nearest, is_spent)], refill)
             end = end._apply(Op.MIN, end, stop)
-            return [end, *adjoint], end > 0
+            return [end, before * room, *adjoint], end > 0
 
         # The second count is not read afterwards, so it can stay the same in all lanes.
         zero = constant(self.whole, _UINT, 0).spread(self.width)
         end = _run(self.enter, [zero, zero, *self.initial], ahead)[0]
-        return _run(self.enter, [end, *adjoint], stretch)[1:]
+        oldest = end._apply(Op.MAX, end, room) - room
+        return _run(self.enter, [end, oldest, *adjoint], stretch)[2:]
 
     def run(self) -> list[tuple[Vertex | None, Partial]]:
         adjoint = [*self.cotangents, *self.sums]
