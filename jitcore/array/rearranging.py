@@ -58,13 +58,14 @@ def flip(value: Any, /, axis: Any = None) -> Any:
 
 
 def _roll(shift: int, tensor: Tensor, axis: int) -> Tensor:
-    size = tensor.shape[axis]
-
-    def source(position: FlatArray) -> Any:
-        moved = layout.shifted(position, -(shift % size))
-        return compute(Op.SELECT, position < shift % size, moved + size, moved)
-
-    return _remap(tensor, axis, size, source)
+    """Each element reads at one of two distances, by whether it comes in again."""
+    array, (_, size, inner) = tensor.array, layout.around(tensor.shape, axis)
+    if not (count := len(array)):
+        return tensor
+    lane, span, step = layout.lanes(array, count), size * inner, shift % size * inner
+    moved = layout.shifted(lane, -step)
+    wraps = layout.remainder(lane, span, count) < step
+    return shaped(layout.take(array, compute(Op.SELECT, wraps, moved + span, moved)), tensor.shape)
 
 
 def roll(value: Any, /, shift: Any, axis: Any = None) -> Any:
