@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from jitcore.autodiff import tape
-from jitcore.autodiff.calls import Function, Group, isolated, stand_in
+from jitcore.autodiff.calls import Call, Function, Group, isolated, stand_in
 from jitcore.autodiff.sweep import Rule, Sweep
 from jitcore.autodiff.tape import Handle, Vertex
 from jitcore.autodiff.terms import Addend, Partial, Term, add_all
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import VarType
+from jitcore.ir.ops import Op
 from jitcore.tracing import regions, templates
 from jitcore.tracing.flags import flags
 from jitcore.tracing.node import Node
 from jitcore.tracing.pending import pending
 
 Record = TypeVar("Record", bound=Partial | Addend)
+_MAX_APART = 16  # How many calls back the partner of one may lie.
 
 
 class _Slot(NamedTuple):
@@ -107,6 +110,51 @@ def _chains(table: Vertex, addends: Iterable[Addend], active: Term) -> list[tupl
     return chains[::-1]
 
 
+def _joined(first: Vertex, second: Vertex) -> Vertex | None:
+    """One call for two whose tapes overlap, as those of a function and of its derivative do.
+
+    The cotangents of both then meet in the part that they share, and pass through it once.
+    """
+    (one, lanes), (other, other_lanes) = first.attr, second.attr
+    if one is other or lanes != other_lanes:
+        return None
+    inputs, saved = dict(zip(one.inputs, first.inputs)), dict(zip(one.saved, first.saved))
+    inner = {*one.vertices, *other.vertices}
+    if not (
+        all(inputs.setdefault(end, x) is x for end, x in zip(other.inputs, second.inputs))
+        and all(saved.setdefault(node, x) is x for node, x in zip(other.saved, second.saved))
+        and all(source.order < first.order for source in second.sources())
+        and len(inner) < len(one.vertices) + len(other.vertices)
+        and inner.isdisjoint(inputs)
+    ):
+        return None
+    if one not in other.derivatives:
+        results, vertices = one.results + other.results, sorted(inner, key=lambda v: v.order)
+        other.derivatives[one] = Group(results, [*inputs], vertices, frozenset(), [*saved])
+    call = Call(other.derivatives[one], lanes)
+    joint = Vertex(Op.CALL, first, first.scope, [*inputs.values()], [*saved.values()], call)
+    joint.order = first.order
+    return joint
+
+
+def _joints(
+    vertices: list[Vertex],
+) -> tuple[dict[Vertex, Vertex], dict[Vertex, tuple[Vertex, int]]]:
+    """What stands for each call. And for one that has joined an earlier one, that call, and
+    where its results start in the joint call."""
+    joints: dict[Vertex, Vertex] = {}
+    places = {}
+    for call in (vertex for vertex in vertices if vertex.op is Op.CALL):
+        for earlier in itertools.islice(reversed(joints), _MAX_APART):
+            if (joint := _joined(joints[earlier], call)) is not None:
+                places[call] = earlier, len(joints[earlier].attr.group.results)
+                joints[earlier] = joint
+                break
+        else:
+            joints[call] = call
+    return joints, places
+
+
 def transpose(sweep: Sweep, group: Group, given: dict[int, Partial], active: Term) -> _Traced:
     for vertex in group.vertices:
         if not sweep.wanted.isdisjoint(vertex.inputs):
@@ -114,10 +162,16 @@ def transpose(sweep: Sweep, group: Group, given: dict[int, Partial], active: Ter
     for slot, part in given.items():
         sweep.give(group.results[slot], part)
     reached = []
+    joints, places = _joints(group.vertices)
     for position, vertex in reversed([*enumerate(group.vertices)]):
-        if (arrived := sweep.sums.pop(vertex, None)) is not None:
-            reached.append(position)
-            sweep.pull(vertex, arrived)
+        if (arrived := sweep.sums.pop(vertex, None)) is None:
+            continue
+        reached.append(position)
+        if vertex in places:
+            earlier, start = places[vertex]
+            sweep.sum_at(earlier).slots |= {start + i: each for i, each in arrived.slots.items()}
+        else:
+            sweep.pull(joints.get(vertex, vertex), arrived)
     outputs: list[tuple[int, Any]] = []
     chains: list[tuple[int, tuple[Node, Node]]] = []
     for position, end in enumerate(group.inputs):

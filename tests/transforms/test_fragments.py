@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose
 import jitcore as jc
 from jitcore import llvm, nn, opt
 from jitcore.autodiff import memo
+from jitcore.ir.ops import Op
 from jitcore.tracing import templates
 from tests.autodiff import test_generated as generated
 from tests.autodiff.support import check_derivatives, check_second_derivatives
@@ -359,3 +360,45 @@ def test_a_layer_of_the_users_runs_in_every_call(t):
 
     net = nn.Sequential(nn.ReLU(), nn.Sequential(Gain()))
     assert [net(nn.CoopVec(t.Float(1, 1)))[0][0] for _ in range(2)] == [2, 3]
+
+
+def eikonal_gradients(t, layers, batches):
+    net = nn.Sequential(*layers).alloc(t.TensorXf, 2)
+    adam, rng, loss = opt.Adam(0.1, net), np.random.default_rng(0), 0
+    inputs = [tracked(t.Array2f(rng.random((2, 40), np.float32))) for _ in range(batches)]
+    for p in inputs:
+        (d,) = net(nn.CoopVec(p))
+        jc.set_grad(d, 1)
+        slope = jc.backward_to(p, create_graph=True)
+        loss += jc.mean(jc.sin(3 * d) + d * jc.square(jc.norm(slope) - 1))
+    jc.clear_grad(inputs)
+    jc.backward(loss)
+    found = [jc.grad(x) for x in (*inputs, *adam.values())]
+    jc.eval(found)
+    return [x.numpy() for x in found]
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+@pytest.mark.parametrize("last", [[], [nn.Tanh()]])
+def test_a_call_and_its_derivative_share_their_way_back(t, monkeypatch, last, batches):
+    layers = [nn.Linear(2, 5), nn.Tanh(), nn.Linear(5, 5), nn.Softplus(), nn.Linear(5, 1), *last]
+    counts, load = [], (device := t.Float(0)._node.device).load
+    count = lambda kernel: counts.append(len(kernel.find(Op.OUTER)))  # noqa: E731
+    monkeypatch.setattr(device, "load", lambda kernel, code: count(kernel) or load(kernel, code))
+    with jc.scoped_set_flag(jc.JitFlag.Debug):  # Which makes no fragments.
+        wanted = eikonal_gradients(t, layers, batches)
+    jc.flush_kernel_cache()
+    counts.clear()
+    for got, want in zip(eikonal_gradients(t, layers, batches), wanted):
+        assert_allclose(got, want, rtol=1e-4, atol=1e-6)
+    assert sum(counts) == 9 * batches  # Two for each matrix, and one for each bias.
+
+
+def test_a_frozen_step_that_draws_numbers_compiles_in_its_first_call_only(t, launches):
+    rng = jc.rng(5)
+    step = jc.freeze(lambda: jc.sin(rng.random(t.Float, 10)))
+    first, kernels = step().numpy(), {k["hash"] for k in launches()}
+    drawn = [first, step().numpy(), step().numpy()]
+    assert {k["hash"] for k in launches()} <= kernels
+    plain = jc.rng(5)
+    assert_allclose(drawn, [jc.sin(plain.random(t.Float, 10)).numpy() for _ in drawn])
