@@ -23,6 +23,7 @@ from jitcore.array.tensor import Tensor
 from jitcore.backends import devices
 from jitcore.backends.interface import JitBackend
 from jitcore.ir.dtypes import VarType, sized
+from jitcore.runtime import commands, scheduler
 from jitcore.tracing import regions
 from jitcore.tracing.memory import unshared
 from jitcore.tracing.node import lock
@@ -133,6 +134,10 @@ class Generator:
             self._refuse_if_captured()
             long = array_type(FlatArray, VarType.UInt64, backend)
             self._seed, self._counter = long(self._seed), long(self._counter)
+            if commands.current.listener is not None and not regions.is_symbolic():
+                # The next call of a frozen function finds them in memory, and needs this kernel.
+                for array in self._seed, self._counter:
+                    array._node = scheduler.opaque(array._node)
 
     def _fit(self, width: int) -> None:
         """Give up the separate counts that a loop of another width has left in the lanes."""
