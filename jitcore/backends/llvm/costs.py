@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 
 from jitcore.backends.llvm.target import Target
 from jitcore.ir.dtypes import VarType
@@ -39,6 +40,18 @@ def total_cost(kernel: Kernel, placement: Placement) -> int:
     return total
 
 
+def _longest_turn(kernel: Kernel) -> int:
+    """The most instructions in the body of one loop, with its branches but not its inner loops."""
+    placement, loops = Placement(kernel), {loop.scope for loop in kernel.loops()}
+    lengths = Counter[int | None]()  # What lies in no loop counts as one more.
+    for scope, values in placement.blocks.items():
+        if scope != PROLOGUE:
+            lengths[next(filter(loops.__contains__, placement.ancestry(scope)), None)] += len(
+                values
+            )
+    return max(lengths.values())
+
+
 def packet_width(kernel: Kernel, target: Target) -> int:
     """The lanes that a thread computes at once. Several registers of them hide latencies."""
     if kernel.find(Op.MATMUL):
@@ -51,7 +64,7 @@ def packet_width(kernel: Kernel, target: Target) -> int:
     elif len(kernel.instrs) < 48 and kernel.find(Op.WRITE) and not kernel.find(Op.REGION):
         registers = 4  # A short kernel would mostly enter and leave the loop over a write's lanes.
     elif kernel.loops():  # Each turn costs a packet some scalar work, however wide it is.
-        registers = 2 if max(map(len, Placement(kernel).blocks.values())) < 400 else 1
+        registers = 2 if _longest_turn(kernel) < 400 else 1
     else:
         # With many values alive, a second register of each would only be spilled.
         registers = 2 if len(kernel.instrs) < 400 and len(kernel.find(Op.LOAD)) < 8 else 1
