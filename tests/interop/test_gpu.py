@@ -24,6 +24,18 @@ def described(owner):
     return SimpleNamespace(__cuda_array_interface__=owner.__cuda_array_interface__, owner=owner)
 
 
+def check_a_late_read(on, torch, release=lambda: None):
+    """PyTorch reads an export only after we have dropped it, called `release` and allocated."""
+    for value in 2, 3, 4, 5:
+        tensor = jc.full(on.Float, value, SIZE).torch()
+        torch.cuda._sleep(CYCLES)
+        result = tensor + 0
+        del tensor
+        release()
+        jc.make_opaque(jc.zeros(on.Float, SIZE))
+        assert (result == value).all().item()
+
+
 def test_a_side_stream_waits_for_our_kernel(on, torch):
     with torch.cuda.stream(torch.cuda.Stream()):
         for value in 2, 3, 4, 5:  # At first, loading kernels makes the host wait.
@@ -52,13 +64,7 @@ def test_a_constructor_has_copied_before_the_owner_writes_again(on, torch):
 
 def test_exported_memory_is_not_reused_while_the_consumer_is_behind(on, torch):
     with torch.cuda.stream(torch.cuda.Stream()):
-        for value in 2, 3, 4, 5:
-            tensor = jc.full(on.Float, value, SIZE).torch()
-            torch.cuda._sleep(CYCLES)
-            result = tensor + 0
-            del tensor
-            jc.make_opaque(jc.zeros(on.Float, SIZE))
-            assert (result == value).all().item()
+        check_a_late_read(on, torch)
 
 
 def test_imported_memory_is_not_reused_while_we_are_behind(on, torch):
@@ -118,26 +124,12 @@ def test_set_device_takes_only_gpus_that_exist(native):
 
 
 def test_exported_memory_is_not_reused_while_the_default_stream_is_behind(on, torch):
-    for value in 2, 3, 4, 5:
-        tensor = jc.full(on.Float, value, SIZE).torch()
-        torch.cuda._sleep(CYCLES)
-        result = tensor + 0
-        del tensor
-        jc.sync_thread()
-        jc.make_opaque(jc.zeros(on.Float, SIZE))
-        assert (result == value).all().item()
+    check_a_late_read(on, torch, jc.sync_thread)
 
 
 def test_memory_is_not_freed_under_a_side_stream(on, torch):
     with torch.cuda.stream(torch.cuda.Stream()):
-        for value in 2, 3, 4, 5:
-            tensor = jc.full(on.Float, value, SIZE).torch()
-            torch.cuda._sleep(CYCLES)
-            result = tensor + 0
-            del tensor
-            jc.flush_malloc_cache()
-            jc.make_opaque(jc.zeros(on.Float, SIZE))
-            assert (result == value).all().item()
+        check_a_late_read(on, torch, jc.flush_malloc_cache)
 
 
 @pytest.mark.parametrize("work", ["read", "compile", "free"])
