@@ -165,10 +165,10 @@ def wide_grad(array: Any) -> Any:
 def grad(arg: T, preserve_type: bool = True) -> T:
     """The gradients of a tree: zero where there is none. A Float16 gradient is rounded here."""
     arg = listed(arg)
-    return gradients_like(arg, _read)
+    return _gradients_like(arg, _read)
 
 
-def gradients_like(tree: T, find: Callable[[Variable], Term | None]) -> T:
+def _gradients_like(tree: T, find: Callable[[Variable], Term | None]) -> T:
     """A tree with what `find` gives for each array, and zeros for numbers."""
 
     def read(leaf: Any) -> Any:
@@ -276,15 +276,20 @@ def _targets(args: tuple[Any, ...], flags: int) -> tuple[Any, int]:
     return listed(args[0]) if len(args) == 1 else args, flags
 
 
-def _brought(tree: Any, results: traversal.Results) -> Any:
+def gradients_among(tree: Any, found: Mapping[Vertex, Term | None]) -> Any:
+    """A tree with the gradients that a sweep has found, each with a handle of its own vertex."""
+
     def find(variable: Variable) -> Term | None:
-        if (vertex := tape.vertex_of(variable)) is None:
-            return None
-        gradients.read(vertex)  # Which refuses one that is not to be had.
-        value = results.get(vertex)
+        value = found.get(vertex) if (vertex := tape.vertex_of(variable)) else None
         return value and Term._like(tape.variable_of(value._node, tape.tracked(value)))
 
-    return gradients_like(tree, find)
+    return _gradients_like(tree, find)
+
+
+def _brought(tree: Any, results: traversal.Results) -> Any:
+    for vertex in filter(None, map(tape.vertex_of, variables(tree))):
+        gradients.read(vertex)  # Which refuses one that is not to be had.
+    return gradients_among(tree, results)
 
 
 def backward(arg: Any, flags: int = ADFlag.Default, *, create_graph: bool = False) -> None:

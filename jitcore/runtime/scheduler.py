@@ -19,6 +19,7 @@ from jitcore.runtime.plans import Step
 from jitcore.tracing.node import LITERAL, LOAD, Blank, Node, data, lock
 from jitcore.tracing.pending import pending
 from jitcore.tracing.regions import is_symbolic, require_concrete
+from jitcore.tracing.templates import behind
 
 _COMMIT, _OPEN = Op.COMMIT, Op.OPEN
 
@@ -150,15 +151,11 @@ def _take_back(outputs: Iterable[Node]) -> bool:
 
 
 def _needs_loop(root: Node) -> bool:
-    todo, seen = [root], {root}
-    while todo:
-        node = todo.pop()
+    for node in behind([root]):
         if node.op is Op.REGION and (node.args[1].op is not LITERAL or node.args[1].attr):
             return True
         if isinstance(node.attr, Fragment) and any(x.op is Op.REGION for x in node.attr.instrs):
             return True
-        todo += (new := set(node.args) - seen)
-        seen |= new
     return False
 
 

@@ -7,7 +7,6 @@ traced, all arrays in its reach hold placeholders.
 from __future__ import annotations
 
 import functools
-import math
 import threading
 import types
 import warnings
@@ -103,7 +102,7 @@ class Fragment(Generic[P, T]):
                 break
         else:
             self._misses += 1
-            if self._misses > _PATIENCE and math.isqrt(self._misses) ** 2 != self._misses:
+            if not recordings.is_due(self._misses, _PATIENCE):
                 trace = "its arguments, or the variables that it reads, differ in every call"
             else:
                 trace, operands = self._trace(args, kwargs)
@@ -210,8 +209,7 @@ class _Contents:
     def restore(self) -> None:
         """Take back all that a function has left there, placeholders included."""
         for item, kind, before in self._before:
-            if _differ(before, kind.entries(item)):
-                kind.refill(item, before)
+            kind.refill(item, before)
 
 
 def _without_effects(image: Image, forecast: Usage) -> tuple[Reach, bool]:

@@ -7,17 +7,16 @@ cannot confuse their perturbations, and no `.grad` takes part.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from jitcore.array.derivatives import gradients_like, paired, with_arrays
+from jitcore.array.derivatives import gradients_among, paired, with_arrays
 from jitcore.array.kinds import is_array
 from jitcore.autodiff import tape
 from jitcore.autodiff.spans import Given, Span
-from jitcore.autodiff.tape import Vertex
-from jitcore.autodiff.terms import Partial, Term, constant
+from jitcore.autodiff.terms import Partial, constant
 from jitcore.autodiff.variable import Variable
 from jitcore.trees import Role, branch, kind_of, map_tree, variables
 
@@ -92,14 +91,6 @@ def _given(name: str, target: Any, source: Any) -> Given:
     return [(vertex, Partial(value, sparse=True)) for vertex, value in pairs if vertex]
 
 
-def _like(tree: Any, found: Mapping[Vertex, Term]) -> Any:
-    def find(variable: Variable) -> Term | None:
-        value = found.get(vertex) if (vertex := tape.vertex_of(variable)) else None
-        return value and Term._like(tape.variable_of(value._node, tape.tracked(value)))
-
-    return gradients_like(tree, find)
-
-
 def vjp(f: Callable[..., Any], /, *xs: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
     """`f(*xs)`, and a function from a cotangent of that to a tuple of one gradient per argument.
 
@@ -110,7 +101,7 @@ def vjp(f: Callable[..., Any], /, *xs: Any) -> tuple[Any, Callable[[Any], tuple[
 
     def pullback(dy: Any, /) -> tuple[Any, ...]:
         found = call.recorded().pull(_given("vjp", call.outputs, dy))
-        return tuple(_like(call.inputs, found))
+        return tuple(gradients_among(call.inputs, found))
 
     return call.value(), pullback
 
@@ -129,7 +120,7 @@ def jvp(f: Callable[..., Any], xs: Any, dxs: Any, /) -> tuple[Any, Any]:
         )
     call = _Call("jvp", f, xs)
     found = call.span.push(_given("jvp", call.inputs, list(dxs)), call.ends)
-    return call.value(), _like(call.outputs, found)
+    return call.value(), gradients_among(call.outputs, found)
 
 
 def value_and_grad(
@@ -155,7 +146,7 @@ def value_and_grad(
 
         call = _Call("value_and_grad", partial, [args[i] for i in chosen])
         found = call.span.pull(_ones(call.outputs, has_aux))
-        by_position = dict(zip(chosen, _like(call.inputs, found)))
+        by_position = dict(zip(chosen, gradients_among(call.inputs, found)))
         grads = tuple(by_position[position % count] for position in positions)
         return call.value(), grads[0] if isinstance(argnums, int) else grads
 

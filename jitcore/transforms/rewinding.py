@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -77,18 +76,7 @@ class State:
         for buffer, values in self._buffers:
             buffer[...] = values
         for item, kind, entries in self._entries:
-            now = kind.entries(item)
-            if list(now) == list(entries) and all(
-                map(operator.is_, now.values(), entries.values())
-            ):
-                continue
-            assert kind.put is not None and kind.remove is not None
-            for key in reversed(now):
-                if key not in entries:
-                    kind.remove(item, key)
-            for key, entry in entries.items():
-                if key not in now or now[key] is not entry:
-                    kind.put(item, key, entry)
+            kind.refill(item, entries)
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:

@@ -102,13 +102,15 @@ class Kind(NamedTuple):
         return result
 
     def refill(self, item: Any, entries: Entries) -> None:
-        """Give a mutable object just these entries, in place."""
+        """Give a mutable object just these entries, in place. Those that it has are left alone."""
         assert self.put is not None and self.remove is not None
-        for key in reversed(self.entries(item)):
+        now = self.entries(item)
+        for key in reversed(now):
             if key not in entries:
                 self.remove(item, key)
         for key, value in entries.items():
-            self.put(item, key, value)
+            if key not in now or now[key] is not value:
+                self.put(item, key, value)
 
 
 @remembered

@@ -101,7 +101,7 @@ def _tensors(arrays: Any, ndim: int = 0) -> list[Tensor]:
     like = first_array(arrays)
     arrays = as_tensor(arrays) if isinstance(arrays, ArrayBase) else arrays
     tensors = [as_tensor(x, like) for x in arrays]
-    return [shaped(x.array, (1,) * (ndim - x.ndim) + x.shape) for x in tensors]
+    return [shaped(x.array, layout.with_ndim(x.shape, ndim)) for x in tensors]
 
 
 def _hstack(tup: Any) -> Any:

@@ -14,7 +14,7 @@ from jitcore.backends.llvm.engine import Library
 from jitcore.backends.llvm.job import MAX_CHUNKS, Field, Layout
 from jitcore.backends.llvm.threads import thread_count
 from jitcore.backends.memory import PADDING, Buffer, Pool
-from jitcore.ir.kernel import Kernel, Region
+from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Fault, Op
 
 _CHUNK_COST = 1 << 20
@@ -36,9 +36,7 @@ class Launcher:
         self._code, self._record = library.address("kernel"), ctypes.addressof(self._fault)
         self._written = faults.written_slots(kernel)
         self._opened = [kernel.instrs[value].attr for value in kernel.find(Op.OPEN)]
-        self._loops = any(
-            kernel.repeats(Region.of(kernel.instrs[i])) for i in kernel.find(Op.REGION)
-        )
+        self._loops = bool(kernel.loops())
         self._reads_back = bool(kernel.find(Op.INCREMENT))
         self._seconds = float("inf")  # That the last launch of a loop with writes took.
         self._width, self._scratch = facts["width"], facts["scratch"]

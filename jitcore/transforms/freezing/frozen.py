@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import math
 import types
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ from jitcore.runtime import commands
 from jitcore.tracing.flags import JitFlag, flags
 from jitcore.tracing.regions import stack
 from jitcore.transforms.freezing.guards import Miss
-from jitcore.transforms.freezing.recordings import Call, Recording, Refusal, pickled, record
+from jitcore.transforms.freezing.recordings import Call, Recording, Refusal, is_due, pickled, record
 from jitcore.transforms.freezing.usage import Usage
 
 __all__ = ["freeze"]
@@ -116,7 +115,7 @@ class FrozenFunction:
                     f"is recorded again and again, because {miss.label} changes. Keep widths and "
                     "structures fixed, and hold changing numbers in arrays"
                 )
-        return self._misses <= _PATIENCE or math.isqrt(self._misses) ** 2 == self._misses
+        return is_due(self._misses, _PATIENCE)
 
     def _has_warned_of_effects(self) -> bool:
         return self._recordings[0].refusal.reason is not None and any(self._reasons.values())

@@ -7,7 +7,7 @@ import itertools
 import sys
 import types
 from collections.abc import Callable
-from math import inf
+from math import inf, isqrt
 from typing import Any, NamedTuple
 
 from jitcore.autodiff import tape
@@ -60,6 +60,11 @@ class Recording(NamedTuple):
     replay: Callable[..., Any]
     refusal: Refusal
     changes: set[str]  # The labels of the Python values that the call changed.
+
+
+def is_due(misses: int, patience: int) -> bool:
+    """Whether to record after so many misses in a row: past `patience`, ever more seldom."""
+    return misses <= patience or isqrt(misses) ** 2 == misses
 
 
 def record(
@@ -116,7 +121,7 @@ def _check_settings(guard: Guard, call: Call) -> None:
     keywords = f"(*kwargs,) != {given}" if call.kwargs else "kwargs"
     guard.refuse(f"len(args) != {len(call.args)} or {keywords}", "the list of arguments")
     guard.refuse(f"{guard.constant(flags)}.traced != {guard.constant(flags.traced)}", "a flag")
-    comparison = "!=" if tape.state.visibility.since == inf else "=="
+    comparison = "==" if tape.is_recording() else "!="
     since = f"{guard.constant(tape.state)}.visibility.since"
     guard.refuse(f"{since} {comparison} {guard.constant(inf)}", "suspend_grad")
 
