@@ -81,16 +81,17 @@ __all__ = [
     # Modules
     "coop", "nn", "opt", "llvm", "cuda",
     # Arrays
-    "ArrayBase", "Bool", "Int8", "UInt8", "Int32", "UInt32", "Int64", "UInt64", "Float16",
-    "Float32", "Float64", "Int", "UInt", "Float", "VarState", "VarType",
+    "ArrayBase", "Bool", "Int8", "UInt8", "Int16", "UInt16", "Int32", "UInt32", "Int64", "UInt64",
+    "Float16", "BFloat16", "Float32", "Float64", "Int", "UInt", "Float", "VarState", "VarType",
     # Nested arrays
-    "Array2f", "Array2f16", "Array2f64", "Array2i", "Array2u", "Array2b", "Array3f", "Array3f16",
-    "Array3f64", "Array3i", "Array3u", "Array3b", "Array4f", "Array4f16", "Array4f64", "Array4i",
-    "Array4u", "Array4b", "ArrayXf", "ArrayXf16", "ArrayXf64", "ArrayXi", "ArrayXu", "ArrayXb",
+    "Array2f", "Array2f16", "Array2bf16", "Array2f64", "Array2i", "Array2u", "Array2b",
+    "Array3f", "Array3f16", "Array3bf16", "Array3f64", "Array3i", "Array3u", "Array3b",
+    "Array4f", "Array4f16", "Array4bf16", "Array4f64", "Array4i", "Array4u", "Array4b",
+    "ArrayXf", "ArrayXf16", "ArrayXbf16", "ArrayXf64", "ArrayXi", "ArrayXu", "ArrayXb",
     "Matrix2f", "Matrix3f", "Matrix4f", "Complex2f", "Quaternion4f",
     # Tensors
-    "TensorXf", "TensorXf16", "TensorXf64", "TensorXi", "TensorXu", "TensorXb", "matmul",
-    "grouped_matmul", "segment_reduce",
+    "TensorXf", "TensorXf16", "TensorXbf16", "TensorXf64", "TensorXi", "TensorXu", "TensorXb",
+    "matmul", "grouped_matmul", "segment_reduce",
     # Creation
     "zeros", "ones", "full", "empty", "opaque", "arange", "linspace", "meshgrid", "zeros_like",
     "PCG32", "rng", "from_dlpack",

@@ -243,21 +243,6 @@ def array_type(kind: type[A], dtype: VarType, backend: JitBackend) -> type[A]:
     return found
 
 
-SUFFIXES = {
-    VarType.Bool: "b",
-    VarType.Int8: "i8",
-    VarType.UInt8: "u8",
-    VarType.Int32: "i",
-    VarType.UInt32: "u",
-    VarType.Int64: "i64",
-    VarType.UInt64: "u64",
-    VarType.Float16: "f16",
-    VarType.Float32: "f",
-    VarType.Float64: "f64",
-}
-"""How the names of nested and tensor types end."""
-
-
 _OPERANDS = ArrayBase, int, float, complex, np.generic, np.ndarray, list, tuple, range
 
 
@@ -293,7 +278,7 @@ def _unpromoted(op: Op, *kinds: Any) -> tuple[Any, int, list[int]] | None:
     fits = not numbers or (numbers == {int} and dtype.is_integer and not op.comparison)
     if not (dtype.is_float or (fits and op is not Op.DIV)) or (first and kinds[0] is not mask):
         return None
-    doubtful = [at for at, kind in enumerate(kinds) if kind in numbers and dtype.bits == 16]
+    doubtful = [at for at, kind in enumerate(kinds) if kind in numbers and dtype.narrow_range]
     return mask if op.comparison else cls._as(dtype), kinds.index(cls, first), doubtful
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jitcore.array import elements
 from jitcore.array.interop import dlpack
 from jitcore.backends.interface import Device
-from jitcore.ir.dtypes import NDArray, VarType, from_numpy, to_bits
+from jitcore.ir.dtypes import NDArray, VarType, from_numpy, kind_of, to_bits
 from jitcore.ir.semantics import cast
 from jitcore.runtime import scheduler
 from jitcore.tracing.node import Node, checked_width, literal_bits
@@ -57,7 +57,7 @@ def as_values(source: Any, dtype: VarType) -> NDArray:
             return exact.astype(dtype.numpy)
         if values.dtype == object and all(isinstance(x, int | float) for x in values.flat):
             values = values.astype(np.float64)
-    if values.dtype.kind not in "biuf":
+    if kind_of(values.dtype) not in "biuf":
         raise TypeError(
             f"cannot make {dtype.name} elements from {type(source).__name__} "
             f"(NumPy reads it as {values.dtype})"

@@ -21,7 +21,7 @@ from jitcore.ir.ops import Op
 
 Operand = Variable | Number
 _BOOL, _WIDEST = VarType.Bool, (VarType.Int64, VarType.UInt64)
-_HALF, _BYTES = VarType.Float16, {VarType.Int8, VarType.UInt8}
+_HALF = VarType.Float16
 _SELECT, _DIV, _AND, _POW = Op.SELECT, Op.DIV, Op.AND, Op.POW
 _FLOATS, _INTEGERS = (float, np.floating), (int, np.integer)
 _SIGNED = {dtype for dtype in VarType if dtype.is_signed}
@@ -36,7 +36,10 @@ def arithmetic_dtype(dtypes: Collection[VarType]) -> VarType:
     for other in dtypes:
         if other.rank > dtype.rank:
             dtype = other
-    return VarType.Int32 if dtype is VarType.UInt8 and VarType.Int8 in dtypes else dtype
+        elif other.rank == dtype.rank and other is not dtype:  # Neither holds the other's values.
+            dtype = dtype.wide
+    small = dtype.kind == "u" and dtype.bits < 32
+    return VarType.Int32 if small and not _SIGNED.isdisjoint(dtypes) else dtype
 
 
 def holding_dtype(name: str, dtypes: Collection[VarType]) -> VarType:
@@ -44,7 +47,11 @@ def holding_dtype(name: str, dtypes: Collection[VarType]) -> VarType:
     dtype = arithmetic_dtype(dtypes)
     if dtype.kind == "u" and not _SIGNED.isdisjoint(dtypes):
         return signs.holder(name, dtype)
-    return VarType.Float32 if dtype is _HALF and any(x.bits >= 32 for x in dtypes) else dtype
+    return VarType.Float32 if dtype is _HALF and not _fit_half(dtypes) else dtype
+
+
+def _fit_half(dtypes: Collection[VarType]) -> bool:
+    return all(dtype.is_float or dtype.bits == 8 for dtype in dtypes)
 
 
 def _dtypes(operands: Sequence[Any]) -> list[VarType]:
@@ -80,8 +87,8 @@ def common_dtype(operands: Sequence[Any]) -> VarType:
 
 
 def sum_dtype(dtype: VarType) -> VarType:
-    """The type of a sum of such elements. Bytes give 64 bits, as in NumPy. Booleans are counted."""
-    if dtype in _BYTES:
+    """The type of a sum of such elements. Small integers give 64 bits. Booleans are counted."""
+    if dtype.is_integer and dtype.bits < 32:
         return sized(dtype.kind, 64)
     return VarType.UInt32 if dtype is _BOOL else dtype
 
@@ -131,14 +138,14 @@ def _working_dtype(op: Op, dtype: VarType, operands: Sequence[Operand]) -> VarTy
     """The float type that holds the operands well enough for a result of type `dtype`."""
     dtypes = _dtypes(operands)
     if op.comparison and not all(other.is_float for other in dtypes):
-        exact = len(dtypes) == 2 and all(x.is_float or x.bits < 32 for x in dtypes)
+        exact = len(dtypes) == 2 and all(x.is_float or x.bits <= dtype.mantissa + 1 for x in dtypes)
         return dtype if exact else VarType.Float64
     if dtype is not _HALF:
         return dtype
     # A subnormal element equals the number that it was made of.
     low = _HALF_ZERO if op.comparison else _HALF_NORMAL
     numbers = (x for x in operands if not isinstance(x, Variable))
-    wide = any(other.bits >= 32 for other in dtypes) or any(exceeds_half(x, low) for x in numbers)
+    wide = not _fit_half(dtypes) or any(exceeds_half(x, low) for x in numbers)
     return VarType.Float32 if wide else dtype
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from jitcore.array import elements, host, promotion
-from jitcore.array.base import SUFFIXES, ArrayBase, VarState, array_type, is_operand, leader
+from jitcore.array.base import ArrayBase, VarState, array_type, is_operand, leader
 from jitcore.array.flat import FlatArray, flat_type
 from jitcore.array.indexing import access, layout, selection, subscripts, temporaries
 from jitcore.array.indexing.layout import Shape
@@ -45,7 +45,7 @@ class Tensor(ArrayBase):
 
     @classmethod
     def _name(cls, dtype: VarType) -> str:
-        return f"TensorX{SUFFIXES[dtype]}"
+        return f"TensorX{dtype.suffix}"
 
     def _split(self) -> tuple[Sequence[Any], Any]:
         return (self.array,), self._shape

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 from jitcore.array import mathematics, memory
-from jitcore.array.base import SUFFIXES, ArrayBase, Typed, array_type
+from jitcore.array.base import ArrayBase, Typed, array_type
 from jitcore.array.creation import checked_shape, zeros
 from jitcore.array.flat import wrap
 from jitcore.array.fragments import traced_once
@@ -109,7 +109,7 @@ class Texture(Typed):
 
     @classmethod
     def _name(cls, dtype: VarType) -> str:
-        return f"Texture{cls._dimension}{SUFFIXES[dtype]}"
+        return f"Texture{cls._dimension}{dtype.suffix}"
 
     @classmethod
     def _array_type(cls, kind: type[ArrayBase], dtype: VarType | None = None) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jitcore.array.base import SUFFIXES, Typed, array_type
+from jitcore.array.base import Typed, array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.nested.algebras import Complex2, Quaternion4
 from jitcore.array.nested.matrices import MATRICES
@@ -16,9 +16,7 @@ from jitcore.array.textures import Texture1, Texture2, Texture3
 from jitcore.backends.interface import JitBackend
 from jitcore.ir.dtypes import VarType
 
-_COMMON = [
-    dtype for dtype, suffix in SUFFIXES.items() if suffix in ("f", "f16", "f64", "i", "u", "b")
-]
+_COMMON = [dtype for dtype in VarType if dtype.is_float or dtype.suffix in ("i", "u", "b")]
 _KINDS: dict[type[Typed], Sequence[VarType]] = {
     FlatArray: list(VarType),
     **dict.fromkeys((Array2, Array3, Array4, ArrayX, Tensor), _COMMON),

@@ -10,15 +10,39 @@ from typing import Any
 
 import numpy as np
 
-from jitcore.ir.dtypes import NDArray, VarType, to_bits
+from jitcore.ir.dtypes import NDArray, VarType, kind_of, to_bits
 from jitcore.ir.ops import Op
 
 Function = Callable[..., Any]
 
 
-def cast(values: NDArray, dtype: VarType) -> NDArray:
-    """Convert as `astype` does, except that floats saturate to integers and NaN gives 0."""
+def plain(values: NDArray) -> NDArray:
+    """The same values in one of NumPy's own dtypes: bfloat16 becomes float32."""
+    if values.dtype.kind == kind_of(values.dtype):
+        return values
     with np.errstate(all="ignore"):
+        return values.astype(np.float32)
+
+
+def _round_to_odd(values: NDArray) -> NDArray:
+    """As float32s whose last bit tells of any loss, so that they can be rounded again."""
+    if values.dtype.kind in "iu" and values.itemsize == 8:
+        # Keep what a float64 holds, and of the other bits only whether there are any.
+        low, small = values & 0x7FF, abs(values.astype(np.float64)) < 2**53
+        values = np.where(small | (low == 0), values, values - low | 0x800)
+    exact = values.astype(np.float64)
+    nearest = exact.astype(np.float32)
+    truncated = nearest.view(np.uint32) - (abs(nearest) > abs(exact))
+    return np.asarray(truncated | (nearest != exact)).view(np.float32)
+
+
+def cast(values: NDArray, dtype: VarType) -> NDArray:
+    """Convert as `astype` does, but floats round once, saturate to integers, and NaN gives 0."""
+    with np.errstate(all="ignore"):
+        if values.dtype != dtype.numpy:
+            values = plain(values)
+            if dtype.dropped and values.dtype != np.float32:
+                values = _round_to_odd(values)
         if values.dtype.kind != "f" or not dtype.is_integer:
             return values.astype(dtype.numpy)
         low, high = (np.array(limit, dtype.numpy) for limit in dtype.limits)
@@ -163,9 +187,10 @@ SEMANTICS: dict[Op, Function] = {
 
 def compute(op: Op, dtype: VarType, *operands: NDArray) -> NDArray:
     """The result, of type `dtype`, of an element-wise op."""
+    if op is Op.BITCAST:
+        return operands[0].view(dtype.numpy)
     with np.errstate(all="ignore"):
-        result: NDArray = SEMANTICS[op](*operands)
-    return result.view(dtype.numpy) if op is Op.BITCAST else cast(result, dtype)
+        return cast(SEMANTICS[op](*map(plain, operands)), dtype)
 
 
 def compute_bits(op: Op, dtype: VarType, operands: Sequence[tuple[VarType, int]]) -> int:

@@ -5,6 +5,7 @@ import itertools
 import mmap
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 from llvmlite import binding
@@ -85,7 +86,7 @@ def awkward(dtype):
         low, high = dtype.limits
         numbers = [0, 1, 2, 3, 7, 8, 31, 32, 63, 64, 100, high // 3, high - 1, high, low, low + 1]
         return np.array(numbers + [-1, -2, -7] * dtype.is_signed, dtype.numpy)
-    info = np.finfo(dtype.numpy)
+    info = ml_dtypes.finfo(dtype.numpy)
     sizes = [0, 0.1, 0.5, 1, 1.5, 2.5, 127.5, 255, 256, 65519, 65520, 2.0**31, 2.0**32, 2.0**63]
     sizes += [2.0**64, float(info.max), float(info.tiny), float(info.smallest_subnormal), np.inf]
     with np.errstate(over="ignore"):
@@ -106,6 +107,7 @@ def test_exact_ops_and_casts_give_numpys_results(cpu, dtype):
 
     for (op, to), got in zip(cases, mapped(cpu, everything, dtype, a, b)):
         want = semantics.compute(op, to, *(a, b)[: len(op.operands)])
+        got, want = semantics.plain(got), semantics.plain(want)
         np.testing.assert_array_equal(got, want, f"{op} to {to}", strict=True)
         if to.is_float and op not in (Op.MIN, Op.MAX):
             assert np.array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0])), op

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -10,7 +11,7 @@ import jitcore as jc
 from jitcore.array.flat import wrap
 from jitcore.autodiff import primitives
 from jitcore.ir import semantics
-from jitcore.ir.dtypes import VarType
+from jitcore.ir.dtypes import VarType, kind_of
 from jitcore.ir.functions import DECOMPOSITIONS
 from jitcore.ir.ops import Op
 
@@ -31,7 +32,7 @@ def special_values(dtype):
         values = [0, 1, 2, 3, 7, 100, dtype.bits - 1, dtype.bits, high // 3, high - 1, high]
         values += [-1, -2, -3, -7, low + 1, low] if dtype.is_signed else [high // 2 + 1]
         return np.array(values, dtype.numpy)
-    info = np.finfo(dtype.numpy)
+    info = ml_dtypes.finfo(dtype.numpy)
     values = [0, info.smallest_subnormal, info.tiny * 0.75, info.tiny, 0.1, 0.5, 1 - info.epsneg]
     values += [1, 1.5, 2, 2.5, 3, 127.5, 355, 2.0**info.nmant + 1, info.max, math.inf]
     values += [2.0**31, 2.0**32, 2.0**63, 2.0**64] if dtype.bits > 16 else []
@@ -61,15 +62,16 @@ def upload(types, values):
 
 
 def agrees(got, want, op=Op.CAST):
-    if want.dtype.kind != "f":
+    if kind_of(want.dtype) != "f":
         return got == want
     same = (got == want) & ((np.signbit(got) == np.signbit(want)) | (op in EXTREMES))
     same |= np.isnan(got) & np.isnan(want)
     if op.exact:
         return same
-    info = np.finfo(want.dtype)
+    info = ml_dtypes.finfo(want.dtype)
     with np.errstate(all="ignore"):
-        size = np.maximum(np.abs(want.astype(np.float64)), 4 if op is Op.LGAMMA else info.tiny)
+        least = 4 if op is Op.LGAMMA else float(info.tiny)
+        size = np.maximum(np.abs(want.astype(np.float64)), least)
         close = np.abs(got.astype(np.float64) - want) <= 4 * float(info.eps) * size
     return same | close & np.isfinite(want) & (want != 0)
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from jitcore.array import evaluation, promotion
-from jitcore.array.base import SUFFIXES, ArrayBase, VarState, array_type, common_state, compute
+from jitcore.array.base import ArrayBase, VarState, array_type, common_state, compute
 from jitcore.array.flat import OPERATORS, FlatArray
 from jitcore.array.indexing import selection, temporaries
 from jitcore.array.inspection import text
@@ -55,7 +55,7 @@ class Components(ArrayBase):
 
     @classmethod
     def _name(cls, dtype: VarType) -> str:
-        return cls._stem + SUFFIXES[dtype]
+        return cls._stem + dtype.suffix
 
     @classmethod
     def _part_type(cls) -> type[ArrayBase]:

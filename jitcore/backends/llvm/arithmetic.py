@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from jitcore.backends.llvm.formats import IN_REGISTER, rounded
+from jitcore.backends.llvm.formats import IN_MEMORY, IN_REGISTER, from_memory, rounded, to_memory
 from jitcore.backends.llvm.target import Target
 from jitcore.backends.llvm.writer import SIZES, Reg
 from jitcore.ir.dtypes import VarType
@@ -131,7 +131,7 @@ RULES: dict[str, dict[Op, Rule]] = {
 """By the kind of the last operand."""
 
 _INEXACT = {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.FMA, Op.SQRT, Op.CAST}
-_NOT_FOR_BYTES = {Op.QUOTIENT, Op.SHL, Op.SHR}
+_NOT_FOR_SMALL = {Op.QUOTIENT, Op.SHL, Op.SHR}
 
 
 def _saturate(a: Reg, dtype: VarType) -> Reg:
@@ -158,16 +158,18 @@ def supports(op: Op, source: VarType, dtype: VarType, approximate: bool) -> bool
     if approximate:
         return False
     if op is not Op.CAST:
-        narrow = source.bits == 8 and op in _NOT_FOR_BYTES
+        narrow = source.bits < 32 and op in _NOT_FOR_SMALL
         return op is Op.BITCAST or (op in RULES[source.kind] and not narrow)
-    if dtype is VarType.Bool or (source, dtype) == (VarType.Float64, VarType.Float16):
+    if dtype is VarType.Bool or (dtype.is_half and source is not VarType.Float32):
         return False
-    return source.is_float == dtype.is_float or min(source.bits, dtype.bits) > 8
+    integer = dtype if source.is_float else source
+    return source.is_float == dtype.is_float or integer.bits >= 32
 
 
 def compute(op: Op, source: VarType, dtype: VarType, args: Sequence[Reg], target: Target) -> Reg:
     """Emit an op whose last operand has the type `source`, and whose result has `dtype`."""
     if op is Op.BITCAST:
-        return args[0].to("bitcast", IN_REGISTER[dtype])
+        stored = to_memory(args[0], source, target).to("bitcast", IN_MEMORY[dtype])
+        return from_memory(stored, dtype, target)
     result = _cast(args[0], source, dtype) if op is Op.CAST else RULES[source.kind][op](*args)
     return rounded(result, dtype, target) if op in _INEXACT else result

@@ -1,4 +1,4 @@
-"""How elements are held. In registers a Bool is a bit, and a Float16 is the equal float."""
+"""How elements are held. In registers a Bool is a bit, and a 16-bit float the equal float."""
 
 from __future__ import annotations
 
@@ -8,25 +8,27 @@ from jitcore.backends.llvm.target import Target
 from jitcore.backends.llvm.writer import Function, Reg
 from jitcore.ir.dtypes import VarType
 
-_FLOATS = {VarType.Float16: "float", VarType.Float32: "float", VarType.Float64: "double"}
+_FLOATS = {dtype: "double" if dtype.bits == 64 else "float" for dtype in VarType if dtype.is_float}
 IN_REGISTER = {dtype: f"i{dtype.bits}" for dtype in VarType} | _FLOATS | {VarType.Bool: "i1"}
-IN_MEMORY = IN_REGISTER | {VarType.Bool: "i8", VarType.Float16: "i16"}
+IN_MEMORY = IN_REGISTER | {VarType.Bool: "i8"} | {x: "i16" for x in VarType if x.is_half}
 
 _REBIAS = (127 - 15) << 23
 
 
 def literal(code: Function, dtype: VarType, bits: int) -> Reg:
     number = dtype.decode(bits)
-    if dtype is VarType.Float32 and math.isnan(number):  # A Python float would lose the payload.
-        return Reg(code, "float", 0, f"bitcast (i32 {bits} to float)")
+    if dtype.bias == 127 and math.isnan(number):  # A Python float would lose the payload.
+        return Reg(code, "float", 0, f"bitcast (i32 {bits << dtype.dropped} to float)")
     return code.constant(IN_REGISTER[dtype], number)
 
 
 def from_memory(stored: Reg, dtype: VarType, target: Target) -> Reg:
     if dtype is VarType.Bool:
         return stored.test("ne", 0)
-    if dtype is not VarType.Float16:
+    if not dtype.is_half:
         return stored
+    if dtype.dropped:
+        return stored.to("zext", "i32").op("shl", 16).to("bitcast", "float")
     if target.converts_halves:
         return stored.to("bitcast", "half").to("fpext", "float")
     return _widen_half(stored)
@@ -35,8 +37,10 @@ def from_memory(stored: Reg, dtype: VarType, target: Target) -> Reg:
 def to_memory(value: Reg, dtype: VarType, target: Target) -> Reg:
     if dtype is VarType.Bool:
         return value.to("zext", "i8")
-    if dtype is not VarType.Float16:
+    if not dtype.is_half:
         return value
+    if dtype.dropped:
+        return _carried(value).op("lshr", 16).to("trunc", "i16")
     if target.converts_halves:
         return value.to("fptrunc", "half").to("bitcast", "i16")
     return _narrow_half(value)
@@ -44,9 +48,18 @@ def to_memory(value: Reg, dtype: VarType, target: Target) -> Reg:
 
 def rounded(value: Reg, dtype: VarType, target: Target) -> Reg:
     """The nearest value that `dtype` can hold."""
-    if dtype is not VarType.Float16:
+    if not dtype.is_half:
         return value
+    if dtype.dropped:
+        return (_carried(value) & -0x10000).to("bitcast", "float")
     return from_memory(to_memory(value, dtype, target), dtype, target)
+
+
+def _carried(value: Reg) -> Reg:
+    """Bits whose upper half is the nearest BFloat16. A NaN that is one already stays as it is."""
+    bits = value.to("bitcast", "i32")
+    nearest = bits + 0x7FFF + (bits.op("lshr", 16) & 1)
+    return value.test("ord", value).select(nearest, bits | bits + 0xFFFF & 0x10000)
 
 
 # Without instructions for these two, LLVM calls functions that a process need not have.

@@ -25,7 +25,7 @@ _ALIASES = {Op.PIN: 1, Op.RESULT: 1, Op.CHECK: 0}  # With the operand that they 
 
 
 def held_as(dtype: VarType) -> VarType:
-    return VarType.Float32 if dtype is VarType.Float16 else dtype
+    return dtype.wide if dtype.is_half else dtype
 
 
 class Vectors:

@@ -13,7 +13,7 @@ from jitcore.ir.gemm import Field
 from jitcore.ir.kernel import Instr, Kernel, Region
 from jitcore.ir.ops import Fault, Matrix, Op, ReduceOp
 from jitcore.ir.placement import PROLOGUE, ROOT, Placement
-from jitcore.ir.semantics import SEMANTICS, compute
+from jitcore.ir.semantics import SEMANTICS, cast, compute
 
 
 def _positions(matrix: Matrix, offset: NDArray) -> NDArray:
@@ -62,7 +62,9 @@ class Interpreter:
                 result = HANDLERS[instr.op](self, instr, *args)
             if result is not None and self.origins.get(value) != value:
                 shape = (instr.length, self.lanes) if instr.length else (self.lanes,)
-                result = np.broadcast_to(result, shape).astype(instr.dtype.numpy, copy=False)
+                result = np.broadcast_to(result, shape)
+                if result.dtype != instr.dtype.numpy:
+                    result = cast(result, instr.dtype)
             self.values[value] = result
 
     def _region(self, instr: Instr, *_: Any) -> None:

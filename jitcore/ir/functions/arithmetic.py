@@ -44,21 +44,21 @@ def copysign(a: Value, b: Value) -> Value:
     return (a.bitcast(unsigned) & sign - 1 | b.bitcast(unsigned) & sign).bitcast(a.dtype)
 
 
-def _byte(a: Value) -> Value:
-    """The bits of an 8-bit integer, at the low end of a UInt32."""
-    return a.cast(VarType.UInt32) & 255
+def _low_bits(a: Value) -> Value:
+    """The bits of a small integer, at the low end of a UInt32."""
+    return a.cast(VarType.UInt32) & (1 << a.dtype.bits) - 1
 
 
 def popcnt(a: Value) -> Value:
-    return _byte(a).apply(Op.POPCNT).cast(a.dtype)
+    return _low_bits(a).apply(Op.POPCNT).cast(a.dtype)
 
 
 def lzcnt(a: Value) -> Value:
-    return (_byte(a).apply(Op.LZCNT) - 24).cast(a.dtype)
+    return (_low_bits(a).apply(Op.LZCNT) - (32 - a.dtype.bits)).cast(a.dtype)
 
 
 def brev(a: Value) -> Value:
-    return (_byte(a).apply(Op.BREV) >> 24).cast(a.dtype)
+    return (_low_bits(a).apply(Op.BREV) >> 32 - a.dtype.bits).cast(a.dtype)
 
 
 def tzcnt(a: Value) -> Value:
@@ -76,25 +76,41 @@ def mul_hi(a: Value, b: Value) -> Value:
 
 
 def _round_to_odd(a: Value) -> Value:
-    """A Float64 as a Float32 whose last bit tells of any loss, so that it can be rounded again."""
+    """A number as a Float32 whose last bit tells of any loss, so that it can be rounded again."""
     nearest = a.cast(VarType.Float32)
-    back, bits = nearest.cast(VarType.Float64), nearest.bitcast(VarType.UInt32)
+    back, bits = nearest.cast(a.dtype), nearest.bitcast(VarType.UInt32)
     truncated = select(abs(back) > abs(a), bits - 1, bits)
     return select(back == a, bits, truncated | 1).bitcast(VarType.Float32)
 
 
+def _upper_half(a: Value, dtype: VarType) -> Value:
+    """A Float32 as the nearest BFloat16, with ties to even."""
+    bits = a.bitcast(VarType.UInt32)
+    rounded = select(a == a, bits + 0x7FFF + (bits >> 16 & 1), bits | 1 << 22)
+    return (rounded >> 16).cast(VarType.UInt16).bitcast(dtype)
+
+
 def cast(a: Value, dtype: VarType) -> Value:
-    """Conversions from and to Bool, and those of small types, by way of their wide ones."""
+    """Conversions from and to Bool, and those of small types, by way of their wide ones.
+
+    A target that lacks them for BFloat16 needs its bitcasts from and to UInt16.
+    """
     if dtype is VarType.Bool:
         nonzero: Value = a != 0
         return nonzero
     if a.dtype is VarType.Bool:
         return select(a, a.builder.literal(dtype, 1), 0)
+    if a.dtype.dropped and dtype is VarType.Float32:
+        return (a.bitcast(VarType.UInt16).cast(VarType.UInt32) << 16).bitcast(dtype)
+    if dtype.dropped and a.dtype is VarType.Float32:
+        return _upper_half(a, dtype)
     if a.dtype.bits < 32:
-        return a.cast(a.dtype.wide).cast(dtype)
-    if dtype is VarType.Float16:
-        single = _round_to_odd(a) if a.dtype is VarType.Float64 else a.cast(VarType.Float32)
-        return single.cast(dtype)
+        wide = a.cast(a.dtype.wide)
+        return (wide.cast(VarType.Float32) if dtype.is_half else wide).cast(dtype)
+    if dtype.is_half:
+        # An integer that Float32 rounds is far beyond a narrow range.
+        exact = a.dtype.is_integer and dtype.narrow_range
+        return (a.cast(VarType.Float32) if exact else _round_to_odd(a)).cast(dtype)
     if a.dtype.is_float:
         low, high = dtype.limits
         return a.cast(VarType.Int32).apply(Op.MAX, low).apply(Op.MIN, high).cast(dtype)

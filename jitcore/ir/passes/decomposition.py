@@ -53,7 +53,8 @@ class _Decomposer(Builder):
             if op is Op.SELECT:
                 wide[0] = args[0]
             result = dtype if op.comparison else source.wide
-            if op in HALF_FORMS and not self._approximates(op, result, result, attr):
+            short = op in HALF_FORMS and source.narrow_range
+            if short and not self._approximates(op, result, result, attr):
                 return HALF_FORMS[op](*wide).cast(dtype)
             return self.emit(op, result, wide, attr, length).cast(dtype)
         if length and (op, source.is_float) in LOOPING:
