@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jitcore.ir.dtypes import Number, VarType
@@ -26,6 +26,11 @@ class Value(Operators):
         return self.instr.dtype
 
     @property
+    def length(self) -> int:
+        """The number of elements in a vector, and 0 for a scalar."""
+        return self.instr.length
+
+    @property
     def bits(self) -> int | None:
         """The bits of a literal, and None for any other value."""
         return self.instr.attr if self.instr.op is Op.LITERAL else None
@@ -47,6 +52,18 @@ class Value(Operators):
 
     def bitcast(self, dtype: VarType) -> Value:
         return self if dtype is self.dtype else self.builder.map(Op.BITCAST, dtype, self)
+
+    def __getitem__(self, key: int | slice) -> Value:
+        """An element of a vector, or some adjacent ones. A scalar stands for each element."""
+        if not self.length:
+            return self
+        if isinstance(key, int):
+            return self.builder.extract(self, range(self.length)[key], 0)
+        chosen = range(self.length)[key]
+        return self.builder.extract(self, chosen.start, len(chosen))
+
+    def __iter__(self) -> Iterator[Value]:
+        return (self[i] for i in range(max(self.length, 1)))
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel value has no truth value while the kernel is being built")
@@ -110,6 +127,9 @@ class Builder:
 
     def literal(self, dtype: VarType, number: Number) -> Value:
         return self.emit(Op.LITERAL, dtype, attr=dtype.encode(number))
+
+    def extract(self, vector: Value, start: int, length: int) -> Value:
+        return self.emit(Op.EXTRACT, vector.dtype, (vector,), start, length)
 
     def copy(self, instr: Instr, args: Sequence[Value]) -> Value:
         """An instruction of another kernel, with new operands."""

@@ -1,7 +1,7 @@
 """The op table, and the attributes that ops carry.
 
-The same ops make up the trace and the kernel. Each row gives the operands, the kinds of element
-type that the op accepts, and its traits.
+The same ops make up the trace, the kernel and the lower level. Each row gives the operands, the
+kinds of element type that the op accepts, and its traits.
 """
 
 from __future__ import annotations
@@ -23,12 +23,16 @@ class Trait(Flag):
     ORDERED = auto()  # The first operand is a token: it names memory and orders accesses to it.
     UNIQUE = auto()  # Two instances differ even if their operands agree.
     SINK = auto()  # A kernel runs for the sake of these.
+    LOWER = auto()  # Only the lower level has it.
 
 
 _MAP = Trait.ELEMENTWISE
 _EXACT = _MAP | Trait.EXACT
 _SYMMETRIC = _EXACT | Trait.COMMUTATIVE
 _ACCESS = Trait.MASKED | Trait.ORDERED | Trait.UNIQUE
+_PURE = Trait.LOWER
+_FRESH = _PURE | Trait.UNIQUE
+_EFFECT = _FRESH | Trait.SINK
 _ANY, _NUMBERS, _FLOATS, _INTEGERS, _BITS = "biuf", "iuf", "f", "iu", "biu"
 
 
@@ -139,8 +143,8 @@ class Op(Symbol):
     CALL_WRITES = "token ...", _ANY, Trait.ORDERED | Trait.UNIQUE  # attr: Fragment. Only adds.
 
     # Cooperative vectors.
-    PACK = "..."
-    EXTRACT = "vector"  # attr: the element's position.
+    PACK = "..."  # At the lower level, operands may be vectors too.
+    EXTRACT = "vector"  # attr: the element's position, or at the lower level the first of several.
     VECTOR = "memory offset", _FLOATS  # attr: a Matrix of one column. The same in every lane.
     MATVEC = "memory offset vector ...", _FLOATS  # attr: Product. A fourth operand is added.
     # attr: Matrix. Adds a b^T of every lane. A power of two before the mask scales a.
@@ -153,6 +157,44 @@ class Op(Symbol):
     SCAN = "value", _NUMBERS, Trait.SINK
     MATMUL = "", _FLOATS, Trait.SINK  # attr: Gemm. See `gemm.py`.
     COMMIT = "token open", _ANY, Trait.SINK  # The memory after a chain of writes.
+
+    # The lower level, which is what one thread does. `lowering/code.py` explains these.
+    THREAD_ID = "", _ANY, _PURE  # Within the block.
+    BLOCK_ID = "", _ANY, _PURE
+    BLOCKS = "", _ANY, _PURE
+    WORD = "position", _ANY, _PURE  # A number that the launch passes.
+    BUFFER = "position", _ANY, _PURE  # Likewise an address.
+    SHARED = "", _ANY, _PURE  # The address of the block's memory.
+    PRIVATE = "", _ANY, _FRESH  # attr: bytes. The address of new memory of this thread's.
+    TABLE = "", _ANY, _PURE  # attr: (type, bits of the entries). Their address.
+    OFFSET = "address index", _ANY, _PURE  # attr: the bytes in an element.
+    FETCH = "address mask", _ANY, _FRESH  # attr: Place, as for the next four. Zero where masked.
+    PUT = "address value mask", _ANY, _EFFECT
+    ATOMIC = "address mask value ...", _ANY, _EFFECT  # Gives the old value. See `Pointer`.
+    FETCH_TILES = "address", _ANY, _FRESH  # Of 8 x 8 elements. Each thread names one row.
+    PUT_TILES = "address value", _ANY, _EFFECT
+    COPY = "target source bytes", _ANY, _EFFECT  # Starts to fill 16 bytes, with zeros if need be.
+    SYNC = "", _ANY, _EFFECT  # attr: Sync. A fence, or a step in awaiting asynchronous work.
+    BARRIER = "", _ANY, _EFFECT  # attr: Vote.
+    PRESENT = "", _ANY, _FRESH  # A bit for each thread of the warp that has come here.
+    SHUFFLE = "value distance members", _ANY, _PURE  # attr: Shuffle.
+    BALLOT = "condition members", _ANY, _PURE
+    ANY = "condition", _ANY, _FRESH  # attr: Vote.
+    WARP_REDUCE = "value members", _INTEGERS, _PURE  # attr: the op.
+    MMA = "total ...", _FLOATS, _PURE  # attr: Mma. Adds the product of the other operands.
+    MMA_ASYNC = "variable ...", _FLOATS, _EFFECT  # attr: Wgmma. Likewise, in place.
+    BLEND = "x y a b", _ANY, _PURE  # attr: a comparison. A SELECT by it, on 16-bit vectors.
+    REGROUP = "vector", _ANY, _PURE  # The same bytes, as elements of another size.
+    OPAQUE = "value", _ANY, _PURE  # A copy, of which the assembler knows nothing.
+    VARIABLE = "initial ...", _ANY, _FRESH
+    GET = "variable", _ANY, _FRESH
+    SET = "variable value", _ANY, _EFFECT
+    IF = "condition", _ANY, _EFFECT  # attr: Flow. Up to its ELSE or END.
+    ELSE = "", _ANY, _EFFECT
+    LOOP = "", _ANY, _EFFECT  # attr: Flow. Up to its END, which has the condition for going on.
+    END = "...", _ANY, _EFFECT
+    INVOKE = "...", _ANY, _EFFECT  # attr: Function.
+    PARAMETER = "", _ANY, _EFFECT  # The next operand of the INVOKE.
 
     def __new__(cls, *_: object) -> Op:
         # Rows may be equal, and must not become aliases of each other.
@@ -172,6 +214,7 @@ class Op(Symbol):
         self.ordered = Trait.ORDERED in traits
         self.unique = Trait.UNIQUE in traits
         self.sink = Trait.SINK in traits
+        self.lower = Trait.LOWER in traits
 
 
 MAX_LANES = 2**32 - 1

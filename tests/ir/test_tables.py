@@ -24,7 +24,9 @@ def test_every_op_has_a_meaning():
     assert set(SEMANTICS) == {op for op in Op if op.elementwise}
     structural = {Op.SCOPE, Op.PARAM, Op.AFTER, Op.COMMIT}
     inlined = {Op.INPUT, Op.CALL, Op.CALL_WRITES}
-    assert set(HANDLERS) | structural | inlined == {op for op in Op if not op.elementwise}
+    assert set(HANDLERS) | structural | inlined == {
+        op for op in Op if not (op.elementwise or op.lower)
+    }
 
 
 @pytest.mark.parametrize("dtype", VarType)

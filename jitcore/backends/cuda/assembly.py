@@ -6,8 +6,8 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from jitcore.backends.cuda.targets import Target
 from jitcore.ir.dtypes import VarType
+from jitcore.lowering.gpu.target import Target
 
 Operand = str | int
 WARP = 32

@@ -15,9 +15,9 @@ from jitcore.backends.cuda import elementwise, neighbours, runs
 from jitcore.backends.cuda.assembly import at, braces, kind, suffix
 from jitcore.backends.cuda.context import Context
 from jitcore.backends.cuda.resources import RESERVE
-from jitcore.backends.cuda.words import NOT_PRIVATE
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import MAX_LANES, Op, ReduceOp
+from jitcore.lowering.gpu.words import NOT_PRIVATE
 
 _MAX_INLINED = 32  # Writes in a thread.
 _HEAD_BYTES = 8 << 10

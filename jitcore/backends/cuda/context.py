@@ -5,11 +5,11 @@ from __future__ import annotations
 from jitcore.backends.cuda.assembly import WARP, Assembly, at, kind
 from jitcore.backends.cuda.constants import known_in
 from jitcore.backends.cuda.resources import Resources
-from jitcore.backends.cuda.targets import Target
-from jitcore.backends.cuda.words import COUNTERS, Words, private_candidates
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.placement import Placement
+from jitcore.lowering.gpu.target import Target
+from jitcore.lowering.gpu.words import COUNTERS, Words, private_candidates
 
 
 class Context:
@@ -52,7 +52,7 @@ class Context:
         """Count this block. Its leader learns how many came before it."""
         # The counter wraps to 0 at the last block, ready for the next kernel.
         last = self.asm.u32("sub", self.asm.copy("%nctaid.x", "b32"), 1)
-        address = at(self.word(COUNTERS), counter)
+        address = at(self.word(COUNTERS), 4 * counter)
         return self.asm.make("b32", "atom.global.inc.u32", address, last, when=self.leader())
 
     def scalar(self, value: int) -> str:

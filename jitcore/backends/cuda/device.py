@@ -17,6 +17,7 @@ from jitcore.backends.interface import Binary, Device, JitBackend, Unavailable
 from jitcore.backends.memory import Buffer, Pool
 from jitcore.ir.dtypes import NDArray
 from jitcore.ir.kernel import Kernel
+from jitcore.lowering.gpu.target import Target
 
 _MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
 _MAX_PARKED, _MAX_PARKED_BYTES = 256, 256 << 20
@@ -35,7 +36,7 @@ class _Event:
             self._destroy(self.handle)
 
 
-def _target(version: int, capability: int, shared_bytes: int) -> targets.Target:
+def _target(version: int, capability: int, shared_bytes: int) -> Target:
     """The card's own target, or the older one that JITCORE_CUDA_TARGET names."""
     forced = os.environ.get("JITCORE_CUDA_TARGET")
     if not forced:

@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from jitcore.backends.cuda import hiding
 from jitcore.backends.cuda.assembly import Assembly, kind, suffix
 from jitcore.backends.cuda.context import Context
-from jitcore.backends.cuda.targets import Target
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
+from jitcore.lowering.gpu.target import Target
 
 # Each takes the assembly, the operands' type, the result's type, and the operands.
 Rule = Callable[..., str]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Container
 
-from jitcore.backends.cuda import elementwise, hiding, resources, scalars, words
+from jitcore.backends.cuda import arithmetic, elementwise, hiding, instructions, resources, scalars
 from jitcore.backends.cuda.assembly import ALL_LANES
 from jitcore.backends.cuda.atomics import Atomics
 from jitcore.backends.cuda.context import Context
@@ -22,7 +22,6 @@ from jitcore.backends.cuda.postponing import Postponed
 from jitcore.backends.cuda.records import Records
 from jitcore.backends.cuda.reductions import Reductions
 from jitcore.backends.cuda.scans import Scans
-from jitcore.backends.cuda.targets import Target
 from jitcore.backends.cuda.vectors import Vectors
 from jitcore.backends.cuda.weights import Staging
 from jitcore.ir.dtypes import VarType
@@ -30,6 +29,9 @@ from jitcore.ir.kernel import Instr, Kernel, Region
 from jitcore.ir.ops import Op, ReduceOp, Vote
 from jitcore.ir.passes import lower
 from jitcore.ir.placement import PROLOGUE, ROOT, Placement
+from jitcore.lowering.gpu import words
+from jitcore.lowering.gpu.routines import ROUTINES
+from jitcore.lowering.gpu.target import Target
 
 
 class _Emitter:
@@ -220,6 +222,10 @@ def lower_for(kernel: Kernel, target: Target) -> Kernel:
 
 def generate(kernel: Kernel, target: Target) -> tuple[str, dict[str, int]]:
     """The PTX of a kernel, and the facts that its launcher needs."""
+    if routine := ROUTINES.get(kernel.instrs[-1].op):
+        return instructions.render(
+            routine(kernel, target, functools.partial(arithmetic.supports, target))
+        )
     lanes, lowered = resources.lanes_per_thread(kernel), lower_for(kernel, target)
     placement = Placement(lowered)
     plan = resources.allot(lowered, placement, target, lanes)

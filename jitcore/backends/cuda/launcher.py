@@ -12,12 +12,12 @@ import numpy as np
 from jitcore.backends import faults
 from jitcore.backends.cuda.driver import api, checked
 from jitcore.backends.cuda.scans import RECORD_BYTES
-from jitcore.backends.cuda.words import NOT_PRIVATE, SCRATCH, Words
 from jitcore.backends.interface import Binary
 from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op
+from jitcore.lowering.gpu.words import NOT_PRIVATE, SCRATCH, Words
 
 if TYPE_CHECKING:
     from jitcore.backends.cuda.device import CudaDevice

@@ -8,12 +8,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
-from jitcore.backends.cuda import elementwise, words
+from jitcore.backends.cuda import elementwise
 from jitcore.backends.cuda.assembly import WARP, at, kind
 from jitcore.backends.cuda.context import Context
 from jitcore.backends.cuda.scans import RECORD_BYTES
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
+from jitcore.lowering.gpu import words
 
 
 class Reductions:

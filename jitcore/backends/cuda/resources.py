@@ -11,12 +11,12 @@ from jitcore.backends.cuda.arenas import ALIASES, BLOCK_BYTES, Arena, Lifetimes,
 from jitcore.backends.cuda.assembly import WARP
 from jitcore.backends.cuda.neighbours import reach
 from jitcore.backends.cuda.panels import Panel, blocks_in, panels
-from jitcore.backends.cuda.targets import Target
-from jitcore.backends.cuda.words import private_candidates
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr, Kernel, Region
 from jitcore.ir.ops import TILE, Matrix, Op, Vote
 from jitcore.ir.placement import ROOT, Placement
+from jitcore.lowering.gpu.target import Target
+from jitcore.lowering.gpu.words import private_candidates
 
 _CACHED_BYTES = 16 << 20  # A gradient beyond this pushes its table out of the cache.
 _EARLY_REGISTERS = 24

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from jitcore.backends.cuda import words
 from jitcore.backends.cuda.assembly import at, braces, kind
 from jitcore.backends.cuda.context import Context
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
+from jitcore.lowering.gpu import words
 
 # Each takes the context, the instruction, the lane's position in its thread, and the operands.
 # A token stands for the base address of its memory.

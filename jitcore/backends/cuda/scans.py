@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import itertools
 
-from jitcore.backends.cuda import elementwise, scalars, words
+from jitcore.backends.cuda import elementwise, scalars
 from jitcore.backends.cuda.assembly import ALL_LANES, WARP, at, braces, kind
 from jitcore.backends.cuda.context import Context
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
+from jitcore.lowering.gpu import words
 
 RECORD_BYTES = 16
 """A block's record is a 64-bit sum and its state. The launch zeroes it. PTX keeps only 64 bits of

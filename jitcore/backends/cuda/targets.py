@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from jitcore.backends.interface import Unavailable
-
-Version = tuple[int, int]
+from jitcore.lowering.gpu.target import Target, Version
 
 PTX_OF_DRIVER: dict[int, Version] = {
     **{11000 + 10 * minor: (7, minor) for minor in range(9)},
@@ -35,27 +32,6 @@ ARCHITECTURES: dict[int, tuple[Version, int]] = {
     121: ((8, 8), 99),
 }
 """By compute capability: the first PTX version to know it, and a block's shared memory in KiB."""
-
-
-class Target(NamedTuple):
-    """What generated code may use."""
-
-    sm: int
-    ptx: Version
-    shared_bytes: int
-    wgmma: bool = False
-
-    @property
-    def architecture(self) -> str:
-        return f"sm_{self.sm}{'a' * self.wgmma}"
-
-    @property
-    def vector_atomics(self) -> bool:
-        """Whether one instruction adds two or four floats to memory."""
-        return self.sm >= 90 and self.ptx >= (8, 1)
-
-    def __str__(self) -> str:
-        return f"{self.architecture}, PTX {self.ptx[0]}.{self.ptx[1]}"
 
 
 def ptx_version(driver: int) -> Version:

@@ -19,7 +19,7 @@ the type of its result, and whether it may approximate."""
 _SIZE_DEPENDENT = {Op.POPCNT, Op.LZCNT, Op.TZCNT, Op.BREV, Op.MULHI, Op.CAST}
 
 
-class _Decomposer(Builder):
+class Decomposer(Builder):
     """A Builder that expands unsupported ops as they are emitted, those of an expansion too."""
 
     def __init__(self, supports: Supports) -> None:
@@ -59,15 +59,10 @@ class _Decomposer(Builder):
             return self.emit(op, result, wide, attr, length).cast(dtype)
         if length and (op, source.is_float) in LOOPING:
             # A loop has one condition per lane, so each element needs a loop of its own.
-            elements = [[self._element(arg, i) for arg in args] for i in range(length)]
+            elements = [[arg[i] for arg in args] for i in range(length)]
             results = [self.emit(op, dtype, operands, attr) for operands in elements]
             return self.emit(Op.PACK, dtype, results, length=length)
         return DECOMPOSITIONS[op](*args, dtype) if op is Op.CAST else DECOMPOSITIONS[op](*args)
-
-    def _element(self, value: Value, position: int) -> Value:
-        if not value.instr.length:
-            return value
-        return self.emit(Op.EXTRACT, value.dtype, (value,), position)
 
 
 def decompose(kernel: Kernel, supports: Supports) -> Kernel:
@@ -75,4 +70,4 @@ def decompose(kernel: Kernel, supports: Supports) -> Kernel:
 
     An op keeps its Precision only if the target may approximate it.
     """
-    return rewrite(kernel, lambda *_: None, _Decomposer(supports))
+    return rewrite(kernel, lambda *_: None, Decomposer(supports))

@@ -11,8 +11,8 @@ LANES, FAULT, COUNTERS, SCRATCH = range(4)
 """The lane count; where to report a failed check; two counters of blocks; and memory with a record
 per block for each scan, followed by a partial result per block for each reduction."""
 
-STARTED, FINISHED = 0, 4
-"""The offsets of the counters."""
+STARTED, FINISHED = 0, 1
+"""The positions of the counters."""
 
 NOT_PRIVATE = 2**32 - 1
 MAX_PARAMETER_BYTES = 4096

@@ -1,0 +1,157 @@
+"""The program of a GPU's block of threads."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jitcore.ir.builder import Value
+from jitcore.ir.dtypes import Symbol, VarType
+from jitcore.ir.kernel import Instr
+from jitcore.ir.ops import Op, Vote
+from jitcore.ir.passes import Supports
+from jitcore.lowering.barriers import place_barriers
+from jitcore.lowering.code import U32, Code, Index, Shuffle, without_dead
+from jitcore.lowering.gpu.target import WARP, Target
+from jitcore.lowering.gpu.words import COUNTERS, LANES, Words
+from jitcore.lowering.memory import Area, Mode, Pointer, Space, Touch
+
+ALL_LANES = 2**WARP - 1
+
+
+class Step(Symbol):
+    """What a SYNC does."""
+
+    FENCE = 0  # Other blocks see this thread's writes so far before any later ones.
+    COMMIT_COPIES = 1  # The copies since the last such step form a group.
+    AWAIT_COPIES = 2
+    OPEN_PRODUCTS = 3  # Registers are ready for an MMA_ASYNC.
+    COMMIT_PRODUCTS = 4
+    AWAIT_PRODUCTS = 5
+
+
+class Sync(NamedTuple):
+    """The attribute of a SYNC."""
+
+    step: Step
+    groups: int | None = None  # How many of the newest need not be awaited.
+    touches: tuple[Touch, ...] = ()
+
+
+class Block(Code):
+    """`facts` tell the launcher how to run it."""
+
+    def __init__(self, target: Target, supports: Supports, words: Words, threads: int) -> None:
+        super().__init__(supports)
+        self.target, self.words = target, words
+        self.threads, self.warps = threads, threads // WARP
+        self.shared_bytes = 0
+        self.blocks_wanted = 0  # On one processor. The assembler then limits the registers.
+        self.facts = dict.fromkeys(("persistent", "scans", "reductions", "private"), 0)
+
+    @property
+    def thread(self) -> Value:
+        return self.emit(Op.THREAD_ID, U32)
+
+    @property
+    def lane(self) -> Value:
+        """The thread's place in its warp."""
+        return self.thread % WARP
+
+    @property
+    def warp(self) -> Value:
+        return self.thread // WARP
+
+    @property
+    def number(self) -> Value:
+        """The block's place in the grid."""
+        return self.emit(Op.BLOCK_ID, U32)
+
+    @property
+    def blocks(self) -> Value:
+        return self.emit(Op.BLOCKS, U32)
+
+    def buffer(self, slot: Index, dtype: VarType, space: Space = Space.GLOBAL) -> Pointer:
+        return self.pointer(slot + self.words.address(0), dtype, space)
+
+    def size(self, slot: int) -> Value:
+        return self.word(self.words.size(slot), U32)
+
+    def argument(self, position: int, dtype: VarType) -> Value:
+        return self.word(self.words.argument(position), dtype)
+
+    def shared(self, dtype: VarType, count: int, alignment: int = 128) -> Pointer:
+        """New shared memory. Barriers between its accesses are placed by `finish`."""
+        start = -(-self.shared_bytes // alignment) * alignment
+        self.shared_bytes = start + -(-count * dtype.itemsize // 128) * 128
+        area = Area.new(count * dtype.itemsize)
+        return Pointer(self.emit(Op.SHARED, U32), dtype, Space.SHARED, start, area)
+
+    @contextlib.contextmanager
+    def rounds(self, size: int, first: Value | None = None) -> Iterator[Value]:
+        """The loop in which the blocks share out the launch's lanes, `size` at a time."""
+        self.facts["round"] = size
+        start = self.number if first is None else first
+        with self.count(start, self.round_count(size), self.blocks, Vote.BLOCK) as number:
+            yield number
+
+    def round_count(self, size: int) -> Value:
+        return (self.word(LANES, U32) - 1) // size + 1
+
+    def ticket(self, counter: int) -> Value:
+        """Count this block. Its first thread learns how many came before it."""
+        # The counter wraps to 0 at the last block, ready for the next kernel.
+        place = self.pointer(COUNTERS, U32) + counter
+        return place.atomic(Op.MOD, self.blocks - 1, when=self.thread == 0)
+
+    def shuffle(
+        self, value: Value, how: Shuffle, distance: Index, members: Index = ALL_LANES
+    ) -> Value:
+        """The value that another thread of the warp holds. All `members` must come here."""
+        args = value, self.index(distance), self.index(members)
+        return self.emit(Op.SHUFFLE, value.dtype, args, how, value.length)
+
+    def ballot(self, condition: Value, members: Index = ALL_LANES) -> Value:
+        """A bit for each thread of the warp in which the condition holds."""
+        return self.emit(Op.BALLOT, U32, (condition, self.index(members)))
+
+    def present(self) -> Value:
+        """The `members` that happen to be here together."""
+        return self.emit(Op.PRESENT, U32)
+
+    def any(self, condition: Value, among: Vote) -> Value:
+        if among.value <= Vote.THREAD.value:
+            return condition
+        return self.emit(Op.ANY, VarType.Bool, (condition,), among)
+
+    def opaque(self, value: Value) -> Value:
+        return self.emit(Op.OPAQUE, value.dtype, (value,), None, value.length)
+
+    def barrier(self, among: Vote = Vote.BLOCK) -> None:
+        """A barrier for other reasons than shared memory."""
+        self.effect(Op.BARRIER, (), among)
+
+    def sync(self, step: Step, groups: int | None = None, touches: tuple[Touch, ...] = ()) -> None:
+        self.effect(Op.SYNC, (), Sync(step, groups, touches))
+
+    def start_copy(self, target: Pointer, source: Pointer, count: Index) -> None:
+        """Fill 16 aligned bytes of shared memory with `count` elements, and zeros after them.
+
+        They are there after `await_copies`. It needs compute capability 8.0.
+        """
+        args = target.address, source.address, self.index(count * source.dtype.itemsize)
+        self.effect(Op.COPY, args, target.place(Mode.COPY, source.offset))
+
+    def await_copies(self, *targets: Pointer, but: int = 0) -> None:
+        """Wait for all groups of copies but the newest few."""
+        if self.target.sm >= 80:
+            arrived = tuple(touch for target in targets for touch in target.touches(Mode.ARRIVAL))
+            self.sync(Step.AWAIT_COPIES, but, arrived)
+
+    def commit_copies(self) -> None:
+        if self.target.sm >= 80:
+            self.sync(Step.COMMIT_COPIES)
+
+    def finish_program(self) -> list[Instr]:
+        return place_barriers(without_dead(self.instrs))
