@@ -38,8 +38,8 @@ unheard: dict[Thread, Report] = {}
 
 def written_slots(kernel: Kernel) -> list[int]:
     read = {kernel.instrs[value].attr for value in kernel.find(Op.LOAD, Op.UNIFORM, Op.MEMORY)}
-    if kernel.find(Op.MATMUL):  # A table, and then A, B, the bias and the result of each group.
-        return list(range(4, kernel.buffers, 4))
+    if kernel.instrs and kernel.instrs[-1].op.routine:
+        return list(kernel.instrs[-1].attr.written(kernel.buffers))
     return [slot for slot in range(kernel.buffers) if slot not in read]
 
 

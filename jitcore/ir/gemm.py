@@ -46,3 +46,6 @@ class Gemm(NamedTuple):
     a_transposed: bool
     b_transposed: bool
     biased: bool
+
+    def written(self, buffers: int) -> range:
+        return range(4, buffers, 4)

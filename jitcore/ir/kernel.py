@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op, Vote
@@ -17,6 +18,13 @@ class Instr(NamedTuple):
     length: int  # Of a cooperative vector; 0 for a scalar.
     attr: Any
     args: tuple[int, ...]
+
+
+class Routine(Protocol):
+    """The attribute of an op that is the only one of its kernel, and has a program of its own."""
+
+    def written(self, buffers: int) -> Sequence[int]:
+        """The slots that it writes to, among so many."""
 
 
 class Region(NamedTuple):

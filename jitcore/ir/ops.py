@@ -23,6 +23,7 @@ class Trait(Flag):
     ORDERED = auto()  # The first operand is a token: it names memory and orders accesses to it.
     UNIQUE = auto()  # Two instances differ even if their operands agree.
     SINK = auto()  # A kernel runs for the sake of these.
+    ROUTINE = auto()  # The only op of its kernel. See `kernel.Routine`.
     LOWER = auto()  # Only the lower level has it.
 
 
@@ -155,7 +156,7 @@ class Op(Symbol):
     REDUCE = "value", _ANY, Trait.SINK  # attr: (slot, ReduceOp); in the trace, the ReduceOp.
     # The running sum. attr: (slot, exclusive); in the trace, whether it is exclusive.
     SCAN = "value", _NUMBERS, Trait.SINK
-    MATMUL = "", _FLOATS, Trait.SINK  # attr: Gemm. See `gemm.py`.
+    MATMUL = "", _FLOATS, Trait.SINK | Trait.ROUTINE  # attr: Gemm. See `gemm.py`.
     COMMIT = "token open", _ANY, Trait.SINK  # The memory after a chain of writes.
 
     # The lower level, which is what one thread does. `lowering/code.py` explains these.
@@ -214,6 +215,7 @@ class Op(Symbol):
         self.ordered = Trait.ORDERED in traits
         self.unique = Trait.UNIQUE in traits
         self.sink = Trait.SINK in traits
+        self.routine = Trait.ROUTINE in traits
         self.lower = Trait.LOWER in traits
 
 

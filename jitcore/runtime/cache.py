@@ -84,12 +84,13 @@ def _obtain(device: Device, kernel: Kernel) -> tuple[Program, str]:
     return Program(device.load(kernel, binary), kernel, binary, name), source
 
 
-def lookup(device: Device, code: Code, numbers: list[int], buffers: int) -> Found:
-    """Find or compile the program for the result of a walk."""
+def lookup(device: Device, code: Code, numbers: list[int], buffers: int, passed: int = 0) -> Found:
+    """Find or compile the program for a walk's result, or a routine with `passed` arguments."""
     key = (device, flags.contract, buffers, code)
     entry = _entries.get(key)
     if entry is None:
-        program, source = _obtain(device, _specialize(code, numbers, {}, buffers))
+        kernel = _specialize(code, numbers, {}, buffers)._replace(arguments=passed)
+        program, source = _obtain(device, kernel)
         if len(_entries) >= CAPACITY:
             for old, _ in sorted(_entries.items(), key=lambda item: item[1].used)[: CAPACITY // 8]:
                 del _entries[old]

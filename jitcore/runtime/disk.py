@@ -37,8 +37,9 @@ def folder() -> Path:
 def _generator_version() -> bytes:
     """A sum of the source of the code generator, so that no change to it meets old kernels."""
     package, digest = Path(__file__).parent.parent, hashlib.sha256()
-    for path in sorted([*package.glob("ir/**/*.py"), *package.glob("backends/**/*.py")]):
-        digest.update(path.read_bytes())
+    for layer in "ir", "lowering", "backends":
+        for path in sorted(package.glob(f"{layer}/**/*.py")):
+            digest.update(path.read_bytes())
     return digest.digest()
 
 

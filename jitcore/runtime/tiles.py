@@ -10,9 +10,8 @@ import numpy as np
 from jitcore.ir.dtypes import NDArray
 from jitcore.ir.gemm import SIDE, Field, Gemm
 from jitcore.ir.ops import Op
-from jitcore.runtime import cache, commands, hooks, scheduler
-from jitcore.runtime.walk import Code
-from jitcore.tracing.node import LOAD, Node, data, lock
+from jitcore.runtime import commands, hooks, routines
+from jitcore.tracing.node import Node, data, lock
 
 _MATMUL, _FIELDS = Op.MATMUL, len(Field)
 
@@ -49,19 +48,14 @@ def multiply(job: Job, operands: Sequence[Node]) -> list[Node]:
     with lock:
         results = [commands.allocate(device, dtype, size) for size in job.sizes]
         if any(job.sizes):
-            if missing := [node for node in operands if node.op is not LOAD]:
-                scheduler.evaluate(missing)
-                stored = {node: scheduler.opaque(node) for node in dict.fromkeys(missing)}
-                operands = [stored.get(node, node) for node in operands]
+            sources = routines.stored(operands)
             table = commands.constant(device, job, _table)
             # The kernel depends on the number of buffers, so that grows in large steps.
             room = 1 if groups == 1 else 2 << (max(groups - 1, 4).bit_length() & ~1)
             buffers = [table] * (1 + 4 * room)
             for slot in range(3):
-                buffers[1 + slot : 1 + 4 * groups : 4] = [x.buffer for x in operands[slot::3]]
+                buffers[1 + slot : 1 + 4 * groups : 4] = sources[slot::3]
             buffers[4 : 1 + 4 * groups : 4] = results
-            code = Code((_MATMUL, dtype, 0, job.gemm, 0))
-            found = cache.lookup(device, code, [], len(buffers))
-            commands.launch(device, found, table.size // _FIELDS, buffers)
+            routines.launch(device, _MATMUL, dtype, job.gemm, table.size // _FIELDS, buffers)
             hooks.raise_failure()
         return [data(device, buffer) for buffer in results]

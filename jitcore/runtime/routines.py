@@ -1,0 +1,41 @@
+"""Launching a routine: a kernel that is one op with a program of its own, such as a sort."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jitcore.backends.interface import Device
+from jitcore.backends.memory import Buffer
+from jitcore.ir.dtypes import VarType
+from jitcore.ir.kernel import Routine
+from jitcore.ir.ops import Op
+from jitcore.runtime import cache, commands, scheduler
+from jitcore.runtime.walk import Code
+from jitcore.tracing.node import LOAD, Node
+
+
+def stored(nodes: Sequence[Node]) -> list[Buffer]:
+    """The buffers of these nodes, which are evaluated if need be."""
+    if missing := [node for node in nodes if node.op is not LOAD]:
+        scheduler.evaluate(missing)
+        filled = {node: scheduler.opaque(node) for node in dict.fromkeys(missing)}
+        nodes = [filled.get(node, node) for node in nodes]
+    return [node.buffer for node in nodes]
+
+
+def launch(
+    device: Device,
+    op: Op,
+    dtype: VarType,
+    attr: Routine,
+    lanes: int,
+    buffers: Sequence[Buffer],
+    arguments: Sequence[int] = (),
+) -> None:
+    """Run a routine. The caller holds the lock, and calls `hooks.raise_failure` when it is done.
+
+    Each `attr` has a program of its own, while the unsigned 64-bit `arguments` may vary.
+    """
+    code = Code((op, dtype, 0, attr, 0))
+    program, _, source = cache.lookup(device, code, [], len(buffers), len(arguments))
+    commands.launch(device, cache.Found(program, list(arguments), source), lanes, buffers)
