@@ -19,7 +19,11 @@ from jitcore.array.types import types_of  # noqa: E402
 from jitcore.backends import devices  # noqa: E402
 from jitcore.runtime import commands  # noqa: E402
 from jitcore.tracing import node, regions  # noqa: E402
+from tests import ptx  # noqa: E402
 from tests.assembling import assemble_for_the_gpu, compiled  # noqa: E402, F401
+
+if card := os.environ.get("JITCORE_TEST_GPU"):
+    ptx.install(card)
 
 hypothesis.settings.register_profile(
     "jitcore",

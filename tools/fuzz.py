@@ -5,6 +5,7 @@
 
 The programs are those numbered from S on. Each failure is shrunk, and printed as an entry for
 `KEPT` in tests/programs/test_programs.py. The exit status is 1 if there was any.
+With JITCORE_TEST_GPU=sm_86, for example, the GPU is a simulated one: see tests/ptx.
 """
 
 from __future__ import annotations
@@ -33,6 +34,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import jitcore as jc
 from jitcore.array.types import types_of
 from jitcore.runtime import disk
+from tests import ptx
 from tests.programs import check
 from tests.programs.generator import MIXES, SIZE, Program, generate, shrink
 
@@ -61,6 +63,8 @@ def serve(pipe: Connection, backend: str, cache: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     warnings.filterwarnings("ignore", "this line has compiled")
     os.environ["JITCORE_CACHE_DIR"], disk.CAPACITY = cache, 32 << 20
+    if card := os.environ.get("JITCORE_TEST_GPU"):
+        ptx.install(card)
     types = SimpleNamespace(**types_of(BACKENDS[backend]))
     pipe.send(judge(EMPTY, types))
     with contextlib.suppress(EOFError):
