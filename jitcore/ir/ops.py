@@ -187,6 +187,13 @@ class Op(Symbol):
     BLEND = "x y a b", _ANY, _PURE  # attr: a comparison. A SELECT by it, on 16-bit vectors.
     REGROUP = "vector", _ANY, _PURE  # The same bytes, as elements of another size.
     OPAQUE = "value", _ANY, _PURE  # A copy, of which the assembler knows nothing.
+    CONSTANTS = "", _ANY, _PURE  # attr: the bits of each element of a vector.
+    PERMUTE = "a b", _ANY, _PURE  # attr: positions, where those of b follow those of a.
+    ELEMENT = "vector position", _ANY, _PURE
+    MASK = "bits", _ANY, _PURE  # The inverse of a CPU's BALLOT.
+    NARROW = "a", _FLOATS, _PURE  # A CAST of a Float32 that the result's type holds exactly.
+    PREFETCH = "address", _ANY, _EFFECT  # attr: Place, with the cache's level.
+    SERVICE = "function ...", _ANY, _EFFECT  # Calls native code, and stops if that gives true.
     VARIABLE = "initial ...", _ANY, _FRESH
     GET = "variable", _ANY, _FRESH
     SET = "variable value", _ANY, _EFFECT

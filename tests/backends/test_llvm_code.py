@@ -17,13 +17,13 @@ from jitcore.backends import devices
 from jitcore.backends.host import as_ndarray
 from jitcore.backends.llvm import arithmetic, engine
 from jitcore.backends.llvm.device import LLVMDevice
-from jitcore.backends.llvm.target import Target
 from jitcore.backends.memory import Buffer
 from jitcore.ir import semantics
 from jitcore.ir.builder import Builder
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Access, Op, ReduceOp
+from jitcore.lowering.cpu.target import Target
 from jitcore.runtime import cache
 from tests.programs import check
 from tests.programs.generator import generate

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from jitcore.backends.llvm.formats import IN_MEMORY, IN_REGISTER, from_memory, rounded, to_memory
-from jitcore.backends.llvm.target import Target
 from jitcore.backends.llvm.writer import SIZES, Reg
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
+from jitcore.lowering.cpu.target import Target
 
 Rule = Callable[..., Reg]
 
@@ -43,7 +43,12 @@ def _extreme(predicate: str) -> Rule:
 
 
 def _shift(opcode: str) -> Rule:
-    return lambda a, b: b.test("ult", 8 * SIZES[a.kind]).select(a.op(opcode, b), 0)
+    def rule(a: Reg, b: Reg) -> Reg:
+        if b.name.isdigit() and int(b.name) < 8 * SIZES[a.kind]:
+            return a.op(opcode, b)
+        return b.test("ult", 8 * SIZES[a.kind]).select(a.op(opcode, b), 0)
+
+    return rule
 
 
 def _quotient(sign: str) -> Rule:

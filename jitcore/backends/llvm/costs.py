@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from jitcore.backends.llvm.target import Target
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.ops import Op
 from jitcore.ir.placement import PROLOGUE, Placement
+from jitcore.lowering.cpu.target import Target
 
 _WEIGHTS = {
     **dict.fromkeys((Op.LOAD, Op.STORE, Op.REDUCE), 4),

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from jitcore.backends.llvm import engine
-from jitcore.backends.llvm.job import MAX_CHUNKS, Field, Post
 from jitcore.backends.llvm.threads import MAX_THREADS
+from jitcore.lowering.cpu.job import MAX_CHUNKS, Field, Post
 
 _PYTHON = """
     PyEval_SaveThread PyEval_RestoreThread PyErr_CheckSignals PyThread_start_new_thread

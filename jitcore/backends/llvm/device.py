@@ -7,13 +7,15 @@ from jitcore.backends.interface import Binary, JitBackend
 from jitcore.backends.llvm import arithmetic, costs, engine
 from jitcore.backends.llvm.emitter import Emitter
 from jitcore.backends.llvm.frame import Frame
-from jitcore.backends.llvm.job import Layout
+from jitcore.backends.llvm.instructions import render
 from jitcore.backends.llvm.launcher import Launcher
-from jitcore.backends.llvm.target import Target
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Vote
 from jitcore.ir.passes import lower
 from jitcore.ir.placement import Placement
+from jitcore.lowering.cpu.job import Layout
+from jitcore.lowering.cpu.routines import ROUTINES
+from jitcore.lowering.cpu.target import Target
 
 
 class LLVMDevice(HostDevice):
@@ -33,6 +35,9 @@ class LLVMDevice(HostDevice):
         return lower(kernel, arithmetic.supports, lambda *_: Vote.THREAD)
 
     def compile(self, kernel: Kernel) -> Binary:
+        if routine := ROUTINES.get(kernel.instrs[-1].op):
+            text, facts = render(routine(kernel, self.target, arithmetic.supports))
+            return Binary(text, engine.assemble(text, self.target), facts)
         lowered = self.lower(kernel)
         placement, width = Placement(lowered), costs.packet_width(lowered, self.target)
         frame = Frame(lowered, Layout.of(kernel), self.target, width)

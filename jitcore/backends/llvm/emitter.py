@@ -15,7 +15,6 @@ from collections.abc import Callable
 from jitcore.backends.llvm import arithmetic, formats
 from jitcore.backends.llvm.costs import cost
 from jitcore.backends.llvm.frame import Frame
-from jitcore.backends.llvm.job import Field, Post
 from jitcore.backends.llvm.memory import Memory
 from jitcore.backends.llvm.sinks import Reduction, Scan, Stores
 from jitcore.backends.llvm.tiles import Tile
@@ -25,6 +24,7 @@ from jitcore.backends.llvm.writer import Loop, Reg
 from jitcore.ir.kernel import Instr, Region
 from jitcore.ir.ops import Op
 from jitcore.ir.placement import PROLOGUE, ROOT, Placement
+from jitcore.lowering.cpu.job import Field, Post
 
 _FUEL = 1 << 21
 """The cost that a thread works off between two questions whether it should stop."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from jitcore.backends.llvm.target import Target
+from jitcore.lowering.cpu.target import Target
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
 

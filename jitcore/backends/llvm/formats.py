@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from jitcore.backends.llvm.target import Target
 from jitcore.backends.llvm.writer import Function, Reg
 from jitcore.ir.dtypes import VarType
+from jitcore.lowering.cpu.target import Target
 
 _FLOATS = {dtype: "double" if dtype.bits == 64 else "float" for dtype in VarType if dtype.is_float}
 IN_REGISTER = {dtype: f"i{dtype.bits}" for dtype in VarType} | _FLOATS | {VarType.Bool: "i1"}

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 
 from jitcore.backends.llvm import formats
-from jitcore.backends.llvm.job import Field, Layout
-from jitcore.backends.llvm.target import Target
 from jitcore.backends.llvm.writer import Function, Reg
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
+from jitcore.lowering.cpu.job import Field, Layout
+from jitcore.lowering.cpu.target import Target
 
 
 class Frame:

@@ -11,11 +11,11 @@ from jitcore.backends import faults, interrupts
 from jitcore.backends.host import restored_on_failure
 from jitcore.backends.llvm import crew as crews
 from jitcore.backends.llvm.engine import Library
-from jitcore.backends.llvm.job import MAX_CHUNKS, Field, Layout
 from jitcore.backends.llvm.threads import thread_count
 from jitcore.backends.memory import PADDING, Buffer, Pool
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Fault, Op
+from jitcore.lowering.cpu.job import MAX_CHUNKS, Field, Layout
 
 _CHUNK_COST = 1 << 20
 """Lanes times their cost, for some tens of microseconds: enough to be worth a thread's while."""

@@ -10,7 +10,6 @@ from jitcore.backends.llvm import formats, runs
 from jitcore.backends.llvm.arithmetic import RULES
 from jitcore.backends.llvm.fields import fields_of, interleave
 from jitcore.backends.llvm.frame import Frame
-from jitcore.backends.llvm.job import Field
 from jitcore.backends.llvm.lanewise import Lanewise, plainly
 from jitcore.backends.llvm.writer import SIZES, Arm, Reg
 from jitcore.ir.dtypes import VarType
@@ -18,6 +17,7 @@ from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op, ReduceOp
 from jitcore.ir.placement import Placement
 from jitcore.ir.records import find_records
+from jitcore.lowering.cpu.job import Field
 
 _MAX_SHORTCUTS = 96
 """With more accesses than this, paths for regular indices would take too long to compile."""

@@ -7,11 +7,11 @@ from abc import ABC, abstractmethod
 from jitcore.backends.llvm import formats
 from jitcore.backends.llvm.arithmetic import RULES
 from jitcore.backends.llvm.frame import Frame
-from jitcore.backends.llvm.job import MAX_CHUNKS, Field
 from jitcore.backends.llvm.writer import Loop, Reg
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op, ReduceOp
+from jitcore.lowering.cpu.job import MAX_CHUNKS, Field
 
 _CACHED_BYTES = 16 << 20
 _MAX_STREAMS = 64  # Each takes a branch, and more of those are slow to compile.

@@ -112,6 +112,9 @@ class Reg:
         width = self.width * SIZES[self.kind] // SIZES[kind]
         return self.code.assign(kind, width, f"bitcast {self} to {type_name(kind, width)}")
 
+    def reinterpreted(self, kind: str, width: int) -> Reg:
+        return self.code.assign(kind, width, f"bitcast {self} to {type_name(kind, width)}")
+
     def intrinsic(self, name: str, *others: Operand, flags: Sequence[Reg] = ()) -> Reg:
         """An element-wise intrinsic, whose operands and result all have one type."""
         first, *rest = self._matched(*others)
@@ -152,7 +155,9 @@ class Reg:
     def at(self, kind: str, index: Reg | int) -> Reg:
         """The address that lies `index` elements past this one."""
         index = self.code.index(index)
-        return self.code.assign("ptr", index.width, f"getelementptr {kind}, {self}, {index}")
+        return self.code.assign(
+            "ptr", self.width or index.width, f"getelementptr {kind}, {self}, {index}"
+        )
 
     def load(self, kind: str, width: int = 0) -> Reg:
         return self.code.assign(kind, width, f"load {type_name(kind, width)}, {self}, align 1")
@@ -215,6 +220,10 @@ class Function:
         result = type_name(kind, width)
         self.declare(result, function, [arg.type for arg in args])
         return self.assign(kind, width, f"call {result} @{function}({', '.join(map(str, args))})")
+
+    def call_void(self, function: str, *args: Reg) -> None:
+        self.declare("void", function, [arg.type for arg in args])
+        self.line(f"call void @{function}({', '.join(map(str, args))})")
 
     def outline(self, body: Callable[..., None], *args: Reg) -> None:
         """Call `body(*args)` as a function of its own, which is compiled once if it recurs."""

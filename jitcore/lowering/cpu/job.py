@@ -50,8 +50,10 @@ class Layout(NamedTuple):
             if origin.op is Op.OPEN:
                 combine = instr.attr.combine if instr.op is Op.WRITE else ReduceOp.Identity
                 combines.setdefault(origin.attr, set()).add(combine)
+        indexed = [kernel.instrs[value].attr for value in kernel.find(Op.MEMORY, Op.OPEN)]
+        is_routine = not kernel.find(Op.STORE, Op.REDUCE, Op.SCAN, Op.COMMIT)
         return Layout(
-            [kernel.instrs[value].attr for value in kernel.find(Op.MEMORY, Op.OPEN)],
+            list(range(kernel.buffers)) if is_routine else indexed,
             {
                 slot: used.pop()
                 for slot, used in combines.items()

@@ -37,6 +37,11 @@ class Target(NamedTuple):
         return self.has("avx2") and self.cpu not in _SLOW_GATHERS
 
     @property
+    def fuses(self) -> bool:
+        """Whether a fused multiply-add is one instruction."""
+        return self.has("fma") or not self.is_x86
+
+    @property
     def converts_halves(self) -> bool:
         """Whether there are instructions that convert between float16 and float32."""
         return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))

@@ -1,0 +1,1 @@
+"""Programs for the worker threads of a CPU."""

@@ -1,0 +1,201 @@
+"""The program of a CPU's worker thread. A vector is a packet, with an element for each lane.
+
+A launch cuts its lanes into chunks. Each thread that takes part runs the program once to work on
+chunks. When all have finished, it runs once more for each of them, in turn, to merge their results.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from jitcore.ir.builder import Value, select
+from jitcore.ir.dtypes import VarType
+from jitcore.ir.kernel import Kernel
+from jitcore.ir.ops import Op, Vote
+from jitcore.ir.passes import Supports
+from jitcore.lowering.code import U32, Code, Index, Shuffle
+from jitcore.lowering.cpu.job import Field, Layout, Post
+from jitcore.lowering.cpu.target import Target
+from jitcore.lowering.memory import Mode, Pointer, Space
+
+U64, BYTE = VarType.UInt64, VarType.UInt8
+LINE = 64  # The bytes in a line of the cache.
+
+_FUEL = 1 << 21
+"""The cost that a thread works off between two questions whether it should stop."""
+
+
+class Chunk(NamedTuple):
+    """Whole packets, or else the one at the end of a launch that is partly filled."""
+
+    number: Value
+    start: Value
+    stop: Value
+    partial: Value
+
+
+class Worker(Code):
+    """`cost` is about the number of instructions for 16 lanes, and decides the size of chunks."""
+
+    def __init__(
+        self, kernel: Kernel, target: Target, supports: Supports, width: int = 1, cost: int = 1
+    ) -> None:
+        super().__init__(supports)
+        self.target, self.width, self.cost = target, width, cost
+        self.layout, self.scratch_bytes = Layout.of(kernel), 0
+        self._arguments = len(Field) + kernel.buffers
+        self._sizes = self._arguments + kernel.arguments
+        crew, self.thread, self._first_chunk = (self.emit(Op.PARAMETER, U64) for _ in range(3))
+        self._crew = Pointer(crew, U64, Space.GLOBAL)
+        self.first_scratch = self.pointer(Field.SCRATCH, BYTE)
+        self.own_scratch = self.first_scratch + self.thread * self.word(Field.STRIDE)
+        self._fuel = self.private(VarType.Int64, 1)
+        self._fuel.store(_FUEL)
+
+    def index(self, number: Index) -> Value:
+        """A value as it is, or a number as a UInt64, which addresses need not widen."""
+        return number if isinstance(number, Value) else self.literal(U64, number)
+
+    def buffer(self, slot: Index, dtype: VarType, space: Space = Space.GLOBAL) -> Pointer:
+        return self.pointer(slot + len(Field), dtype, space)
+
+    def size(self, slot: int, dtype: VarType = U32) -> Value:
+        return self.word(self._sizes + self.layout.sized.index(slot), dtype)
+
+    def argument(self, position: int, dtype: VarType) -> Value:
+        return self.word(self._arguments + position, dtype)
+
+    def copy_offset(self, slot: int) -> Value:
+        """Where in scratch memory a thread's private copy of a buffer lies, or 0."""
+        position = len(self.layout.sized) + list(self.layout.private).index(slot)
+        return self.word(self._sizes + position)
+
+    def scratch(self, dtype: VarType, count: int) -> Pointer:
+        """New memory of this thread's, on a line of the cache. Unlike `private`, it may be large,
+        and it lasts until the results are merged."""
+        start = self.scratch_bytes
+        self.scratch_bytes += -(-count * dtype.itemsize // LINE) * LINE
+        return (self.own_scratch + start).view(dtype)
+
+    def common(self, dtype: VarType, count: int) -> Pointer:
+        """New memory that all threads reach."""
+        return (self.first_scratch + self.scratch(dtype, count).offset).view(dtype)
+
+    def working(self) -> contextlib.AbstractContextManager[None]:
+        return self.when(self._first_chunk.bitcast(VarType.Int64) >= 0)
+
+    def merging(self) -> contextlib.AbstractContextManager[None]:
+        return self.when(self._first_chunk.bitcast(VarType.Int64) < 0)
+
+    @contextlib.contextmanager
+    def chunks(self) -> Iterator[Chunk]:
+        """The loop over the chunks that this thread gets. It belongs inside `working`."""
+        current = self.variable(self._first_chunk)
+        with self.repeat() as again:
+            lanes, size, number = self.word(Field.LANES), self.word(Field.CHUNK), current.value
+            whole = lanes & 2**64 - self.width
+            start = (number * size).apply(Op.MIN, whole)
+            stop = select(start == whole, lanes, (start + size).apply(Op.MIN, whole))
+            yield Chunk(number, start, stop, start == whole)
+            current.value = following = self._crew.atomic(Op.ADD, 1)
+            again(following < self.word(Field.CHUNKS))
+
+    @contextlib.contextmanager
+    def packets(self) -> Iterator[Value]:
+        """All that a simple program needs: a loop over the first lanes of this thread's packets."""
+        with (
+            self.working(),
+            self.chunks() as chunk,
+            self.count(chunk.start, chunk.stop, self.width) as start,
+        ):
+            yield start
+            self.spend(self.cost)
+
+    def spend(self, cost: int) -> None:
+        """Account for some work, and now and then stop if the user has interrupted the launch."""
+        self._fuel.store(left := self._fuel.load() - cost)
+        with self.when(left < 0, rare=True):
+            self._fuel.store(_FUEL)
+            self._ask(Post.POLL)
+
+    def keep_order(self, chunk: Chunk) -> None:
+        """Wait until all earlier chunks have come here. What they wrote before can then be read."""
+        self._ask(Post.KEEP_ORDER, chunk.number)
+
+    def _ask(self, service: Post, *args: Value) -> None:
+        self.effect(Op.SERVICE, (self._crew[service], self._crew.address, self.thread, *args))
+
+    def call(self, body: Callable[..., None], *args: Hashable) -> None:
+        """Pointers that differ only in their offsets share one function."""
+        super().call(body, *[self.flat(x) if isinstance(x, Pointer) else x for x in args])
+
+    def flat(self, pointer: Pointer) -> Pointer:
+        """The same pointer, with all of its offset in its address."""
+        operands = pointer.address, self.literal(VarType.Int64, pointer.offset)
+        address = self.emit(Op.OFFSET, U64, operands, 1) if pointer.offset else pointer.address
+        return replace(pointer, address=address, offset=0)
+
+    def side(self, dtype: VarType) -> int:
+        """The elements in a SIMD register. A 16-bit float is held as a Float32."""
+        return self.target.vector_bytes // (dtype.wide if dtype.is_half else dtype).itemsize
+
+    def sequence(self, numbers: Iterable[int], dtype: VarType = U32) -> Value:
+        bits = tuple(map(dtype.encode, numbers))
+        return self.emit(Op.CONSTANTS, dtype, (), bits, len(bits))
+
+    @property
+    def lane(self) -> Value:
+        """Each lane's place in the packet."""
+        return self.sequence(range(self.width))
+
+    def permute(self, a: Value, b: Value, positions: Iterable[int]) -> Value:
+        """The elements at these positions, where those of `b` follow those of `a`."""
+        chosen = tuple(positions)
+        return self.emit(Op.PERMUTE, a.dtype, (a, b), chosen, len(chosen))
+
+    def shuffle(self, value: Value, how: Shuffle, distance: Index) -> Value:
+        """The value that another lane holds. Only FROM takes a distance that is not a number."""
+        if not value.length:
+            return value
+        if isinstance(distance, Value):
+            return self.emit(Op.ELEMENT, value.dtype, (value, distance), None, distance.length)
+        if how is Shuffle.FROM:
+            return value[distance]
+        lanes, step = range(value.length), -distance if how is Shuffle.UP else distance
+        others = [i ^ step if how is Shuffle.XOR else i + step for i in lanes]
+        return self.permute(value, value, [x if x in lanes else i for i, x in zip(lanes, others)])
+
+    def ballot(self, condition: Value) -> Value:
+        """A bit for each lane in which the condition holds: a UInt32, or if need be a UInt64."""
+        condition = self.splat(condition, condition.length or self.width)
+        return self.emit(Op.BALLOT, U64 if condition.length > 32 else U32, (condition,))
+
+    def mask(self, bits: Value, length: int) -> Value:
+        """The inverse of `ballot`."""
+        return self.emit(Op.MASK, VarType.Bool, (bits,), None, length)
+
+    def any(self, condition: Value, among: Vote = Vote.WARP) -> Value:
+        return self.ballot(condition) != 0 if condition.length else condition
+
+    def all(self, condition: Value) -> Value:
+        return self.ballot(condition) == 2**condition.length - 1 if condition.length else condition
+
+    def fold(self, op: Op, vector: Value) -> Value:
+        """All elements of a vector, whose length is a power of two, combined pairwise."""
+        while (half := vector.length // 2) > 1:
+            vector = vector[:half].apply(op, vector[half:])
+        return vector[0].apply(op, vector[1]) if half else vector[0]
+
+    def stream(self, pointer: Pointer, value: Value) -> None:
+        """Store whole, aligned lines past the caches, which saves reading them."""
+        args = pointer.address, value, self.literal(VarType.Bool, True)
+        self.emit(Op.PUT, pointer.dtype, args, pointer.place(Mode.WRITE, True), value.length)
+
+    def prefetch(self, pointer: Pointer, count: int = 1, level: int = 2) -> None:
+        """Ask for elements, which need not exist, in the cache of this level."""
+        for offset in range(0, count * pointer.dtype.itemsize, LINE):
+            line = pointer.view(BYTE) + offset
+            self.effect(Op.PREFETCH, (line.address,), line.place(Mode.READ, level))
