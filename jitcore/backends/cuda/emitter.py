@@ -15,7 +15,6 @@ from jitcore.backends.cuda.atomics import Atomics
 from jitcore.backends.cuda.context import Context
 from jitcore.backends.cuda.generic import GenericProducts
 from jitcore.backends.cuda.local_vectors import MAX_IN_REGISTERS, LocalVectors
-from jitcore.backends.cuda.matmul import Tile
 from jitcore.backends.cuda.matvec import Products
 from jitcore.backends.cuda.outer import OuterProducts
 from jitcore.backends.cuda.postponing import Postponed
@@ -191,7 +190,6 @@ HANDLERS: dict[Op, Callable[[_Emitter, int, Instr], None]] = {
     Op.REGION: _Emitter._region,
     Op.REDUCE: lambda emitter, value, instr: emitter.reductions.add(value, instr),
     Op.SCAN: lambda emitter, value, instr: emitter.scans.scan(value, instr),
-    Op.MATMUL: lambda emitter, value, instr: Tile(emitter.context, instr).compute(),
     Op.PACK: _Emitter._pack,
     Op.EXTRACT: _Emitter._extract,
     Op.VECTOR: lambda emitter, value, instr: emitter.staging.vector(value, instr),

@@ -186,8 +186,6 @@ def _to_postpone(kernel: Kernel, placement: Placement) -> list[int]:
 def allot(kernel: Kernel, placement: Placement, target: Target, lanes: int) -> Resources:
     """Shrink the block until everything fits, and else leave weights in global memory."""
     products = [instr for instr in kernel.instrs if on_tensor_cores(target, kernel, instr)]
-    for tile in kernel.find(Op.MATMUL):
-        return Resources(lane_per_block=True, paired=kernel.instrs[tile].dtype.bits < 64)
     if not products:
         return Resources(lanes_per_thread=lanes)
     readers = [*(kernel.instrs[value] for value in kernel.find(Op.VECTOR)), *products]

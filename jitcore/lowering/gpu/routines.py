@@ -7,8 +7,11 @@ from collections.abc import Callable
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op
 from jitcore.ir.passes import Supports
+from jitcore.lowering.gpu import matmul
 from jitcore.lowering.gpu.block import Block
 from jitcore.lowering.gpu.target import Target
 
-ROUTINES: dict[Op, Callable[[Kernel, Target, Supports], Block]] = {}
+ROUTINES: dict[Op, Callable[[Kernel, Target, Supports], Block]] = {
+    Op.MATMUL: matmul.program,
+}
 """By the op of the kernel's last instruction."""
