@@ -12,10 +12,11 @@ from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op, Vote
 from jitcore.ir.passes import Supports
 from jitcore.lowering.barriers import place_barriers
-from jitcore.lowering.code import U32, Code, Index, Shuffle, without_dead
+from jitcore.lowering.code import U32, Index, Shuffle, without_dead
 from jitcore.lowering.gpu.target import WARP, Target
 from jitcore.lowering.gpu.words import COUNTERS, LANES, Words
 from jitcore.lowering.memory import Area, Mode, Pointer, Space, Touch
+from jitcore.lowering.warps import Warps
 
 ALL_LANES = 2**WARP - 1
 
@@ -39,8 +40,10 @@ class Sync(NamedTuple):
     touches: tuple[Touch, ...] = ()
 
 
-class Block(Code):
+class Block(Warps):
     """`facts` tell the launcher how to run it."""
+
+    width = WARP
 
     def __init__(self, target: Target, supports: Supports, words: Words, threads: int) -> None:
         super().__init__(supports)
@@ -56,7 +59,6 @@ class Block(Code):
 
     @property
     def lane(self) -> Value:
-        """The thread's place in its warp."""
         return self.thread % WARP
 
     @property
@@ -106,15 +108,24 @@ class Block(Code):
         return place.atomic(Op.MOD, self.blocks - 1, when=self.thread == 0)
 
     def shuffle(
-        self, value: Value, how: Shuffle, distance: Index, members: Index = ALL_LANES
+        self, value: Value, how: Shuffle, distance: Index, members: Value | None = None
     ) -> Value:
-        """The value that another thread of the warp holds. All `members` must come here."""
-        args = value, self.index(distance), self.index(members)
+        args = value, self.index(distance), self._among(members)
         return self.emit(Op.SHUFFLE, value.dtype, args, how, value.length)
 
-    def ballot(self, condition: Value, members: Index = ALL_LANES) -> Value:
-        """A bit for each thread of the warp in which the condition holds."""
-        return self.emit(Op.BALLOT, U32, (condition, self.index(members)))
+    def ballot(self, condition: Value, members: Value | None = None) -> Value:
+        return self.emit(Op.BALLOT, U32, (condition, self._among(members)))
+
+    def _among(self, members: Value | None) -> Value:
+        return self.index(ALL_LANES) if members is None else members
+
+    def warp_reduce(self, op: Op, value: Value, members: Value | None = None) -> Value:
+        """Only compute capability 8.0 and later take `members`, for 32-bit integers."""
+        whole = value.dtype.is_integer and value.dtype.bits == 32 and not value.length
+        if self.target.sm >= 80 and whole and op in (Op.ADD, Op.MIN, Op.MAX):
+            return self.emit(Op.WARP_REDUCE, value.dtype, (value, self._among(members)), op)
+        assert members is None
+        return super().warp_reduce(op, value)
 
     def present(self) -> Value:
         """The `members` that happen to be here together."""
