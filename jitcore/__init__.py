@@ -91,6 +91,7 @@ __all__ = [
     "Matrix2f", "Matrix3f", "Matrix4f", "Complex2f", "Quaternion4f",
     # Tensors
     "TensorXf", "TensorXf16", "TensorXbf16", "TensorXf64", "TensorXi", "TensorXu", "TensorXb",
+    "TensorXi8", "TensorXu8", "TensorXi16", "TensorXu16", "TensorXi64", "TensorXu64",
     "matmul", "grouped_matmul", "segment_reduce",
     # Creation
     "zeros", "ones", "full", "empty", "opaque", "arange", "linspace", "meshgrid", "zeros_like",
@@ -113,7 +114,8 @@ __all__ = [
     # Memory
     "gather", "scatter", "scatter_add", "scatter_reduce", "scatter_inc", "ReduceOp", "ReduceMode",
     "compress", "binary_search", "alloc_local", "Local", "Texture1f", "Texture2f", "Texture3f",
-    "FilterMode", "WrapMode",
+    "Texture1f16", "Texture2f16", "Texture3f16", "Texture1bf16", "Texture2bf16", "Texture3bf16",
+    "Texture1f64", "Texture2f64", "Texture3f64", "FilterMode", "WrapMode",
     # Reductions
     "sum", "prod", "min", "max", "mean", "all", "any", "none", "count", "argmin", "argmax",
     "prefix_sum", "cumsum", "block_sum", "sort", "argsort",

@@ -21,7 +21,7 @@ from jitcore.array.tensor import Tensor
 from jitcore.backends.devices import has_backend
 from jitcore.backends.interface import JitBackend
 from jitcore.coop import CoopVec, MatrixView
-from jitcore.ir.dtypes import VarType
+from jitcore.ir.dtypes import LABELLED
 from jitcore.opt import binding
 from jitcore.opt.parameter import Parameter
 from jitcore.opt.state import Rate
@@ -67,12 +67,12 @@ class _TypeName(NamedTuple):
 
 def _type_fields(x: Any) -> Fields:
     kind, backend = _KIND_NAMES[x._kind], x._backend.name.lower()
-    return {"kind": kind, "dtype": x._dtype.numpy.name, "backend": backend}
+    return {"kind": kind, "dtype": x._dtype.label, "backend": backend}
 
 
 def _type(fields: Fields) -> Any:
     backend = _BACKENDS[fields["backend"]]
-    dtype = next(dtype for dtype in VarType if dtype.numpy.name == fields["dtype"])
+    dtype = LABELLED[fields["dtype"]]
     kind = _KINDS[fields["kind"]]
     return array_type(kind, dtype, backend if has_backend(backend) else JitBackend.LLVM)
 

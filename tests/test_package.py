@@ -22,6 +22,9 @@ ARRAYS = """
     Array4f Array4f16 Array4f64 Array4i Array4u Array4b ArrayXf ArrayXf16 ArrayXf64 ArrayXi ArrayXu
     ArrayXb Matrix2f Matrix3f Matrix4f Complex2f Quaternion4f TensorXf TensorXf16 TensorXf64
     TensorXi TensorXu TensorXb PCG32 Texture1f Texture2f Texture3f
+    Int16 UInt16 BFloat16 Array2bf16 Array3bf16 Array4bf16 ArrayXbf16 TensorXbf16 TensorXi8
+    TensorXu8 TensorXi16 TensorXu16 TensorXi64 TensorXu64 Texture1f16 Texture2f16 Texture3f16
+    Texture1bf16 Texture2bf16 Texture3bf16 Texture1f64 Texture2f64 Texture3f64
 """
 MAIN = """
     coop nn opt llvm cuda ArrayBase VarState VarType matmul grouped_matmul segment_reduce zeros ones
@@ -82,7 +85,8 @@ def test_the_public_names_are_these(name):
 
 def test_importing_starts_no_back_end_and_loads_no_optional_package():
     loaded = python("-c", "import jitcore, sys; print(*sys.modules)", cwd=ROOT).split()
-    assert not {"llvmlite", "cuda", "torch", "jax", "graphviz", "safetensors"} & set(loaded)
+    slow = {"llvmlite", "cuda", "torch", "jax", "graphviz", "safetensors", "ml_dtypes"}
+    assert not slow & set(loaded)
 
 
 def test_the_stub_declares_the_types_that_exist():

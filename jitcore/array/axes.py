@@ -14,7 +14,7 @@ from jitcore.array.indexing import layout
 from jitcore.array.nested.vectors import VECTORS, ArrayX, Nested
 from jitcore.array.tensor import Tensor, first_array, listed_type, shaped, tensor_type
 from jitcore.backends import devices
-from jitcore.ir.dtypes import VarType, from_numpy
+from jitcore.ir.dtypes import VarType, from_numpy, kind_of
 
 _PYTHON_TYPES = {"b": VarType.Bool, "f": VarType.Float32}
 
@@ -29,7 +29,7 @@ def as_tensor(value: Any, like: ArrayBase | None = None) -> Tensor:
     if (chief := first_array(value)) is not None:
         return tensor_type(listed_type(chief, value))(value)
     host = np.asarray(value)
-    if host.dtype.kind not in "biuf":
+    if kind_of(host.dtype) not in "biuf":
         raise TypeError(f"expected an array, got {type(value).__name__}")
     dtype = from_numpy(host.dtype)
     if not hasattr(value, "dtype"):

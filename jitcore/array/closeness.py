@@ -12,7 +12,7 @@ from jitcore.array.elementwise import aligned_children
 from jitcore.array.evaluation import eval
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
-from jitcore.ir.dtypes import VarType
+from jitcore.ir.dtypes import VarType, kind_of
 from jitcore.ir.ops import ReduceOp
 
 _TOLERANCES = {2: (1e-1, 1e-2), 4: (1e-3, 1e-5), 8: (1e-5, 1e-8)}
@@ -21,7 +21,7 @@ _TOLERANCES = {2: (1e-1, 1e-2), 4: (1e-3, 1e-5), 8: (1e-5, 1e-8)}
 
 def _float_size(x: Any) -> int:
     dtype = x._dtype.numpy if isinstance(x, ArrayBase) else getattr(x, "dtype", None)
-    return min(dtype.itemsize, 8) if isinstance(dtype, np.dtype) and dtype.kind == "f" else 8
+    return min(dtype.itemsize, 8) if isinstance(dtype, np.dtype) and kind_of(dtype) == "f" else 8
 
 
 def _widened(x: Any) -> Any:
@@ -45,7 +45,7 @@ def allclose(
     """Whether `abs(a - b) <= abs(b) * rtol + atol` in every element. Equal infinities are close.
 
     `a` and `b` are arrays, numbers, NumPy arrays or trees, and broadcast as in `a - b`. The default
-    `(rtol, atol)` follow the less precise one: (1e-1, 1e-2) for float16, (1e-3, 1e-5) for float32
+    `(rtol, atol)` follow the less precise one: (1e-1, 1e-2) for 16 bits, (1e-3, 1e-5) for float32
     and (1e-5, 1e-8) for anything else.
     """
     a, b = (

@@ -31,7 +31,7 @@ from jitcore.tracing.node import (
 )
 
 _STATES = {Op.LITERAL: VarState.Literal, Op.LOAD: VarState.Evaluated, Op.COMMIT: VarState.Dirty}
-_NUMBERS, _new, _HALF = (int, float), object.__new__, VarType.Float16
+_NUMBERS, _new = (int, float), object.__new__
 
 
 class FlatArray(Variable, ArrayBase):
@@ -216,7 +216,7 @@ def _arithmetic(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
     def operator(self: Any, other: Any) -> Any:
         node, kind = self._node, type(other)
         if (kind is float and node.dtype in floats) or (kind is int and node.dtype in numbers):
-            if node.dtype is _HALF and promotion.exceeds_half(other):
+            if node.dtype.narrow_range and promotion.exceeds_half(other):
                 return self._apply(op, other, self) if reflected else self._apply(op, self, other)
             if self._vertex is None:
                 result = _new(type(self))
@@ -240,7 +240,7 @@ def _comparison(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
         node, kind = self._node, type(other)
         dtype, (low, high) = node.dtype, node.dtype.limits
         fits = (kind is float and dtype.is_float) or (kind is int and low <= other <= high)
-        if fits and not (dtype is _HALF and promotion.exceeds_half(other)):
+        if fits and not (dtype.narrow_range and promotion.exceeds_half(other)):
             right = literal(node.device, dtype, other)
         elif kind is type(self):
             right = other._node

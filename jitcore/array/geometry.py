@@ -17,6 +17,7 @@ from jitcore.array.nested.components import total
 from jitcore.array.nested.matrices import Matrix, determinant
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.parallel import reductions
+from jitcore.array.promotion import arithmetic_dtype
 from jitcore.array.tensor import Tensor
 from jitcore.ir.dtypes import VarType
 from jitcore.trees import branch, map_tree
@@ -26,9 +27,9 @@ def _factor(value: Any) -> Any:
     """An array whose `*` works on each element, in a type that is wide enough for their sum."""
     if isinstance(value, Nested):
         value = value.array
-    if isinstance(value, ArrayBase) and value._dtype is VarType.Float16:
-        return value._astype(VarType.Float32)
-    if isinstance(value, ArrayBase) and value._dtype.bits == 8:
+    if isinstance(value, ArrayBase) and value._dtype.is_half:
+        return value._astype(value._dtype.wide)
+    if isinstance(value, ArrayBase) and value._dtype.bits < 32:
         return value._astype(VarType.UInt32 if value._dtype.kind == "b" else VarType.Int64)
     return value
 
@@ -40,10 +41,9 @@ def _real(tree: Any) -> Any:
 
 
 def _narrowed(result: Any, *operands: Any) -> Any:
-    """A result in float16 again, if only `_factor` made it wider."""
-    ranks = [x._dtype.rank for x in operands if isinstance(x, ArrayBase)]
-    half = max(ranks, default=0) == VarType.Float16.rank and result._dtype is VarType.Float32
-    return result._astype(VarType.Float16) if half else result
+    """A result in 16 bits again, if only `_factor` made it wider."""
+    dtype = arithmetic_dtype([x._dtype for x in operands if isinstance(x, ArrayBase)])
+    return result._astype(dtype) if dtype.is_half and result._dtype is dtype.wide else result
 
 
 def _sum(value: Any, axis: Any, mode: str | None = None, keepdims: bool = False) -> Any:

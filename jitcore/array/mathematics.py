@@ -16,7 +16,7 @@ from jitcore.array.kinds import Rank, is_concrete_type
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.ir import semantics
-from jitcore.ir.dtypes import VarType
+from jitcore.ir.dtypes import VarType, kind_of
 from jitcore.ir.ops import Op
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ pi, two_pi, inv_pi, inf, nan = math.pi, math.tau, 1 / math.pi, math.inf, math.na
 
 def is_float(x: Any) -> bool:
     if isinstance(x, np.ndarray):
-        return np.issubdtype(x.dtype, np.floating)
+        return kind_of(x.dtype) == "f"
     return x._dtype.is_float if isinstance(x, ArrayBase) else not hasattr(x, "__index__")
 
 

@@ -250,7 +250,7 @@ def scatter_add(
 ) -> None:
     """`target[index] += value` where `active` holds, with every collision counted.
 
-    A Float16 target is summed in float32, and rounded once.
+    A target of 16-bit floats is summed in float32, and rounded once.
     """
     _scatter("scatter_add", ReduceOp.Add, target, value, index, active, mode)
 

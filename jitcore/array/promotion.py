@@ -16,12 +16,11 @@ from jitcore.array import signs
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.ir import semantics
-from jitcore.ir.dtypes import Number, VarType, sized
+from jitcore.ir.dtypes import Number, VarType, kind_of, sized
 from jitcore.ir.ops import Op
 
 Operand = Variable | Number
 _BOOL, _WIDEST = VarType.Bool, (VarType.Int64, VarType.UInt64)
-_HALF = VarType.Float16
 _SELECT, _DIV, _AND, _POW = Op.SELECT, Op.DIV, Op.AND, Op.POW
 _FLOATS, _INTEGERS = (float, np.floating), (int, np.integer)
 _SIGNED = {dtype for dtype in VarType if dtype.is_signed}
@@ -47,7 +46,7 @@ def holding_dtype(name: str, dtypes: Collection[VarType]) -> VarType:
     dtype = arithmetic_dtype(dtypes)
     if dtype.kind == "u" and not _SIGNED.isdisjoint(dtypes):
         return signs.holder(name, dtype)
-    return VarType.Float32 if dtype is _HALF and not _fit_half(dtypes) else dtype
+    return VarType.Float32 if dtype.is_half and not _fit_half(dtypes) else dtype
 
 
 def _fit_half(dtypes: Collection[VarType]) -> bool:
@@ -82,7 +81,7 @@ def common_dtype(operands: Sequence[Any]) -> VarType:
     """The type for a list of variables and numbers that go into arithmetic together."""
     dtype = with_numbers(arithmetic_dtype(_dtypes(operands)), operands)
     numbers = (x for x in operands if isinstance(x, int | float | np.number))
-    overflows = dtype is _HALF and any(exceeds_half(number, 0) for number in numbers)
+    overflows = dtype.narrow_range and any(exceeds_half(number, 0) for number in numbers)
     return VarType.Float32 if overflows else dtype
 
 
@@ -140,11 +139,11 @@ def _working_dtype(op: Op, dtype: VarType, operands: Sequence[Operand]) -> VarTy
     if op.comparison and not all(other.is_float for other in dtypes):
         exact = len(dtypes) == 2 and all(x.is_float or x.bits <= dtype.mantissa + 1 for x in dtypes)
         return dtype if exact else VarType.Float64
-    if dtype is not _HALF:
+    if not dtype.is_half:
         return dtype
     # A subnormal element equals the number that it was made of.
     low = _HALF_ZERO if op.comparison else _HALF_NORMAL
-    numbers = (x for x in operands if not isinstance(x, Variable))
+    numbers = (x for x in operands if dtype.narrow_range and not isinstance(x, Variable))
     wide = not _fit_half(dtypes) or any(exceeds_half(x, low) for x in numbers)
     return VarType.Float32 if wide else dtype
 
@@ -176,14 +175,14 @@ def apply(op: Op, operands: Sequence[Operand]) -> Variable:
         return signs.RULES[op][dtypes[1].is_signed](a, b)
     if op is _DIV:
         dtype = quotient_dtype(dtype)
-    elif op in _EXTREMA and dtype is _HALF:
+    elif op in _EXTREMA and dtype.is_half:
         dtype = holding_dtype(op.name.lower(), dtypes)
     elif op is _AND and dtype is not _BOOL and common_dtype(operands[1:]) is _BOOL:
         return _select((operands[1], operands[0], 0), like)
     elif op is _POW and not isinstance(operands[1], Variable) and operands[1] in _SMALL_POWERS:
         return _small_power(convert(like, dtype, like), int(operands[1]))
     working, converted = dtype, []
-    if dtype is _HALF or (op.comparison and dtype.is_float):
+    if dtype.is_half or (op.comparison and dtype.is_float):
         working = _working_dtype(op, dtype, operands)
     for operand in operands:
         converted.append(convert(operand, working, like))
@@ -194,12 +193,13 @@ def apply(op: Op, operands: Sequence[Operand]) -> Variable:
 def on_host(op: Op, operands: Sequence[Any]) -> Any:
     """An element-wise op on Python numbers alone."""
     for operand in operands:
-        if not isinstance(operand, int | float | np.bool_ | np.integer | np.floating):
+        is_scalar = isinstance(operand, np.generic) and kind_of(operand.dtype) in "biuf"
+        if not (is_scalar or isinstance(operand, int | float)):
             raise TypeError(
                 f"{op.name.lower()}: expected arrays or numbers, got {type(operand).__name__}"
             )
     conditions = [np.array([operands[0]], bool)] if op is _SELECT else []
-    values = np.array(operands[len(conditions) :])
+    values = semantics.plain(np.array(operands[len(conditions) :]))
     kind = "f" if op.kinds == "f" else values.dtype.kind
     dtype = {"b": _BOOL, "i": VarType.Int64, "u": VarType.UInt64}.get(kind, VarType.Float64)
     if dtype.kind not in op.kinds:

@@ -16,6 +16,7 @@ from jitcore.array.fragments import traced_once
 from jitcore.array.nested.components import total
 from jitcore.array.nested.matrices import MATRICES
 from jitcore.array.nested.vectors import VECTORS, ArrayX
+from jitcore.array.promotion import arithmetic_dtype
 from jitcore.array.tensor import Tensor
 from jitcore.autodiff import primitives
 from jitcore.ir.dtypes import Symbol, VarType
@@ -212,7 +213,7 @@ class Texture(Typed):
         """The `taps` texels along each axis around a position, where it lies between the middle
         two, and the type of the results."""
         given = [x._node.dtype for x in variables(pos) if x._node.dtype.is_float]
-        dtype = max(given, key=lambda x: x.rank, default=self._dtype)
+        dtype = arithmetic_dtype(given or [self._dtype])
         active = self.value()._as(VarType.Bool)(True if active is None else active)
         # An inactive lane's position may be NaN, which a texel of 0 would not hide.
         scaled = mathematics.select(active, self._vector(pos, dtype.wide), 0) * self._sizes

@@ -16,12 +16,14 @@ from jitcore.array.textures import Texture1, Texture2, Texture3
 from jitcore.backends.interface import JitBackend
 from jitcore.ir.dtypes import VarType
 
-_COMMON = [dtype for dtype in VarType if dtype.is_float or dtype.suffix in ("i", "u", "b")]
+_FLOATS = [dtype for dtype in VarType if dtype.is_float]
 _KINDS: dict[type[Typed], Sequence[VarType]] = {
-    FlatArray: list(VarType),
-    **dict.fromkeys((Array2, Array3, Array4, ArrayX, Tensor), _COMMON),
+    **dict.fromkeys((FlatArray, Tensor), tuple(VarType)),
+    **dict.fromkeys(
+        (Array2, Array3, Array4, ArrayX), (*_FLOATS, VarType.Int32, VarType.UInt32, VarType.Bool)
+    ),
     **dict.fromkeys((*MATRICES.values(), Complex2, Quaternion4), (VarType.Float32,)),
-    **dict.fromkeys((Texture1, Texture2, Texture3), (VarType.Float32,)),
+    **dict.fromkeys((Texture1, Texture2, Texture3), _FLOATS),
     PCG32: [VarType.UInt64],
 }
 

@@ -191,7 +191,9 @@ class Partial(NamedTuple):
 
     def factor(self, dtype: VarType) -> Partial:
         """A vector's derivative as the operand of a product in that type."""
-        if dtype is not HALF or (self.scale is not None and self.products < _MAX_PRODUCTS):
+        if not dtype.narrow_range:
+            return Partial(self.by_lane().cast(dtype), self.lanes)
+        if self.scale is not None and self.products < _MAX_PRODUCTS:
             return Partial(self.selected(), self.lanes, None, False, *self[4:])
         value, scale = in_half(self.by_lane().cast(VarType.Float32))
         return Partial(value, self.lanes, scale=scale)

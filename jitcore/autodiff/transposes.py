@@ -101,7 +101,8 @@ def _times(weights: Term, offset: int, product: Product, x: Partial) -> Partial:
 
 def _as_matrix(derivative: Partial, dtype: VarType) -> tuple[Term, Term | None]:
     """The derivative of an array of weights in the type of a product, and its scale."""
-    return in_half(derivative.dense()) if dtype is HALF else (derivative.dense().cast(dtype), None)
+    dense = derivative.dense()
+    return in_half(dense) if dtype.narrow_range else (dense.cast(dtype), None)
 
 
 def _times_vector(derivative: Partial, offset: int, product: Product, x: Term) -> Partial:
@@ -241,7 +242,8 @@ def _pull_vector(sweep: Sweep, vertex: Vertex, g: Partial) -> None:
 
 def _push_vector(sweep: Sweep, vertex: Vertex, tangents: list[Partial]) -> Partial:
     weights, scale = _as_matrix(tangents[0], vertex.dtype)
-    return Partial(Term._like(primitives.load_vector(weights, *vertex.attr)), scale=scale)
+    loaded = Term._like(primitives.load_vector(weights, *vertex.attr))
+    return Partial(loaded, scale=scale).fitted(vertex)
 
 
 def _pull_matvec(sweep: Sweep, vertex: Vertex, g: Partial) -> None:

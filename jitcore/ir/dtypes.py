@@ -62,7 +62,7 @@ class VarType(Symbol):
     @classmethod
     def _missing_(cls, value: object) -> VarType | None:
         # A pickle holds a member's whole row, of which only the first entry is sure to last.
-        return _LABELLED.get(value[0]) if isinstance(value, tuple) and value else None
+        return LABELLED.get(value[0]) if isinstance(value, tuple) and value else None
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
@@ -117,7 +117,8 @@ class VarType(Symbol):
 
 
 _SIZED = {(dtype.kind, dtype.bits): dtype for dtype in VarType if not dtype.dropped}
-_LABELLED = {dtype.label: dtype for dtype in VarType}
+LABELLED = {dtype.label: dtype for dtype in VarType}
+"""The types by the names that NumPy, PyTorch and JAX have for them."""
 
 
 def sized(kind: str, bits: int) -> VarType:
@@ -125,14 +126,9 @@ def sized(kind: str, bits: int) -> VarType:
     return _SIZED[kind, bits]
 
 
-def labelled(label: str) -> VarType | None:
-    """The type that NumPy, PyTorch and JAX call by a name such as "bfloat16"."""
-    return _LABELLED.get(label)
-
-
 def kind_of(dtype: np.dtype[Any]) -> str:
     """The kind of a NumPy dtype. NumPy itself does not know that bfloat16 is a float."""
-    return "f" if dtype.kind == "V" and dtype.name in _LABELLED else dtype.kind
+    return "f" if dtype.kind == "V" and dtype.name in LABELLED else dtype.kind
 
 
 @functools.cache
@@ -140,7 +136,7 @@ def from_numpy(dtype: np.dtype[Any]) -> VarType:
     """The type that holds the values of a NumPy dtype, or else the widest of its kind."""
     if kind_of(dtype) not in "biuf":
         raise TypeError(f"expected booleans, integers or floats, got NumPy dtype {dtype}")
-    return _LABELLED.get(dtype.name) or sized(dtype.kind, 64)
+    return LABELLED.get(dtype.name) or sized(dtype.kind, 64)
 
 
 def to_bits(values: NDArray) -> int:

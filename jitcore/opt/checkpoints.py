@@ -21,7 +21,7 @@ from jitcore.array.random.pcg import PCG32
 from jitcore.array.tensor import Tensor
 from jitcore.array.textures import Texture
 from jitcore.coop import MatrixView
-from jitcore.ir.dtypes import NDArray, VarType
+from jitcore.ir.dtypes import NDArray, from_numpy
 from jitcore.opt import binding
 from jitcore.opt.optimizer import Optimizer
 from jitcore.opt.parameter import Parameter, precise
@@ -182,9 +182,8 @@ def _read_optimizer(place: Place, stored: _Stored, source: str) -> list[Change]:
 
 def _array(values: NDArray, like: Any, *, is_tensor: bool = False) -> Any:
     """A tensor, or an array in the form that `elements` gives."""
-    dtype = next(dtype for dtype in VarType if dtype.numpy == values.dtype)
     kind = Tensor if is_tensor else FlatArray if values.ndim < 2 else ArrayX
-    make: Any = array_type(kind, dtype, like._backend)
+    make: Any = array_type(kind, from_numpy(values.dtype), like._backend)
     return make(values)
 
 

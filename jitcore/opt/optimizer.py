@@ -39,7 +39,7 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
     Assigning again keeps the momentum, unless the shape changes.
 
     `lr` is the learning rate, a number or an array. With `mask_updates`, an element whose gradient
-    is exactly 0 keeps its value and its momentum. With `promote_fp16`, the steps of a Float16
+    is exactly 0 keeps its value and its momentum. With `promote_fp16`, the steps of a 16-bit
     parameter add up in a float32 copy, so that small ones are not rounded away.
     """
 
@@ -69,7 +69,7 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
         raise NotImplementedError
 
     def _promotes(self, value: Any) -> bool:
-        return self.promote_fp16 and value._dtype is VarType.Float16
+        return self.promote_fp16 and value._dtype.is_half
 
     def _find(self, key: str) -> Parameter:
         if key not in self._parameters:

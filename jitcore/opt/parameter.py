@@ -28,7 +28,7 @@ class Arrays(NamedTuple):
     """What a step replaces. All but `value` have the form that `elements` gives."""
 
     value: Any  # What users compute with. It collects the gradient.
-    master: Any  # A Float16 value before it was rounded, or None.
+    master: Any  # A 16-bit value before it was rounded, or None.
     moments: dict[str, Any]  # As wide as the value.
     clocks: dict[str, Any]  # Of width 1.
 

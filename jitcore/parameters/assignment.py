@@ -12,6 +12,8 @@ from jitcore.array import derivatives, shapes
 from jitcore.array.flat import FlatArray
 from jitcore.array.tensor import tensor_type
 from jitcore.coop import MatrixView
+from jitcore.ir.dtypes import from_numpy, kind_of
+from jitcore.ir.semantics import cast
 from jitcore.parameters import links, places
 from jitcore.parameters.places import Group
 
@@ -142,9 +144,10 @@ def _converted(name: str, value: Any, kind: Any) -> Any:
 def narrowed(what: str, values: Any, dtype: Any) -> Any:
     """NumPy's conversion, unless it would overflow or cut off a fraction."""
     with np.errstate(over="ignore", invalid="ignore"):
-        result = values.astype(dtype)
-    is_float = result.dtype.kind in "fc"
-    if (np.isfinite(values) & ~np.isfinite(result) if is_float else result != values).any():
+        is_float = kind_of(dtype) == "f"
+        result = cast(values, from_numpy(dtype)) if is_float else values.astype(dtype)
+        lost = np.isfinite(values) & ~np.isfinite(result) if is_float else result != values
+    if lost.any():
         fault = "is too large for" if is_float else "has values that are no"
         raise ValueError(f"{what} {fault} {result.dtype}. Give the module a wider type")
     return result

@@ -11,20 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitcore.ir.dtypes import NDArray
+from jitcore.ir.dtypes import NDArray, VarType
 
 VERSION = 2
 VERSION_KEY = "jitcore.format_version"
 PARTS_KEY = "jitcore.checkpoint"
 FilePath = str | os.PathLike[str]
 
-_TYPES = (
-    "F16",
-    "F32",
-    "F64",
-    "BOOL",
-    *(sign + bits for sign in "IU" for bits in ("8", "16", "32", "64")),
-)
+NAMES = {x: f"{'B' if x.dropped else ''}{x.kind.upper()}{x.bits}" for x in VarType}
+NAMES[VarType.Bool] = "BOOL"
+"""What the format calls each type."""
+_TYPES = {name: dtype for dtype, name in NAMES.items()}
 
 
 class Contents(NamedTuple):
@@ -94,7 +91,8 @@ def read(path: FilePath) -> Contents:
                 )
             for name in names:
                 if (kind := file.get_slice(name).get_dtype()) not in _TYPES:
-                    raise ValueError(f"{name!r} in {path} is {kind}. Expected one of {_TYPES}")
+                    raise ValueError(f"{name!r} in {path} is {kind}. Expected one of {[*_TYPES]}")
+                _ = _TYPES[kind].numpy  # The library asks NumPy for it by name.
             return Contents({name: file.get_tensor(name) for name in names}, metadata)
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is not a valid safetensors file: {error}") from None

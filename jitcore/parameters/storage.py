@@ -16,9 +16,9 @@ from jitcore.array.interop.exchange import as_tensor
 from jitcore.array.random.generator import Generator
 from jitcore.array.random.pcg import PCG32
 from jitcore.coop import CoopVec, MatrixView
-from jitcore.ir.dtypes import NDArray
+from jitcore.ir.dtypes import LABELLED, NDArray, from_numpy
 from jitcore.parameters import assignment, links, places
-from jitcore.parameters.files import PARTS_KEY, VERSION_KEY, Contents
+from jitcore.parameters.files import NAMES, PARTS_KEY, VERSION_KEY, Contents
 from jitcore.parameters.places import Group
 from jitcore.trees import Place
 
@@ -108,7 +108,7 @@ def _entries(module: Any) -> dict[str, _Entry]:
 
 def _is_storable(value: Any) -> bool:
     if isinstance(value, np.ndarray):
-        return value.dtype.kind in "biuf" and value.dtype.itemsize <= 8
+        return value.dtype.name in LABELLED
     if isinstance(value, ArrayBase):
         return all(leaf._node.scope is None for leaf in trees.variables(value))
     return isinstance(value, MatrixView)
@@ -157,6 +157,7 @@ def contents_of(module: Any) -> Contents:
         if group.grid is not None and (enlarged := group.grid._layout(len(group.array)).enlarged):
             metadata[ENLARGED_KEY + name] = str(enlarged)
     is_plain = not metadata and all(entry.is_of_version_1 for entry in entries.values())
+    is_plain &= not any(from_numpy(values.dtype).dropped for values in tensors.values())
     return Contents(tensors, metadata | {VERSION_KEY: "1" if is_plain else "2"})
 
 
@@ -181,11 +182,8 @@ def _matched(entries: dict[str, _Entry], contents: Contents, source: str) -> dic
 def converted(what: str, values: NDArray, like: Any, shape: Sequence[int] | None) -> NDArray:
     """Stored values with the elements of an array and this shape, or else any of as many axes."""
     dtype = like.dtype if isinstance(like, np.ndarray) else like._dtype.numpy
-    if (values.dtype.kind == "f") != (dtype.kind == "f"):
-        name = (
-            "BOOL" if values.dtype == bool else f"{values.dtype.kind.upper()}{8 * values.itemsize}"
-        )
-        raise ValueError(f"{what} is {name}, but {dtype} is needed")
+    if (stored := from_numpy(values.dtype)).is_float != from_numpy(dtype).is_float:
+        raise ValueError(f"{what} is {NAMES[stored]}, but {dtype} is needed")
     if shape is None:
         is_free = isinstance(like, np.ndarray) or hasattr(like, "_shape")
         fits = is_free or (values.ndim, values.shape[:-1]) == (len(like.shape), like.shape[:-1])

@@ -26,7 +26,7 @@ __all__ = ["checkpoint"]
 P = ParamSpec("P")
 R = TypeVar("R")
 # Colliding float sums land in any order, so a call that is repeated need not give the same bits.
-_TOLERANCES = {VarType.Float16: 3e-2, VarType.Float32: 1e-3, VarType.Float64: 1e-6}
+_TOLERANCES = {16: 3e-2, 32: 1e-3, 64: 1e-6}  # By the bits of a float.
 _GOLDEN = 0x9E3779B9
 
 
@@ -35,7 +35,7 @@ class _Digest:
 
     def __init__(self, values: Sequence[Variable]) -> None:
         nodes = [x._node for x in values if x._node.device is values[0]._node.device]
-        self.tolerance = max(_TOLERANCES[node.dtype] for node in nodes)
+        self.tolerance = max(_TOLERANCES[node.dtype.bits] for node in nodes)
         self.sums: list[tuple[Term, Term]] = []
         for number, y in enumerate(y for node in nodes for y in Term._of(node).elements()):
             node = y._node

@@ -14,6 +14,7 @@ import numpy as np
 
 from jitcore.array.derivatives import gradients_among, paired, with_arrays
 from jitcore.array.kinds import is_array
+from jitcore.array.mathematics import is_float
 from jitcore.autodiff import tape
 from jitcore.autodiff.spans import Given, Span
 from jitcore.autodiff.terms import Partial, constant
@@ -32,7 +33,7 @@ def _entry(variable: Variable) -> Variable:
 
 def _entered(name: str, tree: Any) -> Any:
     """An argument with new vertices. What holds no floats stays itself, as a generator must."""
-    if isinstance(tree, float) or (isinstance(tree, np.ndarray) and tree.dtype.kind == "f"):
+    if isinstance(tree, float) or (isinstance(tree, np.ndarray) and is_float(tree)):
         raise TypeError(
             f"{name}: expected arrays to differentiate by, got a {type(tree).__name__}. Make it a "
             "Float or a tensor, or let the function capture it as a constant"

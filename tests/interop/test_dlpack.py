@@ -141,9 +141,9 @@ def test_an_import_reads_its_owner_keeps_it_alive_and_never_writes_to_it(produce
 def test_imports_take_any_layout_and_type():
     for view in VIEWS:
         np.testing.assert_array_equal(jc.from_dlpack(view(GRID)).numpy(), view(GRID), strict=True)
-    for dtype in [*(dtype.numpy for dtype in VarType), np.int16]:
+    for dtype in (dtype.numpy for dtype in VarType):
         assert jc.from_dlpack(GRID.astype(dtype)).numpy().tolist() == GRID.astype(dtype).tolist()
-    for unfit in GRID.T, GRID.astype(np.int16):
+    for unfit in GRID.T, GRID[:, ::2]:
         with pytest.raises(BufferError, match="must be copied"):
             jc.from_dlpack(unfit, copy=False)
     with pytest.raises(TypeError, match="complex"):

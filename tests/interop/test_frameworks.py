@@ -31,6 +31,34 @@ def test_torch_shares_memory_both_ways(on, torch):
     assert on.Bool(True, False).torch().tolist() == [True, False]
 
 
+@pytest.mark.parametrize(
+    "name, suffix", [("bfloat16", "bf16"), ("int16", "i16"), ("uint16", "u16")]
+)
+def test_torch_shares_elements_of_16_bits(on, torch, name, suffix):
+    owner = torch.arange(6, device=on.device).reshape(2, 3).to(getattr(torch, name))
+    shared, kind = jc.from_dlpack(owner, copy=False), getattr(on, f"TensorX{suffix}")
+    assert type(shared) is kind and shared.torch().data_ptr() == owner.data_ptr()
+    for result in shared.T * 2, jc.from_dlpack(owner.T) * 2, kind(owner.T) * 2:
+        tensor = result.torch()
+        assert tensor.dtype == owner.dtype and tensor.tolist() == [[0, 6], [2, 8], [4, 10]]
+    assert torch.from_dlpack(shared.__dlpack__(dl_device=(1, 0))).dtype == owner.dtype
+
+
+def test_bfloat16_derivatives_and_weights_cross_to_torch(on, torch, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    x = torch.tensor([1, 3], dtype=torch.bfloat16, device=on.device, requires_grad=True)
+    jc.wrap("torch", "jitcore")(jc.square)(x).sum().backward()
+    assert x.grad.dtype == torch.bfloat16 and x.grad.tolist() == [2, 6]
+    theirs, path = torch.nn.Linear(2, 3).bfloat16(), tmp_path / "layer.safetensors"
+    save_file(theirs.state_dict(), path)
+    for kind in on.TensorXf, on.TensorXbf16:
+        nn.Linear(2, 3).alloc(kind).load(path).save(tmp_path / "ours.safetensors")
+        weights = load_file(tmp_path / "ours.safetensors")["weights"]
+        assert weights.tolist() == theirs.weight.tolist()
+    assert weights.dtype == torch.bfloat16
+
+
 def test_constructors_copy_torch_tensors_of_any_layout_and_type(on, torch):
     grid = torch.arange(12.0, device=on.device).reshape(3, 4)
     sources = [grid, grid.T, grid[1:, ::2], grid.ravel()[1:], grid[1, 1], grid[:0], grid > 3]
@@ -136,6 +164,10 @@ def test_jax_arrays_cross_both_ways(native, jax):
     ):
         assert type(tensor) is native.TensorXf
         assert (tensor + 1).jax().tolist() == [[1, 2, 3], [4, 5, 6]]
+    for name in "bfloat16", "int16", "uint16":
+        doubled = (jc.from_dlpack(grid.astype(name), copy=False) * 2).jax()
+        assert doubled.dtype.name == name and doubled.tolist() == (grid * 2).tolist()
+        doubled.delete()
     x = native.Float(1, 2)
     exported = x.jax()
     x[0] = 5

@@ -42,6 +42,9 @@ def _settings(program):
 def _compare(got, want, label):
     if got.dtype == want.dtype and got.tobytes() == want.tobytes():
         return
+    assert got.dtype == want.dtype, label
+    if want.dtype.name == "bfloat16":  # NumPy's tests do not know its NaN.
+        got, want = got.astype(np.float32), want.astype(np.float32)
     np.testing.assert_array_equal(got, want, label, strict=True)
     if want.dtype.kind == "f":
         np.testing.assert_array_equal(*(np.signbit(x[want == 0]) for x in (got, want)), label)

@@ -46,7 +46,7 @@ def grow(rng, dtype, depth):
     if form == "select":
         mask = grow(rng, "Bool", rng.randrange(depth))
         return "operation", dtype, form, mask, *operands(dtype, 2)
-    if form == "bitcast" and dtype[-2:] in ("32", "64"):
+    if form == "bitcast" and dtype[-2:] in ("16", "32", "64"):
         return form, dtype, grow(rng, rng.choice(["Int", "UInt", "Float"]) + dtype[-2:], depth - 1)
     if form in ("cast", "bitcast"):
         return "cast", dtype, grow(rng, other, depth - 1)

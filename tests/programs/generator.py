@@ -4,7 +4,7 @@ import random
 from typing import NamedTuple
 
 DTYPES = ["Float32", "Int32", "UInt32", "Float16", "Float64", "Bool", "Int64", "UInt64"]
-DTYPES += ["Int8", "UInt8"]
+DTYPES += ["Int8", "UInt8", "Int16", "UInt16", "BFloat16"]
 WIDTHS = [5, 2, 3, 1, 0, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 255, 256, 257]
 WIDE = [127, 128, 129, 511, 512, 513, 1023, 1024, 1025, 2049, 4100]
 REGISTERS = 8

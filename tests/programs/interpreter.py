@@ -187,7 +187,7 @@ class Interpreter:
         return self.m.apply("select", self.mask(r, s.c), a, b)
 
     def _bitcast(self, r, s):
-        source = pick([dtype for dtype in DTYPES if dtype[-2:] in ("32", "64")], s.option)
+        source = pick([dtype for dtype in DTYPES if dtype[-2:] in ("16", "32", "64")], s.option)
         x = self.without_nan(self.operand(r, s.a, source))
         return self.m.bitcast(pick("Int UInt Float", s.b) + source[-2:], x)
 
@@ -299,7 +299,8 @@ class Interpreter:
         return self.m.exchange(self.locals[r % 2], value, *places, self.mask(r, s.c))
 
     def _matvec(self, r, s):
-        dtype, rng = pick("Float16 Float32 Float64", s.option), np.random.default_rng(s.option)
+        dtype = pick("Float16 Float32 Float64 BFloat16 Float32 Float64", s.option)
+        rng = np.random.default_rng(s.option)
         shape = pick([1, 3, 8, 17], s.a), pick([2, 1, 9, 16], s.b)
         matrix = rng.integers(-1, 2, shape).astype(dtype.lower())
         inputs = [self.small(self.operand(r, c, dtype), dtype, span=3) for c in range(3)]
@@ -338,8 +339,8 @@ class Interpreter:
             target = pick([o for o in self.registers if o not in state], s.c)
             dtype = self.dtype(target)
             combine = pick(f"Identity {_COMBINE[family(dtype)]}", s.option // 8)
-            # How often a Float16 sum rounds differs between the modes.
-            combine = "Max" if (dtype, combine) == ("Float16", "Add") else combine
+            # How often a sum of 16 bits rounds differs between the modes.
+            combine = "Max" if "Float16" in dtype and combine == "Add" else combine
             self.prepare(target, combine)
             inner.written = self.registers[target], dtype, combine, s.option % 2
             inner.sources = [o for o in self.registers if o not in state and o != target]

@@ -3,6 +3,7 @@
 import operator
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 import jitcore as jc
 from jitcore import coop
@@ -99,7 +100,7 @@ class Traced:
         return local.read(read_at)
 
     def network(self, matrix, bias, layout, elements, trips, adding, total, mask):
-        weights = self._tensor(self.array(matrix.dtype.name.title(), matrix.ravel()), matrix.shape)
+        weights = self._tensor(type(elements[0])(matrix.ravel()), matrix.shape)
         weights = coop.pack(weights, layout=layout) if layout else coop.view(weights)
         x = coop.CoopVec(*elements)
         y = jc.maximum(coop.matvec(weights, x, bias), 0)
@@ -196,7 +197,16 @@ def _unbox(operands):
     return [x.values if isinstance(x, Box) else x for x in operands]
 
 
+def _plain(x):
+    return x.astype(np.float32) if getattr(x, "dtype", None) == bfloat16 else x
+
+
 def _convert(values, dtype):
+    values = _plain(values)
+    if dtype == bfloat16:  # `astype` would round twice.
+        exact = values.astype(np.longdouble)
+        last_place = np.maximum(np.frexp(exact)[1], -125) - 8
+        values = np.ldexp(np.rint(np.ldexp(exact, -last_place)), last_place).astype(np.float32)
     if values.dtype.kind != "f" or dtype.kind not in "iu":
         return values.astype(dtype)
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -251,7 +261,10 @@ class Eager:
 
     def apply(self, name, *operands):
         function = _FUNCTIONS.get(name) or getattr(operator, name, None) or getattr(np, name)
-        return Box(function(*_unbox(operands)))
+        operands = _unbox(operands)
+        result = function(*map(_plain, operands))
+        widened = result.dtype == np.float32 and any(_plain(x) is not x for x in operands)
+        return Box(result.astype(bfloat16) if widened else result)
 
     def apply_in_vectors(self, name, *operands):
         first = self.apply(name, *operands).values
@@ -286,8 +299,8 @@ class Eager:
             target.values = old.copy()
             target.values[index] = value
         else:
-            wide = old.astype(np.float32 if old.dtype == np.float16 else old.dtype)
-            _UFUNCS[combine].at(wide, index, value)
+            wide = old.astype(np.float32 if old.dtype in (np.float16, bfloat16) else old.dtype)
+            _UFUNCS[combine].at(wide, index, _plain(value))
             target.values = wide.astype(old.dtype)
 
     def increment(self, target, index, mask):
@@ -296,7 +309,7 @@ class Eager:
         return before
 
     def reduce(self, name, x):
-        values = x.values.astype(np.float64) if x.values.dtype.kind == "f" else x.values
+        values = x.values.astype(np.float64) if "float" in x.values.dtype.name else x.values
         result = np.cumsum(values) - values if name == "prefix_sum" else getattr(np, name)(values)
         return Box(np.asarray(result).astype(x.values.dtype))
 
@@ -325,7 +338,7 @@ class Eager:
         return Box(local[read_at.values, place[1]])
 
     def network(self, matrix, bias, layout, elements, trips, adding, total, mask):
-        x = np.stack(_unbox(elements)).astype(np.float64)
+        x, matrix = np.stack(_unbox(elements)).astype(np.float64), matrix.astype(np.float64)
         y = np.maximum(matrix @ x + (0 if bias is None else bias[:, None]), 0)
         for i in range(0 if trips is None else trips.values.max(initial=0)):
             y = np.where(i < trips.values, matrix @ np.clip(matrix.T @ y, -1, 1), y)
@@ -333,7 +346,7 @@ class Eager:
         added = {"corner": a[0] @ x[0], "outer": a @ x.T, "vector": a.sum(1)}[adding].ravel()
         total.values = total.values.copy()
         total.values[3 : 3 + len(added)] += added
-        return Box((matrix.T @ y)[-1].astype(matrix.dtype))
+        return Box((matrix.T @ y)[-1].astype(elements[0].values.dtype))
 
     def matvec(self, table, shape, elements, transpose, packed):
         matrix, x = table.values.reshape(shape), np.stack(np.broadcast_arrays(*_unbox(elements)))

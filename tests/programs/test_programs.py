@@ -45,7 +45,7 @@ KEPT = {
     ),
     "a negated zero that came from a Bool": Program(
         (2, 2), ("Bool", "Float16", "Float64"), 994,
-        [Statement("bitcast", 1, 1, 6, 0, 229), Statement("operate", 7, 0, 7, 6, 792)],
+        [Statement("bitcast", 1, 1, 6, 0, 231), Statement("operate", 7, 0, 7, 6, 792)],
     ),
     "a negative byte as a UInt32, and then as a float": Program(
         (2, 2), ("Float16", "Int8", "UInt32"), 624,

@@ -1,22 +1,25 @@
 """The numbers that programs start from, many of them at the edges of their types."""
 
+import ml_dtypes
 import numpy as np
 
 from tests.programs.generator import pick
 
 
 def family(dtype):
-    return np.dtype(dtype.lower()).kind.replace("u", "i")
+    return "f" if "Float" in dtype else "i" if "Int" in dtype else "b"
 
 
 def special_values(dtype):
     kind = np.dtype(dtype.lower())
     if kind.kind == "b":
         return np.array([False, True])
-    if kind.kind == "f":
-        info = np.finfo(kind)
+    if family(dtype) == "f":
+        info = ml_dtypes.finfo(kind)
         edges = [info.max, info.tiny, info.smallest_subnormal, np.inf, -np.inf, np.nan]
-        return np.array([2, 0, -0.0, 1, -1, 0.5, -2.5, 0.1, 255.5, 2.0**31, *edges]).astype(kind)
+        return np.array([2, 0, -0.0, 1, -1, 0.5, -2.5, 0.1, 255.5, 2.0**31, *edges], float).astype(
+            kind
+        )
     info = np.iinfo(kind)
     numbers = [2, 0, 1, 3, 7, -1, -3, info.bits - 1, info.bits, info.max, info.min]
     return np.array([number % 2**64 for number in numbers], np.uint64).astype(kind)

@@ -1,8 +1,9 @@
 """Describing memory to other libraries, and reading their descriptions of it.
 
-NumPy makes and consumes all capsules, as if their memory were the host's, and we correct the
-device. So every deleter is native code. One written in Python would lose an exception that is in
-flight, and crash when it is called late in the interpreter's exit.
+NumPy makes and consumes all capsules, as if their memory were the host's, and bfloat16 were
+uint16, and we correct the device and the type. So every deleter is native code. One written in
+Python would lose an exception that is in flight, and crash when it is called late in the
+interpreter's exit.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ CPU, CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 HOST = CPU, 0
 LEGACY_STREAM = 1
 _COPIED = 2  # A flag of a versioned capsule.
+_UNSIGNED, _BFLOAT = 1, 4  # Type codes.
 # Byte offsets in the struct that a capsule points to. That of the device goes by its name.
 _FLAGS_AT, _DEVICE_AT = 24, {b"dltensor": 8, b"dltensor_versioned": 40}
 
@@ -46,15 +48,26 @@ def _flags(capsule: Any) -> ctypes.c_uint64:
     return ctypes.c_uint64.from_address(_pointer(capsule, name) + _FLAGS_AT)
 
 
-def _device_field(capsule: Any) -> Any:
-    """The type and the number of the device in a capsule, to read or to write."""
+class _Header(ctypes.Structure):
+    """The fields of a DLTensor from its device to the size of its elements."""
+
+    _fields_ = (
+        ("place", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+    )
+
+
+def _header(capsule: object) -> _Header:
+    """To read or to write."""
     name = _name(capsule)
     start = _pointer(capsule, name)
     if name not in _DEVICE_AT:
         raise BufferError(f"expected an unused DLPack capsule, got one named {name!r}")
     if name != b"dltensor" and (major := ctypes.c_uint32.from_address(start).value) != 1:
         raise BufferError(f"expected a capsule of DLPack 1, got one of DLPack {major}")
-    return (ctypes.c_int32 * 2).from_address(start + _DEVICE_AT[name])
+    return _Header.from_address(start + _DEVICE_AT[name])
 
 
 def _view(interface: dict[str, Any], owner: object) -> NDArray:
@@ -66,8 +79,11 @@ def make_capsule(
     interface: dict[str, Any], owner: object, place: tuple[int, int], versioned: bool, copied: bool
 ) -> Any:
     """A capsule for the memory that an array interface describes."""
-    capsule = _view(interface, owner).__dlpack__(max_version=(1, 0) if versioned else None)
-    _device_field(capsule)[:] = place
+    view, is_bfloat = _view(interface, owner), interface["typestr"][1] == "V"
+    view = view.view(np.uint16) if is_bfloat else view
+    capsule = view.__dlpack__(max_version=(1, 0) if versioned else None)
+    header = _header(capsule)
+    header.place[:], header.code = place, _BFLOAT if is_bfloat else header.code
     _flags(capsule).value |= _COPIED * copied
     return capsule
 
@@ -105,8 +121,6 @@ def _exportable(source: Any) -> tuple[Any, bool]:
     if hasattr(source, "resolve_neg"):  # PyTorch
         copied = source.is_conj() or source.is_neg()
         source = source.detach().resolve_conj().resolve_neg()
-    if str(getattr(source, "dtype", "")).endswith("bfloat16"):
-        return source.float() if hasattr(source, "float") else source.astype("float32"), True
     return source, copied
 
 
@@ -121,18 +135,20 @@ def _capsule(source: Any, stream: dict[str, int], wishes: dict[str, object]) -> 
 def _consume(source: Any, wishes: dict[str, object], **stream: int) -> tuple[NDArray, bool]:
     """A view of an array's memory, and whether the producer says that it is a copy."""
     capsule = _capsule(source, stream, wishes)
-    field = _device_field(capsule)
-    copied, place = bool(_flags(capsule).value & _COPIED), field[:]
+    header = _header(capsule)
+    copied, place, code = bool(_flags(capsule).value & _COPIED), header.place[:], header.code
     if place[0] not in ((CUDA, _MANAGED) if stream else (CPU, _PINNED)):
         wanted = "CUDA" if stream else "host"
         raise BufferError(f"expected {wanted} memory, got DLPack device type {place[0]}")
-    field[:] = HOST
+    is_bfloat = (code, header.bits) == (_BFLOAT, 16)
+    header.place[:], header.code = HOST, _UNSIGNED if is_bfloat else code
     try:
-        return np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule)), copied
+        view = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
+        return view.view(VarType.BFloat16.numpy) if is_bfloat else view, copied
     except RuntimeError as error:
         raise BufferError(f"cannot import this {type(source).__name__}: {error}") from None
     finally:
-        field[:] = place  # The deleter may look at it.
+        header.place[:], header.code = place, code  # The deleter may look at them.
 
 
 class Foreign:
@@ -144,7 +160,9 @@ class Foreign:
         """With `to_host`, the producer is asked to move what is on a device that we do not know."""
         source, self.copied = _exportable(source)
         wishes: dict[str, object] = {"copy": False} if copy is False else {}
-        if hasattr(source, "__dlpack__"):
+        if isinstance(source, np.ndarray) and source.dtype.name == "bfloat16":
+            self._view = source.view()  # NumPy makes no capsule of it.
+        elif hasattr(source, "__dlpack__"):
             kind, index = source.__dlpack_device__()
             if kind in (CUDA, _MANAGED):
                 self.gpu = devices.device(JitBackend.CUDA, index)
@@ -202,6 +220,7 @@ def readable(source: Any) -> Any:
     """Another library's array as an ndarray. Anything else stays as it is."""
     if not is_foreign(source):
         return source
-    if hasattr(source, "__array__") and not is_on_gpu(source):
+    unreadable = str(getattr(source, "dtype", "")) == "torch.bfloat16"
+    if hasattr(source, "__array__") and not (unreadable or is_on_gpu(source)):
         return np.asarray(_exportable(source)[0])
     return Foreign(source).on_host()

@@ -25,6 +25,7 @@ from jitcore.array.interop.counterparts import TABLE
 from jitcore.array.nested.algebras import Complex2
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.tensor import Tensor, shaped
+from jitcore.ir.dtypes import kind_of
 from jitcore.trees import variables
 
 # These look at values or shapes, convert as `asarray` does, or have the derivative zero.
@@ -100,7 +101,7 @@ def is_constant(result: Any) -> bool:
     """Whether it is made of integers, Booleans or text. None means that NumPy wrote somewhere."""
     if isinstance(result, list | tuple):
         return all(map(is_constant, result))
-    return result is not None and np.asarray(result).dtype.kind not in "fc"
+    return result is not None and kind_of(np.asarray(result).dtype) not in "fc"
 
 
 def refusal(name: str) -> str:

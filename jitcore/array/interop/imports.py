@@ -11,7 +11,7 @@ from jitcore.array.interop import dlpack
 from jitcore.array.interop.dlpack import Foreign
 from jitcore.autodiff import primitives
 from jitcore.backends.interface import Device
-from jitcore.ir.dtypes import VarType, from_numpy
+from jitcore.ir.dtypes import LABELLED, VarType, from_numpy
 from jitcore.runtime import commands, scheduler
 from jitcore.tracing.node import data, lock
 
@@ -23,7 +23,8 @@ def _is_addressable(foreign: Foreign) -> bool:
     dtype = foreign.dtype
     return (
         foreign.size > 0
-        and any(dtype == known.numpy for known in VarType)
+        and dtype.isnative
+        and dtype.name in LABELLED
         and not any(step % dtype.itemsize for step in (foreign.address, *foreign.strides))
     )
 

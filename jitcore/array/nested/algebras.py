@@ -227,7 +227,7 @@ class Quaternion4(Hypercomplex):
         # one gets a tiny imaginary part, which makes `scale` the limit that derivatives need.
         x, y, z, w = self
         squared = x * x + y * y + z * z
-        tiny = 4 * float(np.finfo(self._dtype.numpy).tiny)
+        tiny = 4 * 2.0 ** (1 - self._dtype.bias)
         length = m.sqrt(squared + tiny)
         real, imag = function(array_type(Complex2, self._dtype, self._backend)(w, length))
         scale = imag / length

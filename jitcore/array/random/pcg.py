@@ -23,10 +23,9 @@ from jitcore.tracing.node import Node, lock
 _MULTIPLIER = 0x5851F42D4C957F2D
 _INVERSE = pow(_MULTIPLIER, -1, 2**64)
 _STATE, _SEQUENCE = 0x853C49E6748FEA9B, 0xDA3E39CB94B95BDB
-_HALF, _SINGLE, _DOUBLE = VarType.Float16, VarType.Float32, VarType.Float64
+_SINGLE, _DOUBLE = VarType.Float32, VarType.Float64
 _PASSING = Op.RESULT, Op.PARAM, Op.PIN, Op.SELECT  # Whose last operand is an earlier state.
 _LOOK_BACK = 16  # The most of those that are followed.
-_FRACTION_BITS = {_HALF: 10, _SINGLE: 23, _DOUBLE: 52}
 
 
 def _is_placeholder(node: Node) -> bool:
@@ -68,13 +67,13 @@ def advance(state: FlatArray, step: Callable[[Any], Any], carried: bool = False)
 
 def unit_float(bits: Any, dtype: VarType) -> Any:
     """A number in [0, 1) whose binary digits are the highest ones of a random integer."""
-    if dtype is _HALF:
+    if dtype.is_half:
         # Rounding to the nearest would reach 1.
         single = wrap(primitives.bitcast(unit_float(bits, _SINGLE), VarType.UInt32))
-        dropped = _FRACTION_BITS[_SINGLE] - _FRACTION_BITS[_HALF]
-        return bits._as(_HALF)(wrap(primitives.bitcast(single >> dropped << dropped, _SINGLE)))
+        dropped = _SINGLE.mantissa - dtype.mantissa
+        return bits._as(dtype)(wrap(primitives.bitcast(single >> dropped << dropped, _SINGLE)))
     aligned = bits._astype(sized("u", dtype.bits)) << (dtype.bits - bits._dtype.bits)
-    fraction = aligned >> (dtype.bits - _FRACTION_BITS[dtype])
+    fraction = aligned >> (dtype.bits - dtype.mantissa)
     return wrap(primitives.bitcast(fraction | dtype.encode(1.0), dtype)) - 1
 
 
@@ -100,7 +99,7 @@ def _precisions(name: str) -> list[Any]:
         method.__doc__ = f"`{name}` for {dtype.name}."
         return method
 
-    return [fixed(dtype) for dtype in (_HALF, _SINGLE, _DOUBLE)]
+    return [fixed(dtype) for dtype in (VarType.Float16, _SINGLE, _DOUBLE)]
 
 
 class PCG32(Typed):
