@@ -22,7 +22,6 @@ from jitcore.ir.ops import Op
 Operand = Variable | Number
 _BOOL, _WIDEST = VarType.Bool, (VarType.Int64, VarType.UInt64)
 _SELECT, _DIV, _AND, _POW = Op.SELECT, Op.DIV, Op.AND, Op.POW
-_FLOATS, _INTEGERS = (float, np.floating), (int, np.integer)
 _SIGNED = {dtype for dtype in VarType if dtype.is_signed}
 _EXTREMA = Op.MIN, Op.MAX, Op.FMIN, Op.FMAX
 _SMALL_POWERS = 1, 2, 3, 4, 5  # These are computed as products.
@@ -64,9 +63,10 @@ def _dtypes(operands: Sequence[Any]) -> list[VarType]:
 def with_numbers(dtype: VarType, operands: Sequence[Any]) -> VarType:
     """A number raises only the kind of a type, to 32 bits."""
     for operand in () if dtype.is_float else operands:
-        if isinstance(operand, _FLOATS):
+        operand = operand.item() if isinstance(operand, np.generic) else operand
+        if isinstance(operand, float | np.floating):
             return VarType.Float32
-        if dtype is _BOOL and isinstance(operand, _INTEGERS) and type(operand) is not bool:
+        if dtype is _BOOL and isinstance(operand, int) and type(operand) is not bool:
             dtype = VarType.Int32
     return dtype
 

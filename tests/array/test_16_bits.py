@@ -190,7 +190,7 @@ def test_promotion_loses_no_sign_and_no_range(t):
     ) is t.BFloat16
     assert type(t.Int16(1) / 2) is t.Float32
     assert type(t.BFloat16(1) + np.ones(2, bfloat16)) is type(t.BFloat16(1) + bfloat16(2))
-    assert jc.sqrt(bfloat16(4)) == 2
+    assert jc.sqrt(bfloat16(4)) == 2 and list(t.Int(1) * [bfloat16(0.5)]) == [0.5]
     with pytest.raises(OverflowError, match="Int16"):
         t.Int16(1) + 40000
 
@@ -353,6 +353,13 @@ def test_numpy_dlpack_pickles_and_printing(t, name):
     assert shared.array[0] == 9 and jc.allclose(x[1], values[1])
     jc.print("{} {:.1f}", x[1], x.array[3:4], file=(out := io.StringIO()))
     assert out.getvalue() == "[200, 0, 7] [200.0]\n" and repr(x[1]) == "[200, 0, 7]"
+
+
+def test_numpys_functions_take_bfloat16_as_float32(t):
+    x = jc.ones(t.BFloat16, 1000)
+    assert np.sum(x) == np.add.reduce(x) == np.dot(x, x) == np.cumsum(x)[-1] == 1000
+    np.save(file := io.BytesIO(), x)
+    assert np.load(io.BytesIO(file.getvalue())).tolist() == [1] * 1000 and np.mean(x) == 1
 
 
 def test_a_pickled_member_keeps_its_meaning_whatever_its_rank():

@@ -264,7 +264,7 @@ def test_no_constructor_drops_a_derivative_on_the_way_through_the_host(t):
 
 def test_a_refused_capsule_names_its_own_device_again():
     capsule = dlpack.make_capsule(GRID.__array_interface__, GRID, (3, 0), True, False)
-    device = dlpack._device_field(capsule)
+    device = dlpack._header(capsule).place
     ctypes.c_uint8.from_address(ctypes.addressof(device) + 12).value = 3  # Opaque elements.
     source = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (3, 0))
     with pytest.raises(BufferError):

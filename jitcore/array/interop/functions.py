@@ -26,6 +26,7 @@ from jitcore.array.nested.algebras import Complex2
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.tensor import Tensor, shaped
 from jitcore.ir.dtypes import kind_of
+from jitcore.ir.semantics import plain
 from jitcore.trees import variables
 
 # These look at values or shapes, convert as `asarray` does, or have the derivative zero.
@@ -73,6 +74,15 @@ def _is_symbolic(arguments: Any) -> bool:
 def constants(value: Any) -> Any:
     """Nested lists without the derivatives in them."""
     return _mapped(lambda x: detach(x) if isinstance(x, Element) or _varies(x) else x, value)
+
+
+def for_numpy(value: Any) -> Any:
+    """`constants`, with Float32 for BFloat16, in which NumPy's sums would stall."""
+
+    def widened(x: Any) -> Any:
+        return x._astype(x._dtype.wide) if isinstance(x, ArrayBase) and x._dtype.dropped else x
+
+    return _mapped(widened, constants(value))
 
 
 def _is_watching(frame: FrameType | None) -> bool:
@@ -167,7 +177,7 @@ def _array_function(_: Any, function: Any, types: Any, args: Any, kwargs: dict[s
     own = TABLE.get(function) if tracked or _is_symbolic(arguments) else None
     if own is not None and (result := lifted(own, *args, **kwargs)) is not NotImplemented:
         return result
-    args, kwargs = constants(args), {key: constants(value) for key, value in kwargs.items()}
+    args, kwargs = for_numpy(args), {key: for_numpy(value) for key, value in kwargs.items()}
     result = _NDARRAY.__array_function__(function, (np.ndarray,), args, kwargs)
     return checked(name, result, tracked) if tracked else result
 
@@ -185,7 +195,7 @@ def _array(self: ArrayBase, dtype: Any = None, copy: bool | None = None) -> Any:
             f"numpy.{called} would lose the derivative of an array that it converts. Join a list "
             "of arrays with jitcore.stack, or pass x.numpy()"
         )
-    return np.asarray(self.numpy(), dtype)
+    return np.asarray(plain(self.numpy()) if called else self.numpy(), dtype)
 
 
 ArrayBase.__array__ = _array

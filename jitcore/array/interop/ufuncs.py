@@ -18,6 +18,7 @@ from jitcore.array.interop import functions
 from jitcore.array.kinds import is_tensor
 from jitcore.array.nested.algebras import Algebra
 from jitcore.array.tensor import shaped
+from jitcore.ir import semantics
 from jitcore.ir.dtypes import VarType
 
 # With the method that answers if only the right operand is ours: `ndarray + array` comes here too.
@@ -120,7 +121,11 @@ _METHODS: dict[tuple[np.ufunc, str], Callable[..., Any]] = {
 
 
 def _on_host(value: Any) -> Any:
-    return value.numpy() if isinstance(value, ArrayBase) else functions.constants(value)
+    return (
+        semantics.plain(value.numpy())
+        if isinstance(value, ArrayBase)
+        else functions.constants(value)
+    )
 
 
 def _beside_numpy(value: Any) -> Any:

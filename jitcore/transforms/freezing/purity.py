@@ -37,8 +37,8 @@ class Origin(enum.Enum):
 
 _PURE_MODULES = """
     abc bisect builtins cmath collections colorsys contextlib copy copyreg dataclasses enum
-    fractions functools heapq itertools math numbers numpy operator re statistics string struct
-    types typing weakref weakrefset
+    fractions functools heapq itertools math ml_dtypes numbers numpy operator re statistics string
+    struct types typing weakref weakrefset
 """
 _IMPURE_MODULES = "numpy.random", "numpy.ctypeslib", "numpy.testing", "numpy.f2py"
 _IMPURE_NAMES = {
@@ -76,7 +76,7 @@ _INTERNAL = (
 _IMMUTABLE = (
     types.NoneType, types.EllipsisType, types.NotImplementedType, types.GenericAlias,
     types.UnionType, types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType,
-    re.Pattern, struct.Struct, operator.itemgetter, np.dtype, np.number, np.bool_, np.character,
+    re.Pattern, struct.Struct, operator.itemgetter, np.dtype, np.generic,
 )  # fmt: skip
 _DESCRIPTORS = types.MethodDescriptorType | types.WrapperDescriptorType
 _DISPATCHER, _FIELD = type(np.sum), type(functools._CacheInfo.hits)
@@ -108,7 +108,7 @@ def origin_of(module: str | None, name: str = "") -> Origin:
         return Origin.USER
     if is_standard(module):  # Its parts in C are called `_operator` or `_collections_abc`.
         package = package.removeprefix("_").removesuffix("_abc")
-    elif package != "numpy":
+    elif package not in ("numpy", "ml_dtypes"):
         return Origin.USER if _uses_us(package) else Origin.FOREIGN
     impure = name in _IMPURE_NAMES.get(package, "").split() or f"{module}".startswith(
         _IMPURE_MODULES
@@ -196,7 +196,7 @@ def _value_test(kind: type) -> Callable[[Any], bool] | bool:
         return origin_of_class(kind) is not Origin.USER
     if kind.__module__.startswith(_INTERNAL) and is_trusted(origin_of_class(kind)):
         return not issubclass(kind, Variable | Local | LocalMemory)
-    return issubclass(kind, _IMMUTABLE)
+    return issubclass(kind, _IMMUTABLE) and not issubclass(kind, np.void)
 
 
 def is_value(item: Any) -> bool:
