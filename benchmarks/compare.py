@@ -17,6 +17,7 @@ import operators  # noqa: F401
 import patterns  # noqa: F401
 import peers  # noqa: F401
 import report
+import stencils  # noqa: F401
 from harness import WORKLOADS, Library, measure
 
 CACHES = ("JITCORE_CACHE_DIR", "DRJIT_CACHE_DIR", "CUDA_CACHE_PATH")

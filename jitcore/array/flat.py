@@ -41,7 +41,7 @@ class FlatArray(Variable, ArrayBase):
     and convert the elements.
     """
 
-    __slots__ = ("_selection",)  # See `indexing/selection.py`.
+    __slots__ = ("_origin", "_selection")  # See `temporaries.py` and `selection.py` in `indexing/`.
     _rank = Rank.FLAT
 
     def __init__(self, *args: Any) -> None:

@@ -8,64 +8,83 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitcore.array.axes import along, as_tensor, like_kind, map_arrays
+from jitcore.array.axes import along, as_tensor, like_kind, map_arrays, map_leaves
 from jitcore.array.base import ArrayBase, compute
 from jitcore.array.creation import zeros
 from jitcore.array.flat import FlatArray
 from jitcore.array.indexing import layout
+from jitcore.array.indexing.layout import Shape
+from jitcore.array.nested.vectors import Nested
 from jitcore.array.parallel import algorithms
 from jitcore.array.shapes import concat
 from jitcore.array.tensor import Tensor, shaped
 from jitcore.autodiff import primitives
+from jitcore.autodiff.rearranging import domain, overlaid, viewed
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Access, Op, ReduceOp
+from jitcore.tracing import views
+from jitcore.tracing.views import Map, Piece, View
+
+_cached = functools.lru_cache(views.CAPACITY)
+_Widths = tuple[Shape, ...]  # Before and after each axis.
 
 
-def _remap(
-    tensor: Tensor, axis: int, size: int, source: Callable[[FlatArray], FlatArray], mask: Any = True
-) -> Tensor:
-    array = layout.remapped(tensor.array, tensor.shape, axis, size, source, mask)
-    return shaped(array, layout.resized(tensor.shape, axis, size))
+class _Plan(NamedTuple):
+    """A map for each axis of a shape, and the view and the shape that they make."""
+
+    maps: list[Map]
+    view: View
+    shape: Shape
 
 
-def _along_each(function: Callable[..., Tensor], array: Any, settings: dict[int, Any]) -> Any:
-    """Apply `function(setting, tensor, axis)` along several axes of an array."""
-    for axis, setting in settings.items():
-        array = along(functools.partial(function, setting), array, axis)
-    return array.__copy__()
+def _plan(shape: Shape, changed: dict[int, Map]) -> _Plan:
+    maps = [changed.get(axis) or views.whole(size) for axis, size in enumerate(shape)]
+    return _Plan(maps, views.mapping(shape, maps), tuple(size for size, _ in maps))
 
 
-def _as_elements(function: Callable[[Any], Any], array: ArrayBase) -> Any:
-    """Apply a function that keeps the width of a flat array to the elements in row-major order."""
-    return like_kind(shaped(function(as_tensor(array).array), array.shape), array)
+def _follow(array: Any, plan: _Plan) -> Any:
+    """An array with its axes mapped. The components of a nested one stay apart if they can."""
+    if isinstance(array, Tensor):
+        return shaped(viewed(array.array, plan.view), plan.shape)
+    if isinstance(array, FlatArray):
+        return viewed(array, plan.view)
+    if plan.maps[:-1] == [*map(views.whole, array.shape[:-1])]:
+        lanes = views.mapping(array.shape[-1:], plan.maps[-1:])
+        return map_leaves(lambda leaf: viewed(leaf, lanes), array)
+    return like_kind(_follow(as_tensor(array), plan), array)
 
 
-def _flip(_: None, tensor: Tensor, axis: int) -> Any:
-    return tensor[(slice(None),) * axis + (slice(None, None, -1),)]
+@_cached
+def _flipping(shape: Shape, axes: Shape) -> _Plan:
+    return _plan(shape, {axis: views.span(range(shape[axis])[::-1]) for axis in axes})
 
 
 def flip(value: Any, /, axis: Any = None) -> Any:
     """The elements in reverse order along an axis, several, or all."""
 
     def apply(array: ArrayBase) -> Any:
-        return _along_each(_flip, array, dict.fromkeys(layout.checked_axes(axis, array.ndim)))
+        return _follow(array, _flipping(array.shape, layout.checked_axes(axis, array.ndim)))
 
     return map_arrays(apply, value)
 
 
-def _roll(shift: int, tensor: Tensor, axis: int) -> Tensor:
-    """Each element reads at one of two distances, by whether it comes in again."""
-    array, (_, size, inner) = tensor.array, layout.around(tensor.shape, axis)
-    if not (count := len(array)):
-        return tensor
-    lane, span, step = layout.lanes(array, count), size * inner, shift % size * inner
-    moved = layout.shifted(lane, -step)
-    wraps = layout.remainder(lane, span, count) < step
-    return shaped(layout.take(array, compute(Op.SELECT, wraps, moved + span, moved)), tensor.shape)
+@_cached
+def _rolling(shape: Shape, shifts: Shape, axes: Shape) -> _Plan:
+    (count,) = layout.common_shape([(len(shifts),), (len(axes),)])
+    totals: dict[int, int] = {}
+    for i in range(count):
+        at = layout.checked_axis(axes[i % len(axes)], len(shape))
+        totals[at] = totals.get(at, 0) + shifts[i % len(shifts)]
+    maps: dict[int, Map] = {}
+    for axis, total in totals.items():
+        size = shape[axis]
+        shift = total % max(size, 1)
+        maps[axis] = size, [Piece(0, shift, size - shift), Piece(shift, size - shift, 0)]
+    return _plan(shape, maps)
 
 
 def roll(value: Any, /, shift: Any, axis: Any = None) -> Any:
@@ -73,61 +92,63 @@ def roll(value: Any, /, shift: Any, axis: Any = None) -> Any:
 
     Both may be tuples. Without an axis, the elements move in row-major order.
     """
-
-    def apply(array: ArrayBase) -> Any:
-        shifts = layout.as_shape(shift)
-        if axis is None:
-            return _as_elements(lambda flat: roll(flat, sum(shifts), 0), array)
-        axes = layout.as_shape(axis)
-        (count,) = layout.common_shape([(len(shifts),), (len(axes),)])
-        totals: dict[int, int] = {}
-        for i in range(count):
-            at = layout.checked_axis(axes[i % len(axes)], array.ndim)
-            totals[at] = totals.get(at, 0) + shifts[i % len(shifts)]
-        return _along_each(_roll, array, totals)
-
-    return map_arrays(apply, value)
+    if not isinstance(value, ArrayBase):
+        return map_arrays(lambda array: roll(array, shift, axis), value)
+    shifts = layout.as_shape(shift)
+    if axis is None:
+        flat = roll(as_tensor(value).array, sum(shifts), 0)
+        return like_kind(shaped(flat, value.shape), value)
+    return _follow(value, _rolling(value.shape, shifts, layout.as_shape(axis)))
 
 
-def _clamped(position: FlatArray, before: int, size: int, padded: int) -> Any:
-    return compute(Op.MIN, compute(Op.MAX, position, before) - before, size - 1)
-
-
-def _cyclic(position: FlatArray, before: int, period: int, padded: int) -> FlatArray:
-    return layout.remainder(position + (-before % period), period, padded + period)
-
-
-def _mirrored(position: FlatArray, before: int, size: int, padded: int, edge: int) -> Any:
-    """`edge` is 1 if the elements at the ends are repeated, and else 0."""
-    period = max(2 * (size - 1 + edge), 1)
-    phase = _cyclic(position, before, period, padded)
-    return compute(Op.MIN, phase, period - edge - phase)
-
-
-# Where position `c` of the padded axis reads, given the widths before, of the source, and in all.
-_PADDINGS: dict[str, Callable[[FlatArray, int, int, int], Any]] = {
-    "constant": lambda c, before, size, _: layout.shifted(c, -before),
-    "edge": _clamped,
-    "wrap": _cyclic,
-    "reflect": functools.partial(_mirrored, edge=0),
-    "symmetric": functools.partial(_mirrored, edge=1),
+# Given the width before an axis and its size: the first coordinates that the borders before and
+# after it read, the slope of both, and after how many elements the padded axis repeats itself.
+_BORDERS: dict[str, Callable[[int, int], tuple[int, int, int, int]]] = {
+    "edge": lambda before, size: (0, size - 1, 0, 0),
+    "wrap": lambda before, size: (size - before, 0, 1, size),
+    "reflect": lambda before, size: (before, size - 2, -1, 2 * size - 2),
+    "symmetric": lambda before, size: (before - 1, size - 1, -1, 2 * size),
 }
 
 
-def _pad(mode: str, setting: tuple[Any, Any], tensor: Tensor, axis: int) -> Tensor:
-    ((before, after), (first, last)), size = setting, tensor.shape[axis]
-    padded = before + size + after
-    if mode != "constant" and not size:
-        raise ValueError(f"cannot pad axis {axis} of the shape {tensor.shape} in mode {mode!r}")
-    position = layout.coordinate(tensor.array, layout.resized(tensor.shape, axis, padded), axis)
-    inside = layout.shifted(position, -before) < size if mode == "constant" else True
-    source = _PADDINGS[mode]
-    result = _remap(tensor, axis, padded, lambda c: source(c, before, size, padded), inside)
-    if mode != "constant":
-        return result
-    kind = type(tensor.array)
-    border = compute(Op.SELECT, position < before, kind(first), kind(last))
-    return shaped(compute(Op.SELECT, inside, result.array, border), result.shape)
+@_cached
+def _padding(shape: Shape, widths: _Widths, mode: str) -> _Plan | None:
+    """None if a border is wider than what it repeats."""
+    maps: dict[int, Map] = {}
+    for axis, (size, (before, after)) in enumerate(zip(shape, widths)):
+        if not (before or after):
+            continue
+        pieces = [Piece(before, size, 0)]
+        if mode != "constant":
+            if not size:
+                raise ValueError(f"cannot pad axis {axis} of the shape {shape} in mode {mode!r}")
+            low, high, slope, _ = _BORDERS["edge" if size == 1 else mode](before, size)
+            if slope and max(before, after) > size - (mode == "reflect"):
+                return None
+            pieces += Piece(0, before, low, slope), Piece(before + size, after, high, slope)
+        maps[axis] = before + size + after, pieces
+    return _plan(shape, maps)
+
+
+def _pad_widely(mode: str, before: int, after: int, tensor: Tensor, axis: int) -> Any:
+    """An axis with any borders is a stretch of its period, repeated."""
+    size, others = tensor.shape[axis], (slice(None),) * axis
+    period = max(_BORDERS[mode](0, size)[3], 1)
+    widths = [(0, period - size if at == axis else 0) for at in range(tensor.ndim)]
+    start = -before % period
+    stop = start + before + size + after
+    counts = layout.resized((1,) * tensor.ndim, axis, -(-stop // period))
+    return tile(pad(tensor, widths, mode), counts)[*others, start:stop]
+
+
+def _pad_with(ends: Any, before: int, after: int, tensor: Tensor, axis: int) -> Tensor:
+    """An axis with a constant before it, and another after it."""
+    size, kind = tensor.shape[axis], type(tensor.array)
+    plan = _plan(tensor.shape, {axis: (before + size + after, [Piece(before, size, 0)])})
+    leading = _plan(plan.shape, {axis: (plan.shape[axis], [Piece(0, before, 0)])})
+    is_before = domain(leading.view, tensor.array._node.device)
+    border = primitives.elementwise(Op.SELECT, is_before, *map(kind, ends))
+    return shaped(overlaid(tensor.array, plan.view, border), plan.shape)
 
 
 def _pairs(value: Any, ndim: int, name: str) -> Any:
@@ -142,24 +163,38 @@ def _pairs(value: Any, ndim: int, name: str) -> Any:
         ) from None
 
 
+def _widths(pad_width: Any, ndim: int) -> _Widths:
+    if type(pad_width) is int:
+        widths: _Widths = ((pad_width, pad_width),) * ndim
+    else:
+        widths = tuple([layout.as_shape(pair) for pair in _pairs(pad_width, ndim, "pad_width")])
+    if widths and min(map(min, widths)) < 0:
+        raise ValueError(f"cannot pad by a negative width, got {pad_width}")
+    return widths
+
+
 def pad(value: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     """An array with more elements at the ends of its axes.
 
     `pad_width` and `constant_values` are a number, a pair (before, after), or a pair for each axis.
     The modes are NumPy's "constant", "edge", "wrap", "reflect" and "symmetric".
     """
-    if mode not in _PADDINGS:
-        raise ValueError(f"expected one of the modes {', '.join(_PADDINGS)}, got {mode!r}")
-
-    def apply(array: ArrayBase) -> Any:
-        widths = [layout.as_shape(pair) for pair in _pairs(pad_width, array.ndim, "pad_width")]
-        if any(min(pair) < 0 for pair in widths):
-            raise ValueError(f"cannot pad by a negative width, got {pad_width}")
-        settings = enumerate(zip(widths, _pairs(constant_values, array.ndim, "constant_values")))
-        padded = {axis: setting for axis, setting in settings if any(setting[0])}
-        return _along_each(functools.partial(_pad, mode), array, padded)
-
-    return map_arrays(apply, value)
+    if not isinstance(value, ArrayBase):
+        return map_arrays(lambda x: pad(x, pad_width, mode, constant_values=constant_values), value)
+    if mode != "constant" and mode not in _BORDERS:
+        raise ValueError(f"expected one of the modes constant, {', '.join(_BORDERS)}, got {mode!r}")
+    widths = _widths(pad_width, value.ndim)
+    plan = _padding(value.shape, widths, mode)
+    if plan and (mode != "constant" or (type(constant_values) is int and not constant_values)):
+        return _follow(value, plan)
+    if plan and isinstance(value, Tensor) and isinstance(constant_values, int | float):
+        border = type(value.array)(constant_values)
+        return shaped(overlaid(value.array, plan.view, border), plan.shape)
+    for axis, ends in enumerate(_pairs(constant_values, value.ndim, "constant_values")):
+        if any(widths[axis]):  # As in NumPy, the corners belong to the later axes.
+            how = (_pad_with, ends) if plan else (_pad_widely, mode)
+            value = along(functools.partial(*how, *widths[axis]), value, axis)
+    return value.__copy__()
 
 
 def diff(value: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
@@ -192,9 +227,13 @@ def _count(count: Any) -> int:
     return operator.index(count)
 
 
-def _tile(count: int, tensor: Tensor, axis: int) -> Tensor:
-    size = tensor.shape[axis]
-    return _remap(tensor, axis, size * count, lambda c: layout.remainder(c, size, size * count))
+def _spread(tensor: Tensor, counts: Shape, outside: bool) -> Tensor:
+    """Each axis several times: as a whole if the copies are `outside`, or else entry by entry."""
+    order, pairs = 1 if outside else -1, [*zip(counts, tensor.shape)]
+    own = tuple([each for _, size in pairs for each in (1, size)[::order]])
+    spread = tuple([each for pair in pairs for each in pair[::order]])
+    shape = tuple([count * size for count, size in pairs])
+    return shaped(layout.stretched(tensor.array, own, spread), shape)
 
 
 def tile(value: Any, reps: Any) -> Any:
@@ -202,10 +241,10 @@ def tile(value: Any, reps: Any) -> Any:
     counts = tuple(map(_count, layout.as_shape(reps)))
 
     def apply(array: ArrayBase) -> Any:
-        if len(counts) > array.ndim:
-            array = shaped(as_tensor(array).array, layout.with_ndim(array.shape, len(counts)))
-        settings = enumerate(layout.with_ndim(counts, array.ndim))
-        return _along_each(_tile, array, {axis: count for axis, count in settings if count != 1})
+        if isinstance(array, Nested) and len(counts) <= array.ndim and {*counts[:-1]} <= {1}:
+            return map_leaves(lambda leaf: tile(leaf, counts[-1:]), array)
+        tensor = shaped(as_tensor(array).array, layout.with_ndim(array.shape, len(counts)))
+        return like_kind(_spread(tensor, layout.with_ndim(counts, tensor.ndim), True), array)
 
     return map_arrays(apply, value)
 
@@ -240,8 +279,9 @@ def repeat(value: Any, repeats: Any, axis: int | None = None) -> Any:
                 got = f"{len(counts)} of type {counts._dtype.name}"
                 raise ValueError(f"expected 1 or {size} integer counts, got {got}")
             owners = _owners(counts)
-            return _remap(tensor, at, len(owners), lambda c: layout.take(owners, c))
-        count = _count(counts)
-        return _remap(tensor, at, size * count, lambda c: layout.quotient(c, count, size * count))
+            owner = functools.partial(layout.take, owners)
+            array = layout.remapped(tensor.array, tensor.shape, at, len(owners), owner)
+            return shaped(array, layout.resized(tensor.shape, at, len(owners)))
+        return _spread(tensor, layout.resized((1,) * tensor.ndim, at, _count(counts)), False)
 
     return along(apply, value, axis)

@@ -18,6 +18,7 @@ from jitcore.array.interop import imports
 from jitcore.array.kinds import Rank, unshaped
 from jitcore.array.linear import products
 from jitcore.ir.dtypes import NDArray, VarType, from_numpy
+from jitcore.tracing import views
 
 
 class Tensor(ArrayBase):
@@ -116,7 +117,7 @@ class Tensor(ArrayBase):
     def _permuted(self, axes: Sequence[int]) -> Tensor:
         own = self._shape
         moved, shape = layout.permuted(self.array, own, axes)
-        temporaries.taken_from(self._array, moved, lambda x: layout.permuted(x, own, axes)[0])
+        temporaries.taken_from(self._array, moved, views.transposing(own, tuple(axes)))
         return shaped(moved, shape)
 
     @property

@@ -42,9 +42,9 @@ PASSED_ON = Sum()
 """Stands for the cotangent of a vertex whose inputs have had their shares already."""
 
 _REGION, _RESULT, _REDUCE = Op.REGION, Op.RESULT, Op.REDUCE
-_PURE = {*Op} - {Op.MATMUL}  # Their rules do nothing but trace.
+_PURE = {*Op, Mark.VIEW} - {Op.MATMUL}  # Their rules do nothing but trace.
 _SEVERAL_RESULTS = _REGION, Op.CALL
-_STAGING = {Op.GATHER, Op.WRITE, _REDUCE, Op.SCAN, *_SEVERAL_RESULTS}
+_STAGING = {Op.GATHER, Mark.VIEW, Op.WRITE, _REDUCE, Op.SCAN, *_SEVERAL_RESULTS}
 _derivatives: Memo[Derivative] = Memo()
 
 

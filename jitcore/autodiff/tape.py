@@ -31,6 +31,7 @@ class Mark(Symbol):
     LEAF = auto()
     CLEARED = auto()  # Takes the place of the inputs along which a traversal has passed.
     REFUSED = auto()  # attr: why there is no derivative.
+    VIEW = auto()  # attr: a View of each input. See `rearranging.py`.
     CUSTOM = auto()  # attr: the user's rules.
 
 

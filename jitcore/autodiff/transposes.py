@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitcore.autodiff import primitives, slopes
+from jitcore.autodiff import primitives, rearranging, slopes
 from jitcore.autodiff.primitives import (
     GATHER_INDEX,
     GATHER_MASK,
@@ -283,6 +283,7 @@ _OWN_RULE = Rule(
 RULES: dict[Op | Mark, Rule] = {
     **dict.fromkeys(slopes.SLOPES, Rule(_pull_map, _push_map)),
     Op.GATHER: Rule(_pull_gather, _push_gather),
+    Mark.VIEW: rearranging.RULE,
     Op.WRITE: Rule(_pull_write, _push_write, lanewise=False),
     Op.OUTER: Rule(_pull_write, _push_write, lanewise=False),
     Op.REDUCE: Rule(_pull_reduce, _push_reduce, lanewise=False),

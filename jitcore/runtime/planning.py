@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from jitcore.backends.interface import Device
 from jitcore.ir.ops import Op
-from jitcore.tracing.node import LITERAL, LOAD, Node
+from jitcore.tracing.node import FREE, LITERAL, LOAD, Node
 
 _REGION = Op.REGION
 _INDEXING = {Op.MEMORY, Op.OPEN}
@@ -94,7 +94,7 @@ def plan(roots: Iterable[Node]) -> list[list[Node]]:
 def is_storable(node: Node) -> bool:
     """Whether a kernel that computes a node on the way can store it as well."""
     is_value = node.op.elementwise or node.op in (Op.RESULT, Op.GATHER, Op.EXTRACT, Op.CALL)
-    return is_value and node.scope is None and not node.length
+    return is_value and node.scope is None and not node.length and node.runs != FREE
 
 
 def _without_chains(groups: list[list[Node]]) -> list[list[Node]]:

@@ -15,7 +15,7 @@ from jitcore.runtime import recomputation
 from jitcore.runtime.planning import operands, plan
 from jitcore.runtime.recomputation import KEEP
 from jitcore.runtime.walk import Code, Walk
-from jitcore.tracing.node import LITERAL, LOAD, Node
+from jitcore.tracing.node import FREE, LITERAL, LOAD, Node
 
 CAPACITY, MAX_NODES = 1024, 1 << 20
 """The most plans that are kept, and the most nodes in all of them but the latest."""
@@ -146,7 +146,7 @@ def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], list[int], list[r
                 key.append(~widths.setdefault(width, len(widths)))
             if not node.runs:
                 node.runs = 1
-            elif node.args:
+            elif node.runs != FREE and node.args:
                 repeats.append(node)
                 if node.runs == KEEP:
                     key.append(None)

@@ -27,6 +27,9 @@ _SELECT, _BROADCAST, _CAST = Op.SELECT, Op.BROADCAST, Op.CAST
 _CONVERSIONS = {_CAST, Op.BITCAST, _BROADCAST}
 _REDUNDANT = _CONVERSIONS | {_SELECT}  # These may fold even if no operand is a literal.
 
+FREE = -1
+"""`Node.runs` of index arithmetic that `indices.py` keeps. It is never stored."""
+
 lock = threading.RLock()
 """Held while nodes are evaluated, and by whoever looks into a node that might be."""
 
@@ -115,6 +118,7 @@ _table: dict[tuple[Any, ...], ref[Node]] = {}
 _sweep_at = 4096
 # Width-1 literals by the Python number that they came from, which saves encoding it again.
 _numbers: dict[tuple[Device, VarType, Number | str], Node] = {}
+caches: list[dict[Any, Any]] = [_numbers]  # All that keep nodes alive.
 _fields = operator.attrgetter("dtype", "attr", "length", "width")
 _compute_bits = functools.lru_cache(1024)(compute_bits)
 
@@ -139,7 +143,8 @@ def _remember(key: tuple[Any, ...], node: Node) -> Node:
 
 def forget_literals() -> None:
     """Drop the only nodes that the trace itself keeps alive."""
-    _numbers.clear()
+    for cache in caches:
+        cache.clear()
 
 
 def checked_width(width: int) -> int:

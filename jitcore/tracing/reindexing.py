@@ -2,7 +2,8 @@
 
 A pure expression is a function of the lane index. Its element `i` is the same expression with `i`
 for LANE, and with a gather at `i` for each evaluated leaf. That is what fuses slices, transposes
-and reductions along an axis with whatever computes their operand.
+and reductions along an axis with whatever computes their operand. Where both `i` and the index
+of a gather in the expression belong to views, they become the index of the composed view.
 """
 
 from __future__ import annotations
@@ -15,12 +16,16 @@ from weakref import WeakSet
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Access, Op
 from jitcore.tracing.flags import Setting
+from jitcore.tracing.indices import exposed, place, views_of
 from jitcore.tracing.node import (
+    BOOL,
+    FREE,
     LITERAL,
     LOAD,
     Node,
     broadcast,
     cast,
+    checked_width,
     common_device,
     common_width,
     elementwise,
@@ -29,19 +34,22 @@ from jitcore.tracing.node import (
     lock,
     make,
 )
+from jitcore.tracing.views import View, composed
 
 
 class Budget(NamedTuple):
     """The largest expression that is computed again rather than stored."""
 
-    cost: int  # Nodes, with a transcendental function counting as `_FUNCTION_COST`.
+    cost: int  # Nodes, with more for a read and for a transcendental function.
     positions: int  # Distinct indices at which it reads memory.
 
 
 # A stencil of a stencil multiplies their reads, so each step of a time loop has to be stored.
 _SHARED = Budget(cost=96, positions=3)
 _READ_ONCE = Budget(cost=512, positions=64)
-_FUNCTION_COST = 12
+_FUNCTION_COST, READ_COST = 12, 3
+_GATHER, _MEMORY, _UNCHECKED = Op.GATHER, Op.MEMORY, Access(checked=False)
+_STORED = {LOAD, Op.COMMIT, Op.INPUT}
 
 
 class _State(threading.local):
@@ -57,8 +65,9 @@ def read_once() -> Setting:
     return Setting(_state, "budget", _READ_ONCE)
 
 
-def _is_stored(node: Node) -> bool:
-    return node.op in (LOAD, Op.COMMIT, Op.INPUT) or node in _refused
+def is_stored(node: Node) -> bool:
+    """Whether a node is in memory, or is going to be."""
+    return node.op in _STORED or (node in _refused and node.runs != FREE)
 
 
 def treat_as_stored(nodes: Iterable[Node]) -> None:
@@ -66,67 +75,126 @@ def treat_as_stored(nodes: Iterable[Node]) -> None:
     _refused.update(nodes)
 
 
-def _expression(source: Node) -> list[Node] | None:
-    """The nodes of `source` that differ by lane, operands first. None if impure or too large."""
+class _Expression(NamedTuple):
+    """The nodes that differ by lane, operands first, each with its composed view if it has one."""
+
+    nodes: dict[Node, View | None]
+    cost: int
+
+
+def _expression(source: Node, outer: View | None) -> _Expression | None:
+    """What has to be computed for a view of `source`. None if that is impure or too large."""
     budget, cost = _state.budget, 0
     positions: set[Node | None] = set()
-    order: dict[Node, None] = {}
+    order: dict[Node, View | None] = {}
     todo = [(source, False)]
     while todo:
         node, ready = todo.pop()
-        if ready or node.op in (LITERAL, Op.LANE):
+        op = node.op
+        if ready or op is LITERAL or op is Op.LANE:
             order[node] = None
         elif node.width != 1 and node not in order:
-            todo.append((node, True))
-            if _is_stored(node):
+            if is_stored(node):
+                order[node], cost = None, cost + READ_COST
                 positions.add(None)
-            elif node.op is Op.GATHER and not node.attr.checked:
-                positions.add(node.args[1])
-                todo += [(arg, False) for arg in node.args[1:]]
-            elif node.op.elementwise and not node.length:
-                todo += [(arg, False) for arg in node.args]
+            elif (op is _GATHER and not node.attr.checked) or (op.elementwise and not node.length):
+                is_read = op is _GATHER
+                inner = views_of.get(node.args[1] if is_read else node)
+                if view := outer and inner and composed(outer, inner):
+                    order[node] = view
+                else:
+                    todo += (node, True), *[(arg, False) for arg in node.args[is_read:]]
+                if not is_read:
+                    cost += node.runs != FREE if op.exact or op is Op.FMA else _FUNCTION_COST
+                elif not view or view.count:
+                    cost += READ_COST
+                    positions.add(node.args[1])
             else:
                 return None
-            cheap = node.op.exact or not node.op.elementwise or node.op is Op.FMA
-            cost += 1 if cheap else _FUNCTION_COST
             if cost > budget.cost or len(positions) > budget.positions:
                 return None
-    return list(order)
+    return _Expression(order, cost)
 
 
-def is_cheap(node: Node) -> bool:
-    """Whether an unchecked gather from this node needs no kernel of its own to store it."""
+def cost_of(node: Node) -> int | None:
+    """What it costs to compute an element of a node again. None if it has to be stored."""
     with lock:
-        return _expression(node) is not None
+        found = _expression(node, None)
+    return found and found.cost
 
 
-def _load(memory: Node, index: Node, mask: Node) -> Node:
-    return make(Op.GATHER, memory.dtype, (memory, index, mask), Access(checked=False))
+def _load(source: Node, index: Node, mask: Node) -> Node:
+    memory = source if source.op is _MEMORY else make(_MEMORY, source.dtype, (source,), width=1)
+    return make(_GATHER, source.dtype, (memory, index, mask), _UNCHECKED)
+
+
+def _composed(node: Node, view: View, outer: View) -> Node:
+    """A view's gather, index or mask, seen through another. Together they are `view`."""
+    device, is_read = node.device, node.op is _GATHER
+    if not view.count:
+        return literal(device, node.dtype, 0)
+    if view.count == outer.count and is_read and view.in_place:
+        return node.args[0].args[0]
+    index, mask = place(view, device)
+    if is_read:
+        return _load(node.args[0], index, mask)
+    if node.dtype is not BOOL:
+        return exposed(index)
+    return literal(device, BOOL, True) if view.count == outer.count else exposed(mask)
+
+
+def _moved(source: Node, index: Node, mask: Node, outer: View | None) -> Node | None:
+    """`source[index]` in the lanes of `mask`. None if `source` must be stored."""
+    if is_stored(source):
+        return None
+    with lock:
+        expression = _expression(source, outer)
+        if expression is None:
+            _refused.add(source)
+            return None
+        moved: dict[Node, Node] = {}
+        for node, view in expression.nodes.items():
+            if view and outer:
+                moved[node] = _composed(node, view, outer)
+            elif node.op is LITERAL:
+                moved[node] = literal_bits(node.device, node.dtype, node.attr)
+            elif node.op is Op.LANE:
+                moved[node] = exposed(cast(index, VarType.UInt32))
+            elif is_stored(node):
+                in_place = outer and outer.in_place
+                moved[node] = node if in_place else _load(node, index, mask)
+            else:
+                args = tuple([moved.get(arg, arg) for arg in node.args])
+                if node.op is _GATHER:
+                    active = elementwise(Op.AND, args[2], exposed(mask))
+                    moved[node] = _load(args[0], args[1], active)
+                elif node.op is Op.BROADCAST:
+                    moved[node] = args[0]
+                else:
+                    moved[node] = make(node.op, node.dtype, args, node.attr)
+    return moved.get(source, source)
 
 
 def reindex(source: Node, index: Node, mask: Node) -> Node | None:
     """`source[index]`, and 0 where masked, without storing `source`. None if it must be stored."""
-    if _is_stored(source):
+    common_device((source, index, mask))
+    if (value := _moved(source, index, mask, None)) is None:
         return None
-    device = common_device((source, index, mask))
-    with lock:
-        order = _expression(source)
-        if order is None:
-            _refused.add(source)
-            return None
-        moved: dict[Node, Node] = {}
-        for node in order:
-            args = tuple([moved.get(arg, arg) for arg in node.args])
-            if node.op is LITERAL:
-                moved[node] = literal_bits(device, node.dtype, node.attr)
-            elif node.op is Op.LANE:
-                moved[node] = cast(index, VarType.UInt32)
-            elif _is_stored(node):
-                moved[node] = _load(make(Op.MEMORY, node.dtype, (node,), width=1), index, mask)
-            elif node.op is Op.GATHER:
-                moved[node] = _load(args[0], args[1], elementwise(Op.AND, args[2], mask))
-            else:
-                moved[node] = make(node.op, node.dtype, args, node.attr)
-    zero = literal(device, source.dtype, 0)
-    value = elementwise(Op.SELECT, mask, moved.get(source, source), zero)
+    value = elementwise(Op.SELECT, mask, value, literal(source.device, source.dtype, 0))
     return broadcast(value, common_width((index, mask)))
+
+
+def viewed(source: Node, view: View) -> Node:
+    """A view of an array from outside all regions, and 0 where it reads nothing."""
+    if not view.count:
+        return literal_bits(source.device, source.dtype, 0, checked_width(view.size))
+    index, mask = place(view, source.device)
+    value = source if view.in_place else _moved(source, index, mask, view)
+    if value is None:
+        return _load(source, index, mask)
+    # A read that has moved has the mask of the view among its own.
+    has_moved = value.op is _GATHER and not (view.in_place or is_stored(value))
+    if view.count < view.size and not (has_moved and value.args[1] in views_of):
+        zero = literal(source.device, source.dtype, 0)
+        value = make(Op.SELECT, source.dtype, (mask, value, zero))
+    return broadcast(value, view.size)

@@ -10,44 +10,30 @@ from typing import TYPE_CHECKING, Any
 from jitcore.array.base import compute
 from jitcore.array.indexing import layout, temporaries
 from jitcore.array.indexing.layout import Shape
-from jitcore.array.indexing.subscripts import Indices, Window, parse
-from jitcore.autodiff import primitives
+from jitcore.array.indexing.subscripts import Indices, parse
+from jitcore.autodiff import primitives, rearranging
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import MAX_LANES, Access, Op
-from jitcore.tracing import regions, reindexing
+from jitcore.tracing import regions, reindexing, views
+from jitcore.tracing.views import Piece, View
 
 if TYPE_CHECKING:
     from jitcore.array.flat import FlatArray
 
-_STORED = Op.LITERAL, Op.LOAD, Op.COMMIT
-_MINUS_ONE = 2**32 - 1  # In the UInt32 of indices.
 _SPARSE = 4  # A write to less than one in so many elements of a stored array goes in place.
-_MAX_BLENDED_PARTS = 16  # Every lane runs the code of every part.
-
-
-def _is_everything(window: Window, shape: Shape) -> bool:
-    """Whether a window holds all elements, in their order."""
-    spans = [span for span, _ in window.ranges]
-    return not window.lookups and spans == [range(size) for size in shape]
 
 
 def read(array: FlatArray, shape: Shape, key: Any) -> tuple[FlatArray, Shape]:
     """The elements and the shape of `tensor[key]`."""
     window = parse(array, shape, key)
-    pick = functools.partial(_read_window, window, shape)
-    part = pick(array)
-    return part if window.lookups else temporaries.taken_from(array, part, pick), window.shape
-
-
-def _read_window(window: Window, shape: Shape, array: FlatArray) -> FlatArray:
-    if _is_everything(window, shape):
-        return array.__copy__()
+    if view := window.view:
+        return temporaries.taken_from(array, rearranging.viewed(array, view), view), window.shape
     index, valid = window.locate(array)
     if valid is True:
-        return layout.take(array, index)
+        return layout.take(array, index), window.shape
     # A gather that is unchecked, or has a literal index, could fold away with the pending report.
     index = compute(Op.SELECT, valid, index, MAX_LANES)
-    return array._like(primitives.gather(array, index, valid))
+    return array._like(primitives.gather(array, index, valid)), window.shape
 
 
 def _fitted(shape: Shape, target: Shape) -> Shape:
@@ -59,48 +45,31 @@ def _fitted(shape: Shape, target: Shape) -> Shape:
     return fitted
 
 
-def _should_blend(array: FlatArray, value: FlatArray, window: Window) -> bool:
+def _should_blend(array: FlatArray, value: FlatArray, view: View) -> bool:
     """Whether to compute all elements anew, which fuses, rather than write to some of them."""
-    if window.lookups or regions.is_symbolic() or regions.stack.masks:
+    if regions.is_symbolic() or regions.stack.masks:
         return False
-    if array._node.op in _STORED and _SPARSE * math.prod(window.sizes) < len(array):
+    is_stored = array._node.op is Op.LITERAL or reindexing.is_stored(array._node)
+    if is_stored and _SPARSE * view.size < len(array):
         return False
-    return reindexing.is_cheap(array._node) and reindexing.is_cheap(value._node)
-
-
-def _blend(array: FlatArray, shape: Shape, window: Window, value: FlatArray, own: Shape) -> Any:
-    """The array, with a value of shape `own` inside a window without lookups."""
-    inside: Any = True
-    index, strides = layout.filled(layout.lanes(array, 1), 0, len(array)), layout.strides_of(own)
-    for axis, (span, target) in enumerate(window.ranges):
-        distance = layout.coordinate(array, shape, axis)
-        if span != range(shape[axis]):
-            # Coordinates on the wrong side of the start wrap around to great distances.
-            distance = layout.shifted(distance, -span.start) * (1 if span.step > 0 else _MINUS_ONE)
-            step = abs(span.step) if len(span) > 1 else 1
-            inside = (distance <= (len(span) - 1) * step) & inside
-            if step > 1:
-                steps = layout.quotient(distance, step, shape[axis])
-                inside, distance = inside & (steps * step == distance), steps
-        if target is not None:
-            index = index + distance * strides[target]
-    if len(value) != 1:
-        value = layout.take(value, index, inside)
-    return layout.widened(compute(Op.SELECT, inside, value, array), len(array))
+    return None not in (reindexing.cost_of(array._node), reindexing.cost_of(value._node))
 
 
 def write(array: FlatArray, shape: Shape, key: Any, value: FlatArray, own: Shape) -> None:
     """`tensor[key] = value`, for a value of shape `own`."""
     window = parse(array, shape, key)
-    own = _fitted(own, window.shape)
-    if _is_everything(window, shape):
+    own, view = _fitted(own, window.shape), window.view
+    if view and view.is_identity:
         array._rebind(layout.stretched(value, own, window.shape))
         return
-    if not math.prod(window.sizes):
+    if not math.prod(window.shape):
         return
     with reindexing.read_once():
-        if _should_blend(array, value, window):
-            array._rebind(_blend(array, shape, window, value, own))
+        if view and _should_blend(array, value, view):
+            (placing,) = views.inverses(view)
+            if len(value) != 1:
+                value = layout.stretched(value, own, window.shape)
+            array._rebind(rearranging.overlaid(value, placing, array))
             return
     index, valid = window.locate(array)
     entry = layout.stretched(value, own, window.shape), index
@@ -118,20 +87,28 @@ def write_masked(array: FlatArray, shape: Shape, mask: FlatArray, value: Any, ow
         write(array, shape, Indices(layout.widened(mask, len(array)), shape), value, own)
 
 
+@functools.lru_cache(views.CAPACITY)
+def _placing(own: Shape, axis: int, start: int, size: int) -> View:
+    """The view that has a part from `start` on, along an axis of this size."""
+    maps = [*map(views.whole, own)]
+    maps[axis] = size, [Piece(start, own[axis], 0)]
+    return views.mapping(own, maps)
+
+
 def concatenated(parts: Sequence[tuple[FlatArray, Shape]], axis: int) -> tuple[FlatArray, Shape]:
     """Tensors of one type, which agree on all other axes, joined along one."""
-    like, first = parts[0]
-    shape = layout.resized(first, axis, sum(own[axis] for _, own in parts))
-    outer, _, inner = whole = layout.around(shape, axis)
-    result, end = layout.filled(like, 0, math.prod(shape)), 0
+    (like, first), size = parts[0], sum([own[axis] for _, own in parts])
+    arrays, placings, start = [], [], 0
     for array, own in parts:
-        start, end = end, end + own[axis]
-        if not len(array):
-            continue
-        window = parse(like, whole, (slice(None), slice(start, end)))
-        with layout.own_lanes(array, "concatenate"), reindexing.read_once():
-            if len(parts) <= _MAX_BLENDED_PARTS:
-                result = _blend(result, whole, window, array, (outer, own[axis], inner))
-            else:
-                layout.put(result, array, window.locate(like)[0])
-    return result, shape
+        if len(array):
+            regions.require_concrete(array._node, "concatenate")
+            arrays.append(array)
+            placings.append(_placing(own, axis, start, size))
+        start += own[axis]
+    shape = layout.resized(first, axis, size)
+    if not arrays:
+        return layout.filled(like, 0, 0), shape
+    if len(arrays) <= rearranging.MAX_SELECTED:
+        return rearranging.joined(arrays, placings), shape
+    with layout.own_lanes(arrays[0], "concatenate"):
+        return rearranging.joined(arrays, placings), shape

@@ -1,6 +1,7 @@
 """Index arithmetic: rearranging a flat array that stands for a row-major tensor.
 
-Indices are UInt32 and wrap, so a negative stride or offset is its remainder modulo 2^32.
+What maps each axis on its own is a view (`tracing/views.py`). Other indices are computed from
+`positions`. They are UInt32 and wrap, so a negative stride is its remainder modulo 2^32.
 """
 
 from __future__ import annotations
@@ -17,9 +18,10 @@ from numpy.exceptions import AxisError
 
 from jitcore.array.kinds import is_array
 from jitcore.autodiff import bodies, primitives
+from jitcore.autodiff.rearranging import viewed
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Access, Op
-from jitcore.tracing import regions
+from jitcore.tracing import indices, regions, views
 from jitcore.tracing.node import Node, blank
 
 if TYPE_CHECKING:
@@ -34,6 +36,8 @@ mirrors: WeakKeyDictionary[Node, tuple[ref[Node], Shape]] = WeakKeyDictionary()
 
 def as_shape(shape: Any) -> Shape:
     """One integer or several, as a tuple."""
+    if type(shape) is int:
+        return (shape,)
     several = isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0
     try:
         return tuple(map(operator.index, shape if several else (shape,)))
@@ -181,18 +185,13 @@ def own_lanes(array: FlatArray, purpose: str) -> Iterator[None]:
 
 
 def quotient(index: FlatArray, divisor: int, bound: int) -> FlatArray:
-    """`index // divisor`, for indices below `bound`.
-
-    A size that changes becomes a kernel argument, and dividing by one of those is slow. So this
-    multiplies by the reciprocal, rounded up to 32 bits, which is exact for indices of 31 bits.
-    """
+    """`index // divisor`, for indices below `bound`."""
     if divisor >= bound:
         return index * 0
     if divisor == 1 or bound > 2**31:
         return index // divisor
-    bits = (divisor - 1).bit_length()
-    reciprocal = type(index)(-(-(1 << (31 + bits)) // divisor))
-    return index._like(primitives.elementwise(Op.MULHI, index, reciprocal)) >> (bits - 1)
+    factor, shift = indices.reciprocal(divisor)
+    return index._like(primitives.elementwise(Op.MULHI, index, type(index)(factor))) >> shift
 
 
 def remainder(index: FlatArray, divisor: int, bound: int) -> FlatArray:
@@ -207,17 +206,8 @@ def shifted(index: FlatArray, offset: int) -> FlatArray:
 
 def positions(like: FlatArray, shape: Shape, strides: Sequence[int]) -> FlatArray:
     """The sum of coordinate times stride, for each element of a tensor of this shape."""
-    size = math.prod(shape)
-    lane = lanes(like, size)
-    total, inner, covered = None, 1, 0
-    # Each axis adds what its stride differs from that of carrying on with the next axis.
-    for count, stride in zip(shape[::-1], strides[::-1]):
-        if count != 1 and size:
-            if jump := (stride - covered) % _WRAP:
-                term = quotient(lane, inner, size) * jump
-                total = term if total is None else total + term
-            inner, covered = inner * count, stride * count
-    return lane * 0 if total is None else total
+    node = indices.linear(like._node.device, math.prod(shape), zip(shape[::-1], strides[::-1]))
+    return like._as(VarType.UInt32)._of(node)
 
 
 def coordinate(like: FlatArray, shape: Shape, axis: int) -> FlatArray:
@@ -225,26 +215,18 @@ def coordinate(like: FlatArray, shape: Shape, axis: int) -> FlatArray:
     return positions(like, shape, [int(other == axis) for other in range(len(shape))])
 
 
-def strided(array: FlatArray, shape: Shape, strides: Sequence[int]) -> FlatArray:
-    """The elements of a view with this shape and these strides, from the first element on."""
-    index = positions(array, shape, strides)
-    if index._node.op is Op.LANE and len(index) == len(array):
-        return array.__copy__()
-    return take(array, index)
-
-
 def stretched(array: FlatArray, shape: Shape, target: Shape) -> FlatArray:
     """A tensor's elements, broadcast to another shape."""
     if len(array) in (1, size := math.prod(target)):
         return array._like(primitives.broadcast(array, size))
-    return strided(array, target, strides_of(with_ndim(shape, len(target))))
+    return viewed(array, views.broadcasting(shape, target))
 
 
 def permuted(array: FlatArray, shape: Shape, axes: Sequence[int]) -> tuple[FlatArray, Shape]:
     """A tensor's elements and shape, with its axes in another order."""
-    strides, result = strides_of(shape), tuple(shape[axis] for axis in axes)
-    moved, last = strided(array, result, [strides[axis] for axis in axes]), len(shape) - 1
-    if tuple(axes) == (*range(last - 1), last, last - 1):
+    order, result, last = tuple(axes), tuple([shape[axis] for axis in axes]), len(shape) - 1
+    moved = viewed(array, views.transposing(shape, order))
+    if order == (*range(last - 1), last, last - 1):
         mirrors[moved._node] = ref(array._node), result[-2:]
     return moved, result
 
@@ -263,7 +245,6 @@ def remapped(
     axis: int,
     size: int,
     source: Callable[[FlatArray], FlatArray],
-    mask: Any = True,
 ) -> FlatArray:
     """A tensor with `size` entries along an axis, whose entry `c` is this one's `source(c)`."""
     outer, before, inner = around(shape, axis)
@@ -271,4 +252,4 @@ def remapped(
     index = positions(array, result, (before * inner, 0, 1))
     if len(index) and len(array):
         index = index + source(coordinate(array, result, 1)) * inner
-    return take(array, index, mask)
+    return take(array, index)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from dataclasses import dataclass, field
@@ -17,11 +18,14 @@ from jitcore.array.kinds import unshaped
 from jitcore.array.parallel import algorithms
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
+from jitcore.tracing import views
+from jitcore.tracing.views import View
 
 if TYPE_CHECKING:
     from jitcore.array.flat import FlatArray
 
 _ON_HOST = list, tuple, range, np.ndarray, bool, np.bool_
+_PLAIN = {int, type(None), type(Ellipsis)}
 
 
 class Indices(NamedTuple):
@@ -51,14 +55,11 @@ class Window:
     sizes: list[int] = field(default_factory=list)
     strides: list[int] = field(default_factory=list)
     offset: int = 0
-    # Without lookups: the range on each axis of the source, and the axis that it becomes.
-    ranges: list[tuple[range, int | None]] = field(default_factory=list)
+    ranges: list[range] = field(default_factory=list)  # On the axes that have no lookups.
     lookups: list[Lookup] = field(default_factory=list)
     trailing: int = 0  # The number of axes after those that the lookups make.
-
-    @property
-    def shape(self) -> Shape:
-        return tuple(self.sizes)
+    shape: Shape = ()
+    view: View | None = None  # If there are no lookups.
 
     def locate(self, like: FlatArray) -> tuple[FlatArray, Any]:
         """The position of each element, and whether it is in range. If not, that is reported."""
@@ -147,9 +148,7 @@ def _place_lookups(window: Window, entries: list[Any], place: int) -> None:
     window.strides[place:place] = [0] * len(block)
 
 
-def parse(like: FlatArray, shape: Shape, key: Any) -> Window:
-    """The elements that `key` selects from a tensor of this shape."""
-    entries = [as_entry(like, part) for part in (key if type(key) is tuple else (key,))]
+def _window(shape: Shape, entries: list[Any]) -> Window:
     spare = len(shape) - sum(map(_axes_taken, entries))
     ellipses = sum(entry is Ellipsis for entry in entries)
     if spare < 0:
@@ -168,15 +167,40 @@ def parse(like: FlatArray, shape: Shape, key: Any) -> Window:
                 place = len(window.sizes)
             elif isinstance(entry, slice):
                 span = range(shape[axis])[entry]
-                window.ranges.append((span, len(window.sizes)))
+                window.ranges.append(span)
                 window.sizes.append(len(span))
                 window.strides.append(span.step * stride)
                 window.offset += span.start * stride
             else:
                 start = _position(entry, axis, shape[axis])
-                window.ranges.append((range(start, start + 1), None))
+                window.ranges.append(range(start, start + 1))
                 window.offset += start * stride
             axis += _axes_taken(entry)
     if window.lookups:
         _place_lookups(window, entries, place)
+    else:
+        window.view = views.mapping(shape, [*map(views.span, window.ranges)])
+    window.shape = tuple(window.sizes)
     return window
+
+
+@functools.lru_cache(views.CAPACITY)
+def _plain_window(shape: Shape, *parts: Any) -> Window:
+    return _window(shape, [slice(*part) if type(part) is tuple else part for part in parts])
+
+
+def parse(like: FlatArray, shape: Shape, key: Any) -> Window:
+    """The elements that `key` selects from a tensor of this shape. Nobody may change the result."""
+    given = key if type(key) is tuple else (key,)
+    parts = []
+    for part in given:  # A slice has no hash, and 1.0 or True must not pass for 1.
+        if type(part) is slice:
+            start, stop, step = part = part.start, part.stop, part.step
+            if not (type(start) in _PLAIN and type(stop) in _PLAIN and type(step) in _PLAIN):
+                break
+        elif type(part) not in _PLAIN:
+            break
+        parts.append(part)
+    else:
+        return _plain_window(shape, *parts)
+    return _window(shape, [as_entry(like, part) for part in given])

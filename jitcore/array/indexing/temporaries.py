@@ -12,21 +12,22 @@ import opcode
 import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import ref
 
 from jitcore import trees
 from jitcore.array.base import ArrayBase
 from jitcore.array.indexing import layout
 from jitcore.array.kinds import is_tensor
+from jitcore.autodiff.rearranging import viewed
 from jitcore.tracing import regions
 from jitcore.tracing.node import Node
+from jitcore.tracing.views import View
 
 if TYPE_CHECKING:
     from jitcore.array.flat import FlatArray
 
 F = TypeVar("F", bound=Callable[..., None])
-Pick = Callable[["FlatArray"], "FlatArray"]
 
 _MAX_STEPS = 8  # Or `x = x[1:]` in a loop would remember every step.
 _STORES = {opcode.opmap.get(name) for name in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR")}
@@ -34,27 +35,18 @@ _BORROWS = sys.version_info >= (3, 14)  # Python's stack does not count the valu
 _METADATA = "grad", "label"
 
 
-class _Step(NamedTuple):
-    """How an array was taken from another. Without `pick`, it is a copy of the whole."""
-
-    source: ref[FlatArray]
-    before: ref[Node]
-    pick: Pick | None
-
-
-_origins: dict[int, tuple[ref[FlatArray], tuple[_Step, ...]]] = {}
+_Step = tuple["ref[FlatArray]", "ref[Node]", View | None]
+"""The array from which another was taken, its value then, and the view if it is no copy."""
 
 
 def _steps(array: FlatArray) -> tuple[_Step, ...]:
-    known = _origins.get(id(array))
-    return known[1] if known else ()
+    return getattr(array, "_origin", ())
 
 
-def taken_from(source: FlatArray, part: FlatArray, pick: Pick | None = None) -> FlatArray:
-    """`part`, noted as what `pick(source)` gives: some of its elements, none of them twice."""
-    key, step = id(part), _Step(ref(source), ref(source._node), pick)
-    weak = ref(part, functools.partial(_origins.pop, key))
-    _origins[key] = weak, (step, *_steps(source)[:_MAX_STEPS])
+def taken_from(source: FlatArray, part: FlatArray, view: View | None = None) -> FlatArray:
+    """`part`, noted as a view of `source` that has none of its elements twice."""
+    step = ref(source), ref(source._node), view
+    part._origin = step, *_steps(source)[:_MAX_STEPS]  # type: ignore[attr-defined]
     return part
 
 
@@ -74,25 +66,25 @@ def _refuse(target: ArrayBase, reason: str) -> None:
 
 def _write_back(target: ArrayBase, leaf: FlatArray) -> None:
     """Pass the elements of one of a temporary's arrays on to the nearest source that is alive."""
-    picks: list[Pick] = []
-    for step in _steps(leaf):
-        picks += [step.pick] if step.pick else []
-        if (source := step.source()) is not None:
+    views: list[View] = []
+    for weak, before, view in _steps(leaf):  # noqa: B007
+        views += [view] if view else []
+        if (source := weak()) is not None:
             break
     else:
         return _refuse(target, "it is a copy, and no plain slice of an array that is still in use")
-    if step.before() is leaf._node and not picks:
+    if before() is leaf._node and not views:
         return None
-    if step.before() is not source._node:
+    if before() is not source._node:
         return _refuse(target, "the array that it was taken from has changed since")
     in_body = regions.is_symbolic() or regions.stack.masks
-    if leaf._node.scope is regions.WRITTEN or (picks and in_body):
+    if leaf._node.scope is regions.WRITTEN or (views and in_body):
         return _refuse(target, "in a loop or a branch, lanes cannot share a slice")
-    if not picks:
+    if not views:
         return source._rebind(leaf)
     index = layout.lanes(source, len(source))
-    for pick in reversed(picks):
-        index = pick(index)
+    for view in reversed(views):
+        index = viewed(index, view)
     if len(index) != len(leaf):
         return _refuse(target, f"it turns {len(index)} elements into {len(leaf)}")
     return layout.put(source, leaf, index)
