@@ -6,7 +6,8 @@
 
 It follows the PTX ISA and knows nothing of how jitcore writes code. What the ISA leaves undefined
 raises a `Fault` or gives poison, which is NaN in every float type and out of range as an index.
-An instruction is a row of `table.ROWS`, added by `arithmetic`, `accesses`, `warps` or `matrices`.
+An instruction is a row of `table.ROWS`, added by `arithmetic`, `accesses`, `warps`,
+`matrices` or `bulk`.
 """
 
 from tests.ptx.driver import CARDS, install, simulated

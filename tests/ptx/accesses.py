@@ -42,6 +42,15 @@ def is_strong_load(opcode):
     return opcode.startswith("ld.") and bool(_STRONG.search(opcode))
 
 
+def publishes(opcode):
+    fences = opcode.startswith(("membar", "fence")) and "proxy" not in opcode
+    return (fences or ".release" in opcode or ".acq_rel" in opcode) and ".cta" not in opcode
+
+
+def _acquires(qualifiers):
+    return (".acquire" in qualifiers or ".acq_rel" in qualifiers) and ".cta" not in qualifiers
+
+
 @functools.cache
 def grain(opcode):
     """The fewest bytes of shared memory that an instruction may access at once."""
@@ -99,12 +108,17 @@ def _load(qualifiers, count, kind, require):
     nbytes, strong = dtype.itemsize * count, bool(_STRONG.search(qualifiers))
     require(70 if strong and "volatile" not in qualifiers else 0)
     _check_width(dtype, count, require)
+    coherent, acquires = ".nc" not in qualifiers, _acquires(qualifiers)
 
     def step(m, mask, d, address):
         threads = m.active(mask)
         space, places = locate(m, named, address, nbytes, threads)
         if space == "shared":
             m.races.read(places, nbytes, threads, atomic=strong)
+        elif space == "global":
+            if acquires:
+                m.visibility.fence(mask, release=False)
+            m.visibility.read(places, nbytes, threads, coherent)
         m.polled |= strong
         values = table_of(m, space, dtype, count).take(places, 0)
         for name, column in zip(_names(d, count), values.T):
@@ -141,6 +155,10 @@ def _store(qualifiers, count, kind, require):
         for i, name in enumerate(_names(source, count)):
             values[:, i] = m.get_truncated(name, dtype)
         values = values if mask is None else values[threads]
+        if space == "global" and not strong:
+            m.visibility.write(places, nbytes, threads)
+        elif publishes(qualifiers):
+            m.visibility.fence(mask, acquire=False)
         if strong and space == "shared":
             m.races.update(places, nbytes, threads)
             table_of(m, space, dtype, count)[places] = values
@@ -157,9 +175,15 @@ def _convert_address(back, space):
 
 
 @row(r"prefetch\.global\.L2|prefetch\.tensormap|nanosleep\.u32")
-@row(r"membar\.(?:cta|gl|sys)|fence(?:\.sc|\.acq_rel)?\.(?:cta|gpu|sys)")
+@row(r"membar\.cta|fence(?:\.sc|\.acq_rel)?\.cta")
 def _no_effect():
     return lambda m, mask, *operands: None
+
+
+@row(r"membar\.(?:gl|sys)")
+@row(r"fence(?:\.sc|\.acq_rel)?\.(?:gpu|sys)", since=70)
+def _fence():
+    return lambda m, mask: m.visibility.fence(mask)
 
 
 @row(r"trap")
@@ -238,6 +262,10 @@ def _atomic(name, qualifiers, op, count, kind, require):
             m.races.update(places, nbytes, threads)
         elif space != "global":
             raise Fault(f"there is no such atomic in {space} memory")
+        if publishes(qualifiers):
+            m.visibility.fence(mask, acquire=False)
+        if _acquires(qualifiers):
+            m.visibility.fence(mask, release=False)
         data = m.spaces[space].data.view(dtype)
         places = (places[::-1, None] * width + np.arange(width)).ravel()
         *expected, values = (

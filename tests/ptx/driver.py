@@ -8,6 +8,7 @@ import ctypes
 import functools
 import math
 import os
+import re
 import tempfile
 import threading
 import time
@@ -19,11 +20,15 @@ import numpy as np
 from cuda.bindings import driver as api
 
 from jitcore.backends import devices
+from jitcore.backends.cuda import device as cuda_device
 from jitcore.backends.interface import JitBackend
+from jitcore.backends.memory import PADDING
+from tests.ptx.bulk import TensorMap
 from tests.ptx.machine import Launch
 from tests.ptx.memory import SHARED_START, Global
 from tests.ptx.parsing import Module
 from tests.ptx.table import Fault
+from tests.ptx.visibility import Writes
 
 
 class Card(NamedTuple):
@@ -70,9 +75,10 @@ class Driver:
         if name not in CARDS:
             raise ValueError(f"expected one of {', '.join(CARDS)}, got {name!r}")
         self.name, self.card, self.memory = name, CARDS[name], Global(_MEMORY_BYTES)
+        self.writes = Writes(_MEMORY_BYTES)
         self.device = None  # jitcore's, once it has started.
         self.compiled = lambda text: None  # Called with the PTX of each new kernel.
-        self._lock, self._text = threading.RLock(), threading.local()
+        self.lock, self._text = threading.RLock(), threading.local()
 
     def functions(self):
         """All functions of the driver, in the form in which the bindings have them."""
@@ -81,7 +87,7 @@ class Driver:
             def call(*args):
                 if not hasattr(self, name):
                     raise Fault(f"the stand-in for the driver lacks {name}: add it in {__file__}")
-                with self._lock:
+                with self.lock:
                     result = getattr(self, name)(*args)
                 if isinstance(result, api.CUresult):
                     return result, None
@@ -185,6 +191,24 @@ class Driver:
         for column in range(width):
             words[column :: pitch // 4] = bits
 
+    def cuTensorMapEncodeTiled(self, kind, rank, address, shape, strides, box, steps, *modes):
+        interleave, swizzle, _, fill = map(int, modes)
+        itemsize = int(re.search(r"\d+", api.CUtensorMapDataType(kind).name)[0]) // 8
+        shape, strides, box, steps = (tuple(map(int, x)) for x in (shape, strides, box, steps))
+        strides, swizzle = strides[: int(rank) - 1], (0, 32, 64, 128)[swizzle]
+        line = box[0] * itemsize
+        if any(x % 16 for x in (int(address), line, *strides)) or min(shape) < 1 or max(box) > 256:
+            return api.CUresult.CUDA_ERROR_INVALID_VALUE
+        if interleave or fill or set(steps) != {1} or swizzle not in (0, line):
+            raise Fault("the interpreter knows only dense boxes as wide as their swizzle")
+        tensor = TensorMap(int(address), itemsize, swizzle, shape, (itemsize, *strides), box)
+        result = api.CUtensorMap()
+        ctypes.memmove(result.getPtr(), tensor.pack(), 128)
+        return result
+
+    def cuTensorMapReplaceAddress(self, tensor, address):
+        ctypes.c_uint64.from_address(tensor.getPtr()).value = int(address)
+
     # Kernels
 
     def cuLinkAddData(self, state, kind, text, *args):
@@ -239,7 +263,14 @@ class Driver:
                 source = ctypes.c_void_p.from_address(pointers + 8 * i).value
                 parameters[start : start + nbytes] = ctypes.string_at(source, nbytes)
             launch = Launch(
-                module, function.code, self.memory, grid, block, shared_bytes, parameters
+                module,
+                function.code,
+                self.memory,
+                self.writes,
+                grid,
+                block,
+                shared_bytes,
+                parameters,
             )
             occupancy = self.cuOccupancyMaxActiveBlocksPerMultiprocessor
             launch.run(PROCESSORS * occupancy(function, threads, shared_bytes))
@@ -256,6 +287,42 @@ def _shown(text):
         path = Path(tempfile.gettempdir(), f"jitcore-{zlib.crc32(text.encode()):08x}.ptx")
         path.write_text(text)
         raise Fault(f"{fault}\n  in {path}") from fault.__cause__
+
+
+class _Bounded:
+    """A launcher whose kernel may not touch the padding that the pool adds to its buffers."""
+
+    def __init__(self, driver, launcher):
+        self._driver, self._launcher = driver, launcher
+
+    def __getattr__(self, name):
+        return getattr(self._launcher, name)
+
+    def __call__(self, lanes, buffers, arguments):
+        ends = [(x.address + x.nbytes, -x.nbytes % PADDING) for x in buffers if x.owner is None]
+        with self._driver.lock:
+            self._driver.memory.paddings = sorted({(end, end + more) for end, more in ends})
+            try:
+                self._launcher(lanes, buffers, arguments)
+            finally:
+                self._driver.memory.paddings = []
+
+
+def _start(driver):
+    """jitcore's device, made to tell the driver what only it knows: where each array lies."""
+    # Unlike an H100, the card sm_90 is held to the instructions that later ones have too.
+    with _replaced(os.environ, {"JITCORE_CUDA_TARGET": "sm_90"} if driver.name == "sm_90" else {}):
+        device = cuda_device.start()
+    load, allocate = device.load, device.pool.allocate
+
+    def poisoned(*args):
+        """Or recycled memory may hold the very result that a kernel fails to write."""
+        buffer = allocate(*args)
+        driver.memory.poison(buffer.address, buffer.nbytes)
+        return buffer
+
+    device.load, device.pool.allocate = lambda *args: _Bounded(driver, load(*args)), poisoned
+    return device
 
 
 driver_of = functools.cache(Driver)
@@ -277,15 +344,9 @@ def _replaced(table, entries):
 @contextlib.contextmanager
 def simulated(name):
     """Within the block, the arrays of `jitcore.cuda` are on a simulated card. Gives its driver."""
-    from jitcore.backends.cuda import device
-
     driver, cuda = driver_of(name), JitBackend.CUDA
     with _replaced(vars(api), driver.functions()):
-        if driver.device is None:
-            # Unlike an H100, the card sm_90 is held to the instructions that later ones have too.
-            forced = {"JITCORE_CUDA_TARGET": name} if name == "sm_90" else {}
-            with _replaced(os.environ, forced):
-                driver.device = device.start()
+        driver.device = driver.device or _start(driver)
         with (
             _replaced(devices.started, {(cuda, 0): driver.device}),
             _replaced(devices.current, {cuda: driver.device}),

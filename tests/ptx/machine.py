@@ -11,11 +11,12 @@ import re
 
 import numpy as np
 
-from tests.ptx import accesses, arithmetic, matrices, warps  # noqa: F401 (They add the rows.)
+from tests.ptx import accesses, arithmetic, bulk, matrices, warps  # noqa: F401 (They add the rows.)
 from tests.ptx.memory import SHARED_START, Divided
 from tests.ptx.numbers import POISON, PRED, U32, from_bits, literal, unsigned
 from tests.ptx.races import Races
 from tests.ptx.table import Fault, row
+from tests.ptx.visibility import Visibility
 
 _MAX_THREADS = 1 << 14  # That run together, unless more have to be resident.
 _MAX_BYTES = 64 << 20  # Of their registers and local memory.
@@ -35,6 +36,9 @@ class Groups:
 
     def commit(self, mask):
         self._committed = self._committed + self._machine.full(mask)
+
+    def __bool__(self):
+        return bool(self._pending)
 
     def wait(self, mask, allowed):
         limit, pending, self._pending = self._committed - allowed, self._pending, []
@@ -61,7 +65,8 @@ class Machine:
         self.exists = self.tid < np.prod(launch.block)
         self.alive, self._everyone = self.exists, np.ones(self.size, bool)
         self.function, self.registers, self._constants = launch.function, {}, {}
-        self.copies, self.products = Groups(self), Groups(self)
+        self.copies, self.products, self.sends = Groups(self), Groups(self), Groups(self)
+        self.visibility = Visibility(self)
         self.state = {}  # Whatever else rows keep, each under a key of its own.
         self.polled = False  # Whether a thread has read what another may be about to write.
         self.stores = self._jumps = 0
@@ -301,8 +306,10 @@ def _call():
 
 
 class Launch:
-    def __init__(self, module, function, memory, grid, block, shared_bytes, parameters):
-        self.module, self.function, self.memory = module, function, memory
+    def __init__(self, module, function, memory, writes, grid, block, shared_bytes, parameters):
+        self.module, self.function, self.memory, self.writes = module, function, memory, writes
+        self.first_name, self.has_written = writes.advance(int(np.prod(grid))), False
+        self.publishes = any(map(accesses.publishes, module.opcodes))
         self.grid, self.block = grid, block
         self.shared_bytes, self.parameters = shared_bytes, parameters
 
@@ -322,6 +329,8 @@ class Launch:
             try:
                 with np.errstate(all="ignore"):
                     machine.run(machine.exists)
+                if machine.products or machine.sends:
+                    raise Fault("a block exits while its shared memory may still be being read")
             except Exception as error:
                 kind = "" if isinstance(error, Fault) else f"{type(error).__name__}: "
                 raise Fault(f"{kind}{error}\n  at {machine._instruction.text}") from error

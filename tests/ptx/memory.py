@@ -24,6 +24,12 @@ def poisoned(nbytes):
     return np.full(-(-nbytes // 16) * 2, POISON, U64).view(U8)
 
 
+def reserved(nbytes):
+    """Zeros that cost nothing until they are touched."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)
+    return mmap.mmap(-1, nbytes, flags)
+
+
 def check_alignment(addresses, nbytes):
     if int(np.bitwise_or.reduce(addresses)) & nbytes - 1:
         address = addresses[np.flatnonzero(addresses & nbytes - 1)[0]]
@@ -34,11 +40,12 @@ class Global:
     """A card's memory. Its addresses are those of the host, so that copies are `memmove`."""
 
     def __init__(self, nbytes):
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)
-        self._map = mmap.mmap(-1, nbytes, flags)
+        self._map = reserved(nbytes)
         self.data = np.frombuffer(self._map, U8)
         self.base = self.data.ctypes.data
         self._starts, self._ends = [self.base], [self.base]
+        # Sorted ranges of addresses that are allocated, but lie past the end of an array.
+        self.paddings = []
 
     def allocate(self, nbytes):
         """An address, or None if there is no room."""
@@ -77,6 +84,12 @@ class Global:
             if (outside := np.flatnonzero((addresses + nbytes > ends) | (addresses < 0))).size:
                 first = outside[0]
                 raise Fault(f"the global address {addresses[first]:#x} is out of bounds")
+        for i in range(bisect.bisect(self.paddings, (high + 1,)) - 1, -1, -1):
+            start, end = self.paddings[i]
+            if end <= low:
+                break
+            if (past := addresses[(addresses >= start) & (addresses < end)]).size:
+                raise Fault(f"an access starts {past[0] - start} bytes past the end of its array")
         return addresses - self.base
 
 

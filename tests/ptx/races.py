@@ -13,6 +13,7 @@ from tests.ptx.table import Fault
 SEVERAL = 32
 """In place of a lane: more than one of the warp's, or the warp as a whole."""
 
+_BULK = 33  # In place of a lane: a bulk copy, whose writes need no proxy fence.
 _LANES = 64  # A stamp is time * _LANES + lane, and 0 if there has been no access.
 _IN_FLIGHT = 2**31 - 1
 _MAX_UNRECORDED = 512
@@ -172,9 +173,9 @@ class Races:
         )
         self.copying += in_flight * len(places)
 
-    def arrive(self, places, nbytes, threads, whole_warp=False):
+    def arrive(self, places, nbytes, threads, bulk=False):
         """The end of a `write` that was in flight."""
-        lanes = self._begin(threads, whole_warp)
+        lanes = self._begin(threads, bulk) + bulk * (_BULK - SEVERAL)
         self._stamp(places, nbytes, threads, (self.now + lanes)[:, None])
         self.copying -= len(places)
 
@@ -183,21 +184,22 @@ class Races:
         self._cells(self.writers, nbytes)[places] = ((threads >> 5) % self.warps)[:, None]
         self._has_writes = True
 
-    def borrow(self, places, threads):
+    def borrow(self, places, threads, whole_warp=True):
         """An asynchronous instruction starts to read these pieces of 16 bytes."""
-        self._after_writes(places, 16, threads, self._begin(threads, True))
+        self._after_writes(places, 16, threads, self._begin(threads, whole_warp))
         stamps = self._cells(self.writes, 16).take(places, 0)
         writers = self._cells(self.writers, 16).take(places, 0)
         blocks = (threads >> 5) // self.warps
-        if np.count_nonzero(stamps >= self.fenced.take(blocks[:, None] * self.warps + writers)):
+        unfenced = stamps >= self.fenced.take(blocks[:, None] * self.warps + writers)
+        if np.count_nonzero(unfenced) and np.count_nonzero(stamps[unfenced] % _LANES != _BULK):
             raise Fault(
                 "shared memory is read asynchronously with no fence.proxy.async after a write"
             )
         self.borrowed[places] += 1
         self.borrowing += 1
 
-    def give_back(self, places, threads):
+    def give_back(self, places, threads, whole_warp=True):
         self.borrowed[places] -= 1
         self.borrowing -= 1
-        lanes = self._begin(threads, True)
+        lanes = self._begin(threads, whole_warp)
         self._unrecorded.append((places, 16, threads, lanes, self.now))

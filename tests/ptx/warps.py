@@ -184,6 +184,7 @@ def _at_barrier(m, mask, barrier, count=None):
 @row(rf"{_BARRIER}\.sync(?:\.aligned)?", ready=_at_barrier)
 def _block_barrier():
     def step(m, mask, barrier, count=None):
+        m.visibility.barrier(mask)
         if count is None:
             m.races.order_blocks(mask)
         else:
@@ -210,5 +211,6 @@ def _block_vote(op):
         result = {"popc": ayes, "or": ayes > 0, "and": ayes == voters.sum(1)}[op]
         m.put(d, result.repeat(32 * m.warps), mask)
         m.races.order_blocks(mask)
+        m.visibility.barrier(mask)
 
     return step
