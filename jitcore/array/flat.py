@@ -15,7 +15,11 @@ from jitcore.array.inspection import text
 from jitcore.array.interop import dlpack, imports
 from jitcore.array.kinds import Rank, is_tensor, unshaped
 from jitcore.autodiff import primitives
+from jitcore.autodiff.primitives import arithmetic
+from jitcore.autodiff.slopes import SLOPES
+from jitcore.autodiff.tape import tracked
 from jitcore.autodiff.variable import Variable
+from jitcore.backends import devices
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.operators import BINARY
 from jitcore.ir.ops import Op
@@ -24,6 +28,7 @@ from jitcore.tracing.node import (
     BOOL,
     Node,
     binary,
+    cast,
     innermost_scope,
     literal,
     literal_bits,
@@ -31,7 +36,7 @@ from jitcore.tracing.node import (
 )
 
 _STATES = {Op.LITERAL: VarState.Literal, Op.LOAD: VarState.Evaluated, Op.COMMIT: VarState.Dirty}
-_NUMBERS, _new = (int, float), object.__new__
+_NUMBERS, _new, _VECTOR = (int, float), object.__new__, Rank.VECTOR
 
 
 class FlatArray(Variable, ArrayBase):
@@ -49,14 +54,17 @@ class FlatArray(Variable, ArrayBase):
         dtype, self._vertex = self._dtype, None
         if type(source) is Element and dtype.is_float:
             source = elements.beside(source, dtype)
+        device = devices.current.get(self._backend) or self._device()
         if isinstance(source, _NUMBERS):
-            self._node = literal(self._device(), dtype, source)
-        elif isinstance(source, FlatArray) and source._node.device is self._device():
-            if source._node.scope is not None:
-                innermost_scope((source._node,))
-            if source._node.dtype is not dtype or source._vertex is not None:
-                source = primitives.cast(source, dtype)
-            self._node, self._vertex = source._node, source._vertex
+            self._node = literal(device, dtype, source)
+        elif isinstance(source, FlatArray) and (node := source._node).device is device:
+            if node.scope is not None:
+                innermost_scope((node,))
+            if source._vertex is None or tracked(source) is None:
+                self._node = node if node.dtype is dtype else cast(node, dtype)
+            else:
+                source = source if node.dtype is dtype else primitives.cast(source, dtype)
+                self._node, self._vertex = source._node, source._vertex
         elif is_tensor(source) and source.ndim <= 1:
             FlatArray.__init__(self, source.array)
         elif not args:
@@ -202,33 +210,57 @@ class FlatArray(Variable, ArrayBase):
             shape = value.shape if is_tensor(value) else array.shape
             access.write(self, self.shape, entry, array, shape)
 
+    def __pow__(self, other: Any) -> Any:
+        if type(other) is int and other == 2 and self._dtype.is_float:
+            return self * self
+        return self._apply(Op.POW, self, other)
+
     def __repr__(self) -> str:
         if self.state is VarState.Symbolic:
             return f"<symbolic {type(self).__name__} of width {len(self)}>"
         return text.array_text(self)
 
 
-def _arithmetic(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
-    """Most of a trace needs neither promotion nor the tape, and takes this shortcut."""
-    plain = {dtype for dtype in VarType if dtype.kind in op.kinds}
-    floats, numbers = {dtype for dtype in plain if dtype.is_float}, plain - {BOOL}
+def _otherwise(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+    """The operator for operands that need promotion or lining up."""
+    mirrored = next(other for other, meaning in BINARY.items() if meaning == (op, not reflected))
 
     def operator(self: Any, other: Any) -> Any:
-        node, kind = self._node, type(other)
-        if (kind is float and node.dtype in floats) or (kind is int and node.dtype in numbers):
-            if node.dtype.narrow_range and promotion.exceeds_half(other):
-                return self._apply(op, other, self) if reflected else self._apply(op, self, other)
-            if self._vertex is None:
-                result = _new(type(self))
-                result._node, result._vertex = with_number(op, node, other, reflected), None
-                return result
-        elif kind is not type(self) or node.dtype not in plain or reflected:
-            return self._apply(op, other, self) if reflected else self._apply(op, self, other)
-        elif self._vertex is None and other._vertex is None:
-            result = _new(kind)
-            result._node, result._vertex = binary(op, node, other._node), None
-            return result
-        return primitives.apply(type(self), op, (other, self) if reflected else (self, other), node)
+        if isinstance(other, ArrayBase) and other._rank is _VECTOR:
+            return getattr(other, mirrored)(self)
+        return self._apply(op, other, self) if reflected else self._apply(op, self, other)
+
+    return operator
+
+
+def _arithmetic(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+    """Most of a trace needs no promotion, and takes this shortcut."""
+    plain = {dtype for dtype in VarType if dtype.kind in op.kinds}
+    floats, numbers = {dtype for dtype in plain if dtype.is_float}, plain - {BOOL}
+    is_smooth, otherwise = any(SLOPES.get(op, ())), _otherwise(op, reflected)
+
+    def operator(self: Any, other: Any) -> Any:
+        a, x, kind = self._node, self._vertex, type(other)
+        if kind is type(self) and a.dtype in plain:
+            b, y = other._node, other._vertex
+            if is_smooth and (x is not None or y is not None):
+                if reflected:
+                    return arithmetic(kind, op, b, a, y, x)
+                return arithmetic(kind, op, a, b, x, y)
+            node = binary(op, b, a) if reflected else binary(op, a, b)
+        elif not (
+            (kind is float and a.dtype in floats) or (kind is int and a.dtype in numbers)
+        ) or (a.dtype.narrow_range and promotion.exceeds_half(other)):
+            return otherwise(self, other)
+        elif x is None or not is_smooth:
+            node = with_number(op, a, other, reflected)
+        elif reflected:
+            return arithmetic(type(self), op, literal(a.device, a.dtype, other), a, None, x)
+        else:
+            return arithmetic(type(self), op, a, literal(a.device, a.dtype, other), x, None)
+        result = _new(type(self))
+        result._node, result._vertex = node, None
+        return result
 
     return operator
 
@@ -252,11 +284,9 @@ def _comparison(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
     return operator
 
 
-OPERATORS: dict[Op, Callable[[Any, Any], Any]] = {}
 for _name, (_op, _reflected) in BINARY.items():
-    if _op is not Op.POW:  # Small powers become products.
+    if _op is not Op.POW:
         setattr(FlatArray, _name, (_comparison if _op.comparison else _arithmetic)(_op, _reflected))
-        OPERATORS.setdefault(_op, getattr(FlatArray, _name))
 
 
 def flat_type(like: Any) -> type[FlatArray]:

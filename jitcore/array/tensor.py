@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from jitcore.array import elements, host, promotion
-from jitcore.array.base import ArrayBase, VarState, array_type, is_operand, leader
+from jitcore.array.base import ArrayBase, VarState, array_type, compute, is_operand, leader
 from jitcore.array.flat import FlatArray, flat_type
 from jitcore.array.indexing import access, layout, selection, subscripts, temporaries
 from jitcore.array.indexing.layout import Shape
@@ -18,7 +18,11 @@ from jitcore.array.interop import imports
 from jitcore.array.kinds import Rank, unshaped
 from jitcore.array.linear import products
 from jitcore.ir.dtypes import NDArray, VarType, from_numpy
+from jitcore.ir.operators import BINARY
+from jitcore.ir.ops import Op
 from jitcore.tracing import views
+
+_new = object.__new__
 
 
 class Tensor(ArrayBase):
@@ -83,6 +87,17 @@ class Tensor(ArrayBase):
             return self._join([array], shape) if isinstance(array, FlatArray) else array
 
         return tuple(map(restore, result)) if isinstance(result, tuple) else restore(result)
+
+    def _compute(self, op: Op, operands: Sequence[Any]) -> Any:
+        shape, flat = self._shape, []
+        for operand in operands:
+            if isinstance(operand, Tensor) and operand._shape == shape:
+                flat.append(operand.array)
+            elif type(operand) in (int, float):
+                flat.append(operand)
+            else:
+                return super()._compute(op, operands)
+        return self._join([compute(op, *flat)], shape)
 
     def _assign(self, source: Self) -> None:
         self._array._rebind(source.array)
@@ -194,6 +209,34 @@ class Tensor(ArrayBase):
         return text.array_text(self)
 
 
+def _elementwise(name: str, op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+    """An operator, with a shortcut for a number, a tensor of the same shape, or one of none."""
+    operate = getattr(FlatArray, name)
+
+    def method(self: Any, other: Any) -> Any:
+        array, shape, kind = self._array, self._shape, type(other)
+        fits = array._node.width == math.prod(shape)
+        if kind is type(self):
+            theirs, other_shape = other._array, other._shape
+            fits = fits and theirs._node.width == math.prod(other_shape)
+            fits = fits and (shape == other_shape or not (shape and other_shape))
+            shape = shape or other_shape
+        else:
+            theirs, fits = other, fits and (kind is float or kind is int)
+        if not fits:
+            return self._apply(op, other, self) if reflected else self._apply(op, self, other)
+        values = operate(array, theirs)
+        tensor = _new(type(self) if type(values) is type(array) else tensor_type(values))
+        tensor._array, tensor._shape = values, shape
+        return tensor
+
+    return method
+
+
+for _name, _meaning in BINARY.items():
+    setattr(Tensor, _name, _elementwise(_name, *_meaning))
+
+
 def tensor_type(like: Any) -> type[Tensor]:
     """The tensor type with the elements and the back end of an array or an array type."""
     return array_type(Tensor, like._dtype, like._backend)
@@ -201,7 +244,7 @@ def tensor_type(like: Any) -> type[Tensor]:
 
 def shaped(array: FlatArray, shape: Shape) -> Tensor:
     """The tensor of a flat array's element type and back end that takes the array over."""
-    tensor = object.__new__(array_type(Tensor, array._dtype, array._backend))
+    tensor = _new(array_type(Tensor, array._dtype, array._backend))
     tensor._array, tensor._shape = array, shape
     return tensor
 

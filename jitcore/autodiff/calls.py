@@ -58,7 +58,7 @@ def isolated(visibility: tape.Visibility) -> Iterator[None]:
         (regions.stack, "frames", []), (regions.stack, "masks", []), (bodies.stack, "frames", []),
         (pending, "nodes", []), (pending, "reports", []), (watch, "callback", None),
         (tape.state, "visibility", visibility), (_state, "is_tracing", True),
-        (realm, "name", object()),
+        (realm, "name", tape.now() + 1),
     ]  # fmt: skip
     with contextlib.ExitStack() as stack:
         for setting in settings:

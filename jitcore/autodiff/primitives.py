@@ -12,7 +12,17 @@ from weakref import ref
 
 from jitcore.autodiff import bodies, recording, slopes
 from jitcore.autodiff.bodies import Write, outer_vertex
-from jitcore.autodiff.tape import Mark, Vertex, record, tracked, vertex_of
+from jitcore.autodiff.tape import (
+    EVERYTHING,
+    Handle,
+    Mark,
+    Vertex,
+    record,
+    state,
+    tracked,
+    vertex_of,
+    visible,
+)
 from jitcore.autodiff.variable import Variable
 from jitcore.backends.interface import Device
 from jitcore.ir.dtypes import Number, VarType
@@ -60,25 +70,29 @@ def apply(cls: type[V], op: Op, operands: Sequence[Any], like: Node) -> V:
         if operand._vertex is not None:
             on_tape = True
     out = node.binary(op, nodes[0], nodes[1]) if len(nodes) == 2 else node.elementwise(op, *nodes)
-    if on_tape and out.dtype.is_float:
-        return cls._like(_differentiable(op, operands, nodes, out))
-    return cls._of(out)
-
-
-def _differentiable(op: Op, operands: Sequence[Any], nodes: list[Node], out: Node) -> Variable:
+    if not (on_tape and out.dtype.is_float):
+        return cls._of(out)
+    inputs = []
+    for operand, rule in zip(operands, slopes.SLOPES[op]):
+        inputs.append(tracked(operand) if rule and isinstance(operand, Variable) else None)
+    if op is _SELECT and nodes[0].op is LITERAL:
+        return record(Op.BROADCAST, out, [inputs[1 if nodes[0].attr else 2]], cls=cls)
     if op is _MAX and nodes[1].op is LITERAL:
         # The test gives the same on the result, which the next layer of a network holds anyway.
         nodes[0] = out
-    inputs: list[Vertex | None] = []
-    saved: list[Node | None] = [None] * (slopes.OUT + 1)
-    for operand, rule in zip(operands, slopes.SLOPES[op]):
-        source = tracked(operand) if rule and isinstance(operand, Variable) else None
-        inputs.append(source)
-        for position in slopes.needs(rule) if source else ():
-            saved[position] = out if position == slopes.OUT else nodes[position]
-    if op is _SELECT and nodes[0].op is LITERAL:
-        return record(Op.BROADCAST, out, [inputs[1 if nodes[0].attr else 2]])
-    return record(op, out, inputs, saved)
+    pick = slopes.saving(op, *map(bool, inputs))
+    return record(op, out, inputs, pick((*nodes, out, None)) if pick else (), None, cls)
+
+
+def arithmetic(cls: type[V], op: Op, a: Node, b: Node, x: Handle | None, y: Handle | None) -> V:
+    """`apply` for `+`, `-`, `*`, `/` and `%`, given the nodes and the handles of the operands."""
+    out = node.binary(op, a, b)
+    if state.visibility is EVERYTHING:
+        first, second = inputs = x and x.vertex, y and y.vertex
+    else:
+        first, second = inputs = visible(x), visible(y)
+    pick = slopes.saving(op, first is not None, second is not None)
+    return record(op, out, inputs, pick((a, b, out, None)) if pick else (), None, cls)
 
 
 def _copy(op: Op, value: Node, a: Variable) -> Variable:

@@ -10,7 +10,9 @@ the same places.
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
+from itertools import chain, count, filterfalse
 from typing import Any
 
 from jitcore.autodiff import call_rules, saturation
@@ -38,13 +40,16 @@ MAX_STAGES = 16
 """A segment that needs more kernels in a row is a time loop. The rules give each of its steps the
 same kernels, where its cached derivative would have other fragments for each."""
 
-PASSED_ON = Sum()
-"""Stands for the cotangent of a vertex whose inputs have had their shares already."""
+Arrival = tuple[Vertex | list[Vertex], Sum]
+"""A vertex and its cotangent, or the vertices of a segment that has passed theirs on."""
 
 _REGION, _RESULT, _REDUCE = Op.REGION, Op.RESULT, Op.REDUCE
 _PURE = {*Op, Mark.VIEW} - {Op.MATMUL}  # Their rules do nothing but trace.
 _SEVERAL_RESULTS = _REGION, Op.CALL
 _STAGING = {Op.GATHER, Mark.VIEW, Op.WRITE, _REDUCE, Op.SCAN, *_SEVERAL_RESULTS}
+_CLEARED, _CONTEXTUAL = Mark.CLEARED, saturation.CONTEXTUAL
+_type = operator.attrgetter("dtype", "length", "width")
+_structure = operator.attrgetter("op", "dtype", "length", "width", "inputs", "saved")
 _derivatives: Memo[Derivative] = Memo()
 
 
@@ -61,41 +66,44 @@ class _Segment:
 
     def __init__(self, sweep: Sweep, vertices: list[Vertex]) -> None:
         self.sweep, self.vertices = sweep, vertices
-        self.numbers = {vertex: i for i, vertex in enumerate(vertices)}  # And then the inputs.
-        self.saved: dict[Node, int] = {}
-        self.key: list[Any] = [flags.traced, sweep.rules[Op.DIV]]
         self._captures: dict[Body, list[Node]] = {}
-        key, numbers, saved = self.key, self.numbers, self.saved
-        for vertex in vertices:
-            op, attr = vertex.op, vertex.attr
-            if op is _REGION:
-                attr = self._body(attr)
-            elif op is _REDUCE:
-                attr = attr[:2]
-            elif op in saturation.CONTEXTUAL and (attr := saturation.context(vertex)) is None:
-                raise _Unsuitable
-            key += op, attr, vertex.dtype, vertex.length, vertex.width
-            for source in vertex.inputs:
-                key.append(
-                    source and (numbers[source] if source in numbers else self._input(source))
-                )
-            key.append(Mark.LEAF)
-            for node in vertex.saved:
-                key.append(node and (saved[node] if node in saved else self._operand(node)))
-        self.inputs = [*numbers][len(vertices) :]
+        # A column at a time, which takes a third as long as a loop over the vertices.
+        ops, *columns, inputs, saved = zip(*map(_structure, vertices))
+        sources, nodes = [*chain.from_iterable(inputs)], [*chain.from_iterable(saved)]
+        self.numbers = numbers = dict(zip(vertices, count()))
+        self.inputs = [*filter(None, filterfalse(numbers.__contains__, dict.fromkeys(sources)))]
+        numbers.update(zip(self.inputs, count(len(vertices))))
+        # A mask that is known steers the rules, so it is part of the key and no operand.
+        distinct = [*filter(None, dict.fromkeys(nodes))]
+        masks = {x: (x.attr, x.width) for x in distinct if x.op is LITERAL and x.dtype is BOOL}
+        self.saved: dict[Node, int] = dict(zip(filterfalse(masks.__contains__, distinct), count()))
+        self.key: list[Any] = [
+            flags.traced, sweep.rules[Op.DIV], len(vertices), *ops, *chain(*columns),
+            *map(len, inputs), *map(numbers.get, sources), *map(self._input, self.inputs),
+            *map(len, saved), *map((self.saved | masks).get, nodes), *map(_type, self.saved),
+        ]  # fmt: skip
+        self.key += [self._attr(v) for v in vertices if v.attr is not None or v.op in _CONTEXTUAL]
+
+    def _attr(self, vertex: Vertex) -> Hashable:
+        attr = vertex.attr
+        if vertex.op is _REGION:
+            attr = self._body(attr)
+        elif vertex.op is _REDUCE:
+            attr = attr[:2]
+        elif vertex.op in _CONTEXTUAL and (attr := saturation.context(vertex)) is None:
+            raise _Unsuitable
+        return self.numbers[vertex], attr
 
     def _input(self, source: Vertex) -> Hashable:
-        if source.op in _SEVERAL_RESULTS or source.op is Mark.CLEARED:
+        if source.op in _SEVERAL_RESULTS or source.op is _CLEARED:
             raise _Unsuitable
-        self.numbers[source] = len(self.numbers)
         return source in self.sweep.wanted, source.device, source.dtype, source.length, source.width
 
     def _operand(self, node: Node) -> Hashable:
-        """A mask that is known steers the rules, so it is part of the key and no operand."""
         if node.op is LITERAL and node.dtype is BOOL:
             return node.attr, node.width
         self.saved[node] = len(self.saved)
-        return node.dtype, node.length, node.width
+        return _type(node)
 
     def _body(self, body: Body) -> Hashable:
         """The structure of a loop or a branch. What it uses from outside becomes operands."""
@@ -139,6 +147,8 @@ class _Segment:
         self, starts: list[Vertex], given: dict[int, Partial], terms: Terms
     ) -> Derivative | None:
         """The derivative, from a copy of the segment that has saved nothing but placeholders."""
+        if _is_time_loop(self.vertices):
+            raise _Unsuitable
         if len({vertex.device for vertex in self.vertices}) > 1:
             return None
         nodes = {x: placeholder(x.device, x.dtype, x.length, x.width) for x in self.saved}
@@ -199,7 +209,7 @@ def _pull(sweep: Sweep, vertices: list[Vertex]) -> list[Vertex]:
     everywhere = regions.current_scope(vertices[0].device)
     operands = [*segment.saved, everywhere, *(term._node for term in terms.terms)]
     derivative.deliver(sweep, segment.inputs, *derivative.function(operands, (), 1), 1)
-    reached = [vertices[position] for position in derivative.reached]
+    reached = [*map(vertices.__getitem__, derivative.reached)]
     for vertex in reached:
         # A loss that somebody still holds is free in the gradient's kernel.
         if vertex.op is _REDUCE and (value := vertex.attr[2]()) is not None:
@@ -216,9 +226,9 @@ def _nodes(parts: Iterable[Partial]) -> list[Node]:
 def _evaluate(sweep: Sweep, step: list[Vertex]) -> None:
     """Store the cotangents that a step has passed on, so that the next one starts from memory."""
     nodes = []
-    for vertex in dict.fromkeys(source for each in step for source in each.sources()):
-        arrived = sweep.sums.get(vertex)
-        if arrived is None or vertex.length or arrived.slots:
+    sources = chain.from_iterable([vertex.inputs for vertex in step])
+    for vertex in dict.fromkeys(filter(sweep.sums.__contains__, sources)):
+        if vertex.length or (arrived := sweep.sums[vertex]).slots:
             continue
         if arrived.addends or not sweep.create_graph:  # A zero with a derivative is no mask.
             arrived.parts = {width: part.flattened() for width, part in arrived.parts.items()}
@@ -244,37 +254,33 @@ def _steps(vertices: list[Vertex]) -> list[list[Vertex]]:
     return steps if len(steps) > 2 else [vertices[::-1]]
 
 
-def _one_by_one(sweep: Sweep, vertices: Sequence[Vertex]) -> Iterator[tuple[Vertex, Sum]]:
+def _one_by_one(sweep: Sweep, vertices: Sequence[Vertex]) -> Iterator[Arrival]:
     for vertex in vertices:
         if (arrived := sweep.sums.pop(vertex, None)) is not None:
             yield vertex, arrived
 
 
-def _is_time_loop(run: list[Vertex]) -> bool:
-    if sum(vertex.op in _STAGING for vertex in run) <= MAX_STAGES:
-        return False
+def _is_time_loop(vertices: list[Vertex]) -> bool:
     stages: dict[Vertex | None, int] = {}
-    for vertex in reversed(run):
+    for vertex in vertices:
         stages[vertex] = max([stages.get(x, 0) for x in vertex.inputs]) + (vertex.op in _STAGING)
     return max(stages.values()) > MAX_STAGES
 
 
-def _together(sweep: Sweep, run: list[Vertex]) -> Iterator[tuple[Vertex, Sum]]:
-    is_large = len(run) >= MIN_SEGMENT or any(vertex.op is _REGION for vertex in run)
-    if is_large and not (sweep.create_graph or flags.debug or _is_time_loop(run)):
+def _together(sweep: Sweep, run: list[Vertex]) -> Iterable[Arrival]:
+    is_large = len(run) >= MIN_SEGMENT or _REGION in [vertex.op for vertex in run]
+    if is_large and not (sweep.create_graph or flags.debug):
         try:
-            return ((vertex, PASSED_ON) for vertex in _pull(sweep, run[::-1]))
+            return [(_pull(sweep, run[::-1]), Sum())]
         except _Unsuitable:
             pass
     return _one_by_one(sweep, run)
 
 
-def reverse(
-    sweep: Sweep, vertices: list[Vertex], kept: Container[Vertex]
-) -> Iterator[tuple[Vertex, Sum]]:
+def reverse(sweep: Sweep, vertices: list[Vertex], kept: Container[Vertex]) -> Iterator[Arrival]:
     """The vertices that get a cotangent, each before its inputs, with that cotangent.
 
-    The caller has to pull it, unless it is `PASSED_ON`. That of a vertex in `kept` never is.
+    The caller has to pull it, unless they come as a list. A vertex in `kept` never does.
     """
     if regions.is_symbolic():
         yield from _one_by_one(sweep, vertices[::-1])

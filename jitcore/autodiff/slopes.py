@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -155,6 +156,17 @@ def needs(slope: Slope) -> tuple[int, ...]:
     """The positions of the saved nodes that a rule takes, after `g`."""
     names = slope.__code__.co_varnames[: slope.__code__.co_argcount]
     return tuple(("a", "b", "c", "out").index(name) for name in names if name != "g")
+
+
+@functools.cache
+def saving(op: Op, *tracked: bool) -> Callable[[tuple[Any, ...]], tuple[Any, ...]] | None:
+    """What picks the nodes that a vertex saves out of `(*operands, out, None)`, if it saves any."""
+    used = [slope for slope, is_tracked in zip(SLOPES[op], tracked) if slope and is_tracked]
+    needed = {position for slope in used for position in needs(slope)}
+    if not needed:
+        return None
+    places = [(-2 if i == OUT else i) if i in needed else -1 for i in range(max(1, *needed) + 1)]
+    return operator.itemgetter(*places)
 
 
 def is_gate(slope: Slope) -> bool:

@@ -80,7 +80,7 @@ class Span:
                     part = part.holding(Term._like(primitives.pin(part.value)))
                 sweep.give(vertex, part)
             for vertex, arrived in segments.reverse(sweep, vertices, ()):
-                if arrived is not segments.PASSED_ON:
+                if not isinstance(vertex, list):
                     if symbolic and vertex in mixing and _is_symbolic(arrived):
                         raise RuntimeError(_ACROSS_LANES)
                     sweep.pull(vertex, arrived)

@@ -12,8 +12,8 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Flag, auto
-from typing import Any, NamedTuple, Protocol
-from weakref import WeakKeyDictionary, WeakSet, ref
+from typing import Any, NamedTuple, Protocol, TypeVar
+from weakref import WeakSet, ref
 
 from jitcore.autodiff.variable import Variable
 from jitcore.backends.interface import Device
@@ -55,8 +55,26 @@ class Typed(Protocol):
 
 
 _CLEARED, _SPENT = Mark.CLEARED, Flow.SPENT
-_FEW_CONSUMERS = 16  # Up to this many, the dead ones are not worth dropping.
+_FEW = 32  # Up to this many weak references, the dead ones are not worth dropping.
 _clock, _order = itertools.count(), operator.attrgetter("order")
+_new = object.__new__
+V = TypeVar("V", bound=Variable)
+
+
+class _WeakList(list["ref[Vertex]"]):
+    """Whoever appends calls `prune` once it is longer than `limit`."""
+
+    limit = _FEW
+
+    def prune(self) -> None:
+        with lock:  # Other threads may append meanwhile.
+            known = self[:]
+            self[: len(known)] = [weak for weak in known if weak() is not None]
+        self.limit = max(_FEW, 2 * len(self))
+
+
+_unlisted = _WeakList()
+"""Vertices that are not yet among the consumers of their inputs. A reverse traversal never asks."""
 
 
 class Vertex:
@@ -68,8 +86,13 @@ class Vertex:
 
     __slots__ = (
         "__weakref__", "active", "attr", "consumers", "device", "dtype", "epoch", "flow", "grad",
-        "handle", "inputs", "length", "op", "order", "prune_at", "saved", "scope", "width",
+        "handle", "inputs", "length", "op", "order", "saved", "scope", "watcher", "width",
     )  # fmt: skip
+
+    grad: Node | None
+    handle: ref[Handle] | None
+    consumers: _WeakList | None  # Read them through `users`.
+    watcher: Callable[[], None] | None  # What to call when a traversal next comes by.
 
     def __init__(
         self,
@@ -80,31 +103,28 @@ class Vertex:
         saved: Sequence[Node | None] = (),
         attr: Any = None,
     ) -> None:
-        self.op, self.attr, self.inputs, self.saved, self.scope = op, attr, inputs, saved, scope
+        self.op, self.attr, self.scope = op, attr, scope
+        self.inputs, self.saved = inputs, saved
         self.device, self.dtype = like.device, like.dtype
         self.width, self.length = like.width, like.length
         self.order, self.epoch = next(_clock), pending.evaluations
-        self.active = False
-        self.grad: Node | None = None
-        self.flow = _SPENT
-        self.handle: ref[Handle] | None = None
-        self.consumers: list[ref[Vertex]] = []
-        self.prune_at = _FEW_CONSUMERS
+        self.grad = self.handle = self.consumers = self.watcher = None
+        self.flow, self.active = _SPENT, False
         for source in inputs:
-            if source is not None:
-                self.active |= source.active
-                source.feed(self)
+            if source is not None and source.active:
+                self.active = True
+                break
+        _unlisted.append(ref(self))
+        if len(_unlisted) > _unlisted.limit:
+            _unlisted.prune()
 
     def feed(self, consumer: Vertex) -> None:
-        self.consumers.append(ref(consumer))
-        if len(self.consumers) > self.prune_at:
-            self.prune()
-
-    def prune(self) -> None:
-        with lock:  # Other threads may append meanwhile.
-            known = self.consumers[:]
-            self.consumers[: len(known)] = [weak for weak in known if weak() is not None]
-        self.prune_at = max(_FEW_CONSUMERS, 2 * len(self.consumers))
+        with lock:
+            if self.consumers is None:
+                self.consumers = _WeakList()
+            self.consumers.append(ref(consumer))
+            if len(self.consumers) > self.consumers.limit:
+                self.consumers.prune()
 
     def owner(self) -> Handle | None:
         """The handle through which somebody can still read the gradient."""
@@ -115,7 +135,9 @@ class Vertex:
 
     def users(self) -> Iterator[Vertex]:
         """The consumers that still depend on it, except for those in a finished region's body."""
-        for weak in tuple(self.consumers):
+        if _unlisted:
+            _list_consumers()
+        for weak in tuple(self.consumers or ()):
             user = weak()
             if user is None or (user.scope is not None and user.scope.refusal):
                 continue
@@ -125,6 +147,15 @@ class Vertex:
     def live_users(self) -> list[Vertex]:
         """The users along whose edges no traversal has cleared the way."""
         return [user for user in self.users() if user.op is not _CLEARED]
+
+
+def _list_consumers() -> None:
+    with lock:
+        known = _unlisted[:]
+        for user in filter(None, map(ref.__call__, known)):
+            for source in user.sources():
+                source.feed(user)
+        del _unlisted[: len(known)]  # Only now, or another thread would find too few.
 
 
 class Handle:
@@ -156,6 +187,18 @@ def reachable(roots: Iterable[Vertex], step: Callable[[Vertex], Iterable[Vertex]
     return sorted(found, key=_order)
 
 
+def ancestors(roots: Iterable[Vertex]) -> list[Vertex]:
+    """What `reachable` finds along the inputs that are active, in a third of its time."""
+    found = list(seen := set(roots))
+    for vertex in found:  # Which grows on the way.
+        for source in vertex.inputs:
+            if source is not None and source not in seen and source.active:
+                seen.add(source)
+                found.append(source)
+    found.sort(key=_order)
+    return found
+
+
 class Visibility(NamedTuple):
     """Computations track the vertices made from time `since` on, and `shown`, but not `hidden`."""
 
@@ -184,8 +227,6 @@ class _State(threading.local):
 state = _State()
 leaves: WeakSet[Vertex] = WeakSet()
 """While there are none, no loop can become differentiable."""
-watchers: WeakKeyDictionary[Vertex, Callable[[], None]] = WeakKeyDictionary()
-"""What to call when a traversal first comes by a vertex."""
 
 
 def now() -> int:
@@ -213,11 +254,15 @@ def tracked(variable: Variable) -> Vertex | None:
     handle: Handle | None = variable._vertex
     if handle is None:
         return None
-    vertex, visibility = handle.vertex, state.visibility
-    if visibility is EVERYTHING or vertex is None:
-        return vertex
-    visible = vertex.order >= visibility.since or vertex in visibility.shown
-    return vertex if visible and vertex not in visibility.hidden else None
+    return handle.vertex if state.visibility is EVERYTHING else visible(handle)
+
+
+def visible(handle: Handle | None) -> Vertex | None:
+    """The vertex of a handle, unless its tracking is suspended."""
+    if handle is None or (vertex := handle.vertex) is None:
+        return None
+    since, shown, hidden = state.visibility
+    return vertex if (vertex.order >= since or vertex in shown) and vertex not in hidden else None
 
 
 def is_active(variable: Variable) -> bool:
@@ -241,10 +286,11 @@ def record(
     inputs: Sequence[Vertex | None],
     saved: Sequence[Node | None] = (),
     attr: Any = None,
-) -> Variable:
+    cls: type[V] = Variable,  # type: ignore[assignment]
+) -> V:
     """The variable for a result, with a vertex if it can have a derivative."""
     if not (node.dtype.is_float and any(inputs)):
-        return Variable._of(node)
+        return cls._of(node)
     if regions.stack.frames:
         depth = node.scope.depth if node.scope else 0
         # Folding may have lifted the value out of the region in which its derivative is defined.
@@ -252,7 +298,11 @@ def record(
             if needed and needed.scope and needed.scope.depth > depth:
                 node = regions.pin(node)  # Its derivative can leave the region only as a result.
                 break
-    return own(node, Vertex(op, node, node.scope, inputs, saved, attr))
+    variable, handle = _new(cls), _new(Handle)  # `own`, without its four calls.
+    handle.vertex = vertex = Vertex(op, node, node.scope, inputs, saved, attr)
+    handle.link, vertex.handle = None, ref(handle)
+    variable._node, variable._vertex = node, handle
+    return variable
 
 
 def enable(variable: Variable) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
 from weakref import ref
 
 from jitcore.autodiff import (
@@ -36,7 +37,8 @@ RULES: dict[Op | Mark, Rule] = {
     Op.CALL: call_rules.RULE,
 }
 
-_SPENT, _is_active = Flow.SPENT, operator.attrgetter("active")
+_SPENT, _CALL, _CLEARED = Flow.SPENT, Op.CALL, Mark.CLEARED
+_inputs_of = operator.attrgetter("inputs")
 _CARRIED = (
     "a derivative taken inside a symbolic loop depends on the loop's differentiable state, and "
     "cannot reach the other iterations. Detach that state in the body, or differentiate the result "
@@ -56,11 +58,13 @@ class Options(NamedTuple):
 Seeds = Mapping[Vertex, Sequence[Partial]]
 Results = dict[Vertex, Term | None]
 """What one traversal has brought to its targets, whatever they held before."""
-_Cuts = dict[Vertex, list[Vertex]]
 
 
-def _active_sources(vertex: Vertex) -> Iterator[Vertex]:
-    return filter(_is_active, vertex.sources())
+class Cuts(NamedTuple):
+    """The edges that lead from some `sources` to some vertices."""
+
+    vertices: list[Vertex]
+    sources: set[Vertex]
 
 
 def _with_stored(seeds: Seeds, holders: list[Vertex], direction: Flow) -> Seeds:
@@ -71,37 +75,45 @@ def _with_stored(seeds: Seeds, holders: list[Vertex], direction: Flow) -> Seeds:
     return {**{v: [Partial(x, sparse=True)] for v, x in found.items() if x is not None}, **seeds}
 
 
-def clear_edges(cuts: _Cuts) -> None:
+def clear_edges(cuts: Cuts) -> None:
     """Clear edges, and empty `cuts`. One vertex takes their place, to refuse later traversals."""
-    if not cuts:
+    vertices, sources = cuts
+    if not vertices:
         return
-    # What goes with a cleared edge takes its other edges along, which must be refused too.
-    partial = [
-        (ref(vertex), [ref(x) for x in vertex.sources() if x.op is not Mark.CLEARED])
-        for vertex, cut in cuts.items()
-        if len(cut) + vertex.inputs.count(None) < len(vertex.inputs)
-    ]
-    cleared = Vertex(Mark.CLEARED, next(iter(cuts)), None)
+    cleared = Vertex(Mark.CLEARED, vertices[0], None)
     cleared.active, cleared.order = True, -1
-    sources = list(map(ref, {source for cut in cuts.values() for source in cut}))
-    cleared.consumers = list(map(ref, cuts))
-    while cuts:
-        _redirect(*cuts.popitem(), cleared)
-    sources += [source for weak, others in partial if weak() is None for source in others]
-    cleared.attr = [weak for weak in sources if weak() is not None]
-    for weak in cleared.attr:
-        if (source := weak()) is not None:
-            source.feed(cleared)
-    cleared.prune()
+    sources.intersection_update(chain.from_iterable(map(_inputs_of, vertices)))
+    users, inputs = list(map(ref, vertices)), list(map(ref, sources))
+    partial = _redirect(vertices, dict.fromkeys(sources, cleared), {cleared, None})
+    vertices.clear()
+    sources.clear()
+    # What goes with a cleared edge takes its other edges along, which must be refused too.
+    inputs += [source for weak, others in partial if weak() is None for source in others]
+    cleared.attr = []
+    for source in filter(None, map(ref.__call__, inputs)):
+        cleared.attr.append(ref(source))
+        source.feed(cleared)
+    for user in filter(None, map(ref.__call__, users)):
+        cleared.feed(user)
 
 
-def _redirect(vertex: Vertex, sources: list[Vertex], cleared: Vertex) -> None:
-    if vertex.op is Op.CALL:  # It goes with the last of its results. The others still need it.
-        return
-    cut = set(sources)
-    vertex.inputs = [cleared if source in cut else source for source in vertex.inputs]
-    if tape.is_spent(vertex):
-        vertex.saved, vertex.attr = (), None
+def _redirect(
+    vertices: list[Vertex], new: dict[Any, Vertex], gone: set[Vertex | None]
+) -> list[tuple[ref[Vertex], list[ref[Vertex]]]]:
+    """Give the vertices `new` inputs. Returns those that keep others, with these."""
+    partial = []
+    for vertex in vertices:
+        inputs = (*map(new.get, vertex.inputs, vertex.inputs),)
+        kept = (
+            None if gone.issuperset(inputs) else [x for x in inputs if x and x.op is not _CLEARED]
+        )
+        if kept:
+            partial.append((ref(vertex), list(map(ref, kept))))
+        if vertex.op is not _CALL:  # That goes with its last result. The others still need it.
+            vertex.inputs = inputs
+            if not kept:
+                vertex.saved, vertex.attr = (), None
+    return partial
 
 
 def _for_these_lanes(seed: Partial, vertices: list[Vertex]) -> Partial:
@@ -123,8 +135,9 @@ def _guard_loops(vertices: list[Vertex], ends: Iterable[Vertex]) -> None:
 
 def alert(vertices: list[Vertex]) -> None:
     """Tell those who watch these vertices that a derivative passes through them."""
-    for vertex in vertices if tape.watchers else ():
-        if (watcher := tape.watchers.pop(vertex, None)) is not None:
+    for vertex in vertices:
+        if (watcher := vertex.watcher) is not None:
+            vertex.watcher = None
             watcher()
 
 
@@ -139,7 +152,7 @@ def sweep_over(vertices: list[Vertex], options: Options, observed: Iterable[Vert
 
 def backward_from(seeds: Seeds, options: Options) -> None:
     """Add to the gradients of all that the seeded vertices depend on."""
-    clear_edges(_reverse(reachable(seeds, _active_sources), seeds, {}, options))
+    clear_edges(_reverse(tape.ancestors(seeds), seeds, {}, options))
 
 
 def backward_to(targets: Sequence[Vertex], options: Options) -> Results:
@@ -149,12 +162,12 @@ def backward_to(targets: Sequence[Vertex], options: Options) -> Results:
     return results
 
 
-def _reverse(vertices: list[Vertex], seeds: Seeds, results: Results, options: Options) -> _Cuts:
+def _reverse(vertices: list[Vertex], seeds: Seeds, results: Results, options: Options) -> Cuts:
     sweep, symbolic = sweep_over(vertices, options, results), regions.is_symbolic()
     if symbolic:
         sweep.tables = expect_deposits(options.create_graph)
         _guard_loops(vertices, vertices)
-    cuts: _Cuts = {}
+    cut: list[Vertex] = []
     visits: list[tuple[Vertex, Sum, bool]] = []
     holders = [v for v in vertices if v.flow is not _SPENT]
     holders = [v for v in holders if not sweep.wanted.isdisjoint(v.inputs)]
@@ -166,25 +179,32 @@ def _reverse(vertices: list[Vertex], seeds: Seeds, results: Results, options: Op
         with regions.unmasked():
             kept = results if options.inputs and options.interior else sweep.wanted
             for vertex, arrived in segments.reverse(sweep, vertices, kept):
-                sources = [source for source in vertex.inputs if source and sweep.wants(source)]
-                if symbolic and _lies_beyond(vertex, sources):
+                if isinstance(vertex, list):  # Their inputs have had their shares.
+                    cut += vertex
+                    visits += [
+                        (v, arrived, False) for v in vertex if v.grad or v.flow is not _SPENT
+                    ]
+                    continue
+                is_inner = any([sweep.wants(source) for source in vertex.inputs])  # noqa: C419
+                if symbolic and _lies_beyond(vertex, is_inner):
                     gradients.deposit(vertex, arrived)
                     continue
-                if sources:
-                    if arrived is not segments.PASSED_ON:
-                        sweep.pull(vertex, arrived)
-                    cuts[vertex] = sources
+                if is_inner:
+                    sweep.pull(vertex, arrived)
+                    cut.append(vertex)
                 is_seen = vertex.owner() is not None or vertex in seeded
-                if is_seen and not (sources and gradients.is_foreign(vertex)):
-                    visits.append((vertex, arrived, not sources or vertex in results))
+                if is_seen and not (is_inner and gradients.is_foreign(vertex)):
+                    visits.append((vertex, arrived, not is_inner or vertex in results))
+            passed_on = seeded.intersection(cut)
             # Nothing is changed before it is certain that no rule refuses.
             with lock:
                 _collect(results, visits, seeded)
                 for vertex, arrived, is_end in visits:
-                    _leave(vertex, arrived, is_end, vertex in seeded and vertex in cuts, options)
+                    _leave(vertex, arrived, is_end, vertex in passed_on, options)
                 planted.use(seeded, options.inputs)
     # Control flow comes by again, and finds the same computations outside it.
-    return cuts if options.edges and not symbolic and not regions.stack.masks else {}
+    clears = options.edges and not symbolic and not regions.stack.masks
+    return Cuts(cut, sweep.wanted) if clears else Cuts([], set())
 
 
 def _collect(
@@ -200,9 +220,9 @@ def _collect(
         results[vertex] = value
 
 
-def _lies_beyond(vertex: Vertex, sources: list[Vertex]) -> bool:
+def _lies_beyond(vertex: Vertex, is_inner: bool) -> bool:
     """Whether the lanes of a region cannot take a gradient any further on their own."""
-    if not sources:
+    if not is_inner:
         return gradients.is_foreign(vertex)
     return vertex.scope is None and not RULES[vertex.op].lanewise
 
@@ -237,7 +257,7 @@ def forward_from(seeds: Seeds, options: Options) -> None:
     clear_edges(_forward_from(seeds, options))
 
 
-def _forward_from(seeds: Seeds, options: Options) -> _Cuts:
+def _forward_from(seeds: Seeds, options: Options) -> Cuts:
     vertices = reachable(seeds, Vertex.live_users)
     cleared = [user for vertex in vertices for user in vertex.users() if user.op is Mark.CLEARED]
     behind = reachable(cleared, lambda v: (user for user in v.users() if user not in seeds))
@@ -260,7 +280,7 @@ def forward_to(targets: Sequence[Vertex], options: Options) -> Results:
     return results
 
 
-def _forward_to(results: Results, options: Options) -> _Cuts:
+def _forward_to(results: Results, options: Options) -> Cuts:
     vertices = reachable(results, Vertex.sources)
     for cleared in (vertex for vertex in vertices if vertex.op is Mark.CLEARED):
         if any((source := weak()) and source.flow is Flow.SEED for weak in cleared.attr):
@@ -270,15 +290,15 @@ def _forward_to(results: Results, options: Options) -> _Cuts:
 
 def _forward(
     vertices: list[Vertex], seeds: Seeds, ends: set[Vertex], results: Results, options: Options
-) -> _Cuts:
+) -> Cuts:
     seeded = _with_stored(seeds, [v for v in vertices if v.flow is not _SPENT], Flow.FORWARD)
     sweep = sweep_over(vertices, options, seeded)
-    cuts: _Cuts = {}
+    cut: list[Vertex] = []
     with sweep.tracking(), regions.unmasked():
         for vertex in segments.forward(sweep, vertices):
             given = [s.fitted(vertex) for s in seeded.get(vertex, ())]
-            if sources := [source for source in vertex.sources() if source in sweep.tangents]:
-                cuts[vertex] = sources
+            if options.edges and not sweep.tangents.keys().isdisjoint(vertex.inputs):
+                cut.append(vertex)
             tangent = sweep.push(vertex)
             if given:
                 tangent = total(given if tangent is None else [*given, tangent])
@@ -292,9 +312,7 @@ def _forward(
                     results[vertex] = tangent.dense()
                 _pass(vertex, tangent, vertex in ends, vertex in seeded, options)
             planted.use(seeded, options.inputs)
-    if not options.edges:
-        return {}
-    return {vertex: cut for vertex, cut in cuts.items() if not gradients.is_foreign(vertex)}
+    return Cuts([v for v in cut if not gradients.is_foreign(v)], set(sweep.tangents))
 
 
 def _pass(

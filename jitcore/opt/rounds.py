@@ -46,14 +46,14 @@ class Ledger:
             self._start(None)
         else:
             _losses.add(vertex)
-            tape.watchers[vertex] = functools.partial(self._start, ref(vertex))
+            vertex.watcher = functools.partial(self._start, ref(vertex))
 
     def _start(self, weak: ref[Vertex] | None) -> None:
         self._catch_up()
         self.round = []
         if weak is not None and (loss := weak()) is not None:
             _note_leaves(loss)
-            tape.watchers[loss] = functools.partial(self._start, weak)  # Its graph may be kept.
+            loss.watcher = functools.partial(self._start, weak)  # Its graph may be kept.
             _witnessed.round = self.round
 
     def _catch_up(self) -> None:
@@ -94,7 +94,7 @@ def _note_leaves(loss: Vertex) -> None:
         is_added = leaf.grad is not None and leaf.flow is not Flow.SEED and leaf not in _scaled
         (_mixed.add if is_added or leaf in beside else _mixed.discard)(leaf)
         _scaled.add(leaf)
-        tape.watchers[leaf] = functools.partial(_note_mixed, ref(leaf))
+        leaf.watcher = functools.partial(_note_mixed, ref(leaf))
 
 
 def _note_mixed(weak: ref[Vertex]) -> None:

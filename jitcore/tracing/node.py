@@ -7,7 +7,6 @@ exactly which values anybody can still read.
 from __future__ import annotations
 
 import functools
-import operator
 import os
 import threading
 from collections.abc import Iterable
@@ -112,19 +111,18 @@ def blank(device: Device, dtype: VarType, width: int) -> Node:
     return fresh(LITERAL, dtype, 0, 0, (), checked_width(width), device, None, Blank)
 
 
-# Keys hold the ids of operands. An entry counts only while its node lives and still holds these
-# operands, so a reused id does no harm, and dead entries can wait for a sweep.
-_table: dict[tuple[Any, ...], ref[Node]] = {}
+# By the hash of a node's fields, which unlike a tuple is no work for the cycle collector. Whoever
+# finds a node compares its fields, so a collision does no harm, and dead entries can wait.
+_table: dict[int, ref[Node]] = {}
 _sweep_at = 4096
 # Width-1 literals by the Python number that they came from, which saves encoding it again.
 _numbers: dict[tuple[Device, VarType, Number | str], Node] = {}
 caches: list[dict[Any, Any]] = [_numbers]  # All that keep nodes alive.
-_fields = operator.attrgetter("dtype", "attr", "length", "width")
 _compute_bits = functools.lru_cache(1024)(compute_bits)
 
 
 class _Realm(threading.local):
-    name: object = None
+    name = 0
 
 
 realm = _Realm()
@@ -132,7 +130,7 @@ realm = _Realm()
 nodes of the program's, which may turn into buffers."""
 
 
-def _remember(key: tuple[Any, ...], node: Node) -> Node:
+def _remember(key: int, node: Node) -> Node:
     global _table, _sweep_at
     _table[key] = ref(node)
     if len(_table) > _sweep_at:
@@ -154,10 +152,11 @@ def checked_width(width: int) -> int:
 
 
 def _leaf(op: Op, device: Device, dtype: VarType, attr: Any, width: int) -> Node:
-    key = (op, device, dtype, attr, width, width != 1 and realm.name)
+    key = hash((op, device, dtype, attr, width, width != 1 and realm.name))
     node = weak() if (weak := _table.get(key)) else None
-    if node is not None and node.op is op:
-        return node
+    if node is not None and (node.op, node.attr, node.width) == (op, attr, width):
+        if node.dtype is dtype and node.device is device:
+            return node
     return _remember(key, fresh(op, dtype, 0, attr, (), checked_width(width), device, None))
 
 
@@ -252,33 +251,48 @@ def make(
         width = lanes
     if foldable and (folded := _fold(op, dtype, args, length, width)) is not None:
         return folded
-    node = fresh(op, dtype, length, attr, args, width, device, scope)
-    return node if op.unique else _shared(node)
+    return (fresh if op.unique else _shared)(op, dtype, length, attr, args, width, device, scope)
 
 
-def _shared(node: Node) -> Node:
-    """An equal node that one of the operands or the table knows, or else this new one."""
-    args, vacant = node.args, None
+def _shared(
+    op: Op,
+    dtype: VarType,
+    length: int,
+    attr: Any,
+    args: tuple[Node, ...],
+    width: int,
+    device: Device,
+    scope: Scope | None,
+) -> Node:
+    """An equal node that one of the operands or the table knows, or else a new one."""
+    node = Node()  # As in `fresh`, whose call would add a sixth to the time of an operation.
+    node.op, node.dtype, node.length = op, dtype, length
+    node.attr, node.args, node.width = attr, args, width
+    node.device, node.scope = device, scope
+    node.runs = 0
+    node.user = vacant = None
     for arg in args:
         if arg.user is None:
             arg.user, vacant = ref(node), arg
     if vacant is not None:
         return node
-    op, fields = node.op, _fields(node)
     for arg in args:
-        user = arg.user() if arg.user else None
-        if user is None:
+        if (known := arg.user()) is None:  # type: ignore[misc]
             vacant = arg
-        elif user.args == args and user.op is op and _fields(user) == fields:
-            return user
-    key = (op, fields, *map(id, args))
+        elif known.op is op and known.args == args and _is_alike(known, node):
+            return known
+    key = hash((op, dtype, attr, width, length, args))
     known = weak() if (weak := _table.get(key)) else None
-    if known is not None and known.op is op:
+    if known is not None and known.op is op and known.args == args and _is_alike(known, node):
         return known
     if vacant is None:
         return _remember(key, node)
     vacant.user = ref(node)
     return node
+
+
+def _is_alike(a: Node, b: Node) -> bool:
+    return a.dtype is b.dtype and a.width == b.width and a.length == b.length and a.attr == b.attr
 
 
 def _fold(op: Op, dtype: VarType, args: tuple[Node, ...], length: int, width: int) -> Node | None:
@@ -305,6 +319,8 @@ def _fold(op: Op, dtype: VarType, args: tuple[Node, ...], length: int, width: in
 def broadcast(node: Node, width: int, length: int | None = None) -> Node:
     """A node at a greater width, or a scalar as every element of a vector."""
     length = node.length if length is None else length
+    if width == node.width and length == node.length and node.scope is None:
+        return node
     return make(_BROADCAST, node.dtype, (node,), None, length, width)
 
 
@@ -314,9 +330,9 @@ def cast(node: Node, dtype: VarType) -> Node:
 
 def _unary(op: Op, dtype: VarType, a: Node, attr: Any) -> Node:
     """`make`, for an element-wise op that is no identity."""
-    if a.op is LITERAL or a.scope is not None:
+    if a.op is LITERAL or (a.scope is not None and a.scope.refusal):
         return make(op, dtype, (a,), attr, a.length)
-    return _shared(fresh(op, dtype, a.length, attr, (a,), a.width, a.device, None))
+    return _shared(op, dtype, a.length, attr, (a,), a.width, a.device, a.scope)
 
 
 def elementwise(op: Op, *args: Node) -> Node:
@@ -340,20 +356,19 @@ def elementwise(op: Op, *args: Node) -> Node:
 def binary(op: Op, a: Node, b: Node) -> Node:
     """`elementwise` for two operands. Most of a trace comes through here, so it is spelled out."""
     wide, other = (b, a) if a.width == 1 and b.op is not LITERAL else (a, b)
-    dtype, scope = wide.dtype, wide.scope
+    dtype, scope = wide.dtype, a.scope or b.scope
     if (
         (other.op is LITERAL and other.attr in NOTABLE[op])
         or wide.op is LITERAL
-        or (other.width != 1 and other.width != wide.width)
+        or (other.width != wide.width and other.width != 1)
         or (other.length and other.length != wide.length)
-        or (other.scope is not None and other.scope is not scope)
-        or (scope is not None and scope.refusal)
+        or (scope is not None and (scope.refusal or (b.scope or scope) is not scope))
         or a.device is not b.device
         or dtype.kind not in op.kinds
     ):
         return elementwise(op, a, b)
     attr, dtype = flags.precision if dtype.is_float else None, BOOL if op.comparison else dtype
-    return _shared(fresh(op, dtype, wide.length, attr, (a, b), wide.width, a.device, scope))
+    return _shared(op, dtype, wide.length, attr, (a, b), wide.width, a.device, scope)
 
 
 def with_number(op: Op, a: Node, number: Number, reflected: bool) -> Node:
@@ -364,8 +379,4 @@ def with_number(op: Op, a: Node, number: Number, reflected: bool) -> Node:
     if a.op is LITERAL or b.attr in NOTABLE[op] or (a.scope is not None and a.scope.refusal):
         return elementwise(op, *args)
     attr = flags.precision if dtype.is_float else None
-    node = fresh(op, dtype, a.length, attr, args, a.width, device, a.scope)
-    if a.user is None and b.user is not None:  # The commonest case by far.
-        a.user = ref(node)
-        return node
-    return _shared(node)
+    return _shared(op, dtype, a.length, attr, args, a.width, device, a.scope)

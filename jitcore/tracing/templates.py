@@ -217,9 +217,10 @@ class Template:
         for i, node in enumerate(self.constants if self._stretchy else (), len(operands)):
             if node.width == ANY_WIDTH:
                 nodes[i] = literal_bits(node.device, node.dtype, node.attr, lanes)
+        node_at = nodes.__getitem__
         symbolic = any(map(_scope_of, operands))  # One that is not used may be unreadable.
         for op, dtype, length, attr, sources, width, device in self.steps:
-            args = tuple([nodes[i] for i in sources])
+            args = (*map(node_at, sources),)
             if op is _MEMORY:
                 nodes.append(memory.memory(args[0]))
                 continue
@@ -236,7 +237,7 @@ class Template:
 
 def writes(step: Step, nodes: Sequence[Node], lanes: int) -> memory.Writes:
     """One of a template's `writes`, given all its nodes."""
-    operands = tuple([nodes[i] for i in step.operands])
+    operands = (*map(nodes.__getitem__, step.operands),)
     width = lanes if step.width == ANY_WIDTH else step.width
     width = common_width(operands) if width == 1 else width
     return memory.Writes(step.attr, operands, literal_bits(step.device, VarType.Bool, 1, width))

@@ -231,6 +231,7 @@ def test_training_for_ever_does_not_grow(t):
         if step in (10, 99):
             sizes.append((count(Vertex), count(Node)))
     assert sizes[0] == sizes[1]
+    assert not table._vertex.vertex.live_users()
     assert len(table._vertex.vertex.consumers) < 40
 
 

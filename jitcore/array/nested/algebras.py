@@ -25,6 +25,8 @@ class Algebra(Nested):
 
     __slots__ = ()
     _letters = ""
+    _paired = frozenset({"__add__", "__sub__"})
+    _scaling = frozenset({"__mul__", "__rmul__", "__truediv__"})
 
     _storage: ClassVar[type[Nested]]  # The kind with the same components, and no algebra.
 

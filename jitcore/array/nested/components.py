@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from jitcore.array import evaluation, promotion
 from jitcore.array.base import ArrayBase, VarState, array_type, common_state, compute
-from jitcore.array.flat import OPERATORS, FlatArray
+from jitcore.array.flat import FlatArray
 from jitcore.array.indexing import selection, temporaries
 from jitcore.array.inspection import text
 from jitcore.array.interop import dlpack
@@ -18,11 +19,13 @@ from jitcore.array.kinds import Rank, is_tensor
 from jitcore.array.tensor import tensor_type
 from jitcore.autodiff import primitives
 from jitcore.ir.dtypes import NDArray, VarType
+from jitcore.ir.operators import BINARY
 from jitcore.ir.ops import Op
 from jitcore.tracing.node import common_width
 
 _SCALARS = (FlatArray, int, float, complex, np.generic)
-set_slot = object.__setattr__
+_SHARED = FlatArray, int, float  # The scalars that need no converting.
+set_slot, _new = object.__setattr__, object.__new__
 
 
 class Components(ArrayBase):
@@ -40,18 +43,20 @@ class Components(ArrayBase):
     _element: ClassVar[type[ArrayBase]] = FlatArray  # The kind of the components.
     _depth: ClassVar[int] = 1
     _stem: ClassVar[str]  # The type's name, less the suffix.
+    # The operators that work component by component: with the same type, and with a scalar.
+    _paired: ClassVar[Container[str]] = frozenset(BINARY)
+    _scaling: ClassVar[Container[str]] = frozenset(BINARY)
 
     def __init__(self, *args: Any, flip_axes: bool = False) -> None:
-        part: Any = self._part_type()
+        part: Any = array_type(self._element, self._dtype, self._backend)
         if not args:
             parts = [part() for _ in range(self._size or 0)]
-        else:
+        elif flip_axes and self._depth > 1:
             values = self._unpack(args[0] if len(args) == 1 else args, flip_axes)
-            if flip_axes and self._depth > 1:
-                parts = [part(value, flip_axes=True) for value in values]
-            else:
-                parts = [part(value) for value in values]
-        set_slot(self, "_parts", parts)
+            parts = [part(value, flip_axes=True) for value in values]
+        else:
+            parts = list(map(part, self._unpack(args[0] if len(args) == 1 else args, flip_axes)))
+        _set_parts(self, parts)
 
     @classmethod
     def _name(cls, dtype: VarType) -> str:
@@ -76,8 +81,8 @@ class Components(ArrayBase):
                 return cls._as(dtype)(parts)
             if first._dtype is not cls._dtype:
                 cls = cls._as(first._dtype)
-        result = object.__new__(cls)
-        set_slot(result, "_parts", parts)
+        result = _new(cls)
+        _set_parts(result, parts)
         return result
 
     @classmethod
@@ -88,7 +93,9 @@ class Components(ArrayBase):
     @classmethod
     def _unpack(cls, source: Any, flip_axes: bool = False) -> Sequence[Any]:
         """What makes each component, given anything that makes an array of this type."""
-        if dlpack.is_on_gpu(source):
+        if type(source) in (tuple, list) and len(source) == cls._size:
+            return source  # type: ignore[no-any-return]
+        if not isinstance(source, ArrayBase) and dlpack.is_on_gpu(source):
             source = tensor_type(cls)(source)
         values = components_of(source, cls._depth, flip_axes)
         if values is None:
@@ -156,17 +163,19 @@ class Components(ArrayBase):
     def _lift(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
         return self._each(operands, lambda part, column: part._lift(function, column))
 
-    def _apply(self, op: Op, *operands: Any) -> Any:
-        if self._rank is Components._rank and operands[0] is self and len(operands) == 2:
-            # Most operators on vectors of a fixed size have nothing to line up.
-            other, operate = operands[1], OPERATORS.get(op) or functools.partial(compute, op)
-            if type(other) is type(self):
-                return self._adopt(list(map(operate, self._parts, other._parts)))
-            if isinstance(other, (FlatArray, float, int)):
-                return self._adopt([operate(a, other) for a in self._parts])
-        return super()._apply(op, *operands)
-
     def _compute(self, op: Op, operands: Sequence[Any]) -> Any:
+        if self._depth == 1 and self._plain() is type(self):
+            size, rows = len(self._parts), []
+            for operand in operands:
+                if isinstance(operand, _SHARED):
+                    rows.append([operand] * size)
+                elif isinstance(operand, self._kind) and len(operand._parts) == size:
+                    rows.append(operand._parts)
+                else:
+                    break
+            else:  # Nothing has to be lined up.
+                return self._adopt([compute(op, *column) for column in zip(*rows)])
+
         def apply(part: Any, column: Sequence[Any]) -> Any:
             result = part._apply(op, *column)
             return part._compute(op, column) if result is NotImplemented else result
@@ -254,6 +263,35 @@ class Components(ArrayBase):
         if len(widths - {1}) > 1:
             return f"<{type(self).__name__} with components of widths {sorted(widths)}>"
         return text.array_text(self)
+
+
+_set_parts = Components._parts.__set__  # type: ignore[attr-defined,misc]
+
+
+def _componentwise(name: str, op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+    """An operator, with a shortcut for operands that need no lining up."""
+    swapped = reflected and not op.comparison
+    operate = getattr(operator, name.replace("r", "", 1) if swapped else name)
+
+    def method(self: Any, other: Any) -> Any:
+        own, cls, parts = self._parts, type(self), []
+        if type(other) is cls and name in cls._paired and len(other._parts) == len(own) > 0:
+            rows = (other._parts, own) if swapped else (own, other._parts)
+            parts += map(operate, *rows)
+        elif isinstance(other, _SHARED) and name in cls._scaling and own:
+            for part in own:
+                parts.append(operate(other, part) if swapped else operate(part, other))
+        else:
+            return self._apply(op, other, self) if reflected else self._apply(op, self, other)
+        result = _new(cls if type(parts[0]) is type(own[0]) else cls._as(parts[0]._dtype))
+        _set_parts(result, parts)
+        return result
+
+    return method
+
+
+for _name, _meaning in BINARY.items():
+    setattr(Components, _name, _componentwise(_name, *_meaning))
 
 
 def components_of(value: Any, depth: int, flip_axes: bool = False) -> Sequence[Any] | None:

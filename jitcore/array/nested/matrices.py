@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,10 +71,8 @@ class Matrix(Algebra):
 
     def _product(self, other: Any) -> Any:
         other = self._factor(other)
-        if other._depth == 1:
-            return self._parts[0]._adopt([row @ other for row in self._parts])
-        rows = other._parts
-        return self._adopt([total(x * y for x, y in zip(row, rows)) for row in self._parts])
+        rows = [total(map(operator.mul, row._parts, other._parts)) for row in self._parts]
+        return (self._parts[0] if other._depth == 1 else self)._adopt(rows)
 
     def _left_product(self, other: Any) -> Any:
         other = self._factor(other)

@@ -68,6 +68,8 @@ class Nested(Components):
         return temporaries.copied_from(values, array_type(kind, self._dtype, self._backend)(values))
 
     def __getitem__(self, key: Any) -> Any:
+        if type(key) is int and 0 <= key < len(parts := self._parts):
+            return parts[key]
         if _is_mask(key):
             return self._adopt([part[mask] for part, mask in zip(self._parts, self._masks(key))])
         head, *rest = self._entries(key)

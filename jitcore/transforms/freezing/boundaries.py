@@ -50,7 +50,7 @@ def _status(variable: Variable) -> tuple[bool, ...] | None:
         make_opaque(gradient := Variable._of(vertex.grad))
         vertex.grad = gradient._node
     tracked = tape.tracked(variable) is not None
-    used = bool(vertex.consumers and vertex.live_users())
+    used = bool(vertex.live_users())
     return tracked and _is_attached(handle), tracked, vertex.op is Mark.LEAF, vertex.flow, used
 
 
@@ -84,7 +84,7 @@ def _vector(*parts: Node) -> Node:
 
 def _handles(handles: list[Handle], new: Iterable[tuple[Node, Mark]]) -> list[Handle]:
     """The handles of the inputs, and then new ones, which are a LEAF, CLEARED or REFUSED."""
-    spent = {}
+    spent = traversal.Cuts([], set())
     sources: list[Any] = [handle.vertex for handle in handles]
     for node, mark in new:
         if mark is Mark.LEAF:
@@ -92,11 +92,12 @@ def _handles(handles: list[Handle], new: Iterable[tuple[Node, Mark]]) -> list[Ha
         elif mark is Mark.REFUSED:
             vertex = Vertex(mark, node, None, [handle.vertex for handle in handles], (), _REPLAYED)
         else:  # Cut off from all that it may have come from.
-            cut = sources or [tape.leaf(node)]
-            spent[vertex := Vertex(Op.BROADCAST, node, None, cut)] = cut
+            spent.vertices.append(
+                vertex := Vertex(Op.BROADCAST, node, None, sources or [tape.leaf(node)])
+            )
+            spent.sources.update(vertex.sources())
         handles.append(Handle(None).adopt(vertex))
-    if spent:
-        traversal.clear_edges(spent)
+    traversal.clear_edges(spent)
     return handles
 
 

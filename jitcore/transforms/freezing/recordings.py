@@ -210,7 +210,8 @@ def _write_replay(
     ]
     # A caller who differentiates this call will want to differentiate the next.
     thaw = functools.partial(setattr, refusal, "reason", _CROSSED)
-    tape.watchers.update(dict.fromkeys(attached, thaw))
+    for vertex in attached:
+        vertex.watcher = thaw
 
 
 def pickled(decorated: Any, *arguments: Any) -> str | tuple[Any, ...]:
