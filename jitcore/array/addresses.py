@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitcore.array.base import ArrayBase
+from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.indexing import layout
 from jitcore.array.kinds import is_concrete_type, unshaped
@@ -14,6 +14,7 @@ from jitcore.autodiff import primitives
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
 from jitcore.tracing import regions
+from jitcore.tracing.node import BOOL, LITERAL, literal
 from jitcore.trees import variables
 
 
@@ -30,7 +31,8 @@ class Address(NamedTuple):
                 raise IndexError(f"index {index} is out of range for an array of size {size}")
 
     def read(self, memory: FlatArray) -> FlatArray:
-        self.require_within(len(memory))
+        if self.known:
+            self.require_within(len(memory))
         return wrap(primitives.gather(memory, self.position, self.active))
 
     def of_records(self, memory: FlatArray, length: int) -> tuple[list[FlatArray], FlatArray]:
@@ -42,7 +44,7 @@ class Address(NamedTuple):
         self.require_within(count)
         inside = layout.in_range(self.position, count, self.active)
         first = memory._as(VarType.UInt32)(self.position) * length
-        return [first + offset for offset in range(length)], inside
+        return [first + offset if offset else first for offset in range(length)], inside
 
 
 def describe(value: Any) -> str:
@@ -53,9 +55,13 @@ def describe(value: Any) -> str:
 
 def checked_address(function: str, memory: Any, index: Any, active: Any) -> Address:
     """Check an index and a mask, and make arrays of them on the back end of `memory`."""
-    like = next(variables(memory), None)
+    like = memory if isinstance(memory, FlatArray) else next(variables(memory), None)
     if not isinstance(like, FlatArray):
         raise TypeError(f"{function}: expected an array or a tree of them, got {describe(memory)}")
+    if active is True and isinstance(index, FlatArray) and index._dtype.is_integer:
+        if (node := index._node).op is not LITERAL and node.device is like._node.device:  # As usual.
+            mask = array_type(FlatArray, BOOL, like._backend)._of(literal(node.device, BOOL, True))
+            return Address(index._like(index), mask, ())
     index, active = unshaped(index), unshaped(active)
     for role, array, kinds in ("index", index, "iu"), ("mask", active, "b"):
         if isinstance(array, ArrayBase):

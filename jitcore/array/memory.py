@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, get_origin
 from weakref import ref
@@ -24,6 +25,7 @@ from jitcore.tracing.node import common_width
 from jitcore.tracing.tally import Tally
 from jitcore.trees import branch, map_tree, variables
 
+_ADD, _access, _node_of = ReduceOp.Add, functools.cache(Access), operator.attrgetter("_node")
 _COUNTING = ReduceOp.Add, ReduceOp.Mul  # Repeating any other write changes nothing.
 
 
@@ -106,6 +108,8 @@ def gather(
             "Gather in the source's type, and convert the result"
         )
     require_backend("gather", dtype, source)
+    if type(source) is dtype and isinstance(source, Nested) and source._is_even():
+        return source._map(address.read)
     if isinstance(source, Nested):
         return dtype(_gather_tree(source, address))
     if issubclass(dtype, Nested):
@@ -120,6 +124,10 @@ def gather(
 
 def _pairs(function: str, target: Any, value: Any) -> Iterator[tuple[FlatArray, Any]]:
     """Each flat array of a tree of targets, with what is written to it."""
+    if isinstance(target, Nested) and type(value) is type(target) and len(value) == len(target):
+        if target._is_even() and value._is_even():  # Nothing has to be lined up.
+            yield from zip(target._leaves(), value._leaves())
+            return
     target, value = unshaped(target), unshaped(value)
     if isinstance(target, FlatArray):
         yield target, value
@@ -149,6 +157,8 @@ def _pairs(function: str, target: Any, value: Any) -> Iterator[tuple[FlatArray, 
 def _written(function: str, op: ReduceOp, target: FlatArray, value: Any) -> list[FlatArray]:
     """The values to write, in the type in which they are combined: one for each component."""
     dtype = target._dtype
+    if type(value) is type(target) and op is _ADD and dtype is not VarType.Bool:
+        return [type(target)(value)]
     if op is not ReduceOp.Identity and dtype.kind not in op.op.kinds:
         raise TypeError(f"{function}: {op!r} is not defined for {dtype.name}")
     if isinstance(value, ArrayBase):
@@ -162,10 +172,12 @@ def _written(function: str, op: ReduceOp, target: FlatArray, value: Any) -> list
             )
     if dtype.is_float and op is not ReduceOp.Identity and getattr(value, "_dtype", 0) is not dtype:
         dtype = dtype.wide
-    values = type(value)(value)._widen()._leaves() if isinstance(value, Nested) else [value]
+    values = [value]
+    if isinstance(value, Nested):
+        values = (value if value._is_even() else type(value)(value)._widen())._leaves()
     if op in (ReduceOp.Min, ReduceOp.Max) and dtype.is_integer:
         values = [_saturated(x, dtype) if isinstance(x, FlatArray) else x for x in values]
-    return [target._as(dtype)(entry) for entry in values]
+    return list(map(target._as(dtype), values))
 
 
 def _saturated(value: FlatArray, dtype: VarType) -> Any:
@@ -199,17 +211,17 @@ def _scatter(
     for array, entry in _pairs(function, target, value):
         values = _written(function, op, array, entry)
         if len(values) == 1:
-            address.require_within(len(array))
+            address.require_within(array._node.width)
             indices, active = [address.position], address.active
         elif values:
             indices, active = address.of_records(array, len(values))
         else:
             continue
-        common_width(x._node for x in (*values, *indices, active))
+        common_width(map(_node_of, (*values, *indices, active)))
         writes.append((array, list(zip(values, indices)), active))
     for array, entries, active in writes:
-        access = Access(len(entries) == 1, op)
-        if op in _COUNTING and (tally := _tally(active, entries)) is not None:
+        access = _access(len(entries) == 1, op)
+        if regions.stack.tally and op in _COUNTING and (tally := _tally(active, entries)) is not None:
             mask = active._of(regions.restrict(active._node))
             tally.owed.append(functools.partial(_repeat, ref(array), entries, mask, access))
         primitives.scatter(array, entries, active, access)

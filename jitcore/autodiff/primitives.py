@@ -6,6 +6,8 @@ what its rule in `slopes.py` or `transposes.py` needs on the tape.
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 from weakref import ref
@@ -36,7 +38,9 @@ GATHER_INDEX, GATHER_MASK = 1, 2
 WRITE_INDEX, WRITE_MASK, OUTER_SCALE = 2, 3, 4
 
 V = TypeVar("V", bound=Variable)
-_MAX, _SELECT = Op.MAX, Op.SELECT
+_MAX, _SELECT, _LANE = Op.MAX, Op.SELECT, Op.LANE
+_IDENTITY, _EXTREMA = ReduceOp.Identity, (ReduceOp.Min, ReduceOp.Max)
+_written = functools.lru_cache(64)(Write)
 
 _NO_PRODUCT = (
     "scatter_reduce with ReduceOp.Mul has no derivative. Detach its operands, or add logarithms"
@@ -140,9 +144,12 @@ def scatter(
     `distinct` promises that no two indices are equal, as does a single unchecked overwrite. That
     saves a differentiable scatter from finding out which lane wins.
     """
-    pairs = [(value._node, index._node) for value, index in entries]
-    base, inputs = outer_vertex(target), [tracked(value) for value, _ in entries]
-    if regions.is_symbolic():
+    base = target._vertex and outer_vertex(target)
+    pairs, inputs = [], []
+    for value, index in entries:
+        pairs.append((value._node, index._node))
+        inputs.append(value._vertex and tracked(value))
+    if regions.stack.frames:
         memory.scatter(target, pairs, mask._node, access)
         for source, (value, index) in zip(inputs, pairs):
             saved = [None, None, index, regions.restrict(mask._node, value, index)]
@@ -164,17 +171,20 @@ def _scatter_tracked(
     distinct: bool,
 ) -> None:
     mask = regions.restrict(mask, *pairs[0]) if access.checked else mask
-    width = node.common_width([mask, *(part for pair in pairs for part in pair)])
-    values, indices = [value for value, _ in pairs], [node.broadcast(i, width) for _, i in pairs]
+    width = node.common_width(itertools.chain((mask,), *pairs))
+    values, indices = [], []
+    for value, index in pairs:
+        values.append(value)
+        indices.append(index if index.width == width else node.broadcast(index, width))
     masks, combine = [mask] * len(pairs), access.combine
-    distinct |= len(pairs) == 1 and (not access.checked or width == 1 or indices[0].op is Op.LANE)
-    if combine is ReduceOp.Identity and any(inputs) and not distinct:
+    distinct |= len(pairs) == 1 and (not access.checked or width == 1 or indices[0].op is _LANE)
+    if combine is _IDENTITY and any(inputs) and not distinct:
         # The derivative has to follow the same lane as the value, so collisions are settled first.
         masks = _winners(target._node.width, indices, masks, access)
         memory.scatter_each(target, list(zip(values, indices, masks)), access)
     else:
         memory.scatter(target, pairs, mask, access)
-    if combine in (ReduceOp.Min, ReduceOp.Max):
+    if combine in _EXTREMA:
         # Computed again in another kernel, a value might round differently and match nothing.
         for value in values:
             scheduler.schedule(value)
@@ -187,8 +197,8 @@ def _scatter_tracked(
         if combine is ReduceOp.Mul:
             result = record(Mark.REFUSED, target._node, [base, source], attr=_NO_PRODUCT)
         else:
-            saved = [None, None, index, active]
-            result = record(Op.WRITE, target._node, [base, source], saved, Write(access))
+            saved = None, None, index, active
+            result = record(Op.WRITE, target._node, (base, source), saved, _written(access))
         target._vertex, base = result._vertex, vertex_of(result)
 
 

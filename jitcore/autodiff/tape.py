@@ -136,7 +136,7 @@ class Vertex:
     def users(self) -> Iterator[Vertex]:
         """The consumers that still depend on it, except for those in a finished region's body."""
         if _unlisted:
-            _list_consumers()
+            _list_consumers(self)
         for weak in tuple(self.consumers or ()):
             user = weak()
             if user is None or (user.scope is not None and user.scope.refusal):
@@ -149,13 +149,15 @@ class Vertex:
         return [user for user in self.users() if user.op is not _CLEARED]
 
 
-def _list_consumers() -> None:
+def _list_consumers(after: Vertex) -> None:
+    """Make the vertices since this one known to their inputs. Other threads may append meanwhile."""
     with lock:
-        known = _unlisted[:]
-        for user in filter(None, map(ref.__call__, known)):
-            for source in user.sources():
-                source.feed(user)
-        del _unlisted[: len(known)]  # Only now, or another thread would find too few.
+        for at in range(len(_unlisted) - 1, -1, -1):
+            if (user := _unlisted[at]()) is after:
+                break
+            for source in user.sources() if user else ():
+                source.feed(user)  # type: ignore[arg-type]
+            del _unlisted[at]
 
 
 class Handle:

@@ -9,7 +9,7 @@ where it was traced. That decides nothing, and serves to refuse mistakes.
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from weakref import WeakSet, ref
 
@@ -20,6 +20,7 @@ from jitcore.ir.ops import Op
 from jitcore.opt.parameter import Parameter
 from jitcore.parameters.links import vertices
 
+_LEAF = Mark.LEAF
 _scaled: WeakSet[Vertex] = WeakSet()
 """The leaves that a scaled loss has reached."""
 _mixed: WeakSet[Vertex] = WeakSet()
@@ -81,16 +82,15 @@ class Ledger:
         return True
 
 
-def _leaves(ends: list[Vertex], stop: Container[Vertex] = ()) -> set[Vertex]:
-    found = tape.reachable(ends, lambda vertex: () if vertex in stop else vertex.sources())
-    return {vertex for vertex in found if vertex.op is Mark.LEAF}
+def _leaves(vertices: list[Vertex]) -> list[Vertex]:
+    return [vertex for vertex in vertices if vertex.op is _LEAF]
 
 
 def _note_leaves(loss: Vertex) -> None:
     """A traversal is about to pass through a scaled loss. It has alerted the leaves before."""
     sums = tape.reachable([loss], lambda v: (x for x in v.users() if x.op in (Op.ADD, Op.SUB)))
-    beside = _leaves(sums, _losses)
-    for leaf in _leaves([loss]):
+    beside = set(_leaves(tape.reachable(sums, lambda v: () if v in _losses else v.sources())))
+    for leaf in _leaves(tape.ancestors([loss])):
         is_added = leaf.grad is not None and leaf.flow is not Flow.SEED and leaf not in _scaled
         (_mixed.add if is_added or leaf in beside else _mixed.discard)(leaf)
         _scaled.add(leaf)

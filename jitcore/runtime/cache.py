@@ -35,6 +35,7 @@ class Program(NamedTuple):
     kernel: Kernel
     binary: Binary
     name: str  # Its key in the disk cache.
+    has_regions: bool
 
 
 class Found(NamedTuple):
@@ -81,7 +82,8 @@ def _obtain(device: Device, kernel: Kernel) -> tuple[Program, str]:
     else:
         message = logging.DEBUG, f"read kernel {name:.32} for {device} from the disk cache"
     diagnostics.messages.append(message)
-    return Program(device.load(kernel, binary), kernel, binary, name), source
+    launcher = device.load(kernel, binary)
+    return Program(launcher, kernel, binary, name, bool(kernel.find(Op.REGION))), source
 
 
 def lookup(device: Device, code: Code, numbers: list[int], buffers: int, passed: int = 0) -> Found:

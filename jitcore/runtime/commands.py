@@ -51,7 +51,9 @@ def forgo_replay(reason: str) -> None:
 def allocate(device: Device, dtype: VarType, size: int, bits: int | None = None) -> Buffer:
     """A new buffer, with `bits` in every element if they are given."""
     buffer = device.pool.allocate(dtype, size)
-    if bits is not None:
+    if bits is not None and not (flags.observed or hooks.chain):
+        device.fill(buffer, bits)
+    elif bits is not None:
         _observe(device, partial(device.fill, buffer, bits), type=KernelType.Memset, size=size)
     if current.listener is not None:
         current.listener.allocated(device, buffer, bits)

@@ -5,6 +5,7 @@ Such an evaluation takes one look at each node, and then only launches.
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from jitcore.tracing.node import FREE, LITERAL, LOAD, Node
 CAPACITY, MAX_NODES = 1024, 1 << 20
 """The most plans that are kept, and the most nodes in all of them but the latest."""
 
-_REGION = Op.REGION
+_REGION, _CALLS = Op.REGION, {Op.CALL, Op.CALL_WRITES}
 _SINKS = {Op.REDUCE, Op.SCAN, Op.COMMIT}
 # The operands of these say what their type is, and the op how many there are.
 _ARITHMETIC = {op for op in Op if op.elementwise} - {Op.CAST, Op.BITCAST, Op.BROADCAST}
@@ -58,14 +59,20 @@ def _followed(node: Node) -> tuple[Node, ...]:
 def _number_places(roots: list[Node]) -> dict[tuple[Node, int], int]:
     """For each operand of a node that is a number, how many `prepare` meets before it."""
     places: dict[tuple[Node, int], int] = {}
-    seen, todo = set(), [(root, root, 0) for root in roots]
+    passed: dict[Node, int] = {}  # To calls, all of which together have each number once.
+    count, seen, todo = itertools.count(), set(), [(root, root, 0) for root in roots]
     while todo:
         node, user, position = todo.pop()
         if node.op is LITERAL:
-            places[user, position] = len(places)
+            places[user, position] = next(count)
         elif node not in seen:
             seen.add(node)
-            todo += [(arg, node, i) for i, arg in enumerate(_followed(node))]
+            for i, arg in enumerate(_followed(node)):
+                if node.op in _CALLS and arg.op is LITERAL:
+                    places[node, i] = passed[arg] if arg in passed else next(count)
+                    passed[arg] = places[node, i]
+                else:
+                    todo.append((arg, node, i))
     return places
 
 
@@ -155,6 +162,16 @@ def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], list[int], list[r
                 todo += node.args
             elif op is LOAD:
                 key += op, node.dtype
+            elif op in _CALLS:  # It may have hundreds of operands, and shares most with others.
+                key += op, node.attr
+                for arg in itertools.filterfalse(order.__contains__, node.args):
+                    if arg.op is LITERAL:
+                        order[arg] = len(order)
+                        key.append(arg.dtype)
+                        numbers.append(arg.attr)
+                    else:
+                        todo.append(arg)
+                key.append((*map(order.get, node.args),))
             else:
                 attr, args = node.attr, node.args
                 if op is _REGION:

@@ -9,6 +9,7 @@ evaluation, `planning.py` sees to this.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from weakref import ref
 
@@ -31,7 +32,8 @@ def suspects(nodes: Iterable[Node], repeats: list[Node]) -> list[ref[Node]]:
     if max(work.values()) < TOLERATED_REPEATS:
         return []
     old = set(repeats)
-    return [ref(x) for x in nodes if x not in old and work.get(x.width, 0) >= TOLERATED_REPEATS]
+    new = itertools.filterfalse(old.__contains__, nodes)
+    return [ref(x) for x in new if x.args and work.get(x.width, 0) >= TOLERATED_REPEATS]
 
 
 def keep_survivors(candidates: list[ref[Node]]) -> list[Node]:

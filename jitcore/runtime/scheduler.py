@@ -96,19 +96,22 @@ def _run(step: Step, nodes: list[Any], numbers: list[int]) -> bool:
     buffers: list[Any] = []
     for place in slots:  # A comprehension would be one more call.
         buffers.append(None if place < 0 else nodes[place].buffer)
-    opens = {nodes[place]: slot for place, slot in opened} if opened else None
+    opens = {}
+    for place, slot in opened:
+        origin = nodes[place]
+        # Writes onto a constant can be interrupted and run again, unless a region has a part.
+        if origin.args[0].op is LITERAL and found and not found.program.has_regions:
+            buffers[slot] = _filled(origin.args[0])
+        else:
+            opens[origin] = slot
     for place in released:
         nodes[place] = None
     for node, slot in outputs.items():
         if node.op is not _COMMIT:
             buffers[slot] = commands.allocate(device, node.dtype, node.width)
     if opens:
-        _write(
-            partial(commands.launch, device, found, lanes) if found else len,
-            buffers,
-            outputs,
-            opens,
-        )
+        launch = partial(commands.launch, device, found, lanes) if found else len
+        _write(launch, buffers, outputs, opens)
         return True
     if found is not None:
         commands.launch(device, found, lanes, buffers)
@@ -169,8 +172,7 @@ def _open(opens: dict[Node, int], buffers: list[Buffer]) -> dict[Node, Node]:
         reuse = _isolate(origin)
         (old,) = origin.args
         if old.op is LITERAL:
-            bits = None if type(old) is Blank else old.attr
-            buffers[slot] = commands.allocate(old.device, old.dtype, old.width, bits)
+            buffers[slot] = _filled(old)
         else:
             buffers[slot] = commands.writable(old.device, old.buffer, reuse)
             if buffers[slot] is old.buffer:
@@ -179,6 +181,11 @@ def _open(opens: dict[Node, int], buffers: list[Buffer]) -> dict[Node, Node]:
     for origin in overwritten:
         origin.args = ()
     return overwritten
+
+
+def _filled(literal: Node) -> Buffer:
+    bits = None if type(literal) is Blank else literal.attr
+    return commands.allocate(literal.device, literal.dtype, literal.width, bits)
 
 
 def _isolate(origin: Node) -> bool:

@@ -5,11 +5,11 @@ A write gives its array a new node, COMMIT(WRITE(OPEN(old), ...)), and leaves th
 
 from __future__ import annotations
 
+import itertools
+import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
-from weakref import ref
 
-from jitcore.backends.interrupts import Hold
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.fragments import Fragment
 from jitcore.ir.ops import Access, Fault, Matrix, Op, ReduceOp
@@ -37,6 +37,9 @@ MAX_FUSED_WRITES = 128
 
 MAX_LOCAL_SIZE = 1 << 14
 
+_CAST, _COMMIT, _GATHER, _WRITE = Op.CAST, Op.COMMIT, Op.GATHER, Op.WRITE
+_ADD, _IDENTITY, _ADDING = ReduceOp.Add, ReduceOp.Identity, (Op.OUTER, Op.CALL_WRITES)
+
 
 def _is_off(mask: Node) -> bool:
     """Whether a mask is known to be false. Such a mask no longer ties an access to its region."""
@@ -50,7 +53,8 @@ def unshared(node: Node) -> Node:
 
 def memory(source: Node) -> Node:
     """An array as something to index into. It is evaluated before the kernel that does so."""
-    source = regions.outer_value(source, "index into")
+    if source.scope is not None:
+        source = regions.outer_value(source, "index into")
     if source.op is LITERAL:
         source = unshared(source)
     return make(Op.MEMORY, source.dtype, (source,), width=1)
@@ -116,32 +120,24 @@ def _symbolic_chain(cell: Cell) -> Chain:
     return found
 
 
-def _combines(token: Node) -> ReduceOp:
-    return ReduceOp.Add if token.op in (Op.OUTER, Op.CALL_WRITES) else token.attr.combine
-
-
 def _reopen(cell: Cell, combine: ReduceOp, lanes: int, narrowed: bool) -> tuple[Chain, int] | None:
-    """Take back an array's latest writes, if nobody has seen them and more can share their kernel.
+    """An array's latest writes, if nobody else can see them and more can share their kernel.
 
     `narrowed` looks past the rounding of a wide sum to the array's own type.
     """
+    if sys.getrefcount(cell._node) > 2:  # The cell holds it, and so does this call.
+        return None
     last = cell._node
-    rounded = last.op is Op.CAST and last.args[0].dtype is last.dtype.wide
-    if narrowed and rounded:
+    if narrowed and last.op is _CAST and last.args[0].dtype is last.dtype.wide:
+        if sys.getrefcount(last.args[0]) > 2:
+            return None
         last = last.args[0]
-    if last.op is not Op.COMMIT or not last.attr or last.dtype.bits < 32:
+    if last.op is not _COMMIT or not last.attr or last.dtype.bits < 32:
         return None
-    (token, origin), room, size, dtype = last.args, last.attr, last.width, cell._node.dtype
-    if combine is ReduceOp.Identity or _combines(token) is not combine or token.width != lanes:
+    token, origin = last.args
+    if token.width != lanes or (_ADD if token.op in _ADDING else token.attr.combine) is not combine:
         return None
-    weak = ref(last)
-    with Hold():  # In between, the array has no value.
-        cell._node = origin
-        del last
-        survivor = weak()
-        chain = Chain(origin, token)
-        cell._node = cast(survivor or commit(chain, size), dtype)
-    return None if survivor else (chain, room - 1)
+    return Chain(origin, token), last.attr - 1
 
 
 def _write(
@@ -153,18 +149,20 @@ def _write(
 ) -> None:
     """Have `append` add the writes of one call to an array's chain."""
     lanes, size, dtype = common_width(operands), cell._node.width, cell._node.dtype
-    common_device((cell._node, *operands))
-    innermost_scope(operands)
+    if stack.frames or not lanes:  # Otherwise `append` raises before anything has changed.
+        common_device((cell._node, *operands))
+        innermost_scope(operands)
     if stack.frames:
         append(_symbolic_chain(cell))
         return
-    innermost_scope((cell._node,))
+    if cell._node.scope is not None:
+        innermost_scope((cell._node,))
     if lanes == 0:
         return
     with lock:
         # Small types combine in their wide type, and round once.
-        stored = dtype if combine is ReduceOp.Identity else dtype.wide
-        reopened = _reopen(cell, combine, lanes, narrowed)
+        stored = dtype if combine is _IDENTITY else dtype.wide
+        reopened = combine is not _IDENTITY and _reopen(cell, combine, lanes, narrowed)
         chain, room = reopened or (_open(cell._node, stored), MAX_FUSED_WRITES)
         append(chain)
         cell._node = cast(commit(chain, size, room), dtype)
@@ -174,8 +172,8 @@ def scatter(
     cell: Cell, entries: Sequence[tuple[Node, Node]], mask: Node, access: Access = Access()
 ) -> None:
     """Write each (value, index) of one call to an array."""
-    if access.checked or stack.frames:
-        mask = restrict(mask, *(node for entry in entries for node in entry))
+    if stack.frames or (access.checked and (stack.masks or stack.tally)):
+        mask = restrict(mask, *itertools.chain.from_iterable(entries))
     if not _is_off(mask):
         scatter_each(cell, [(value, index, mask) for value, index in entries], access)
 
@@ -187,10 +185,11 @@ def scatter_each(cell: Cell, entries: Sequence[tuple[Node, Node, Node]], access:
         dtype = chain.origin.dtype
         for value, index, mask in entries:
             operands = chain.token, cast(value, dtype), index, mask
-            extend(chain, make(Op.WRITE, dtype, operands, located(access)))
+            extend(chain, make(_WRITE, dtype, operands, attr))
 
+    attr = located(access)
     if entries:
-        _write(cell, access.combine, [node for entry in entries for node in entry], append)
+        _write(cell, access.combine, [*itertools.chain.from_iterable(entries)], append)
 
 
 def add_outer_product(
@@ -220,7 +219,7 @@ def add_writes(cell: Cell, writes: Writes) -> None:
 
     def append(chain: Chain) -> None:
         args, scope = (chain.token, *operands), innermost_scope(operands)
-        dtype, device = chain.origin.dtype, lanes.device
+        dtype, device = chain.origin.dtype, common_device((chain.origin, lanes))
         extend(chain, fresh(Op.CALL_WRITES, dtype, 0, fragment, args, lanes.width, device, scope))
 
     _write(cell, ReduceOp.Add, (lanes,), append)

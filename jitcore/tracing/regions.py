@@ -18,9 +18,11 @@ from jitcore.ir.ops import Op, ReduceOp
 from jitcore.tracing.flags import Setting
 from jitcore.tracing.node import (
     BOOL,
+    LITERAL,
     LOAD,
     Node,
     Scope,
+    binary,
     broadcast,
     cast,
     common_device,
@@ -141,8 +143,13 @@ def restrict(mask: Node, *operands: Node) -> Node:
     """The mask of an access, less the lanes that the surrounding control flow has switched off."""
     if stack.tally is not None:
         stack.tally.see(max(node.width for node in (mask, *operands)))
-    mask = _within_masks(mask, operands)
-    return elementwise(Op.AND, mask, stack.frames[-1].scope) if stack.frames else mask
+    if stack.masks:
+        mask = _within_masks(mask, operands)
+    if not (frames := stack.frames):
+        return mask
+    scope = frames[-1].scope
+    is_true = mask.op is LITERAL and mask.attr and mask.width == 1 and mask.device is scope.device
+    return scope if is_true else binary(Op.AND, mask, scope)
 
 
 def current_scope(device: Device) -> Node:

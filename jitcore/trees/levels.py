@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -181,15 +181,24 @@ def field_names(tree: Any) -> tuple[str, ...]:
 
 def variables(tree: Any) -> Iterator[Variable]:
     """The flat arrays and cooperative vectors in a tree."""
-    if isinstance(tree, Variable):
-        yield tree
-    elif split := _splitters[type(tree)]:
-        level = _object(tree, numbers=False) if split is _plain else split(tree)
-        for child in level.children if level else ():
-            if isinstance(child, Variable):
-                yield child
-            else:
-                yield from variables(child)
+    return iter(_collect((tree,), []))
+
+
+def _collect(trees: Iterable[Any], found: list[Variable]) -> list[Variable]:
+    for tree in trees:
+        if isinstance(tree, Variable):
+            found.append(tree)
+        elif (split := _splitters[type(tree)]) is None:
+            continue
+        elif split is _sequence or split is _named_tuple:  # These three need no `Branch`.
+            _collect(tree, found)
+        elif split is _dict:
+            _collect([*tree.values()], found)
+        elif split is _sealed:
+            _collect(tree._split()[0], found)
+        elif level := _object(tree, numbers=False) if split is _plain else split(tree):
+            _collect(level.children, found)
+    return found
 
 
 def map_tree(function: Callable[[Any], Any], tree: Any, stop: Any = Variable) -> Any:

@@ -25,6 +25,7 @@ from jitcore.tracing.node import common_width
 
 _SCALARS = (FlatArray, int, float, complex, np.generic)
 _SHARED = FlatArray, int, float  # The scalars that need no converting.
+_width_of = operator.attrgetter("_node.width")
 set_slot, _new = object.__setattr__, object.__new__
 
 
@@ -126,6 +127,10 @@ class Components(ArrayBase):
     def _width(self) -> int:
         return common_width(leaf._node for leaf in self._leaves()) if self._parts else 0
 
+    def _is_even(self) -> bool:
+        """Whether it has components, all of one width."""
+        return len(set(map(_width_of, self._leaves()))) == 1
+
     def _widen(self) -> Self:
         """Broadcast the components to their common width, in place."""
         width = self._width()
@@ -185,7 +190,7 @@ class Components(ArrayBase):
     def _map(self, function: Callable[[Any], Any]) -> Any:
         """An array that takes over `function(leaf)` for each flat array."""
         inner = function if self._depth == 1 else lambda part: part._map(function)
-        return self._adopt([inner(part) for part in self._parts])
+        return self._adopt(list(map(inner, self._parts)))
 
     def _update(self, name: str, other: Any) -> Any:
         # In `v[mask] += w`, the components are deferred selections. See `indexing/selection.py`.
