@@ -221,7 +221,11 @@ def _scatter(
         writes.append((array, list(zip(values, indices)), active))
     for array, entries, active in writes:
         access = _access(len(entries) == 1, op)
-        if regions.stack.tally and op in _COUNTING and (tally := _tally(active, entries)) is not None:
+        if (
+            regions.stack.tally
+            and op in _COUNTING
+            and (tally := _tally(active, entries)) is not None
+        ):
             mask = active._of(regions.restrict(active._node))
             tally.owed.append(functools.partial(_repeat, ref(array), entries, mask, access))
         primitives.scatter(array, entries, active, access)

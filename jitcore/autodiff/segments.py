@@ -12,7 +12,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
-from itertools import chain, count, filterfalse
+from itertools import chain, compress, count, filterfalse, groupby
 from typing import Any
 
 from jitcore.autodiff import call_rules, saturation
@@ -45,9 +45,11 @@ Arrival = tuple[Vertex | list[Vertex], Sum]
 
 _REGION, _RESULT, _REDUCE = Op.REGION, Op.RESULT, Op.REDUCE
 _PURE = {*Op, Mark.VIEW} - {Op.MATMUL}  # Their rules do nothing but trace.
+_PLAIN = _PURE - {_RESULT}  # A result is as pure as what it is a result of.
 _SEVERAL_RESULTS = _REGION, Op.CALL
 _STAGING = {Op.GATHER, Mark.VIEW, Op.WRITE, _REDUCE, Op.SCAN, *_SEVERAL_RESULTS}
 _CLEARED, _CONTEXTUAL = Mark.CLEARED, saturation.CONTEXTUAL
+_op, _epoch = operator.attrgetter("op"), operator.attrgetter("epoch")
 _type = operator.attrgetter("dtype", "length", "width")
 _structure = operator.attrgetter("op", "dtype", "length", "width", "inputs", "saved")
 _derivatives: Memo[Derivative] = Memo()
@@ -245,12 +247,10 @@ def _evaluate(sweep: Sweep, step: list[Vertex]) -> None:
 def _steps(vertices: list[Vertex]) -> list[list[Vertex]]:
     """The vertices, last to first, split where the program has evaluated something."""
     steps: list[list[Vertex]] = [[]]
-    step, epoch = steps[0], None
-    for vertex in reversed(vertices):
-        if vertex.epoch != epoch and len(step) >= MIN_STEP and step[-1].op is not _RESULT:
-            steps.append(step := [])
-        step.append(vertex)
-        epoch = vertex.epoch
+    for _, alike in groupby(reversed(vertices), _epoch):
+        if len(steps[-1]) >= MIN_STEP and steps[-1][-1].op is not _RESULT:
+            steps.append([])
+        steps[-1] += alike
     return steps if len(steps) > 2 else [vertices[::-1]]
 
 
@@ -268,7 +268,7 @@ def _is_time_loop(vertices: list[Vertex]) -> bool:
 
 
 def _together(sweep: Sweep, run: list[Vertex]) -> Iterable[Arrival]:
-    is_large = len(run) >= MIN_SEGMENT or _REGION in [vertex.op for vertex in run]
+    is_large = len(run) >= MIN_SEGMENT or _REGION in map(_op, run)
     if is_large and not (sweep.create_graph or flags.debug):
         try:
             return [(_pull(sweep, run[::-1]), Sum())]
@@ -285,21 +285,17 @@ def reverse(sweep: Sweep, vertices: list[Vertex], kept: Container[Vertex]) -> It
     if regions.is_symbolic():
         yield from _one_by_one(sweep, vertices[::-1])
         return
-    ends: list[Vertex] = []
-    inner: list[Vertex] = []
-    for vertex in vertices:
-        (ends if sweep.wanted.isdisjoint(vertex.inputs) else inner).append(vertex)
+    is_end = [sweep.wanted.isdisjoint(vertex.inputs) for vertex in vertices]
+    ends, inner = [*compress(vertices, is_end)], [*compress(vertices, map(operator.not_, is_end))]
     for step in (steps := _steps(inner)):
-        run: list[Vertex] = []
-        for vertex in step:
-            op = vertex.inputs[0].op if vertex.op is _RESULT else vertex.op  # type: ignore[union-attr]
-            if op in _PURE and vertex not in kept:
-                run.append(vertex)
-                continue
-            yield from _together(sweep, run)
-            yield from _one_by_one(sweep, [vertex])
-            run = []
-        yield from _together(sweep, run)
+        start = 0
+        for at in [i for i, v in enumerate(step) if v.op not in _PLAIN or v in kept]:
+            vertex = step[at]
+            if vertex.op is not _RESULT or vertex in kept or vertex.inputs[0].op not in _PURE:  # type: ignore[union-attr]
+                yield from _together(sweep, step[start:at])
+                yield from _one_by_one(sweep, [vertex])
+                start = at + 1
+        yield from _together(sweep, step[start:])
         if step is not steps[-1]:
             _evaluate(sweep, step)
     yield from _one_by_one(sweep, ends[::-1])

@@ -70,7 +70,7 @@ class _WeakList(list["ref[Vertex]"]):
         with lock:  # Other threads may append meanwhile.
             known = self[:]
             self[: len(known)] = [weak for weak in known if weak() is not None]
-        self.limit = max(_FEW, 2 * len(self))
+        self.limit = max(_FEW, 4 * len(self))
 
 
 _unlisted = _WeakList()

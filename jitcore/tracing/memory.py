@@ -18,6 +18,8 @@ from jitcore.tracing.callers import located, site
 from jitcore.tracing.node import (
     LITERAL,
     Node,
+    binary,
+    both,
     broadcast,
     cast,
     common_device,
@@ -85,15 +87,14 @@ def gather(source: Node, index: Node, mask: Node, checked: bool = True) -> Node:
         return make(Op.GATHER, source.dtype, (memory(source), index, mask), access)
     # These need no memory, but the same check.
     common_device((source, index))
-    value = cast(index, source.dtype)
-    if source.op is LITERAL:
-        value = literal(source.device, source.dtype, source.dtype.decode(source.attr))
+    value = cast(index, source.dtype) if source.op is Op.LANE else broadcast(source, 1)
     if not checked:
         return broadcast(elementwise(Op.SELECT, mask, value, zero), width)
     size = literal(source.device, VarType.UInt64, source.width)
-    inside = elementwise(Op.LT, cast(index, VarType.UInt64), size)
-    value = elementwise(Op.SELECT, elementwise(Op.AND, mask, inside), value, zero)
-    stray = elementwise(Op.AND, mask, elementwise(Op.NOT, inside))
+    inside = binary(Op.LT, cast(index, VarType.UInt64), size)
+    found, stray = both(mask, inside), both(mask, elementwise(Op.NOT, inside))
+    is_true = source.dtype is VarType.Bool and source.attr
+    value = found if is_true else elementwise(Op.SELECT, found, value, zero)
     if not _is_off(stray):
         fault = Fault.INDEX if index.dtype.is_signed else Fault.UNSIGNED_INDEX
         value = check(value, stray, fault, index, size)

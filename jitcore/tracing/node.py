@@ -319,8 +319,10 @@ def _fold(op: Op, dtype: VarType, args: tuple[Node, ...], length: int, width: in
 def broadcast(node: Node, width: int, length: int | None = None) -> Node:
     """A node at a greater width, or a scalar as every element of a vector."""
     length = node.length if length is None else length
-    if width == node.width and length == node.length and node.scope is None:
+    if width == node.width and length == node.length and not (node.scope and node.scope.refusal):
         return node
+    if node.op is LITERAL and not length:
+        return _leaf(LITERAL, node.device, node.dtype, node.attr, width)
     return make(_BROADCAST, node.dtype, (node,), None, length, width)
 
 
@@ -369,6 +371,13 @@ def binary(op: Op, a: Node, b: Node) -> Node:
         return elementwise(op, a, b)
     attr, dtype = flags.precision if dtype.is_float else None, BOOL if op.comparison else dtype
     return _shared(op, dtype, wide.length, attr, (a, b), wide.width, a.device, scope)
+
+
+def both(a: Node, b: Node) -> Node:
+    """The lanes in which two masks hold. One of them is often just True."""
+    if a.op is LITERAL and a.attr and a.width == 1 and a.device is b.device:
+        return broadcast(b, b.width)
+    return binary(Op.AND, a, b)
 
 
 def with_number(op: Op, a: Node, number: Number, reflected: bool) -> Node:

@@ -18,11 +18,10 @@ from jitcore.ir.ops import Op, ReduceOp
 from jitcore.tracing.flags import Setting
 from jitcore.tracing.node import (
     BOOL,
-    LITERAL,
     LOAD,
     Node,
     Scope,
-    binary,
+    both,
     broadcast,
     cast,
     common_device,
@@ -145,11 +144,7 @@ def restrict(mask: Node, *operands: Node) -> Node:
         stack.tally.see(max(node.width for node in (mask, *operands)))
     if stack.masks:
         mask = _within_masks(mask, operands)
-    if not (frames := stack.frames):
-        return mask
-    scope = frames[-1].scope
-    is_true = mask.op is LITERAL and mask.attr and mask.width == 1 and mask.device is scope.device
-    return scope if is_true else binary(Op.AND, mask, scope)
+    return both(mask, stack.frames[-1].scope) if stack.frames else mask
 
 
 def current_scope(device: Device) -> Node:
