@@ -124,10 +124,10 @@ def gather(
 
 def _pairs(function: str, target: Any, value: Any) -> Iterator[tuple[FlatArray, Any]]:
     """Each flat array of a tree of targets, with what is written to it."""
-    if isinstance(target, Nested) and type(value) is type(target) and len(value) == len(target):
-        if target._is_even() and value._is_even():  # Nothing has to be lined up.
-            yield from zip(target._leaves(), value._leaves())
-            return
+    alike = isinstance(target, Nested) and type(value) is type(target) and len(value) == len(target)
+    if alike and target._is_even() and value._is_even():  # Nothing has to be lined up.
+        yield from zip(target._leaves(), value._leaves())
+        return
     target, value = unshaped(target), unshaped(value)
     if isinstance(target, FlatArray):
         yield target, value

@@ -150,7 +150,7 @@ class Vertex:
 
 
 def _list_consumers(after: Vertex) -> None:
-    """Make the vertices since this one known to their inputs. Other threads may append meanwhile."""
+    """Make the vertices since this one known to their inputs. Other threads may append more."""
     with lock:
         for at in range(len(_unlisted) - 1, -1, -1):
             if (user := _unlisted[at]()) is after:

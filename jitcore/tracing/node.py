@@ -154,9 +154,9 @@ def checked_width(width: int) -> int:
 def _leaf(op: Op, device: Device, dtype: VarType, attr: Any, width: int) -> Node:
     key = hash((op, device, dtype, attr, width, width != 1 and realm.name))
     node = weak() if (weak := _table.get(key)) else None
-    if node is not None and (node.op, node.attr, node.width) == (op, attr, width):
-        if node.dtype is dtype and node.device is device:
-            return node
+    is_alike = node is not None and node.op is op and node.dtype is dtype and node.device is device
+    if node is not None and is_alike and node.attr == attr and node.width == width:
+        return node
     return _remember(key, fresh(op, dtype, 0, attr, (), checked_width(width), device, None))
 
 
