@@ -9,8 +9,9 @@ from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 from jitcore.backends.memory import Buffer, Pool
-from jitcore.ir.dtypes import NDArray, Symbol
+from jitcore.ir.dtypes import NDArray, Symbol, VarType
 from jitcore.ir.kernel import Kernel
+from jitcore.ir.sorting import Plan, Stage
 
 
 class JitBackend(Symbol):
@@ -82,6 +83,10 @@ class Device(ABC):
     def lower(self, kernel: Kernel) -> Kernel:
         """A kernel after the passes that `compile` runs on it."""
         return kernel
+
+    def plan_sort(self, rows: int, size: int, dtype: VarType, indexed: bool) -> Plan:
+        """How to sort so many rows of `size` keys."""
+        return Plan(Stage.RADIX, rows)
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the commands so far."""

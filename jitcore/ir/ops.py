@@ -157,6 +157,7 @@ class Op(Symbol):
     # The running sum. attr: (slot, exclusive); in the trace, whether it is exclusive.
     SCAN = "value", _NUMBERS, Trait.SINK
     MATMUL = "", _FLOATS, Trait.SINK | Trait.ROUTINE  # attr: Gemm. See `gemm.py`.
+    SORT = "", _ANY, Trait.SINK | Trait.ROUTINE  # attr: Sort. See `sorting.py`.
     COMMIT = "token open", _ANY, Trait.SINK  # The memory after a chain of writes.
 
     # The lower level, which is what one thread does. `lowering/code.py` explains these.

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import jitcore as jc
-from jitcore.array.parallel import permutations
 from tests.array.test_indexing import check, same
 
 
@@ -47,11 +46,25 @@ def test_tensors_sort_along_any_axis(t):
     check(t, st.tuples(shapes, st.integers(0, 2)), test, reference=20, native=3)
 
 
-@pytest.mark.parametrize("size", [2000, 5000])
-def test_all_passes_of_a_sort_share_their_kernels(t, launches, size):
-    values = np.random.default_rng(0).normal(size=size).astype(np.float32)
-    same(jc.sort(t.Float(values)), np.sort(values))
-    assert len({kernel["ir"] for kernel in launches()}) <= 12
+@pytest.mark.parametrize("shape", [(37, 5), (17, 70), (2, 700), (1, 4097), (2, 26_000)])
+@pytest.mark.parametrize("dtype", [jc.VarType.Float32, jc.VarType.Int16])
+def test_rows_of_any_length_keep_the_order_and_the_bits_of_ties(native, shape, dtype):
+    rng = np.random.default_rng(0)
+    values = np.frombuffer(rng.bytes(np.prod(shape) * dtype.itemsize), dtype.numpy).reshape(shape)
+    values = np.where(rng.random(shape) < 0.5, values, rng.choice(awkward(dtype), shape))
+    x = getattr(native, f"TensorX{dtype.suffix}")(values)
+    order = np.argsort(values, kind="stable")
+    assert jc.sort(x).numpy().tobytes() == np.take_along_axis(values, order, 1).tobytes()
+    opposite = -values if dtype.is_float else ~values
+    same(jc.argsort(x, descending=True), np.argsort(opposite, kind="stable"))
+
+
+def test_sizes_and_directions_share_the_two_kernels_of_a_long_sort(native, launches):
+    for size, sign in (25_000, 1), (25_001, -1):
+        values = np.random.default_rng(0).normal(size=size).astype(np.float16)
+        same(jc.sort(native.Float16(values), descending=sign < 0), sign * np.sort(sign * values))
+    kernels = [kernel["ir"] for kernel in launches()]
+    assert (len(kernels), len(set(kernels))) == (8, 2)
 
 
 def test_a_literal_is_sorted_already(native):
@@ -87,11 +100,9 @@ def test_sort_is_differentiable(t):
     same(jc.grad(x), [30, 10, 20])
 
 
-@pytest.mark.parametrize("size", [1, 50, 3000])
-def test_a_second_sort_of_one_size_traces_no_pass(t, size, monkeypatch):
-    first, second = np.random.default_rng(0).integers(0, 99, (2, size))
-    kept = jc.argsort(t.Int32(first))
-    monkeypatch.setattr(permutations, "primitives", None)
-    monkeypatch.setattr(permutations, "algorithms", None)
-    same(jc.argsort(t.Int32(second)), np.argsort(second, kind="stable"))
-    same(kept, np.argsort(first, kind="stable"))
+@pytest.mark.parametrize("size", [1, 50, 25_000])
+def test_a_frozen_function_replays_a_sort(t, size):
+    frozen = jc.freeze(lambda x: jc.argsort(x))
+    for values in np.random.default_rng(0).integers(0, 99, (3, size)):
+        same(frozen(t.UInt8(values)), np.argsort(values, kind="stable"))
+    assert frozen.n_recordings == 1

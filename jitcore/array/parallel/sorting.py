@@ -12,16 +12,16 @@ from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.parallel import algorithms
-from jitcore.array.parallel.permutations import sorting_order
 from jitcore.array.tensor import Tensor, shaped
-from jitcore.autodiff import primitives
+from jitcore.autodiff import primitives, tape
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.ops import Op, ReduceOp
 from jitcore.runtime import scheduler
+from jitcore.runtime.sorting import sort_rows
 
 
-def _order_keys(array: FlatArray, descending: bool, nan_first: bool = False) -> FlatArray:
-    """Unsigned integers in the elements' order. Both zeros share one, and so do all NaNs."""
+def _order_keys(array: FlatArray, descending: bool) -> FlatArray:
+    """Unsigned integers in the elements' order. Both zeros share one, and NaN has 0."""
     dtype = array._dtype.wide
     array = array._astype(dtype)
     keys = wrap(primitives.bitcast(array, sized("u", dtype.bits)))
@@ -33,13 +33,24 @@ def _order_keys(array: FlatArray, descending: bool, nan_first: bool = False) -> 
     if descending:
         keys = ~keys
     if dtype.is_float:
-        keys = compute(Op.SELECT, array == array, keys, 0 if nan_first else 2 * sign - 1)
+        keys = compute(Op.SELECT, array == array, keys, 0)
     return keys
 
 
-def _argsort(tensor: Tensor, axis: int, descending: bool) -> Tensor:
-    keys = _order_keys(tensor.array, descending)
-    return shaped(layout.along_rows(sorting_order, keys, tensor.shape, axis), tensor.shape)
+def _sorted(tensor: Tensor, axis: int, descending: bool, indexed: bool) -> Tensor:
+    """The sorted elements or, if `indexed`, their positions. Neither has a derivative."""
+
+    def rows(array: FlatArray, size: int) -> FlatArray:
+        if size == 1 or not len(array):
+            return layout.lanes(array, len(array)) * 0 if indexed else array.__copy__()
+        with layout.own_lanes(array, "sort"):
+            result = sort_rows(array._node, size, bool(descending), indexed)
+        return array._as(result.dtype)._of(result)
+
+    array, shape = tensor.array, tensor.shape
+    if axis == len(shape) - 1:
+        return shaped(rows(array, shape[axis]), shape)
+    return shaped(layout.along_rows(rows, array, shape, axis), shape)
 
 
 def argsort(value: Any, /, axis: int | None = -1, descending: bool = False) -> Any:
@@ -47,14 +58,16 @@ def argsort(value: Any, /, axis: int | None = -1, descending: bool = False) -> A
 
     Equal elements keep their order, and NaN comes last, in descending order too.
     """
-    return along(lambda tensor, at: _argsort(tensor, at, descending), value, axis)
+    return along(lambda tensor, at: _sorted(tensor, at, descending, True), value, axis)
 
 
 def sort(value: Any, /, axis: int | None = -1, descending: bool = False) -> Any:
     """The elements along an axis, in the order that `argsort` gives."""
 
     def arrange(tensor: Tensor, at: int) -> Tensor:
-        order, shape = _argsort(tensor, at, descending).array, tensor.shape
+        if tape.tracked(tensor.array) is None:
+            return _sorted(tensor, at, descending, indexed=False)
+        order, shape = _sorted(tensor, at, descending, indexed=True).array, tensor.shape
         return shaped(layout.remapped(tensor.array, shape, at, shape[at], lambda _: order), shape)
 
     return along(arrange, value, axis)
@@ -75,7 +88,7 @@ def _first_minimum(keys: FlatArray, shape: Shape) -> FlatArray:
 
 def _among_components(value: Nested, greatest: bool) -> Any:
     """The position of the extreme component in each lane."""
-    best, *others = (_order_keys(part, greatest, nan_first=True) for part in value)
+    best, *others = (_order_keys(part, greatest) for part in value)
     position = layout.filled(best._as(VarType.UInt32)(0), 0, value.shape[-1])
     for at, key in enumerate(others, 1):
         position, best = compute(Op.SELECT, key < best, at, position), compute(Op.MIN, key, best)
@@ -92,7 +105,7 @@ def _extreme(value: ArrayBase, axis: int | None, keepdims: bool, greatest: bool)
     if isinstance(value, Nested) and axes == (0,) and len(shape) == 2:
         result = _among_components(value, greatest)
         return vector([result]) if keepdims else result
-    keys = _order_keys(as_tensor(value).array, greatest, nan_first=True)
+    keys = _order_keys(as_tensor(value).array, greatest)
     grid = (1, len(keys), 1) if axis is None else layout.around(shape, *axes)
     result = _first_minimum(keys, grid)
     if isinstance(value, FlatArray) or (axis is None and not keepdims):

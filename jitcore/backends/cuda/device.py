@@ -15,8 +15,10 @@ from jitcore.backends.cuda.emitter import generate, lower_for
 from jitcore.backends.cuda.launcher import Launcher
 from jitcore.backends.interface import Binary, Device, JitBackend, Unavailable
 from jitcore.backends.memory import Buffer, Pool
-from jitcore.ir.dtypes import NDArray
+from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.kernel import Kernel
+from jitcore.ir.sorting import Plan
+from jitcore.lowering.gpu import sorting
 from jitcore.lowering.gpu.target import Target
 
 _MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
@@ -109,6 +111,9 @@ class CudaDevice(Device):
 
     def lower(self, kernel: Kernel) -> Kernel:
         return lower_for(kernel, self.target)
+
+    def plan_sort(self, rows: int, size: int, dtype: VarType, indexed: bool) -> Plan:
+        return sorting.plan(self.processors, rows, size)
 
     def compile(self, kernel: Kernel) -> Binary:
         ptx, facts = generate(kernel, self.target)

@@ -9,10 +9,14 @@ from jitcore.backends.llvm.emitter import Emitter
 from jitcore.backends.llvm.frame import Frame
 from jitcore.backends.llvm.instructions import render
 from jitcore.backends.llvm.launcher import Launcher
+from jitcore.backends.llvm.threads import thread_count
+from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Vote
 from jitcore.ir.passes import lower
 from jitcore.ir.placement import Placement
+from jitcore.ir.sorting import Plan
+from jitcore.lowering.cpu import sorting
 from jitcore.lowering.cpu.job import Layout
 from jitcore.lowering.cpu.routines import ROUTINES
 from jitcore.lowering.cpu.target import Target
@@ -33,6 +37,9 @@ class LLVMDevice(HostDevice):
 
     def lower(self, kernel: Kernel) -> Kernel:
         return lower(kernel, arithmetic.supports, lambda *_: Vote.THREAD)
+
+    def plan_sort(self, rows: int, size: int, dtype: VarType, indexed: bool) -> Plan:
+        return sorting.plan(self.target, thread_count(), rows, size, dtype, indexed)
 
     def compile(self, kernel: Kernel) -> Binary:
         if routine := ROUTINES.get(kernel.instrs[-1].op):

@@ -14,6 +14,7 @@ from jitcore.ir.kernel import Instr, Kernel, Region
 from jitcore.ir.ops import Fault, Matrix, Op, ReduceOp
 from jitcore.ir.placement import PROLOGUE, ROOT, Placement
 from jitcore.ir.semantics import SEMANTICS, cast, compute
+from jitcore.ir.sorting import Argument, Slot
 
 
 def _positions(matrix: Matrix, offset: NDArray) -> NDArray:
@@ -152,6 +153,15 @@ class Interpreter:
             added = bias[bias0 + i * down + j * across] if instr.attr.biased else 0
             c[c0 + i * c_step + j] = left.astype(np.float64) @ right.astype(np.float64) + added
 
+    def _sort(self, instr: Instr) -> None:
+        keys = self.buffers[Slot.KEYS].reshape(self.lanes, -1)
+        values = keys.astype(np.float64) if instr.dtype.is_float else keys
+        if self.arguments[Argument.DESCENDING]:
+            values = -values if instr.dtype.is_float else ~values
+        order = np.argsort(values, kind="stable")
+        result = order if instr.attr.indexed else np.take_along_axis(keys, order, 1)
+        self.buffers[Slot.SORTED_ORDER if instr.attr.indexed else Slot.SORTED_KEYS][:] = result.flat
+
     def _store(self, instr: Instr, value: NDArray) -> None:
         self.buffers[instr.attr][:] = value
 
@@ -196,6 +206,7 @@ HANDLERS: dict[Op, Callable[..., Any]] = {
     Op.OUTER: Interpreter._outer,
     Op.UNIT: lambda run, instr, scale, mask: np.full_like(scale, scale[mask].max(initial=0)),
     Op.MATMUL: Interpreter._matmul,
+    Op.SORT: Interpreter._sort,
     Op.STORE: Interpreter._store,
     Op.SCAN: Interpreter._scan,
     Op.REDUCE: Interpreter._reduce,

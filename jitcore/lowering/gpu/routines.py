@@ -9,9 +9,11 @@ from jitcore.ir.ops import Op
 from jitcore.ir.passes import Supports
 from jitcore.lowering.gpu import matmul
 from jitcore.lowering.gpu.block import Block
+from jitcore.lowering.gpu.sorting import lower_sort
 from jitcore.lowering.gpu.target import Target
 
 ROUTINES: dict[Op, Callable[[Kernel, Target, Supports], Block]] = {
+    Op.SORT: lower_sort,
     Op.MATMUL: matmul.program,
 }
 """By the op of the kernel's last instruction."""

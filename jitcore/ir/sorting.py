@@ -1,0 +1,64 @@
+"""What a SORT computes: a stable sort of each row of a matrix, or one step of that.
+
+It is the only instruction of its kernel, and has the type of the keys. Both zeros are equal, and so
+are all NaNs, which come last in either direction. Keys move as they are, with all their bits.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from jitcore.ir.dtypes import Symbol
+
+DIGIT_BITS = 8
+DIGITS = 1 << DIGIT_BITS
+
+
+class Stage(Symbol):
+    """What a launch does. Long rows are cut into chunks, and take the last two for each digit."""
+
+    COMPARE = 0  # Sorts short rows by comparing their keys.
+    RADIX = 1  # Sorts whole rows, digit by digit.
+    COUNT = 2  # Counts how often each value of a digit occurs in a chunk.
+    MOVE = 3  # Moves a chunk's keys to where the counts of all chunks put them.
+
+
+class Slot(IntEnum):
+    """The buffers. The keys stand in for those that a stage does not use."""
+
+    KEYS = 0
+    ORDER = 1  # The column that each key came from. The first digit needs none.
+    COUNTS = 2  # By row, tile and digit.
+    SORTED_KEYS = 3  # The last MOVE leaves them out if the order is wanted.
+    SORTED_ORDER = 4
+
+
+class Argument(IntEnum):
+    ROWS = 0
+    SIZE = 1  # Of a row.
+    DESCENDING = 2
+    CHUNK = 3  # The keys in a chunk or, for whole rows on a CPU, the rows in a lane.
+    SHIFT = 4  # The position of the digit's lowest bit.
+
+
+class Sort(NamedTuple):
+    """The attribute of SORT."""
+
+    stage: Stage
+    indexed: bool  # Whether the result is the order, as UInt32 columns, or else the keys.
+    room: int = 0  # The longest row that the program takes, if it has a limit.
+
+    def written(self, buffers: int) -> range:
+        return range(Slot.COUNTS, buffers)
+
+
+class Plan(NamedTuple):
+    """How a device sorts a matrix: with one launch of a stage, or from COUNT on."""
+
+    stage: Stage
+    lanes: int
+    room: int = 0
+    chunk: int = 0
+    tiles: int = 0  # The pieces of rows that have counts of their own.
+    presorts: bool = False  # Whether COUNT also sorts each of those, and so has results.
