@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from jitcore import nn, opt
 from jitcore.array import derivatives, evaluation, textures
-from jitcore.array.base import array_type
+from jitcore.array.base import Typed, array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.nested import algebras, matrices, vectors
 from jitcore.array.nested.components import Components
@@ -29,7 +29,7 @@ from jitcore.opt.state import Rate
 VERSION = 2
 Fields = dict[str, Any]
 
-_KINDS: dict[str, Any] = {
+_KINDS: dict[str, type[Typed]] = {
     "Flat": FlatArray, "Tensor": Tensor, "CoopVec": CoopVec, "PCG32": PCG32,
     "ArrayX": vectors.ArrayX, "Complex2": algebras.Complex2, "Quaternion4": algebras.Quaternion4,
     "Texture1": textures.Texture1, "Texture2": textures.Texture2, "Texture3": textures.Texture3,
@@ -38,7 +38,7 @@ _KINDS: dict[str, Any] = {
     **{f"Matrix{n}": kind for n, kind in matrices.MATRICES.items()},
 }  # fmt: skip
 _KIND_NAMES = {kind: name for name, kind in _KINDS.items()}
-_CLASSES: dict[Any, Any] = {
+_CLASSES: dict[object, type] = {
     f"{prefix}.{name}": getattr(module, name)
     for prefix, module in (("nn", nn), ("opt", opt))
     for name in module.__all__
@@ -59,13 +59,13 @@ _PRIVATE: dict[type, dict[str, str]] = {
 class _TypeName(NamedTuple):
     """Stands in for an array type, which pickle would store by a path."""
 
-    cls: Any
+    cls: type[Typed]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return restore, (VERSION, "type", _type_fields(self.cls))
 
 
-def _type_fields(x: Any) -> Fields:
+def _type_fields(x: Typed | type[Typed]) -> Fields:
     kind, backend = _KIND_NAMES[x._kind], x._backend.name.lower()
     return {"kind": kind, "dtype": x._dtype.label, "backend": backend}
 
@@ -77,37 +77,37 @@ def _type(fields: Fields) -> Any:
     return array_type(kind, dtype, backend if has_backend(backend) else JitBackend.LLVM)
 
 
-def _values(x: Any) -> Fields:
+def _values(x: FlatArray | Tensor) -> Fields:
     return _type_fields(x) | {"values": x.numpy()}
 
 
-def _from_values(fields: Fields) -> Any:
+def _from_values(fields: Fields) -> object:
     return _type(fields)(fields["values"])
 
 
-def _components(x: Any) -> Fields:
+def _components(x: Components | CoopVec) -> Fields:
     evaluation.eval(x)
     return _type_fields(x) | {"components": list(x)}
 
 
-def _from_components(fields: Fields) -> Any:
+def _from_components(fields: Fields) -> object:
     cls, parts = _type(fields), fields["components"]
     return CoopVec(*parts) if cls._kind is CoopVec else cls._join(parts, len(parts))
 
 
-def _texture(x: Any) -> Fields:
+def _texture(x: textures.Texture) -> Fields:
     (tensor,), (accel, filtering, wrap, writable) = x._split()
     modes = {"filter": filtering.name, "wrap": wrap.name, "use_accel": accel, "writable": writable}
     return _type_fields(x) | {"tensor": tensor} | modes
 
 
-def _from_texture(fields: Fields) -> Any:
+def _from_texture(fields: Fields) -> object:
     modes = textures.FilterMode[fields["filter"]], textures.WrapMode[fields["wrap"]]
     extra = fields["use_accel"], *modes, fields["writable"]
     return _type(fields)._join([fields["tensor"]], extra)
 
 
-def _from_pcg(fields: Fields) -> Any:
+def _from_pcg(fields: Fields) -> object:
     generator = object.__new__(_type(fields))
     generator.state, generator.inc = fields["state"], fields["inc"]
     return generator
@@ -126,7 +126,7 @@ def _private(cls: type) -> dict[str, str]:
     return next((names for base, names in _PRIVATE.items() if issubclass(cls, base)), {})
 
 
-def _object(x: Any) -> Fields:
+def _object(x: object) -> Fields:
     fields, state = {"class": _CLASS_NAMES.get(type(x), type(x))}, x.__getstate__() or {}
     if isinstance(state, dict):
         state = {
@@ -168,10 +168,10 @@ def _from_parameter(fields: Fields) -> Parameter:
 class _Form(NamedTuple):
     classes: tuple[Any, ...]
     write: Callable[[Any], Fields]
-    read: Callable[[Fields], Any]
+    read: Callable[[Fields], object]
 
 
-def _attributes(*names: str) -> Callable[[Any], Fields]:
+def _attributes(*names: str) -> Callable[[object], Fields]:
     return lambda x: {name.lstrip("_"): getattr(x, name) for name in names}
 
 
@@ -195,7 +195,7 @@ _FORMS = {
 }
 
 
-def restore(version: int, form: str, fields: Fields) -> Any:
+def restore(version: int, form: str, fields: Fields) -> object:
     """The object that a pickle describes. Pickles name this function, so it never moves."""
     if version > VERSION or form not in _FORMS:
         raise ValueError(
@@ -205,17 +205,17 @@ def restore(version: int, form: str, fields: Fields) -> Any:
     return _FORMS[form].read(fields)
 
 
-def _reducer(form: str) -> Callable[[Any], tuple[Any, ...]]:
+def _reducer(form: str) -> Callable[[object], tuple[object, ...]]:
     return lambda x: (restore, (VERSION, form, _FORMS[form].write(x)))
 
 
-def _shallow_copy(x: Any) -> Any:
+def _shallow_copy(x: object) -> object:
     result = object.__new__(type(x))
     vars(result).update(vars(x))
     return result
 
 
-def _copy_of_module(module: Any, memo: dict[int, Any]) -> Any:
+def _copy_of_module(module: nn.Module, memo: dict[int, object]) -> object:
     """Like a pickled module, the copy has no derivatives that would go to the original."""
     result = _from_object(copy.deepcopy(_object(module), memo))
     derivatives.disable_grad(result)

@@ -69,4 +69,13 @@ if TYPE_CHECKING:
     set_device("0")  # type: ignore[arg-type]
     advance(x, v, x)  # type: ignore[arg-type]
     jc.linspace(Float, 0, 1)  # type: ignore[call-arg]
+    assert_type(jc.rng(1).normal(jc.Array3bf16, 5).x, jc.BFloat16)
+    assert_type(nn.Tanh()(nn.Linear(2, 2)(coop.CoopVec(x, x))), coop.CoopVec)
+    assert_type(jc.square({"x": x}), dict[str, Float])
+    jc.sin("a")  # type: ignore[type-var]
+    jc.maximum(x, None)  # type: ignore[arg-type]
+    jc.rng(1).random("Float", 3)  # type: ignore[arg-type]
+    jc.PCG32(2).next_uint32("a")  # type: ignore[arg-type]
+    coop.matvec([[1, 2]], coop.CoopVec(x, x))  # type: ignore[arg-type]
+    nn.Linear(2, 2).alloc(Float)  # type: ignore[arg-type]
     jc.Flaot(1)  # type: ignore[attr-defined]

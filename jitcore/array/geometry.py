@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from jitcore.array.base import ArrayBase, leader
 from jitcore.array.creation import zeros
 from jitcore.array.elementwise import over_trees
 from jitcore.array.flat import FlatArray
+from jitcore.array.hints import Axes, Numeric
 from jitcore.array.kinds import is_tensor
 from jitcore.array.nested.components import total
 from jitcore.array.nested.matrices import Matrix, determinant
@@ -34,22 +36,24 @@ def _factor(value: Any) -> Any:
     return value
 
 
-def _real(tree: Any) -> Any:
+def _real(tree: object) -> object:
     """Floats in place of integers, whose squares would wrap."""
     arrays = ArrayBase, np.ndarray
     return map_tree(lambda x: x if mathematics.is_float(x) else x / 1, tree, arrays)
 
 
-def _narrowed(result: Any, *operands: Any) -> Any:
+def _narrowed(result: Any, *operands: object) -> Any:
     """A result in 16 bits again, if only `_factor` made it wider."""
     dtype = arithmetic_dtype([x._dtype for x in operands if isinstance(x, ArrayBase)])
     return result._astype(dtype) if dtype.is_half and result._dtype is dtype.wide else result
 
 
-def _sum(value: Any, axis: Any, mode: str | None = None, keepdims: bool = False) -> Any:
+def _sum(
+    value: object, axis: Axes | EllipsisType, mode: str | None = None, keepdims: bool = False
+) -> Any:
     """`reductions.sum`, which a vector of floats does not need."""
-    vector = isinstance(value, Nested) and value._dtype.is_float and len(value) > 1
-    if vector and axis in (0, ...) and not keepdims:
+    whole = axis in (0, ...) and not keepdims
+    if whole and isinstance(value, Nested) and value._dtype.is_float and len(value) > 1:
         return total(value._parts)
     return reductions.sum(value, axis, mode, keepdims)
 
@@ -63,20 +67,24 @@ def dot(a: Any, b: Any, /) -> Any:
     return _narrowed(_sum(_factor(a) * _factor(b), 0), a, b)
 
 
-def _sum_of_squares(value: Any, axis: Any, mode: str | None, keepdims: bool) -> Any:
+def _sum_of_squares(
+    value: object, axis: Axes | EllipsisType, mode: str | None, keepdims: bool
+) -> Any:
     factor = _factor(value)
     squares = factor * factor if isinstance(factor, ArrayBase) else mathematics.square(factor)
     return _sum(squares, axis, mode, keepdims)
 
 
 def squared_norm(
-    value: Any, axis: Any = ..., mode: str | None = None, keepdims: bool = False
+    value: Numeric, axis: Axes | EllipsisType = ..., mode: str | None = None, keepdims: bool = False
 ) -> Any:
     """The sum of the squares, along the axes that `sum` takes."""
     return _narrowed(_sum_of_squares(value, axis, mode, keepdims), value)
 
 
-def norm(value: Any, axis: Any = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+def norm(
+    value: Numeric, axis: Axes | EllipsisType = ..., mode: str | None = None, keepdims: bool = False
+) -> Any:
     """The Euclidean length, along the axes that `sum` takes."""
     squares = _sum_of_squares(_real(value), axis, mode, keepdims)
     return _narrowed(mathematics.sqrt(squares), value)
@@ -108,14 +116,14 @@ def cross(a: Any, b: Any, /) -> Any:
     return chief._adopt([y * w - z * v, z * u - x * w, x * v - y * u])
 
 
-def _square_matrix(function: str, arg: Any) -> Any:
+def _square_matrix(function: str, arg: object) -> Nested:
     if not isinstance(arg, Nested) or arg._depth != 2:
         raise TypeError(f"{function}: expected a matrix such as Matrix3f, got {type(arg).__name__}")
     return arg
 
 
 @over_trees
-def det(arg: Any, /) -> Any:
+def det(arg: Numeric, /) -> Any:
     """The determinant of a `Matrix2f`, `Matrix3f` or `Matrix4f`."""
     return determinant(_square_matrix("det", arg))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 from collections.abc import Iterator, KeysView, Sequence, ValuesView
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -20,7 +20,7 @@ _WHOLE = int | np.integer
 _WITHOUT_OBJECTS = range, str, bytes, bytearray, memoryview, array.array
 
 
-def may_hold_arrays(source: Any) -> bool:
+def may_hold_arrays(source: object) -> TypeGuard[Sequence[object]]:
     """Whether this is a sequence of objects. NumPy would read arrays in it without derivatives."""
     return isinstance(source, Sequence) and not isinstance(source, _WITHOUT_OBJECTS)
 
@@ -33,7 +33,7 @@ def unrolled(source: Any) -> Any:
     return list(source) if listable else source
 
 
-def as_values(source: Any, dtype: VarType) -> NDArray:
+def as_values(source: object, dtype: VarType) -> NDArray:
     """Anything that NumPy can read, as an array of type `dtype`. Python integers must fit."""
     source = unrolled(source)
     if dtype.is_float and elements.holds_any(source):
@@ -65,7 +65,7 @@ def as_values(source: Any, dtype: VarType) -> NDArray:
     return values if values.dtype == dtype.numpy else cast(values, dtype)
 
 
-def natural_dtype(source: Any) -> VarType | None:
+def natural_dtype(source: NDArray | Sequence[object]) -> VarType | None:
     """The type of a NumPy array or a list of Booleans. Other lists have none, like numbers."""
     if isinstance(source, np.ndarray):
         return from_numpy(source.dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from types import UnionType
 from typing import Any
 
 
@@ -23,22 +24,22 @@ class Rank(enum.IntEnum):
 _TENSOR = Rank.TENSOR
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     """Whether this is an array of any kind, or an array type. Textures and generators are trees."""
     return isinstance(getattr(value, "_rank", None), Rank)
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     """Whether this is a tensor or a tensor type."""
     return getattr(value, "_rank", None) is _TENSOR
 
 
-def is_concrete_type(value: Any) -> bool:
+def is_concrete_type(value: object) -> bool:
     """Whether this is a type with an element type and a back end, as `array_type` makes them."""
     return isinstance(value, type) and hasattr(value, "_dtype")
 
 
-def is_subtype(value: Any, kinds: Any) -> bool:
+def is_subtype(value: object, kinds: type | UnionType | tuple[type, ...]) -> bool:
     """`issubclass`, for a value that need not be a class."""
     return isinstance(value, type) and issubclass(value, kinds)
 

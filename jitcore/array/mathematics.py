@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from jitcore.array.base import ArrayBase, compute, leader
 from jitcore.array.closeness import allclose
 from jitcore.array.elementwise import over_trees
+from jitcore.array.hints import N, Numeric
 from jitcore.array.kinds import Rank, is_concrete_type
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
@@ -19,46 +20,52 @@ from jitcore.ir import semantics
 from jitcore.ir.dtypes import VarType, kind_of
 from jitcore.ir.ops import Op
 
-T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., object])
+Leaf = ArrayBase | float
 
 pi, two_pi, inv_pi, inf, nan = math.pi, math.tau, 1 / math.pi, math.inf, math.nan
 
 
-def is_float(x: Any) -> bool:
+def is_float(x: object) -> bool:
     if isinstance(x, np.ndarray):
         return kind_of(x.dtype) == "f"
     return x._dtype.is_float if isinstance(x, ArrayBase) else not hasattr(x, "__index__")
 
 
-def _named(function: Callable[..., Any], name: str, doc: str) -> Callable[..., Any]:
+def _named(function: F, name: str, doc: str) -> F:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
     return over_trees(function)
 
 
-def _entrywise(function: Callable[..., Any]) -> Callable[..., Any]:
+def _entrywise(function: F) -> F:
     """`over_trees`, where a number beside a matrix is every entry, not the diagonal alone."""
 
     @functools.wraps(function)
-    def plain(*operands: Any) -> Any:
+    def plain(*operands: object) -> object:
         chief = leader(operands)
         if chief is None or chief._rank is not Rank.MATRIX:
             return function(*operands)
-        result = function(*(getattr(x, "array", x) for x in operands))
+        result: Any = function(*(getattr(x, "array", x) for x in operands))
         return chief._as(result._dtype)(result)  # type: ignore[call-arg]
 
-    return over_trees(plain)
+    return cast(F, over_trees(plain))
 
 
-def _unary(op: Op, doc: str) -> Callable[[T], T]:
+def _keeps_type(function: Callable[[Leaf], object]) -> Callable[[N], N]:
+    """Tell type checkers that a function of trees gives the type that it is given."""
+    return cast("Callable[[N], N]", function)
+
+
+def _unary(op: Op, doc: str) -> Callable[[N], N]:
     return _named(lambda x, /: compute(op, x), op.name.lower(), doc)
 
 
-def _binary(op: Op, name: str, doc: str) -> Callable[[Any, Any], Any]:
+def _binary(op: Op, name: str, doc: str) -> Callable[[Numeric, Numeric], Any]:
     return _named(lambda a, b, /: compute(op, a, b), name, doc)
 
 
-def _rounding(op: Op, doc: str) -> Callable[[T], T]:
+def _rounding(op: Op, doc: str) -> Callable[[N], N]:
     return _named(lambda x, /: compute(op, x) if is_float(x) else +x, op.name.lower(), doc)
 
 
@@ -74,7 +81,7 @@ def _on_bits(op: Op, *operands: Any) -> Any:
     return dtype.decode(semantics.compute_bits(op, dtype, encoded))
 
 
-def _bits(op: Op, doc: str) -> Callable[[T], T]:
+def _bits(op: Op, doc: str) -> Callable[[N], N]:
     return _named(lambda x, /: _on_bits(op, x), op.name.lower(), doc)
 
 
@@ -119,19 +126,19 @@ brev = _bits(Op.BREV, "The bits in reverse order.")
 
 
 @over_trees
-def mul_hi(a: Any, b: Any, /) -> Any:
+def mul_hi(a: Numeric, b: Numeric, /) -> Any:
     """The upper half of the product of two integers, where `a * b` is the lower half."""
     return _on_bits(Op.MULHI, a, b)
 
 
-def reinterpret_array(dtype: type[ArrayBase], value: Any, /) -> Any:
+def reinterpret_array(dtype: type[ArrayBase], value: Numeric, /) -> Any:
     """The bits of `value` as elements of the array type `dtype`, which must be of the same size."""
     if not is_concrete_type(dtype):
         raise TypeError(f"reinterpret_array: expected an array type such as UInt32, got {dtype!r}")
     target = dtype._dtype
 
     @over_trees
-    def reinterpret(x: Any) -> Any:
+    def reinterpret(x: object) -> object:
         if not isinstance(x, ArrayBase):
             raise TypeError(f"reinterpret_array: expected an array, got {type(x).__name__}")
         if x._dtype is target:
@@ -149,7 +156,7 @@ def reinterpret_array(dtype: type[ArrayBase], value: Any, /) -> Any:
 
 
 @over_trees
-def select(condition: Any, a: Any, b: Any, /) -> Any:
+def select(condition: Numeric, a: object, b: object, /) -> Any:
     """`a` where `condition` holds, else `b`."""
     if isinstance(condition, bool) and leader((a, b)) is None:
         return a if condition else b
@@ -159,13 +166,13 @@ def select(condition: Any, a: Any, b: Any, /) -> Any:
 
 
 @over_trees
-def fma(a: Any, b: Any, c: Any, /) -> Any:
+def fma(a: Numeric, b: Numeric, c: Numeric, /) -> Any:
     """`a * b + c`, rounded once."""
     return compute(Op.FMA, a, b, c)
 
 
 @over_trees
-def power(a: Any, b: Any, /) -> Any:
+def power(a: Numeric, b: Numeric, /) -> Any:
     """`a ** b`. A negative base takes a whole exponent. Python numbers give a float."""
     if isinstance(a, int) and not isinstance(b, ArrayBase):
         a = float(a)
@@ -173,64 +180,66 @@ def power(a: Any, b: Any, /) -> Any:
 
 
 @over_trees
-def hypot(a: Any, b: Any) -> Any:
+def hypot(a: Numeric, b: Numeric) -> Any:
     """`sqrt(a^2 + b^2)`, with no overflow or underflow on the way."""
     return compute(Op.HYPOT, a, b)
 
 
 @over_trees
-def atan2(y: Any, x: Any, /) -> Any:
+def atan2(y: Numeric, x: Numeric, /) -> Any:
     """The angle of the point (x, y), in [-pi, pi]."""
     return compute(Op.ATAN2, y, x)
 
 
 @over_trees
-def copysign(a: Any, b: Any, /) -> Any:
+def copysign(a: Numeric, b: Numeric, /) -> Any:
     """The magnitude of `a` with the sign of `b`. The sign of a zero counts."""
     if is_float(a) or is_float(b):
         return compute(Op.COPYSIGN, a, b)
-    return select(b < 0, -abs(a), abs(a))
+    return select(compute(Op.LT, b, 0), compute(Op.NEG, abs(a)), abs(a))
 
 
-def sincos(x: T, /) -> tuple[T, T]:
+def sincos(x: N, /) -> tuple[N, N]:
     """`(sin(x), cos(x))`. The two share most of their work."""
     return sin(x), cos(x)
 
 
+@_keeps_type
 @over_trees
-def square(x: Any, /) -> Any:
+def square(x: Leaf, /) -> object:
     """`x * x`."""
     return x * x
 
 
 @over_trees
-def rcp(x: Any, /) -> Any:
+def rcp(x: Numeric, /) -> Any:
     """`1 / x`."""
     return compute(Op.DIV, 1, x)
 
 
 @over_trees
-def clip(value: Any, min: Any, max: Any) -> Any:
+def clip(value: Numeric, min: Numeric, max: Numeric) -> Any:
     """`minimum(maximum(value, min), max)`."""
     return minimum(maximum(value, min), max)
 
 
 @over_trees
-def lerp(a: Any, b: Any, t: Any) -> Any:
+def lerp(a: Numeric, b: Numeric, t: Any) -> Any:
     """`(1 - t) a + t b`, which is exactly `a` at t = 0 and `b` at t = 1."""
     t = t if is_float(t) else t / 1  # An unsigned one could not be negated.
     return fma(b, t, fma(a, -t, a))
 
 
 @_entrywise
-def step(a: Any, b: Any, /) -> Any:
+def step(a: Numeric, b: Numeric, /) -> Any:
     """0 where `a < b`, else 1, in the type of `a + b`."""
     one = compute(Op.SELECT, True, 1, maximum(a, b))
-    return compute(Op.SELECT, a < b, 0, one)
+    return compute(Op.SELECT, compute(Op.LT, a, b), 0, one)
 
 
+@_keeps_type
 @_entrywise
-def sign(x: Any, /) -> Any:
+def sign(x: Leaf, /) -> object:
     """1 where `x >= 0` and -1 where `x < 0`, in the type of x. NaN stays NaN."""
     one = 1.0 if is_float(x) else 1
     positive = select(x >= 0, one, x)
@@ -242,41 +251,44 @@ def sign(x: Any, /) -> Any:
 # argument as well as another result.
 
 
+@_keeps_type
 @_entrywise
-def safe_sqrt(x: Any, /) -> Any:
+def safe_sqrt(x: Leaf, /) -> object:
     """`sqrt(maximum(x, 0))`, with a derivative of 0 wherever x is not positive."""
     return select(x <= 0, 0.0, sqrt(select(x <= 0, 1.0, x)))
 
 
+@_keeps_type
 @_entrywise
-def safe_asin(x: Any, /) -> Any:
+def safe_asin(x: Leaf, /) -> object:
     """`asin(clip(x, -1, 1))`, with a derivative of 0 at the ends and beyond."""
     outside = abs(x) >= 1
     return select(outside, copysign(pi / 2, x), asin(select(outside, 0.0, x)))
 
 
+@_keeps_type
 @_entrywise
-def safe_acos(x: Any, /) -> Any:
+def safe_acos(x: Leaf, /) -> object:
     """`acos(clip(x, -1, 1))`, with a derivative of 0 at the ends and beyond."""
     return select(x >= 1, 0.0, select(x <= -1, pi, acos(select(abs(x) >= 1, 0.0, x))))
 
 
 @over_trees
-def isnan(x: Any, /) -> Any:
+def isnan(x: Numeric, /) -> Any:
     """Whether x is NaN."""
     return compute(Op.NE, x, x)
 
 
 @_entrywise
-def isinf(x: Any, /) -> Any:
+def isinf(x: Numeric, /) -> Any:
     """Whether x is infinite, of either sign."""
     return abs(x) == inf if is_float(x) else x != x
 
 
 @over_trees
-def isfinite(x: Any, /) -> Any:
+def isfinite(x: Numeric, /) -> Any:
     """Whether x is neither infinite nor NaN."""
-    return abs(x) < inf if is_float(x) else x == x
+    return compute(Op.LT, abs(x), inf) if is_float(x) else x == x
 
 
 __all__ = [

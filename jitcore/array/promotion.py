@@ -52,7 +52,7 @@ def _fit_half(dtypes: Collection[VarType]) -> bool:
     return all(dtype.is_float or dtype.bits == 8 for dtype in dtypes)
 
 
-def _dtypes(operands: Sequence[Any]) -> list[VarType]:
+def _dtypes(operands: Sequence[object]) -> list[VarType]:
     dtypes = []
     for operand in operands:
         if isinstance(operand, Variable):
@@ -60,7 +60,7 @@ def _dtypes(operands: Sequence[Any]) -> list[VarType]:
     return dtypes
 
 
-def with_numbers(dtype: VarType, operands: Sequence[Any]) -> VarType:
+def with_numbers(dtype: VarType, operands: Sequence[object]) -> VarType:
     """A number raises only the kind of a type, to 32 bits."""
     for operand in () if dtype.is_float else operands:
         operand = operand.item() if isinstance(operand, np.generic) else operand
@@ -77,7 +77,7 @@ def exceeds_half(number: Any, low: float = _HALF_NORMAL) -> bool:
     return 0 < size < low or _HALF_INFINITE <= size < math.inf
 
 
-def common_dtype(operands: Sequence[Any]) -> VarType:
+def common_dtype(operands: Sequence[object]) -> VarType:
     """The type for a list of variables and numbers that go into arithmetic together."""
     dtype = with_numbers(arithmetic_dtype(_dtypes(operands)), operands)
     numbers = (x for x in operands if isinstance(x, int | float | np.number))

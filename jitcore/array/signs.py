@@ -7,17 +7,16 @@ holds it. Sums, products and bit operations need no rule: they wrap alike in bot
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
-from jitcore.ir.dtypes import VarType, sized
+from jitcore.ir.dtypes import Number, VarType, sized
 from jitcore.ir.ops import Op
 
 Rule = Callable[[Variable, Variable], Variable]
 
 
-def _do(op: Op, *operands: Any) -> Variable:
+def _do(op: Op, *operands: Variable | Number) -> Variable:
     """An op in which Python numbers take the type of the last variable."""
     like = next(x for x in reversed(operands) if isinstance(x, Variable))
     return primitives.apply(Variable, op, operands, like._node)

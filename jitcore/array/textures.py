@@ -9,13 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 from jitcore.array import mathematics, memory
-from jitcore.array.base import ArrayBase, Typed, array_type
+from jitcore.array.base import Typed, array_type
 from jitcore.array.creation import checked_shape, zeros
-from jitcore.array.flat import wrap
+from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.fragments import traced_once
+from jitcore.array.hints import A, Mask, Operand
 from jitcore.array.nested.components import total
 from jitcore.array.nested.matrices import MATRICES
-from jitcore.array.nested.vectors import VECTORS, ArrayX
+from jitcore.array.nested.vectors import VECTORS, ArrayX, Nested
 from jitcore.array.promotion import arithmetic_dtype
 from jitcore.array.tensor import Tensor
 from jitcore.autodiff import primitives
@@ -38,7 +39,9 @@ class WrapMode(Symbol):
     Mirror = 2
 
 
-_WRAPS: dict[WrapMode, Callable[[Any, int], Any]] = {
+_Settings = tuple[bool, FilterMode, WrapMode, bool]
+
+_WRAPS: dict[WrapMode, Callable[[FlatArray, int], FlatArray]] = {
     WrapMode.Repeat: lambda i, size: i % size,
     WrapMode.Clamp: lambda i, size: mathematics.clip(i, 0, size - 1),
     WrapMode.Mirror: lambda i, size: mathematics.minimum(i % (2 * size), ~i % (2 * size)),
@@ -46,7 +49,7 @@ _WRAPS: dict[WrapMode, Callable[[Any, int], Any]] = {
 
 _FAR = 2.0**31 - 128  # The last Float32 that is an Int32.
 
-_SPLINE: tuple[Callable[[Any, Any], list[Any]], ...] = (
+_SPLINE: tuple[Callable[[FlatArray, FlatArray], list[FlatArray]], ...] = (
     lambda t, s: [s**3 / 6, t * t * (t / 2 - 1) + 2 / 3, s * s * (s / 2 - 1) + 2 / 3, t**3 / 6],
     lambda t, s: [s * s / -2, t * (1.5 * t - 2), s * (2 - 1.5 * s), t * t / 2],
     lambda t, s: [s, 3 * t - 2, 3 * s - 2, t],
@@ -54,7 +57,7 @@ _SPLINE: tuple[Callable[[Any, Any], list[Any]], ...] = (
 """The four weights of a cubic B-spline at `t = 1 - s`, and their first two derivatives."""
 
 
-def _blend(texels: list[Any], weights: Sequence[Sequence[Any]]) -> Any:
+def _blend(texels: list[Nested], weights: Sequence[Sequence[FlatArray]]) -> Nested:
     """The weighted sum of a block of texels in which x varies fastest, one axis at a time."""
     for row in weights:
         runs = (texels[at : at + len(row)] for at in range(0, len(texels), len(row)))
@@ -93,7 +96,7 @@ class Texture(Typed):
 
     def _from_tensor(
         self,
-        tensor: Any,
+        tensor: object,
         use_accel: bool = True,
         migrate: bool = True,
         filter_mode: FilterMode = FilterMode.Linear,
@@ -113,10 +116,10 @@ class Texture(Typed):
         return f"Texture{cls._dimension}{dtype.suffix}"
 
     @classmethod
-    def _array_type(cls, kind: type[ArrayBase], dtype: VarType | None = None) -> Any:
+    def _array_type(cls, kind: type[A], dtype: VarType | None = None) -> type[A]:
         return array_type(kind, dtype or cls._dtype, cls._backend)
 
-    def _checked(self, tensor: Any) -> Any:
+    def _checked(self, tensor: Tensor) -> Tensor:
         if tensor.ndim != self._dimension + 1 or 0 in tensor.shape:
             axes = ", ".join(["depth", "height", "width"][-self._dimension :])
             raise ValueError(
@@ -125,11 +128,11 @@ class Texture(Typed):
             )
         return tensor
 
-    def _split(self) -> tuple[Sequence[Any], Any]:
+    def _split(self) -> tuple[Sequence[Tensor], _Settings]:
         return (self._tensor,), (self._accel, self._filter, self._wrap, self._writable)
 
     @classmethod
-    def _join(cls, children: Sequence[Any], extra: Any) -> Self:
+    def _join(cls, children: Sequence[object], extra: _Settings) -> Self:
         texture = cls(children[0], extra[0], False, *extra[1:3])
         texture._writable = extra[3]
         return texture
@@ -171,11 +174,11 @@ class Texture(Typed):
         """The flat array of `tensor()`."""
         return self._tensor.array
 
-    def set_tensor(self, tensor: Any, migrate: bool = False) -> None:
+    def set_tensor(self, tensor: object, migrate: bool = False) -> None:
         """Take the texels and the shape of a tensor."""
         self._tensor._assign(self._checked(self._array_type(Tensor)(tensor)))
 
-    def set_value(self, value: Any, migrate: bool = False) -> None:
+    def set_value(self, value: object, migrate: bool = False) -> None:
         """Take the texels from a flat array, keeping the shape."""
         self.set_tensor(self._array_type(Tensor)(value, self.shape))
 
@@ -188,15 +191,15 @@ class Texture(Typed):
         """The number of texels along x, y and z."""
         return self.shape[-2::-1]
 
-    def _vector(self, values: Any, dtype: VarType, size: int | None = None) -> Any:
+    def _vector(self, values: object, dtype: VarType, size: int | None = None) -> Nested:
         return self._array_type(VECTORS.get(size or self._dimension, ArrayX), dtype)(values)
 
-    def wrap(self, pos: Any) -> Any:
+    def wrap(self, pos: Operand) -> Any:
         """Integer texel coordinates, brought into range by the wrap mode."""
         coordinates = self._vector(pos, VarType.Int32)
         return type(coordinates)(map(_WRAPS[self._wrap], coordinates, self._sizes))
 
-    def write(self, pos: Any, value: Any, active: Any = True) -> None:
+    def write(self, pos: Operand, value: Operand, active: Mask | None = True) -> None:
         """Set the texel at integer coordinates, given a value for each channel."""
         if not self._writable:
             raise RuntimeError("this texture is read-only: construct it with writable=True")
@@ -209,7 +212,9 @@ class Texture(Typed):
         index = mathematics.select(inside, index, beyond)
         memory.scatter(self.value(), texel, index, True if active is None else active)
 
-    def _neighbours(self, pos: Any, active: Any, taps: int) -> tuple[list[Any], Any, VarType]:
+    def _neighbours(
+        self, pos: Operand, active: Mask | None, taps: int
+    ) -> tuple[list[Nested], Nested, VarType]:
         """The `taps` texels along each axis around a position, where it lies between the middle
         two, and the type of the results."""
         given = [x._node.dtype for x in variables(pos) if x._node.dtype.is_float]
@@ -235,7 +240,7 @@ class Texture(Typed):
         return texels, scaled - corner, dtype
 
     @traced_once
-    def eval(self, pos: Any, active: Any = True) -> Any:
+    def eval(self, pos: Operand, active: Mask | None = True) -> Any:
         """The channels at a position, as a nested array, and 0 where `active` is false."""
         linear = self._filter is FilterMode.Linear
         texels, fraction, dtype = self._neighbours(pos, active, 2 if linear else 1)
@@ -243,40 +248,44 @@ class Texture(Typed):
         return result._astype(dtype)
 
     @traced_once
-    def eval_fetch(self, pos: Any, active: Any = True) -> tuple[Any, ...]:
+    def eval_fetch(self, pos: Operand, active: Mask | None = True) -> tuple[Any, ...]:
         """The 2, 4 or 8 texels that linear filtering blends, with x varying fastest."""
         texels, _, dtype = self._neighbours(pos, active, 2)
         return tuple(texel._astype(dtype) for texel in texels)
 
-    def _spline(self, pos: Any, active: Any) -> Callable[..., Any]:
+    def _spline(self, pos: Operand, active: Mask | None) -> Callable[..., Nested]:
         """A function that gives the cubic B-spline, differentiated along the axes it is given."""
         texels, fraction, dtype = self._neighbours(pos, active, 4)
 
-        def derivative(*axes: int) -> Any:
+        def derivative(*axes: int) -> Nested:
             weights = [_SPLINE[axes.count(axis)](t, 1 - t) for axis, t in enumerate(fraction)]
             result = _blend(texels, weights) * math.prod(self._sizes[axis] for axis in axes)
-            return result._astype(dtype)
+            return result._as(dtype)(result)
 
         return derivative
 
     @traced_once
-    def eval_cubic(self, pos: Any, active: Any = True, force_nonaccel: bool = False) -> Any:
+    def eval_cubic(
+        self, pos: Operand, active: Mask | None = True, force_nonaccel: bool = False
+    ) -> Any:
         """The channels of the cubic B-spline whose control points are the texels."""
         return self._spline(pos, active)()
 
     eval_cubic_helper = eval_cubic
 
-    def _with_gradients(self, spline: Callable[..., Any]) -> tuple[Any, list[Any]]:
+    def _with_gradients(self, spline: Callable[..., Nested]) -> tuple[Nested, list[Nested]]:
         value, slopes = spline(), map(spline, range(self._dimension))
         return value, [self._vector(channel, value._dtype) for channel in zip(*slopes)]
 
     @traced_once
-    def eval_cubic_grad(self, pos: Any, active: Any = True) -> tuple[Any, list[Any]]:
+    def eval_cubic_grad(self, pos: Operand, active: Mask | None = True) -> tuple[Any, list[Any]]:
         """`eval_cubic`, and each channel's gradient with respect to the position."""
         return self._with_gradients(self._spline(pos, active))
 
     @traced_once
-    def eval_cubic_hessian(self, pos: Any, active: Any = True) -> tuple[Any, list[Any], list[Any]]:
+    def eval_cubic_hessian(
+        self, pos: Operand, active: Mask | None = True
+    ) -> tuple[Any, list[Any], list[Any]]:
         """`eval_cubic_grad`, and each channel's matrix of second derivatives."""
         spline, axes = self._spline(pos, active), range(self._dimension)
         value, gradients = self._with_gradients(spline)

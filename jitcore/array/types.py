@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from jitcore.array.base import Typed, array_type
 from jitcore.array.flat import FlatArray
@@ -31,6 +30,6 @@ TYPES = {kind._name(dtype): (kind, dtype) for kind, dtypes in _KINDS.items() for
 TYPES |= {alias: TYPES[alias + "32"] for alias in ("Int", "UInt", "Float")}
 
 
-def types_of(backend: JitBackend) -> dict[str, Any]:
+def types_of(backend: JitBackend) -> dict[str, type[Typed]]:
     """The public types of a back end, by name."""
     return {name: array_type(kind, dtype, backend) for name, (kind, dtype) in TYPES.items()}

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from jitcore.array import evaluation
 from jitcore.array.base import ArrayBase, compute
 from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.indexing.layout import lanes
 from jitcore.autodiff import primitives
-from jitcore.coop.views import PACKED_LAYOUTS, ROW_MAJOR, MatrixView, padded, view
+from jitcore.coop.views import PACKED_LAYOUTS, ROW_MAJOR, MatrixView, Viewable, padded, view
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import TILE, Op
 from jitcore.tracing.node import common_device
 from jitcore.trees import branch
 
 
-def _map_matrices(function: Callable[[Any], Any], tree: Any) -> Any:
+def _map_matrices(function: Callable[[Viewable], object], tree: object) -> Any:
     """An object with a `_map_matrices` method, such as a module, chooses its matrices itself."""
     if isinstance(tree, MatrixView | ArrayBase):
-        return function(tree)
+        return function(cast(Viewable, tree))
     if hasattr(tree, "_map_matrices"):
         return tree._map_matrices(function)
     if (level := branch(tree, True)) is None:
@@ -30,12 +30,14 @@ def _map_matrices(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def _convert(
-    name: str, trees: tuple[Any, ...], function: Callable[[list[MatrixView]], Sequence[MatrixView]]
-) -> Any:
+    name: str,
+    trees: tuple[object, ...],
+    function: Callable[[list[MatrixView]], Sequence[MatrixView]],
+) -> object:
     """Replace all matrices in the trees with the views that `function` makes of theirs."""
     found: list[MatrixView] = []
 
-    def collect(matrix: Any) -> Any:
+    def collect(matrix: Viewable) -> Viewable:
         found.append(view(matrix))
         return matrix
 
@@ -99,7 +101,7 @@ def _copy(sources: Sequence[MatrixView], layouts: Sequence[str], pad: bool) -> l
     return targets
 
 
-def pack(*args: Any, layout: str = "inference") -> Any:
+def pack(*args: object, layout: str = "inference") -> Any:
     """Copy matrices and vectors into one buffer, in the layout that `matvec` reads fastest.
 
     Each tensor, flat array and MatrixView in the trees `args` is replaced by its view; vectors stay
@@ -117,7 +119,7 @@ def pack(*args: Any, layout: str = "inference") -> Any:
     return _convert("pack", args, packed)
 
 
-def unpack(*args: Any) -> Any:
+def unpack(*args: object) -> Any:
     """The inverse of `pack`: row-major views of a new buffer. `TensorXf(view)` makes a tensor."""
 
     def unpacked(sources: list[MatrixView]) -> list[MatrixView]:
@@ -135,7 +137,7 @@ def _fill_one_buffer(views: Sequence[MatrixView]) -> bool:
     return end == len(views[0].buffer)
 
 
-def zeros_like(*views: Any, dtype: Any = None) -> Any:
+def zeros_like(*views: object, dtype: type[ArrayBase] | VarType | None = None) -> Any:
     """Zeroed views of one new buffer, in the same layouts, to accumulate into.
 
     Given all the views of a `pack`, the two buffers correspond element by element. `dtype` is a

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from jitcore.array.flat import FlatArray
+from jitcore.array.hints import Mask
 from jitcore.array.tensor import tensor_type
 from jitcore.autodiff import primitives
+from jitcore.autodiff.variable import Variable
 from jitcore.coop.vector import CoopVec, checked_length, vector
-from jitcore.coop.views import MatrixView, view
-from jitcore.ir.dtypes import VarType
+from jitcore.coop.views import MatrixView, Viewable, view
+from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.ops import Matrix, Product
 from jitcore.tracing.flags import JitFlag, flags
 from jitcore.tracing.node import common_device
@@ -19,14 +19,16 @@ from jitcore.tracing.node import common_device
 _WIDE_PRODUCTS = JitFlag.Float32Products
 
 
-def _require_vector(name: str, x: Any) -> None:
+def _require_vector(name: str, x: object) -> None:
     if not isinstance(x, CoopVec):
         raise TypeError(f"{name}: expected a CoopVec, got {type(x).__name__}")
     if not x._dtype.is_float:
         raise TypeError(f"{name}: expected a vector of floats, got one of {x._dtype.name}")
 
 
-def _require_match(name: str, role: str, other: Any, x: CoopVec, *also: VarType) -> None:
+def _require_match(
+    name: str, role: str, other: FlatArray | CoopVec, x: CoopVec, *also: VarType
+) -> None:
     if other._node.device is not x._node.device:
         common_device((other._node, x._node))
     if other._dtype is not x._dtype and other._dtype not in also:
@@ -36,7 +38,7 @@ def _require_match(name: str, role: str, other: Any, x: CoopVec, *also: VarType)
         )
 
 
-def _operand(role: str, source: Any, x: CoopVec) -> MatrixView:
+def _operand(role: str, source: Viewable | NDArray, x: CoopVec) -> MatrixView:
     if isinstance(source, np.ndarray):
         source = tensor_type(x)(source)
     found = source if isinstance(source, MatrixView) else view(source)
@@ -54,11 +56,18 @@ def _column(name: str, role: str, found: MatrixView, length: int) -> Matrix:
     return matrix if cols == 1 else matrix.transposed()
 
 
-def matvec(A: Any, x: CoopVec, b: Any = None, /, transpose: bool = False) -> CoopVec:
+def matvec(
+    A: Viewable | NDArray,
+    x: CoopVec,
+    b: Viewable | NDArray | CoopVec | None = None,
+    /,
+    transpose: bool = False,
+) -> CoopVec:
     """`A x + b` in every lane, or `A^T x + b` with `transpose`.
 
     `A` and `b` are MatrixViews, tensors or NumPy arrays, and `b` may be a CoopVec too. On a GPU,
     Float16 runs on tensor cores, and sums in float16 unless `JitFlag.Float32Products` is set.
+    BFloat16 runs on them too, and always sums in float32.
     """
     _require_vector("matvec", x)
     weights = _operand("matrix", A, x)
@@ -73,19 +82,22 @@ def matvec(A: Any, x: CoopVec, b: Any = None, /, transpose: bool = False) -> Coo
             f"{cols} elements, got {len(x)}{advice}"
         )
     checked_length(rows)
+    addend: Variable | None = None
     if isinstance(b, CoopVec):
+        addend = b
         _require_match("matvec", "bias", b, x)
         if len(b) != rows:
             raise ValueError(f"matvec: the bias must have {rows} elements, got {len(b)}")
     elif b is not None:
         bias = _operand("bias", b, x)
-        b = primitives.load_vector(bias.buffer, bias.offset, _column("matvec", "bias", bias, rows))
+        column = _column("matvec", "bias", bias, rows)
+        addend = primitives.load_vector(bias.buffer, bias.offset, column)
     product = Product(matrix, _WIDE_PRODUCTS in flags.enabled)
-    return vector(primitives.matvec(weights.buffer, weights.offset, product, x, b))
+    return vector(primitives.matvec(weights.buffer, weights.offset, product, x, addend))
 
 
 def _add(
-    name: str, target: MatrixView, matrix: Matrix, a: CoopVec, b: CoopVec, active: Any
+    name: str, target: MatrixView, matrix: Matrix, a: CoopVec, b: CoopVec, active: Mask
 ) -> None:
     _require_match(name, "target", target.buffer, a, a._dtype.wide)
     if isinstance(active, FlatArray) and active._dtype is not VarType.Bool:
@@ -94,10 +106,10 @@ def _add(
     primitives.add_outer_product(target.buffer, target.offset, matrix, a, b, mask)
 
 
-def outer_product_accumulate(target: Any, a: CoopVec, b: CoopVec, active: Any = True) -> None:
+def outer_product_accumulate(target: Viewable, a: CoopVec, b: CoopVec, active: Mask = True) -> None:
     """`target += a b^T`, summed over the active lanes, in float32 or better.
 
-    `target` is a MatrixView of the vectors' type, or of Float32 for Float16 vectors.
+    `target` is a MatrixView of the vectors' type, or of Float32 for vectors of 16 bits.
     """
     name = "outer_product_accumulate"
     _require_vector(name, a)
@@ -113,7 +125,7 @@ def outer_product_accumulate(target: Any, a: CoopVec, b: CoopVec, active: Any = 
     _add(name, target, matrix, a, b, active)
 
 
-def accumulate(target: Any, a: CoopVec, active: Any = True) -> None:
+def accumulate(target: Viewable, a: CoopVec, active: Mask = True) -> None:
     """`target += a`, summed over the active lanes, in float32 or better."""
     _require_vector("accumulate", a)
     target = view(target)

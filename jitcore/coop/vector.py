@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from types import GenericAlias
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 import numpy as np
 
@@ -30,11 +30,11 @@ def checked_length(length: int) -> int:
     return length
 
 
-def _is_flat_numpy(value: Any) -> bool:
+def _is_flat_numpy(value: object) -> bool:
     return isinstance(value, np.generic | np.ndarray) and value.ndim < 2
 
 
-def _elements(source: Any) -> Iterator[Any]:
+def _elements(source: object) -> Iterator[object]:
     """The flat arrays, numbers and one-dimensional ndarrays in nested input."""
     if isinstance(source, Tensor) and source.ndim > 2:
         raise ValueError(f"CoopVec: expected a tensor of shape (length, n), got {source.shape}")
@@ -55,7 +55,7 @@ def _elements(source: Any) -> Iterator[Any]:
         raise TypeError(f"CoopVec: expected arrays and numbers, got {type(source).__name__}")
 
 
-def _packed(elements: Sequence[Any], like: ArrayBase | None = None) -> Variable:
+def _packed(elements: Sequence[object], like: ArrayBase | None = None) -> Variable:
     """The elements in their common type. `like` gives the type of numbers that stand alone."""
     checked_length(len(elements))
     first = leader(elements)
@@ -80,19 +80,19 @@ class CoopVec(Variable, ArrayBase):
     __slots__ = ()
     _rank = Rank.COOPERATIVE
 
-    def __new__(cls, *elements: Any) -> Self:
-        whole = len(elements) == 1 and isinstance(elements[0], CoopVec)
-        packed = elements[0] if whole else _packed(list(_elements(elements)))
+    def __new__(cls, *elements: object) -> Self:
+        only = elements[0] if len(elements) == 1 else None
+        packed = only if isinstance(only, CoopVec) else _packed(list(_elements(elements)))
         return vector(packed)  # type: ignore[return-value]
 
-    def __class_getitem__(cls, element_type: Any) -> GenericAlias:
+    def __class_getitem__(cls, element_type: object) -> GenericAlias:
         return GenericAlias(cls, element_type)
 
     @classmethod
     def _name(cls, dtype: VarType) -> str:
         return "CoopVec"
 
-    def _operand(self, value: Any) -> promotion.Operand:
+    def _operand(self, value: object) -> promotion.Operand:
         """A value beside this vector in an op: a vector, or a scalar for all its elements."""
         if isinstance(value, _OPERANDS):
             return value
@@ -100,7 +100,7 @@ class CoopVec(Variable, ArrayBase):
             return FlatArray._operand(self.type(0), value)
         return vector(_packed(list(_elements(value)), self))
 
-    def _compute(self, op: Op, operands: Sequence[Any]) -> Any:
+    def _compute(self, op: Op, operands: Sequence[object]) -> CoopVec:
         mixed = list(map(self._operand, operands))
         # A vector of floats keeps its type, since a product with a matrix is likely to follow.
         floats = [x for x in mixed if isinstance(x, CoopVec) and x._dtype.is_float]
@@ -115,7 +115,7 @@ class CoopVec(Variable, ArrayBase):
                 mixed[i] = promotion.convert(x, floats[0]._dtype, x)
         return vector(promotion.apply(op, mixed))
 
-    def _lift(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    def _lift(self, function: Callable[..., object], operands: Sequence[object]) -> CoopVec:
         columns = [
             list(x) if isinstance(x, CoopVec) else [x] * len(self)
             for x in map(self._operand, operands)
@@ -167,16 +167,16 @@ class CoopVec(Variable, ArrayBase):
     def __iter__(self) -> Iterator[FlatArray]:
         return iter([wrap(primitives.extract(self, i)) for i in range(len(self))])
 
-    def _position(self, key: Any) -> int:
+    def _position(self, key: object) -> int:
         return checked_index(key, len(self), "a vector of length {}")
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: SupportsIndex | slice) -> Any:
         """An element for an integer, a shorter vector for a slice."""
         if isinstance(key, slice):
             return CoopVec(list(self)[key])
         return wrap(primitives.extract(self, self._position(key)))
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: SupportsIndex | slice | ArrayBase, value: object) -> None:
         """Replace an element or a slice, or with a mask, the lanes or elements where it holds."""
         if isinstance(key, ArrayBase) and key._dtype is VarType.Bool:
             self._rebind(cast(self._compute(Op.SELECT, (key, value, self)), self.type))
@@ -203,7 +203,7 @@ def vector(variable: Variable) -> CoopVec:
     return array_type(CoopVec, node.dtype, node.device.backend)._like(variable)
 
 
-def cast(x: CoopVec, dtype: Any, /) -> CoopVec:
+def cast(x: CoopVec, dtype: type[FlatArray], /) -> CoopVec:
     """`x` with the elements of another flat array type, such as `Float16`."""
     if not isinstance(x, CoopVec) or not is_subtype(dtype, FlatArray):
         raise TypeError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, SupportsIndex
 
 from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.indexing.layout import always, checked_index, lanes
@@ -18,6 +18,7 @@ from jitcore.ir.ops import TILE, Matrix
 
 ROW_MAJOR = "row_major"
 PACKED_LAYOUTS = ("inference", "training")
+Key = SupportsIndex | slice
 
 
 def padded(size: int) -> int:
@@ -69,7 +70,7 @@ class MatrixView:
         """The matrix that the view stands for, as a NumPy array."""
         return self._as_tensor().numpy()
 
-    def __getitem__(self, key: Any) -> MatrixView:
+    def __getitem__(self, key: Key | tuple[Key, ...]) -> MatrixView:
         """Rows and columns of a row-major view, on the same buffer. An integer keeps its axis."""
         if self.layout != ROW_MAJOR:
             raise ValueError(f"cannot slice a matrix in the {self.layout} layout: unpack it first")
@@ -94,18 +95,19 @@ class MatrixView:
         place = self.layout, self.offset, self.stride, self._step, self.transpose
         return _placed(rows, cols, *place, self.buffer._node.width)
 
-    def _read(self, row: Any, col: Any, mask: FlatArray) -> FlatArray:
-        """The elements at arrays of positions, which must exist where `mask` holds."""
+    def _index(self, row: Any, col: Any) -> Any:
+        """Where elements are in the buffer, for arrays of positions: ours or NumPy's."""
         matrix = self._matrix()
-        index: Any = matrix.rows.at(row) + matrix.cols.at(col) + self.offset
-        return wrap(primitives.gather(self.buffer, index, mask, checked=False))
+        return matrix.rows.at(row) + matrix.cols.at(col) + self.offset
+
+    def _read(self, row: FlatArray, col: FlatArray, mask: FlatArray) -> FlatArray:
+        """The elements at positions that must exist where `mask` holds."""
+        return wrap(primitives.gather(self.buffer, self._index(row, col), mask, checked=False))
 
     def _write(self, buffer: FlatArray, elements: FlatArray) -> None:
         """Put the rows of a matrix where this view would read them in another buffer."""
-        matrix, lane = self._matrix(), lanes(buffer, len(elements))
-        row: Any = lane // matrix.cols.size
-        col: Any = lane % matrix.cols.size
-        index: Any = matrix.rows.at(row) + matrix.cols.at(col) + self.offset
+        lane = lanes(buffer, len(elements))
+        index = self._index(*divmod(lane, self._matrix().cols.size))
         primitives.scatter(buffer, [(elements, index)], always(lane))
 
     def _as_tensor(self) -> Tensor:
@@ -114,13 +116,16 @@ class MatrixView:
         elements = self._read(lane // cols, lane % cols, always(lane))
         return tensor_type(elements)(elements, (rows, cols))
 
-    def _split(self) -> tuple[Sequence[Any], Any]:
+    def _split(self) -> tuple[Sequence[FlatArray], tuple[object, ...]]:
         place = self.shape, self.layout, self.offset, self.stride, self.size
         return (self.buffer,), (*place, self.transpose, self._step)
 
     @classmethod
-    def _join(cls, children: Sequence[Any], extra: Any) -> MatrixView:
+    def _join(cls, children: Sequence[FlatArray], extra: Any) -> MatrixView:
         return cls(children[0], *extra)
+
+
+Viewable = MatrixView | Tensor | FlatArray
 
 
 @functools.lru_cache(1024, typed=True)
@@ -141,7 +146,7 @@ def _placed(
     return matrix.transposed() if flip else matrix
 
 
-def _selection(key: Any, size: int) -> range:
+def _selection(key: Key, size: int) -> range:
     if not isinstance(key, slice):
         position = checked_index(key, size, "an axis of size {}")
         key = slice(position, position + 1)
@@ -151,7 +156,7 @@ def _selection(key: Any, size: int) -> range:
     return chosen
 
 
-def view(array: Any, /) -> MatrixView:
+def view(array: Viewable, /) -> MatrixView:
     """A row-major view of a 2-D tensor, or of a 1-D tensor or a flat array as one column.
 
     It shares the array's buffer, so that accumulating into the view changes the array.

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import cast
 
 from jitcore.array.derivatives import detach
+from jitcore.array.hints import A, Mask, Operand
 from jitcore.array.mathematics import exp, exp2, log, maximum, select, tanh
 from jitcore.nn.module import Module
 
 
-def _fold(x: Any) -> tuple[Any, Any]:
+def _choose(condition: Mask, a: A, b: A | float) -> A:
+    return cast(A, select(condition, a, b))
+
+
+def _fold(x: A) -> tuple[Mask, A]:
     """`x >= 0` and `-|x|`, whose exponential cannot overflow.
 
     At 0 the derivative is that of one side, as the formulas built on it need; `abs` has none there.
     """
     positive = x >= 0
-    return positive, select(positive, -x, x)
+    return positive, _choose(positive, -x, x)
 
 
 class ReLU(Module):
     """`max(x, 0)`."""
 
-    def __call__(self, arg: Any, /) -> Any:
-        return maximum(arg, 0)
+    def __call__(self, arg: A, /) -> A:
+        return cast(A, maximum(arg, 0))
 
 
 class LeakyReLU(Module):
@@ -30,21 +35,21 @@ class LeakyReLU(Module):
 
     _has_matrices = False
 
-    def __init__(self, negative_slope: Any = 0.01) -> None:
+    def __init__(self, negative_slope: Operand = 0.01) -> None:
         self.negative_slope = negative_slope
 
-    def __call__(self, arg: Any, /) -> Any:
-        return select(arg >= 0, arg, arg * self.negative_slope)
+    def __call__(self, arg: A, /) -> A:
+        return _choose(arg >= 0, arg, arg * self.negative_slope)
 
 
 class Sigmoid(Module):
     """`1 / (1 + exp(-x))`. It and its derivatives are finite for every input."""
 
-    def __call__(self, arg: Any, /) -> Any:
+    def __call__(self, arg: A, /) -> A:
         positive, folded = _fold(arg)
         small = exp(folded)
         tail = small / (1 + small)
-        return select(positive, 1 - tail, tail)
+        return _choose(positive, 1 - tail, tail)
 
 
 class Softplus(Module):
@@ -55,30 +60,30 @@ class Softplus(Module):
             raise ValueError(f"Softplus: expected a positive beta, got {beta}")
         self.beta = beta
 
-    def __call__(self, arg: Any, /) -> Any:
+    def __call__(self, arg: A, /) -> A:
         positive, folded = _fold(arg)
         small = exp(folded * self.beta)
         total = 1 + small
         lost = detach(small - (total - 1))  # What the sum rounded away is all of the far tail.
-        return select(positive, arg, 0) + (log(total) + lost) * (1 / self.beta)
+        return _choose(positive, arg, 0) + (log(total) + lost) * (1 / self.beta)
 
 
 class Tanh(Module):
     """The hyperbolic tangent."""
 
-    def __call__(self, arg: Any, /) -> Any:
+    def __call__(self, arg: A, /) -> A:
         return tanh(arg)
 
 
 class Exp(Module):
     """`e ** x`."""
 
-    def __call__(self, arg: Any, /) -> Any:
+    def __call__(self, arg: A, /) -> A:
         return exp(arg)
 
 
 class Exp2(Module):
     """`2 ** x`."""
 
-    def __call__(self, arg: Any, /) -> Any:
+    def __call__(self, arg: A, /) -> A:
         return exp2(arg)

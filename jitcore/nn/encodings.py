@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any, Self
+from typing import Self
 
 from jitcore.array import mathematics
+from jitcore.array.flat import FlatArray
 from jitcore.array.fragments import traced_once
+from jitcore.array.random.generator import Generator
+from jitcore.array.tensor import Tensor
 from jitcore.coop import CoopVec, cast
-from jitcore.nn.layers import on_vectors
+from jitcore.nn.layers import Features, on_vectors
 from jitcore.nn.module import Module
 
 
-def _centred(phase: Any) -> Any:
+def _centred(phase: FlatArray) -> FlatArray:
     """The same phase, within half a period of 0. The subtraction is exact."""
     return phase - mathematics.round(phase)
 
@@ -25,7 +28,7 @@ class _Waves(Module):
         self.octaves = octaves
         self.shift = shift
 
-    def _pair(self, phase: Any) -> tuple[Any, Any]:
+    def _pair(self, phase: FlatArray) -> tuple[FlatArray, FlatArray]:
         """The sine-like and the cosine-like wave, of period 1."""
         raise NotImplementedError
 
@@ -39,11 +42,11 @@ class _Waves(Module):
         ]
         return cast(CoopVec(waves), vector.type)
 
-    def _alloc(self, dtype: Any, size: int, rng: Any, /) -> tuple[Self, int]:
+    def _alloc(self, dtype: type[Tensor], size: int, rng: Generator, /) -> tuple[Self, int]:
         return self, -1 if size < 0 else size * 2 * self.octaves
 
     @traced_once
-    def __call__(self, arg: Any, /) -> Any:
+    def __call__(self, arg: Features, /) -> Features:
         return on_vectors(self, self._encode, arg)
 
 
@@ -53,12 +56,12 @@ class SinEncode(_Waves):
     `i` runs over the `octaves`, so the vector grows `2 * octaves` times. The period is 1.
     """
 
-    def _pair(self, phase: Any) -> tuple[Any, Any]:
+    def _pair(self, phase: FlatArray) -> tuple[FlatArray, FlatArray]:
         return mathematics.sincos(phase * math.tau)
 
 
 class TriEncode(_Waves):
     """Like `SinEncode`, with triangle waves through the same zeros and peaks, which cost less."""
 
-    def _pair(self, phase: Any) -> tuple[Any, Any]:
+    def _pair(self, phase: FlatArray) -> tuple[FlatArray, FlatArray]:
         return 1 - 4 * abs(_centred(phase - 0.25)), 1 - 4 * abs(_centred(phase))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from jitcore.array import evaluation
@@ -13,9 +13,11 @@ from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.derivatives import detach, grad_enabled
 from jitcore.array.flat import FlatArray, flat_type, wrap
 from jitcore.array.fragments import traced_once
+from jitcore.array.hints import Mask, Operand
 from jitcore.array.kinds import is_subtype
 from jitcore.array.mathematics import cos, floor, fma, select
 from jitcore.array.nested.vectors import ArrayX
+from jitcore.array.random.generator import Generator
 from jitcore.array.tensor import Tensor
 from jitcore.autodiff import primitives
 from jitcore.coop import CoopVec
@@ -49,7 +51,7 @@ class HashGridEncoding(Module):
 
     def __init__(
         self,
-        dtype: Any,
+        dtype: type[ArrayBase],
         dimension: int,
         *,
         n_levels: int = 16,
@@ -62,7 +64,7 @@ class HashGridEncoding(Module):
         smooth_weight_gradients: bool = False,
         smooth_weight_lambda: float = 1.0,
         init_scale: float = 1e-4,
-        rng: Any = None,
+        rng: Generator | None = None,
     ) -> None:
         if not (is_subtype(dtype, ArrayBase) and dtype._dtype.is_float):
             raise TypeError(f"HashGridEncoding: expected a float array type, got {dtype!r}")
@@ -106,7 +108,7 @@ class HashGridEncoding(Module):
     init_scale = _setting("init_scale")
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> type[FlatArray]:
         """The flat array type of the table and of the features."""
         return type(self.data)
 
@@ -126,10 +128,10 @@ class HashGridEncoding(Module):
         return self.data
 
     @params.setter
-    def params(self, values: Any) -> None:
+    def params(self, values: Operand) -> None:
         self.set_params(values)
 
-    def set_params(self, values: Any) -> None:
+    def set_params(self, values: Operand) -> None:
         """Overwrite the table in place, with values such as those of an optimizer."""
         self._set("data", values if type(values) is self.dtype else self.dtype(values))
 
@@ -147,7 +149,9 @@ class HashGridEncoding(Module):
     def _levels(self) -> tuple[Level, ...]:
         return levels(self._layout(len(self.data)))
 
-    def _corners(self, position: Sequence[Any], level: Level) -> list[tuple[Any, Any]]:
+    def _corners(
+        self, position: Sequence[FlatArray], level: Level
+    ) -> list[tuple[FlatArray, FlatArray]]:
         """The entry in the table and the weight of each vertex of the cell around a position."""
         shift = 0.0 if self.align_corners and not self.torchngp_compat else 0.5
         dense = level.resolution**self.dimension <= level.size
@@ -164,19 +168,19 @@ class HashGridEncoding(Module):
             corners = [(combine(a, b), u * v) for (a, u), (b, v) in pairs]
         return [(key % level.size + level.offset, self._smoothed(w)) for key, w in corners]
 
-    def _smoothed(self, weight: Any) -> Any:
+    def _smoothed(self, weight: FlatArray) -> FlatArray:
         if not (self.smooth_weight_gradients and grad_enabled(weight)):
             return weight
-        smooth = cos(weight * math.pi) * (-0.5 * self.smooth_weight_lambda)
+        smooth: FlatArray = cos(weight * math.pi) * (-0.5 * self.smooth_weight_lambda)
         return weight + (smooth - detach(smooth))
 
-    def _read(self, entry: Any, mask: Any) -> Iterator[FlatArray]:
+    def _read(self, entry: FlatArray, mask: FlatArray) -> Iterator[FlatArray]:
         # An entry is a remainder, so it is in range. Hundreds of checks would be slow to compile.
         first = entry * self.n_features_per_level
         for i in range(self.n_features_per_level):
             yield wrap(primitives.gather(self.data, first + i, mask, checked=False))
 
-    def _features(self, p: Any, active: Any) -> list[Any]:
+    def _features(self, p: Iterable[object], active: Mask) -> list[FlatArray]:
         coordinates = [p] if isinstance(p, FlatArray) else list(p)
         if len(coordinates) != self.dimension:
             raise ValueError(
@@ -187,7 +191,7 @@ class HashGridEncoding(Module):
         real = self.data._as(VarType.Float64 if VarType.Float64 in dtypes else VarType.Float32)
         position = [select(active, real(x), 0) for x in coordinates]
         mask = real._as(VarType.Bool)(active)
-        features: list[Any] = []
+        features: list[FlatArray] = []
         for level in self._levels():
             terms = [
                 [real(x) * weight for x in self._read(entry, mask)]
@@ -196,18 +200,19 @@ class HashGridEncoding(Module):
             features += [self.dtype(sum(column[1:], column[0])) for column in zip(*terms)]
         return features
 
-    def _alloc(self, dtype: Any, size: int, rng: Any, /) -> tuple[Self, int]:
+    def _alloc(self, dtype: type[Tensor], size: int, rng: Generator, /) -> tuple[Self, int]:
         return self, self.n_output_features
 
     @traced_once
-    def __call__(self, p: Any, active: Any = True) -> Any:
+    def __call__(self, p: Iterable[object], active: Mask = True) -> Any:
         """The features at the positions `p`, level after level, and 0 where `active` is false.
 
         A CoopVec gives a CoopVec, and a tensor a tensor. Other sequences of coordinates, such as an
         `Array3f`, give an `ArrayXf`, or its like for the table's type.
         """
         if isinstance(p, CoopVec | Tensor):
-            return on_vectors(self, lambda x: CoopVec(self._features(x, active)), p)
+            given: Any = p
+            return on_vectors(self, lambda x: CoopVec(self._features(x, active)), given)
         return array_type(ArrayX, self.data._dtype, self.data._backend)(self._features(p, active))
 
     def __repr__(self) -> str:
@@ -226,9 +231,9 @@ class HashEncodingLayer(Module):
         """The grid's table."""
         return self.encoding.data
 
-    def _alloc(self, dtype: Any, size: int, rng: Any, /) -> tuple[Self, int]:
+    def _alloc(self, dtype: type[Tensor], size: int, rng: Generator, /) -> tuple[Self, int]:
         return self, self.encoding.n_output_features
 
-    def __call__(self, arg: Any, /) -> Any:
+    def __call__(self, arg: Iterable[object], /) -> Any:
         features = self.encoding(arg)
         return features if isinstance(features, Tensor) else CoopVec(features)

@@ -7,20 +7,24 @@ import math
 import operator
 import textwrap
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from jitcore import coop
 from jitcore.array import creation, evaluation, shapes
 from jitcore.array.base import ArrayBase, VarState
 from jitcore.array.fragments import traced_once
+from jitcore.array.hints import A, Operand
 from jitcore.array.kinds import is_subtype
 from jitcore.array.linear import functions
+from jitcore.array.random.generator import Generator
 from jitcore.array.tensor import Tensor, shaped, tensor_type
 from jitcore.coop import CoopVec
 from jitcore.nn.module import Module
 
+Features = TypeVar("Features", CoopVec, Tensor)
 
-def on_vectors(module: Module, function: Callable[[CoopVec], CoopVec], arg: Any) -> Any:
+
+def on_vectors(module: Module, function: Callable[[CoopVec], CoopVec], arg: Features) -> Features:
     """Apply a function to a CoopVec, or to the vectors along the first axis of a tensor."""
     if isinstance(arg, CoopVec):
         return function(arg)
@@ -72,7 +76,7 @@ class Linear(Module):
     def _is_allocated(self) -> bool:
         return self.weights is not None
 
-    def _alloc(self, dtype: Any, size: int, rng: Any, /) -> tuple[Self, int]:
+    def _alloc(self, dtype: type[Tensor], size: int, rng: Generator, /) -> tuple[Self, int]:
         cols, rows, bias = self.config
         cols = size if cols < 0 else cols
         rows = cols if rows < 0 else rows
@@ -89,7 +93,7 @@ class Linear(Module):
         evaluation.make_opaque(layer)
         return layer, rows
 
-    def __call__(self, arg: Any, /) -> Any:
+    def __call__(self, arg: Features, /) -> Features:
         if self.weights is None:
             raise RuntimeError(f"{self} has no weights yet. Call net = net.alloc(TensorXf16, size)")
         if isinstance(arg, Tensor) and arg.ndim and arg.state is not VarState.Symbolic:
@@ -116,12 +120,12 @@ class Linear(Module):
 class Cast(Module):
     """Convert the elements to those of the array type `dtype`, such as `Float16`."""
 
-    def __init__(self, dtype: Any = None) -> None:
+    def __init__(self, dtype: type[ArrayBase] | None = None) -> None:
         if dtype is not None and not is_subtype(dtype, ArrayBase):
             raise TypeError(f"Cast: expected an array type such as Float16, got {dtype!r}")
         self.dtype = dtype
 
-    def __call__(self, arg: Any, /) -> Any:
+    def __call__(self, arg: ArrayBase, /) -> Any:
         return arg if self.dtype is None else arg._astype(self.dtype._dtype)
 
 
@@ -130,10 +134,10 @@ class ScaleAdd(Module):
 
     _has_matrices = False
 
-    def __init__(self, scale: Any = None, offset: Any = None) -> None:
+    def __init__(self, scale: Operand | None = None, offset: Operand | None = None) -> None:
         self.scale = scale
         self.offset = offset
 
-    def __call__(self, arg: Any, /) -> Any:
+    def __call__(self, arg: A, /) -> A:
         scaled = arg if self.scale is None else arg * self.scale
         return scaled if self.offset is None else scaled + self.offset

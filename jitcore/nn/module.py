@@ -12,8 +12,9 @@ from types import FrameType
 from typing import Any, Self
 
 from jitcore import trees
+from jitcore.array.base import ArrayBase
 from jitcore.array.kinds import is_subtype, is_tensor
-from jitcore.array.random import generator
+from jitcore.array.random.generator import Generator
 from jitcore.array.tensor import Tensor
 from jitcore.array.textures import Texture
 from jitcore.coop import MatrixView
@@ -21,6 +22,8 @@ from jitcore.parameters import assignment, files, links, places, storage
 
 # Not 0, so that weights are independent of inputs that come from a default generator.
 _WEIGHT_SEED = 1 << 32
+
+Extra = tuple[tuple[str, ...], places.Ties]
 
 
 class Module(MutableMapping[str, Any]):
@@ -43,7 +46,7 @@ class Module(MutableMapping[str, Any]):
     # A module is no mere mapping: two without parameters differ, and both are true.
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         links.modules[id(self)] = self
         link = links.trained_at(self, name) if name in vars(self) else None
         if link is None or not places.is_parameter(value) or isinstance(value, MatrixView):
@@ -60,7 +63,7 @@ class Module(MutableMapping[str, Any]):
         """Evaluate the module on a CoopVec, or on a tensor of shape (features, n)."""
         raise NotImplementedError(f"{type(self).__name__} must define __call__")
 
-    def alloc(self, dtype: Any, size: int = -1, rng: Any = None) -> Self:
+    def alloc(self, dtype: type[Tensor], size: int = -1, rng: Generator | None = None) -> Self:
         """A copy with newly initialised weights of the tensor type `dtype`, for `size` inputs.
 
         `size` may be left out if the first layers know theirs. Without `rng`, a generator from
@@ -76,7 +79,7 @@ class Module(MutableMapping[str, Any]):
             {id(places.array_at(p)) for p in places.parameters(x)} for x in (self, net)
         )
         if not before <= after:  # This is no description but a network, which may be in training.
-            return places.separate(net)  # type: ignore[no-any-return]
+            return places.separate(net)
         if net is self and not hasattr(self, "_layout"):
             net = copy.copy(self)
         if net is not self:
@@ -88,7 +91,7 @@ class Module(MutableMapping[str, Any]):
         """Whether this module has its own weights, whatever the state of those in it."""
         return True
 
-    def _alloc(self, dtype: Any, size: int, rng: Any, /) -> tuple[Self, int]:
+    def _alloc(self, dtype: type[Tensor], size: int, rng: Generator, /) -> tuple[Self, int]:
         """The allocated copy, and its number of outputs for `size` inputs (-1 if unknown).
 
         Unless a subclass overrides this, each module that it holds feeds the next.
@@ -101,7 +104,7 @@ class Module(MutableMapping[str, Any]):
 
         return places.rebuilt(self, allocate, Module), size
 
-    def update(self, other: Any = (), /, **arrays: Any) -> None:
+    def update(self, other: Any = (), /, **arrays: object) -> None:
         """Take parameters from a mapping, such as a snapshot, another module or an optimizer.
 
         An optimizer that trains this module goes on from them. Keys that belong to something else
@@ -129,7 +132,7 @@ class Module(MutableMapping[str, Any]):
             change()
         return self
 
-    def _set(self, attribute: str, value: Any) -> None:
+    def _set(self, attribute: str, value: object) -> None:
         link = links.trained_at(self, attribute)
         if link is None or value is not link.get() or not links.is_leaf(value):
             self[places.dotted(self, (attribute,))] = value
@@ -146,7 +149,7 @@ class Module(MutableMapping[str, Any]):
             links.lent.difference_update(links.to_all(group.places))
         return group.array
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         group = self._find(key, places.with_aliases(self))
         assignment.assign(group, assignment.fitted(key, value, group))
 
@@ -167,26 +170,26 @@ class Module(MutableMapping[str, Any]):
         )
         return f"{type(self).__name__}({', '.join(settings)})"
 
-    def _map_matrices(self, function: Callable[[Any], Any]) -> Self:
+    def _map_matrices(self, function: Callable[[ArrayBase | MatrixView], object]) -> Self:
         """What `pack` and `unpack` make of this module. A shared matrix stays shared."""
-        done: dict[int, Any] = {}
+        done: dict[int, object] = {}
 
-        def converted(place: trees.Place) -> Any:
+        def converted(place: trees.Place) -> object:
             if id(place.value) not in done and _is_matrix(place):
                 done[id(place.value)] = function(place.value)
             return done.get(id(place.value), place.value) if _is_matrix(place) else place.value
 
-        result: Self = places.rebuilt(self, converted, Tensor | MatrixView)
+        result = places.rebuilt(self, converted, Tensor | MatrixView)
         links.modules[id(result)] = result
         links.note_packing(self, result)
         return result
 
-    def _split(self) -> tuple[Sequence[Any], Any]:
+    def _split(self) -> tuple[Sequence[object], Extra]:
         module, ties = places.untied(self)
         return list(vars(module).values()), (tuple(vars(module)), ties)
 
     @classmethod
-    def _join(cls, children: Sequence[Any], extra: Any) -> Self:
+    def _join(cls, children: Sequence[object], extra: Extra) -> Self:
         module = object.__new__(cls)
         names, ties = extra
         vars(module).update(zip(names, children))
@@ -206,10 +209,10 @@ def _has_read(frame: FrameType, name: str) -> bool:
     return found
 
 
-def generator_or(rng: Any, seed: int) -> generator.Generator:
-    if not isinstance(rng, generator.Generator | None):
+def generator_or(rng: Generator | None, seed: int) -> Generator:
+    if not isinstance(rng, Generator | None):
         raise TypeError(f"expected a generator from jitcore.rng(seed=...) as rng, got {rng!r}")
-    return generator.rng(seed=seed) if rng is None else rng
+    return Generator(seed) if rng is None else rng
 
 
 def _is_matrix(place: trees.Place) -> bool:

@@ -10,17 +10,17 @@ import numpy as np
 
 from jitcore.array import derivatives, shapes
 from jitcore.array.flat import FlatArray
-from jitcore.array.tensor import tensor_type
+from jitcore.array.tensor import Tensor, tensor_type
 from jitcore.coop import MatrixView
-from jitcore.ir.dtypes import from_numpy, kind_of
+from jitcore.ir.dtypes import NDArray, from_numpy, kind_of
 from jitcore.ir.semantics import cast
 from jitcore.parameters import links, places
-from jitcore.parameters.places import Group
+from jitcore.parameters.places import Group, Network
 
 
 def update(
-    module: Any,
-    given: Mapping[str, Any],
+    module: Network,
+    given: Mapping[str, object],
     settled: Collection[str] = (),
     elsewhere: Collection[str] = (),
 ) -> None:
@@ -57,17 +57,17 @@ def update(
         assign(group, array)
 
 
-def assign(group: Group, array: Any) -> None:
+def assign(group: Group, array: object) -> None:
     held = links.to_all(group.places)
     if array is group.array and links.is_leaf(array):
         return
     links.assign(held, type(group.array)(array))
 
 
-def _offered(source: Any, own: dict[str, Group]) -> dict[str, Any]:
+def _offered(source: Network, own: dict[str, Group]) -> dict[str, object]:
     """Another module's buffers where they are laid out like ours, and else its matrices."""
 
-    def layout(group: Group | None) -> list[Any]:
+    def layout(group: Group | None) -> list[object]:
         held = [place.value for place in group.places] if group else []
         return [view._split()[1] for view in held if isinstance(view, MatrixView)]
 
@@ -78,7 +78,7 @@ def _offered(source: Any, own: dict[str, Group]) -> dict[str, Any]:
 
 
 def _refuse_mistakes(
-    module: Any, names: list[str], missing: list[str], others: list[str], some_match: bool
+    module: Network, names: list[str], missing: list[str], others: list[str], some_match: bool
 ) -> None:
     """Unused keys are a mistake if no key was used, or if they seem meant for what is missing."""
     start = len(module.prefix) + 1 if module.prefix else 0
@@ -99,7 +99,7 @@ def _refuse_mistakes(
         )
 
 
-def _shape(name: str, value: Any) -> tuple[int, ...]:
+def _shape(name: str, value: object) -> tuple[int, ...]:
     if isinstance(value, MatrixView):
         return value._matrix().shape
     if not (isinstance(value, list | tuple) or hasattr(value, "shape")):
@@ -116,7 +116,7 @@ def _misfit(name: str, wanted: tuple[int, ...], shape: tuple[int, ...]) -> Value
     return ValueError(f"parameter {name!r} has the shape {wanted}, got one of {shape}")
 
 
-def fitted(name: str, value: Any, group: Group) -> Any:
+def fitted(name: str, value: object, group: Group) -> Any:
     """A parameter's new value, in the type of the old one."""
     like, shape = group.array, _shape(name, value)
     if group.grid is not None and len(shape) == 1:
@@ -128,20 +128,20 @@ def fitted(name: str, value: Any, group: Group) -> Any:
     return value if type(value) is type(like) else _converted(name, value, type(like))
 
 
-def _matrix(name: str, value: Any, view: MatrixView) -> Any:
+def _matrix(name: str, value: object, view: MatrixView) -> Tensor:
     if not fits(shape := _shape(name, value), wanted := view._matrix().shape):
         raise _misfit(name, wanted, shape)
     value = value._as_tensor() if isinstance(value, MatrixView) else value
     return _converted(name, value, tensor_type(view.buffer))
 
 
-def _converted(name: str, value: Any, kind: Any) -> Any:
+def _converted(name: str, value: object, kind: type[Tensor]) -> Tensor:
     if isinstance(value, np.ndarray):
         value = narrowed(f"parameter {name!r}", value, kind._dtype.numpy)
     return kind(value)
 
 
-def narrowed(what: str, values: Any, dtype: Any) -> Any:
+def narrowed(what: str, values: NDArray, dtype: np.dtype[np.generic]) -> NDArray:
     """NumPy's conversion, unless it would overflow or cut off a fraction."""
     with np.errstate(over="ignore", invalid="ignore"):
         is_float = kind_of(dtype) == "f"
@@ -153,7 +153,7 @@ def narrowed(what: str, values: Any, dtype: Any) -> Any:
     return result
 
 
-def filled(buffer: FlatArray, matrices: list[tuple[MatrixView, Any]]) -> Any:
+def filled(buffer: FlatArray, matrices: list[tuple[MatrixView, Tensor]]) -> FlatArray:
     """A buffer with new elements in some views of it, and with the derivatives of these alone."""
     result = derivatives.detach(buffer)
     for view, values in matrices:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary, ref
 
 from jitcore import trees
@@ -20,8 +20,10 @@ from jitcore.autodiff.tape import Vertex
 from jitcore.autodiff.variable import Variable
 from jitcore.coop import MatrixView
 from jitcore.parameters import places
-from jitcore.parameters.places import Path
+from jitcore.parameters.places import Network, Path
 from jitcore.trees import Place
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -29,7 +31,7 @@ class Link:
     """The entry `key` of `owner`, or what the keys `inner` lead to in an immutable entry."""
 
     owner: Any
-    key: Any
+    key: object
     inner: Path = ()
 
     @classmethod
@@ -51,7 +53,7 @@ class Link:
             return self.owner.buffer
         return _follow(self.owner, (self.key, *self.inner))
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         if self.inner:
             value = _with(_follow(self.owner, (self.key,)), self.inner, value)
         _kind(self.owner).put(self.owner, self.key, value)
@@ -65,28 +67,28 @@ class Link:
         """Whether the network that was given to the optimizer is gone."""
         return self in _networks and _networks[self][0]() is None
 
-    def belongs_to(self, module: Any) -> bool:
+    def belongs_to(self, module: object) -> bool:
         return module is not None and self in _networks and _networks[self][0]() is module
 
-    def starts_at(self, module: Any) -> bool:
+    def starts_at(self, module: object) -> bool:
         """Whether this module was given to the optimizer, and still has this place."""
         return self.belongs_to(module) and _follow(module, _networks[self][1]) is self.owner
 
 
-_links: WeakValueDictionary[tuple[int, Any, Path], Link] = WeakValueDictionary()
-_networks: WeakKeyDictionary[Link, tuple[ref[Any], Path]] = WeakKeyDictionary()
+_links: WeakValueDictionary[tuple[int, object, Path], Link] = WeakValueDictionary()
+_networks: WeakKeyDictionary[Link, tuple[ref[Network], Path]] = WeakKeyDictionary()
 """For the links of optimizers, the outermost module, and the way from it to the owner."""
-modules: WeakValueDictionary[int, Any] = WeakValueDictionary()
+modules: WeakValueDictionary[int, Network] = WeakValueDictionary()
 """By id. An optimizer that is given a bare array looks here for who computes with it."""
 lent: WeakSet[Link] = WeakSet()
 """Those whose array was last fetched from the optimizer, and not from the module."""
-stand_ins: WeakKeyDictionary[Link, ref[Any]] = WeakKeyDictionary()
+stand_ins: WeakKeyDictionary[Link, ref[Variable]] = WeakKeyDictionary()
 """What was computed from such an array and then put in its place, until the next step."""
-packed: WeakKeyDictionary[Link, tuple[ref[Any], Path]] = WeakKeyDictionary()
+packed: WeakKeyDictionary[Link, tuple[ref[Network], Path]] = WeakKeyDictionary()
 """The latest packed copy of a trained matrix: its module, and the way from that to the view."""
 
 
-def _kind(item: Any) -> Any:
+def _kind(item: object) -> Any:
     return trees.kind_of(type(item))
 
 
@@ -101,14 +103,14 @@ def _follow(item: Any, path: Path) -> Any:
     return item
 
 
-def _with(item: Any, path: Path, value: Any) -> Any:
+def _with(item: object, path: Path, value: object) -> object:
     if not path:
         return value
     entries = _kind(item).entries(item)
     return _kind(item).rebuild(item, entries | {path[0]: _with(entries[path[0]], path[1:], value)})
 
 
-def tie(module: Any, path: Path, earlier: Path) -> None:
+def tie(module: object, path: Path, earlier: Path) -> None:
     """Make a path lead to the same object as another."""
     for depth in reversed(range(len(path))):
         owner = _follow(module, path[:depth])
@@ -124,7 +126,7 @@ def joined(first: Sequence[Link], second: Sequence[Link]) -> tuple[Link, ...]:
     return tuple(dict.fromkeys((*first, *second)))
 
 
-def for_training(module: Any, found: Sequence[Place]) -> tuple[Link, ...]:
+def for_training(module: Network, found: Sequence[Place]) -> tuple[Link, ...]:
     """Links to places in a module, for an optimizer to keep."""
     links = [Link.to(place) for place in found]
     for link, place in zip(links, found):
@@ -134,7 +136,7 @@ def for_training(module: Any, found: Sequence[Place]) -> tuple[Link, ...]:
     return tuple(dict.fromkeys(links))
 
 
-def holders(arrays: Iterable[Any]) -> dict[int, tuple[Link, ...]]:
+def holders(arrays: Iterable[object]) -> dict[int, tuple[Link, ...]]:
     """By their ids, links to wherever a module has one of these very arrays as a parameter."""
     found: dict[int, tuple[Link, ...]] = dict.fromkeys(map(id, arrays), ())
     for weak in modules.valuerefs() if found else ():
@@ -148,7 +150,7 @@ def holders(arrays: Iterable[Any]) -> dict[int, tuple[Link, ...]]:
     return found
 
 
-def note_packing(source: Any, copy: Any) -> None:
+def note_packing(source: Network, copy: Network) -> None:
     for place in places.parameters(source) if _networks else ():
         is_new = type(_follow(copy, place.path)) is MatrixView is not type(place.value)
         if is_new and (link := Link.to(place)).is_trained:
@@ -162,38 +164,38 @@ def packed_view(link: Link) -> tuple[Any, Any]:
     return module, _follow(module, path)
 
 
-def vertices(array: Any) -> list[Vertex | None]:
+def vertices(array: object) -> list[Vertex | None]:
     if isinstance(array, Variable):
         return [tape.vertex_of(array)]
     return [tape.vertex_of(leaf) for leaf in trees.variables(array)]
 
 
-def is_leaf(array: Any) -> bool:
+def is_leaf(array: object) -> bool:
     """Whether gradients stay with an array."""
     return all(vertex is not None and vertex.op is tape.Mark.LEAF for vertex in vertices(array))
 
 
-def as_leaf(array: Any) -> Any:
+def as_leaf(array: T) -> T:
     """A copy that collects gradients of its own, even while tracking is suspended."""
     with derivatives.resume_grad():
         derivatives.enable_grad(result := derivatives.detach(array))
     return result
 
 
-def _is_taken(array: Any) -> bool:
+def _is_taken(array: object) -> bool:
     """Whether a leaf has a gradient already, or is a parameter that some optimizer trains."""
     own = set(vertices(array))
     trained = (vertex for link in list(_networks) for vertex in vertices(link.get()))
     return any(v and v.grad is not None for v in own) or not own.isdisjoint(trained)
 
 
-def _is_borrowed(array: Any) -> bool:
+def _is_borrowed(array: object) -> bool:
     """Whether a leaf comes from a module in training, whose gradient a copy must not add to."""
     own = vertices(array)
     return any(link not in lent and vertices(link.get()) == own for link in list(_networks))
 
 
-def assign(links: Sequence[Link], array: Any) -> None:
+def assign(links: Sequence[Link], array: object) -> None:
     """Give a parameter of a module a new value, from which its optimizer, if any, trains on."""
     if any(link.is_trained for link in links) and any(vertices(links[0].get())):
         if is_leaf(array):
@@ -208,11 +210,11 @@ def assign(links: Sequence[Link], array: Any) -> None:
         link.set(array)
 
 
-def trained_at(module: Any, name: str) -> Link | None:
+def trained_at(module: Network, name: str) -> Link | None:
     """The link of an optimizer to an attribute of a module."""
     link = _links.get((id(module), name, ()))
     return link if link is not None and link.is_trained else None
 
 
-def stands_in(link: Link, array: Any) -> bool:
+def stands_in(link: Link, array: object) -> bool:
     return link in stand_ins and stand_ins[link]() is next(trees.variables(array), None)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from types import UnionType
+from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar, cast
 
 from jitcore import trees
 from jitcore.array import derivatives
@@ -17,7 +18,19 @@ from jitcore.coop import CoopVec, MatrixView
 from jitcore.trees import Place, Role
 
 PACKED_NAME = "weights"
-Path = tuple[Any, ...]
+Path = tuple[object, ...]
+Ties = tuple[tuple[Path, Path], ...]
+
+
+class Network(Protocol):
+    """An `nn.Module`, whose class is built on this package."""
+
+    prefix: str
+
+    def _is_allocated(self) -> bool: ...
+
+
+M = TypeVar("M", bound=Network)
 
 
 class Group(NamedTuple):
@@ -37,7 +50,7 @@ class Group(NamedTuple):
         return first.owner if first.key == "data" and hasattr(first.owner, "_layout") else None
 
 
-def is_module(item: Any) -> bool:
+def is_module(item: object) -> TypeGuard[Network]:
     return hasattr(type(item), "_map_matrices")
 
 
@@ -66,25 +79,25 @@ def _is_public(place: Place) -> bool:
     return _is_open(place) and not _is_hidden(place)
 
 
-def contents(module: Any, *, hidden: bool = False) -> list[Place]:
+def contents(module: object, *, hidden: bool = False) -> list[Place]:
     """All places in a module, without or with those that are declared to hold no parameter."""
     if hidden:
         return list(trees.walk(module, _is_open))
     return [place for place in trees.walk(module, _is_public) if not _is_hidden(place)]
 
 
-def is_parameter(value: Any) -> bool:
+def is_parameter(value: object) -> bool:
     if isinstance(value, ArrayBase):
         return value._dtype.is_float and not isinstance(value, CoopVec)
     return type(value) is MatrixView
 
 
-def parameters(module: Any, *, hidden: bool = False) -> list[Place]:
+def parameters(module: object, *, hidden: bool = False) -> list[Place]:
     """Every float array and every matrix view."""
     return [place for place in contents(module, hidden=hidden) if is_parameter(place.value)]
 
 
-def require_weights(action: str, module: Any) -> None:
+def require_weights(action: str, module: Network) -> None:
     for part in module, *(place.value for place in contents(module)):
         if is_module(part) and not part._is_allocated():
             raise ValueError(f"{action}: {part} has no weights. Call net = net.alloc(...) first")
@@ -95,11 +108,11 @@ def path_of(place: Place) -> Path:
     return place.path[:-1] if isinstance(place.owner, Texture) else place.path
 
 
-def dotted(module: Any, path: Path) -> str:
+def dotted(module: Network, path: Path) -> str:
     return ".".join(map(str, (module.prefix, *path) if module.prefix else path))
 
 
-def named(module: Any, *, by_buffer: bool = True) -> dict[str, Group]:
+def named(module: Network, *, by_buffer: bool = True) -> dict[str, Group]:
     """The parameters by name. With `by_buffer`, the views of one buffer are one parameter."""
     groups: dict[int, Group] = {}
     for place in parameters(module):
@@ -118,7 +131,7 @@ def named(module: Any, *, by_buffer: bool = True) -> dict[str, Group]:
     return result
 
 
-def with_aliases(module: Any) -> dict[str, Group]:
+def with_aliases(module: Network) -> dict[str, Group]:
     """Like `named`, but with the hidden places that hold a parameter too, such as `_W = W.T`."""
     found = named(module)
     by_array = {id(group.array): group for group in found.values()}
@@ -151,18 +164,19 @@ def spelled(keys: Iterable[str], names: Iterable[str]) -> dict[str, str]:
     return {name: key for name, key in found.items() if key is not None}
 
 
-def rebuilt(module: Any, function: Callable[[Place], Any], stop: Any) -> Any:
+def rebuilt(module: M, function: Callable[[Place], object], stop: type | UnionType) -> M:
     """A module with `function(place)` for each value of the types `stop`. The rest is shared."""
     places = list(trees.walk(module, lambda p: not isinstance(p.value, stop) and _is_public(p)))
     new = {p: function(p) for p in places if isinstance(p.value, stop) and not _is_hidden(p)}
-    return trees.places.rebuilt(module, places, {p: x for p, x in new.items() if x is not p.value})
+    changes = {p: x for p, x in new.items() if x is not p.value}
+    return cast(M, trees.places.rebuilt(module, places, changes))
 
 
-def separate(module: Any) -> Any:
+def separate(module: M) -> M:
     """A copy that shares no array or generator with the original, and has the same ties within."""
-    copies: dict[int, Any] = {}
+    copies: dict[int, object] = {}
 
-    def own(item: Any) -> Any:
+    def own(item: object) -> Any:
         if id(item) not in copies:
             if isinstance(item, MatrixView):
                 copies[id(item)] = dataclasses.replace(item, buffer=own(item.buffer))
@@ -175,10 +189,10 @@ def separate(module: Any) -> Any:
     public = {id(array_at(place)) for place in contents(module) if isinstance(place.value, kinds)}
     places = contents(module, hidden=True)
     new = {place: own(place.value) for place in places if id(array_at(place)) in public}
-    return trees.places.rebuilt(module, places, new)
+    return cast(M, trees.places.rebuilt(module, places, new))
 
 
-def untied(module: Any) -> tuple[Any, tuple[tuple[Path, Path], ...]]:
+def untied(module: M) -> tuple[M, Ties]:
     """A module with None wherever it holds something a second time, and both paths to each such.
 
     A second view of a buffer stays, but is listed.

@@ -19,7 +19,7 @@ from jitcore.coop import CoopVec, MatrixView
 from jitcore.ir.dtypes import LABELLED, NDArray, from_numpy
 from jitcore.parameters import assignment, links, places
 from jitcore.parameters.files import NAMES, PARTS_KEY, VERSION_KEY, Contents
-from jitcore.parameters.places import Group
+from jitcore.parameters.places import Group, Network
 from jitcore.trees import Place
 
 ENLARGED_KEY = "jitcore.enlarged_levels."
@@ -57,12 +57,12 @@ def generator_parts(generator: Generator | PCG32) -> dict[str, str]:
     return {name.lstrip("_"): name for name in names}
 
 
-def download_part(generator: Any, part: str) -> NDArray:
+def download_part(generator: Generator | PCG32, part: str) -> NDArray:
     state = getattr(generator, part)
     return np.array([state], np.uint64) if isinstance(state, int) else download(state)
 
 
-def change_to_part(generator: Any, part: str, values: NDArray, what: str) -> Change:
+def change_to_part(generator: Generator | PCG32, part: str, values: NDArray, what: str) -> Change:
     """A generator takes any width. One that has not met a back end yet chooses none for this."""
     if values.dtype != np.uint64 or values.ndim != 1:
         raise ValueError(f"{what} is no state of a generator, which is a list of U64")
@@ -77,7 +77,7 @@ def change_to_part(generator: Any, part: str, values: NDArray, what: str) -> Cha
     return change
 
 
-def _entries(module: Any) -> dict[str, _Entry]:
+def _entries(module: Network) -> dict[str, _Entry]:
     """The parameters of the unpacked module, and then all other arrays and generators in it."""
     entries = {name: _Entry(g) for name, g in places.named(module, by_buffer=False).items()}
     parameters = {id(entry.group.array) for entry in entries.values()}
@@ -106,7 +106,7 @@ def _entries(module: Any) -> dict[str, _Entry]:
     return entries
 
 
-def _is_storable(value: Any) -> bool:
+def _is_storable(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.name in LABELLED
     if isinstance(value, ArrayBase):
@@ -114,7 +114,7 @@ def _is_storable(value: Any) -> bool:
     return isinstance(value, MatrixView)
 
 
-def download(array: Any) -> NDArray:
+def download(array: object) -> NDArray:
     """A copy of the elements of an array of any kind, in the array's shape."""
     if isinstance(array, ArrayBase):
         array = as_tensor(derivatives.detach(array)).numpy()
@@ -131,8 +131,7 @@ def upload(like: Any, values: NDArray) -> Any:
 def _positions(place: Place) -> NDArray:
     """Where the elements of a view are in its buffer, in the shape in which they are stored."""
     matrix = place.value._matrix()
-    rows, cols = np.indices(matrix.shape)
-    positions: NDArray = matrix.rows.at(rows) + matrix.cols.at(cols) + place.value.offset
+    positions: NDArray = place.value._index(*np.indices(matrix.shape))
     is_vector = matrix.cols.size == 1 and place.key != "weights"
     return positions[:, 0] if is_vector else positions
 
@@ -143,7 +142,7 @@ def _buffers(entries: dict[str, _Entry]) -> dict[int, NDArray]:
     return {key: download(array) for key, array in arrays.items()}
 
 
-def contents_of(module: Any) -> Contents:
+def contents_of(module: Network) -> Contents:
     """They have the lowest version that can say what they mean."""
     entries = _entries(module)
     buffers, tensors, metadata = _buffers(entries), {}, {}
@@ -179,7 +178,9 @@ def _matched(entries: dict[str, _Entry], contents: Contents, source: str) -> dic
     return found
 
 
-def converted(what: str, values: NDArray, like: Any, shape: Sequence[int] | None) -> NDArray:
+def converted(
+    what: str, values: NDArray, like: ArrayBase | NDArray, shape: Sequence[int] | None
+) -> NDArray:
     """Stored values with the elements of an array and this shape, or else any of as many axes."""
     dtype = like.dtype if isinstance(like, np.ndarray) else like._dtype.numpy
     if (stored := from_numpy(values.dtype)).is_float != from_numpy(dtype).is_float:
@@ -192,7 +193,7 @@ def converted(what: str, values: NDArray, like: Any, shape: Sequence[int] | None
     if not fits:
         needed = like.shape if shape is None else shape
         raise ValueError(f"{what} has the shape {values.shape}, but {needed} is needed")
-    result: NDArray = assignment.narrowed(what, values, dtype)
+    result = assignment.narrowed(what, values, dtype)
     return result if shape is None else result.reshape(shape)
 
 
@@ -207,7 +208,7 @@ def _table_layout(name: str, grid: Any, size: int, contents: Contents, source: s
         raise ValueError(f"{name!r} in {source} does not fit: {error}") from None
 
 
-def changes_to(module: Any, contents: Contents, source: str) -> list[Change]:
+def changes_to(module: Network, contents: Contents, source: str) -> list[Change]:
     """What makes a module like the one that was stored. `source` names the file in errors."""
     entries, changes = _entries(module), list[Change]()
     groups = {id(group.array): group for group in places.with_aliases(module).values()}

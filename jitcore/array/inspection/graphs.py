@@ -17,7 +17,7 @@ from jitcore.tracing.node import LITERAL, LOAD, Node, forget_literals, fresh, lo
 _labels: WeakKeyDictionary[Node, str] = WeakKeyDictionary()
 
 
-def set_label(value: Any = None, label: str | None = None, /, **named: Any) -> None:
+def set_label(value: object = None, label: str | None = None, /, **named: object) -> None:
     """Name an array for `whos` and `graphviz`: `set_label(x, "x")`, or `set_label(x=x, y=y)`.
 
     The arrays in a tree get their keys or positions appended. A label belongs to the value, so

@@ -12,13 +12,14 @@ import string
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TextIO
 
 import numpy as np
 
 from jitcore import trees
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import wrap
+from jitcore.array.hints import Mask
 from jitcore.array.inspection import text
 from jitcore.array.kinds import is_tensor
 from jitcore.autodiff.variable import Variable
@@ -37,7 +38,7 @@ _UINT = VarType.UInt32
 _THREAD_ID = object()
 
 
-def _pieces(tree: Any) -> Iterator[Any]:
+def _pieces(tree: object) -> Iterator[object]:
     """The text of a tree, with its arrays left as they are."""
     symbolic = [variable._node.scope is not None for variable in trees.variables(tree)]
     if isinstance(tree, ArrayBase) or tree is _THREAD_ID:
@@ -59,7 +60,9 @@ def _pieces(tree: Any) -> Iterator[Any]:
         yield around[-1]
 
 
-def _parse(fmt: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[Any, str]]:
+def _parse(
+    fmt: str, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Iterator[tuple[object, str]]:
     """Strings and arrays, each with its format specification."""
     formatter, kwargs = string.Formatter(), {"thread_id": _THREAD_ID} | kwargs
     automatic = iter(range(sys.maxsize))
@@ -85,7 +88,7 @@ def _parse(fmt: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[
 class _Message:
     """A format with its arguments, and the lanes for which it is wanted."""
 
-    def __init__(self, parts: list[tuple[Any, str]], active: Any, limit: int) -> None:
+    def __init__(self, parts: list[tuple[object, str]], active: object, limit: int) -> None:
         arrays = [part for part, _ in parts if isinstance(part, ArrayBase)]
         nodes = [node for array in arrays for node in text.leaves(array)]
         self.mask, self.limit = _mask(active), limit
@@ -110,9 +113,9 @@ class _Message:
             return False
         return not (is_tensor(array) and self.mask.width == 1)
 
-    def _add(self, part: Any, spec: str) -> None:
+    def _add(self, part: object, spec: str) -> None:
         if not isinstance(part, ArrayBase):
-            self.parts.append((None, (), spec) if part is _THREAD_ID else part)
+            self.parts.append((None, (), spec) if part is _THREAD_ID else str(part))
             return
         nodes, start = text.leaves(part), len(self.columns)
         if self._is_per_lane(part, nodes):
@@ -184,7 +187,7 @@ def _peek(node: Node, count: int) -> NDArray:
         return node.device.download(node.buffer, 0, count)
 
 
-def _mask(active: Any) -> Node | None:
+def _mask(active: object) -> Node | None:
     """The active lanes. None if neither an array nor control flow has a say."""
     if isinstance(active, ArrayBase):
         if active._dtype is not VarType.Bool:
@@ -196,15 +199,15 @@ def _mask(active: Any) -> Node | None:
 
 
 def print(
-    fmt: Any,
+    fmt: object,
     /,
-    *args: Any,
-    active: Any = True,
+    *args: object,
+    active: ArrayBase | bool | np.bool_ = True,
     end: str = "\n",
-    file: Any = None,
+    file: TextIO | None = None,
     limit: int = text.LIMIT,
     mode: str = "auto",
-    **kwargs: Any,
+    **kwargs: object,
 ) -> None:
     """Print arrays or trees of them, also from inside symbolic loops and branches.
 
@@ -246,12 +249,13 @@ def print(
 
 
 def assert_true(
-    cond: Any,
+    cond: Mask,
     fmt: str | None = None,
-    *args: Any,
+    *args: object,
     tb_depth: int = 3,
     tb_skip: int = 0,
-    **kwargs: Any,
+    limit: int = text.LIMIT,
+    **kwargs: object,
 ) -> None:
     """Under `JitFlag.Debug`, raise AssertionError if `cond` is false anywhere. Else do nothing.
 
@@ -269,7 +273,6 @@ def assert_true(
         memory.scatter(cell, [(report, zero)], mask, Access(checked=False))
         pending.reports.append(lambda: cell)  # Keeps the write alive until it has run.
         return
-    limit = kwargs.pop("limit", text.LIMIT)
     message = _Message(list(_parse("Assertion failure" + note, args, kwargs)), failed, limit)
     where = " (traced at {}:{})".format(*callers.caller()) if message.symbolic else ""
 

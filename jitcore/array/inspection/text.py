@@ -19,7 +19,7 @@ LIMIT = 20
 _ENDS = 3  # The elements that are shown at each end.
 _READ_WHOLE = 1 << 14  # Below this, one transfer is cheaper than one for each element.
 
-Column = Callable[[int], Any]
+Column = Callable[[int], complex]
 """The elements of a flat array, by position."""
 
 
@@ -30,7 +30,7 @@ def column(node: Node) -> Column:
     return lambda at: values[at % len(values)]
 
 
-def leaves(array: Any) -> list[Node]:
+def leaves(array: object) -> list[Node]:
     """The flat arrays that make up an array of any kind, in row-major order."""
     if isinstance(array, Variable) and array._node.length:
         array = list(array)  # type: ignore[call-overload]

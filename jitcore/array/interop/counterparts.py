@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,35 +18,42 @@ from jitcore.array import mathematics as m
 from jitcore.array.axes import as_tensor
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray
+from jitcore.array.hints import Axes, Numeric
 from jitcore.array.indexing import layout
 from jitcore.array.nested.algebras import Algebra
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.parallel import reductions, scans, sorting
 from jitcore.array.tensor import Tensor, first_array, shaped
 
+Function = Callable[..., object]
+_NORMS: dict[object, Function] = {1: reductions.sum, m.inf: reductions.max, -m.inf: reductions.min}
 
-def _same_axes(x: Any) -> Any:
+
+def _same_axes(x: object) -> ArrayBase:
     """As a flat array, a vector or a tensor, whose functions number the axes as NumPy does."""
-    plain = isinstance(x, FlatArray | Nested) and x.ndim <= 2 and not isinstance(x, Algebra)
-    return x if plain else as_tensor(x)
+    if isinstance(x, FlatArray | Nested) and x.ndim <= 2 and not isinstance(x, Algebra):
+        return x
+    return as_tensor(x)
 
 
-def _to_reduce(x: Any, axis: Any, keepdims: bool) -> Any:
+def _to_reduce(x: object, axis: Axes, keepdims: bool) -> ArrayBase:
     """A vector that is reduced over its lanes alone would keep them as an axis."""
     return _same_axes(x) if axis in (None, 0) and not keepdims else as_tensor(x)
 
 
-def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
-    def reduce(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _reduction(function: Function) -> Function:
+    def reduce(a: object, axis: Axes = None, *, keepdims: bool = False) -> object:
         return function(_to_reduce(a, axis, keepdims), axis, keepdims=keepdims)
 
     return reduce
 
 
-def _spread(finish: Callable[[Any], Any]) -> Callable[..., Any]:
+def _spread(finish: Callable[[Tensor], Tensor]) -> Function:
     """A function of the variance."""
 
-    def spread(a: Any, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+    def spread(
+        a: ArrayBase, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False
+    ) -> object:
         wide = as_tensor(a)._astype(a._dtype.wide)
         count = math.prod(a.shape[i] for i in layout.checked_axes(axis, a.ndim))
         deviations = wide - reductions.mean(wide, axis, keepdims=True)
@@ -56,7 +63,7 @@ def _spread(finish: Callable[[Any], Any]) -> Callable[..., Any]:
     return spread
 
 
-def _average(a: Any, axis: int | None = None, weights: Any = None) -> Any:
+def _average(a: object, axis: int | None = None, weights: object = None) -> object:
     a = as_tensor(a)
     if weights is None:
         return reductions.mean(a, axis)
@@ -68,16 +75,18 @@ def _average(a: Any, axis: int | None = None, weights: Any = None) -> Any:
     return reductions.sum(a * weights, axis) / reductions.sum(_broadcast_to(weights, a.shape), axis)
 
 
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def _norm(
+    x: object, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False
+) -> object:
     x = _to_reduce(x, axis, keepdims)
     of_vectors = len(layout.checked_axes(axis, x.ndim)) == 1
     if ord is None or ord == (2 if of_vectors else "fro"):
         return geometry.norm(x, axis, keepdims=keepdims)
-    combine = {1: reductions.sum, m.inf: reductions.max, -m.inf: reductions.min}.get(ord)
+    combine = _NORMS.get(ord)
     return combine(abs(x), axis, keepdims=keepdims) if combine and of_vectors else NotImplemented
 
 
-def _aligned(operands: Sequence[Any]) -> list[Any]:
+def _aligned(operands: Sequence[object]) -> list[Any]:
     """Operands that broadcast as in NumPy, for which a list beside a vector runs over the lanes."""
     if all(isinstance(x, int | float | None) or _same_axes(x) is x for x in operands):
         return list(operands)
@@ -85,18 +94,20 @@ def _aligned(operands: Sequence[Any]) -> list[Any]:
     return [x if isinstance(x, int | float | None) else as_tensor(x, like) for x in operands]
 
 
-def _where(condition: Any, x: Any, y: Any, /) -> Any:
+def _where(condition: Numeric, x: object, y: object, /) -> object:
     condition, x, y = _aligned((condition, x, y))
     return m.select(condition != 0, x, y)
 
 
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+def _clip(
+    a: Any, a_min: object = None, a_max: object = None, *, min: object = None, max: object = None
+) -> object:
     a, low, high = _aligned((a, min if a_min is None else a_min, max if a_max is None else a_max))
     a = +a if low is None else m.maximum(a, low)
     return a if high is None else m.minimum(a, high)
 
 
-def _tensors(arrays: Any, ndim: int = 0) -> list[Tensor]:
+def _tensors(arrays: Iterable[object], ndim: int = 0) -> list[Tensor]:
     """Each as a tensor with at least so many axes."""
     like = first_array(arrays)
     arrays = as_tensor(arrays) if isinstance(arrays, ArrayBase) else arrays
@@ -104,16 +115,16 @@ def _tensors(arrays: Any, ndim: int = 0) -> list[Tensor]:
     return [shaped(x.array, layout.with_ndim(x.shape, ndim)) for x in tensors]
 
 
-def _hstack(tup: Any) -> Any:
+def _hstack(tup: Iterable[object]) -> object:
     tensors = _tensors(tup, 1)
     return shapes.concat(tensors, axis=min(tensors[0].ndim - 1, 1))
 
 
-def _column_stack(tup: Any) -> Any:
+def _column_stack(tup: Iterable[object]) -> object:
     return shapes.concat([x if x.ndim > 1 else x[:, None] for x in _tensors(tup, 1)], axis=1)
 
 
-def _dot(a: Any, b: Any) -> Any:
+def _dot(a: object, b: object) -> object:
     a, b = _tensors((a, b))
     if not (a.ndim and b.ndim):
         return a * b
@@ -122,62 +133,62 @@ def _dot(a: Any, b: Any) -> Any:
     return a @ b if b.ndim <= 2 else NotImplemented
 
 
-def _inner(a: Any, b: Any, /) -> Any:
+def _inner(a: object, b: object, /) -> object:
     a, b = _tensors((a, b))
     return _dot(a, b.T) if b.ndim <= 2 else NotImplemented
 
 
-def _outer(a: Any, b: Any) -> Any:
+def _outer(a: object, b: object) -> object:
     a, b = _tensors((a, b))
     return as_tensor(a.array)[:, None] * as_tensor(b.array)
 
 
-def _cross(a: Any, b: Any, *, axis: int = -1) -> Any:
+def _cross(a: object, b: object, *, axis: int = -1) -> object:
     a, b = (shapes.moveaxis(x, axis, 0) for x in _tensors((a, b)))
     if len(a) != 3 or len(b) != 3:
         return NotImplemented
     return shapes.stack([a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1))], axis=axis)
 
 
-def _on_tensor(function: Callable[..., Any]) -> Callable[..., Any]:
+def _on_tensor(function: Function) -> Function:
     """For a function that takes NumPy's arguments after the first."""
 
     @functools.wraps(function)
-    def apply(a: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def apply(a: object, /, *args: object, **kwargs: object) -> object:
         return function(as_tensor(a), *args, **kwargs)
 
     return apply
 
 
-def _reshape(a: Any, /, shape: Any, order: str = "C") -> Any:
+def _reshape(a: object, /, shape: int | Sequence[int], order: str = "C") -> object:
     return shapes.reshape(as_tensor(a), shape, order="F" if order == "F" else "C")
 
 
-def _take(a: Any, indices: Any, axis: int | None = None) -> Any:
+def _take(a: object, indices: object, axis: int | None = None) -> object:
     a = as_tensor(a)
     if axis is None:
         return as_tensor(a.array)[indices]
     return a[(slice(None),) * layout.checked_axis(axis, a.ndim) + (indices,)]
 
 
-def _swapaxes(a: Any, axis1: int, axis2: int) -> Any:
+def _swapaxes(a: object, axis1: int, axis2: int) -> object:
     order = list(range((a := as_tensor(a)).ndim))
     order[axis1], order[axis2] = order[axis2], order[axis1]
     return shapes.transpose(a, order)
 
 
-def _trace(a: Any, offset: int = 0) -> Any:
+def _trace(a: object, offset: int = 0) -> object:
     return geometry.trace(shapes.moveaxis(as_tensor(a), (0, 1), (-2, -1)), offset)
 
 
-def _broadcast_to(array: Any, shape: Any) -> Any:
+def _broadcast_to(array: object, shape: int | Sequence[int]) -> Tensor:
     array, shape = as_tensor(array), layout.as_shape(shape)
     if layout.common_shape([array.shape, shape]) != shape:
         raise ValueError(f"broadcast_to: cannot give an array of {array.shape} the shape {shape}")
     return shaped(layout.stretched(array.array, array.shape, shape), shape)
 
 
-TABLE: dict[Any, Callable[..., Any]] = {
+TABLE: dict[object, Function] = {
     **{getattr(np, n): _reduction(getattr(reductions, n)) for n in ("sum", "prod", "mean")},
     **dict.fromkeys((np.min, np.amin), _reduction(reductions.min)),
     **dict.fromkeys((np.max, np.amax), _reduction(reductions.max)),

@@ -21,6 +21,9 @@ from jitcore.backends.interface import Device, JitBackend
 from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import NDArray, VarType
 
+Interface = dict[str, Any]
+"""What `__array_interface__` and `__cuda_array_interface__` give."""
+
 CPU, CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 HOST = CPU, 0
 LEGACY_STREAM = 1
@@ -41,7 +44,7 @@ class NeedsCopy(BufferError, ValueError):
     """`copy=False` cannot be met. The array API asks for either base, in different places."""
 
 
-def _flags(capsule: Any) -> ctypes.c_uint64:
+def _flags(capsule: object) -> ctypes.c_uint64:
     """To read or to write. A capsule without a version has none."""
     if (name := _name(capsule)) == b"dltensor":
         return ctypes.c_uint64()
@@ -70,14 +73,14 @@ def _header(capsule: object) -> _Header:
     return _Header.from_address(start + _DEVICE_AT[name])
 
 
-def _view(interface: dict[str, Any], owner: object) -> NDArray:
+def _view(interface: Interface, owner: object) -> NDArray:
     """An ndarray that keeps `owner` alive. Reading or printing one of GPU memory would crash."""
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 def make_capsule(
-    interface: dict[str, Any], owner: object, place: tuple[int, int], versioned: bool, copied: bool
-) -> Any:
+    interface: Interface, owner: object, place: tuple[int, int], versioned: bool, copied: bool
+) -> object:
     """A capsule for the memory that an array interface describes."""
     view, is_bfloat = _view(interface, owner), interface["typestr"][1] == "V"
     view = view.view(np.uint16) if is_bfloat else view
@@ -101,7 +104,7 @@ class Loan:
         device.reclaim(eagerly=False)
 
 
-def is_foreign(source: Any) -> bool:
+def is_foreign(source: object) -> bool:
     """Whether this is an array of a library other than NumPy and jitcore."""
     if isinstance(source, np.ndarray | list | tuple) or hasattr(source, "_backend"):
         return False
@@ -124,7 +127,7 @@ def _exportable(source: Any) -> tuple[Any, bool]:
     return source, copied
 
 
-def _capsule(source: Any, stream: dict[str, int], wishes: dict[str, object]) -> Any:
+def _capsule(source: Any, stream: dict[str, int], wishes: dict[str, object]) -> object:
     """Ask in the newest way that a producer understands."""
     for options in (wishes, {}) if wishes else ({},):
         with contextlib.suppress(TypeError):
@@ -132,7 +135,7 @@ def _capsule(source: Any, stream: dict[str, int], wishes: dict[str, object]) -> 
     return source.__dlpack__(**stream)
 
 
-def _consume(source: Any, wishes: dict[str, object], **stream: int) -> tuple[NDArray, bool]:
+def _consume(source: object, wishes: dict[str, object], **stream: int) -> tuple[NDArray, bool]:
     """A view of an array's memory, and whether the producer says that it is a copy."""
     capsule = _capsule(source, stream, wishes)
     header = _header(capsule)
@@ -185,7 +188,7 @@ class Foreign:
         self.address, self.size = self._view.ctypes.data, self._view.size
         self.contiguous, self.writable = self._view.flags.c_contiguous, self._view.flags.writeable
 
-    def _from_interface(self, source: Any, interface: dict[str, Any]) -> None:
+    def _from_interface(self, source: object, interface: Interface) -> None:
         if interface.get("mask") is not None:
             raise BufferError("cannot import a masked array: fill its gaps first")
         self.gpu = devices.device(JitBackend.CUDA)
@@ -216,7 +219,7 @@ class Foreign:
         return np.ndarray(self.shape, self.dtype, content, offset, self.strides)
 
 
-def readable(source: Any) -> Any:
+def readable(source: object) -> object:
     """Another library's array as an ndarray. Anything else stays as it is."""
     if not is_foreign(source):
         return source

@@ -25,7 +25,7 @@ class _NoProtocol(TypeError, AttributeError):
     """An object offers no way to share its memory. The array API asks for an AttributeError."""
 
 
-def from_dlpack(x: Any, /, *, device: object = None, copy: bool | None = None) -> Any:
+def from_dlpack(x: object, /, *, device: object = None, copy: bool | None = None) -> Any:
     """A tensor on the memory of another library's array, by default on the device where that is.
 
     The tensor keeps the memory alive and reads it whenever a kernel runs. A write to the tensor
@@ -54,7 +54,7 @@ def _named(device: object) -> Device:
 
 
 def imported(
-    source: Any, host: JitBackend, copy: bool | None = None, device: Device | None = None
+    source: object, host: JitBackend, copy: bool | None = None, device: Device | None = None
 ) -> Tensor:
     """`from_dlpack`, with the back end that host memory goes to."""
     if not (hasattr(source, "__dlpack__") or hasattr(source, "__cuda_array_interface__")):
@@ -135,7 +135,7 @@ def as_tensor(array: ArrayBase) -> Tensor:
 
 def _lend(
     array: ArrayBase, copy: bool | None = None, versioned: bool = False
-) -> tuple[dict[str, Any], _Claim]:
+) -> tuple[dlpack.Interface, _Claim]:
     """The array interface of an array's elements, and what keeps them in place."""
     shape, typestr = array.shape, array._dtype.numpy.str
     if isinstance(array, Complex2):
@@ -182,7 +182,7 @@ def _dlpack(
     max_version: tuple[int, int] | None = None,
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
-) -> Any:
+) -> object:
     """Evaluate, and make a DLPack capsule whose contents are ready for work on `stream`."""
     place, versioned = _dlpack_device(array), max_version is not None and max_version[0] >= 1
     target = place if dl_device is None else tuple(dl_device)
@@ -216,7 +216,7 @@ def _dlpack(
 _interface_loans: dict[int, dict[_Claim, dlpack.Loan]] = {}  # By the id of the array.
 
 
-def _cuda_array_interface(array: ArrayBase) -> dict[str, Any]:
+def _cuda_array_interface(array: ArrayBase) -> dlpack.Interface:
     """Evaluate, wait, and describe memory that stays valid as long as this array lives."""
     if array._backend is not JitBackend.CUDA:
         raise AttributeError("an array in host memory has no __cuda_array_interface__")

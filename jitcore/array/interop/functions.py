@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from jitcore.array import elements
 from jitcore.array.axes import like_kind
@@ -25,7 +26,7 @@ from jitcore.array.interop.counterparts import TABLE
 from jitcore.array.nested.algebras import Complex2
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.tensor import Tensor, shaped
-from jitcore.ir.dtypes import kind_of
+from jitcore.ir.dtypes import NDArray, kind_of
 from jitcore.ir.semantics import plain
 from jitcore.trees import variables
 
@@ -43,8 +44,10 @@ _OBSERVERS = (
 )  # fmt: skip
 _NDARRAY = np.empty(0)
 
+Tracked = list[ArrayBase | Element]
 
-def _leaves(value: Any) -> Iterator[Any]:
+
+def _leaves(value: object) -> Iterator[ArrayBase | Element]:
     """The arrays of ours and the Elements in nested lists."""
     if isinstance(value, ArrayBase | Element):
         yield value
@@ -53,33 +56,33 @@ def _leaves(value: Any) -> Iterator[Any]:
             yield from _leaves(entry)
 
 
-def _arrays(value: Any) -> Iterator[ArrayBase]:
+def _arrays(value: object) -> Iterator[ArrayBase]:
     return (leaf for leaf in _leaves(value) if isinstance(leaf, ArrayBase))
 
 
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+def _mapped(function: Callable[[ArrayBase | Element], object], value: Any) -> Any:
     if type(value) in (list, tuple) and next(_leaves(value), None) is not None:
         return type(value)(_mapped(function, entry) for entry in value)
     return function(value) if isinstance(value, ArrayBase | Element) else value
 
 
-def _varies(leaf: Any) -> bool:
+def _varies(leaf: object) -> bool:
     return elements.is_varying(leaf) or any(map(elements.varying, variables(leaf)))
 
 
-def _is_symbolic(arguments: Any) -> bool:
+def _is_symbolic(arguments: object) -> bool:
     return any(x._node.scope is not None for x in variables(list(_arrays(arguments))))
 
 
-def constants(value: Any) -> Any:
+def constants(value: object) -> Any:
     """Nested lists without the derivatives in them."""
     return _mapped(lambda x: detach(x) if isinstance(x, Element) or _varies(x) else x, value)
 
 
-def for_numpy(value: Any) -> Any:
+def for_numpy(value: object) -> Any:
     """`constants`, with Float32 for BFloat16, in which NumPy's sums would stall."""
 
-    def widened(x: Any) -> Any:
+    def widened(x: ArrayBase | Element) -> object:
         return x._astype(x._dtype.wide) if isinstance(x, ArrayBase) and x._dtype.dropped else x
 
     return _mapped(widened, constants(value))
@@ -97,17 +100,17 @@ def _is_watching(frame: FrameType | None) -> bool:
     return False
 
 
-def at_stake(arguments: Any) -> list[Any]:
+def at_stake(arguments: object) -> Tracked:
     """The arrays and the Elements among some arguments whose derivatives have to be kept."""
     found = list(filter(_varies, _leaves(arguments)))
     return [] if found and _is_watching(sys._getframe()) else found
 
 
-def are_numbers(args: Sequence[Any]) -> bool:
+def are_numbers(args: Sequence[object]) -> bool:
     return all(isinstance(x, int | float | np.number | None) for x in args)
 
 
-def is_constant(result: Any) -> bool:
+def is_constant(result: object) -> bool:
     """Whether it is made of integers, Booleans or text. None means that NumPy wrote somewhere."""
     if isinstance(result, list | tuple):
         return all(map(is_constant, result))
@@ -121,7 +124,7 @@ def refusal(name: str) -> str:
     )
 
 
-def checked(name: str, result: Any, tracked: list[Any]) -> Any:
+def checked(name: str, result: object, tracked: Tracked) -> object:
     """What NumPy computed from tracked values. A number is refused when it is differentiated."""
     if is_constant(result):
         return result
@@ -132,7 +135,7 @@ def checked(name: str, result: Any, tracked: list[Any]) -> Any:
     return elements.refusing(float(result), kind, refusal(name))
 
 
-def on_numbers(function: Any, args: Sequence[Any], tracked: list[Any]) -> Any:
+def on_numbers(function: Callable[..., object], args: Sequence[object], tracked: Tracked) -> object:
     """NumPy's result for some Elements. Its derivative waits until it is needed."""
     result = function(*constants(args))
     if isinstance(result, float | np.floating):
@@ -140,13 +143,13 @@ def on_numbers(function: Any, args: Sequence[Any], tracked: list[Any]) -> Any:
     return checked(function.__name__, result, tracked)
 
 
-def _from_element(leaf: Any) -> Any:
+def _from_element(leaf: ArrayBase | Element) -> object:
     if not isinstance(leaf, Element):
         return leaf
     return shaped(elements.as_array(leaf), ()) if elements.is_varying(leaf) else float(leaf)
 
 
-def lifted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def lifted(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     """The result in the kind of array that the arguments have, or NotImplemented."""
     chief = leader(arrays := list(_arrays((args, *kwargs.values()))))
     if any(isinstance(x, Complex2) for x in arrays):
@@ -167,7 +170,13 @@ def lifted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return like_kind(result, chief) if chief is not None and is_vector else result
 
 
-def _array_function(_: Any, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _array_function(
+    _: object,
+    function: Callable[..., object],
+    types: Sequence[type],
+    args: Sequence[object],
+    kwargs: dict[str, object],
+) -> object:
     if not all(issubclass(kind, ArrayBase | Element | np.ndarray) for kind in types):
         return NotImplemented
     arguments, name = (args, *kwargs.values()), function.__name__
@@ -182,7 +191,9 @@ def _array_function(_: Any, function: Any, types: Any, args: Any, kwargs: dict[s
     return checked(name, result, tracked) if tracked else result
 
 
-def _array(self: ArrayBase, dtype: Any = None, copy: bool | None = None) -> Any:
+def _array(
+    self: ArrayBase, dtype: npt.DTypeLike | None = None, copy: bool | None = None
+) -> NDArray:
     """`np.asarray` takes values out. NumPy's functions also use it, on the arrays in a list."""
     if copy is False:
         raise ValueError("converting to NumPy always copies")

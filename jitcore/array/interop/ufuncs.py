@@ -36,7 +36,7 @@ _SAME_NAME = """
     sqrt cbrt exp exp2 log log2 sin cos tan sinh cosh tanh hypot copysign
     floor ceil trunc square minimum maximum fmin fmax isnan isinf isfinite
 """
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., object]] = {
     **{name: getattr(m, name) for name in _SAME_NAME.split()},
     **{f"arc{name}": getattr(m, f"a{name}") for name in ("sin", "cos", "tan", "tan2")},
     **{f"arc{name}": getattr(m, f"a{name}") for name in ("sinh", "cosh", "tanh")},
@@ -57,41 +57,40 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _log1p(x: Any) -> Any:
+def _log1p(x: ArrayBase) -> object:
     """The rounding of `1 + x` is made up for by a constant, which leaves the derivative alone."""
     total = 1 + x
     error = detach((x - (total - 1)) / total)
     return m.log(total) + m.select(m.isfinite(error), error, 0)
 
 
-def _expm1(x: Any) -> Any:
+def _expm1(x: ArrayBase) -> object:
     half = m.clip(x, -1, 1) / 2
     return m.select(abs(x) < 1, 2 * m.sinh(half) * m.exp(half), m.exp(x) - 1)
 
 
-def _logaddexp(a: Any, b: Any) -> Any:
+def _logaddexp(a: ArrayBase, b: ArrayBase) -> object:
     high, low = m.select(a > b, a, b), m.select(a > b, b, a)
     return high + m.select(m.isinf(high), 0, _log1p(m.exp(low - high)))
 
 
 # Untracked arrays get NumPy's own result.
-_FOR_DERIVATIVES: dict[np.ufunc, Any] = {
+_FOR_DERIVATIVES: dict[np.ufunc, Callable[..., object]] = {
     np.log1p: _log1p,
     np.expm1: _expm1,
     np.logaddexp: _logaddexp,
 }
 
 
-def _truth(x: Any) -> Any:
+def _truth(x: object) -> Any:
     return x != 0 if isinstance(x, ArrayBase | int | float) else np.asarray(x, bool)
 
 
-def _as_float(x: Any) -> Any:
-    whole = isinstance(x, ArrayBase) and not x._dtype.is_float
-    return x._astype(VarType.Float64) if whole else x
+def _as_float(x: object) -> object:
+    return x._astype(VarType.Float64) if isinstance(x, ArrayBase) and not x._dtype.is_float else x
 
 
-def _lazily(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> Any:
+def _lazily(ufunc: np.ufunc, inputs: tuple[object, ...]) -> object:
     """The result as one of our arrays, or NotImplemented."""
     name, leads = ufunc.__name__, isinstance(inputs[0], ArrayBase)
     if getattr(np, name, None) is not ufunc or not all(map(is_operand, inputs)):
@@ -111,7 +110,7 @@ def _lazily(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> Any:
     return _FUNCTIONS[name](*inputs)
 
 
-_METHODS: dict[tuple[np.ufunc, str], Callable[..., Any]] = {
+_METHODS: dict[tuple[np.ufunc, str], Callable[..., object]] = {
     (np.add, "reduce"): np.sum,
     (np.multiply, "reduce"): np.prod,
     (np.minimum, "reduce"): np.min,
@@ -120,7 +119,7 @@ _METHODS: dict[tuple[np.ufunc, str], Callable[..., Any]] = {
 }
 
 
-def _on_host(value: Any) -> Any:
+def _on_host(value: object) -> object:
     return (
         semantics.plain(value.numpy())
         if isinstance(value, ArrayBase)
@@ -133,7 +132,7 @@ def _beside_numpy(value: Any) -> Any:
     return shaped(elements.as_array(value), ()) if elements.is_varying(value) else value
 
 
-def _array_ufunc(_: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+def _array_ufunc(_: object, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> object:
     plain, ours = method == "__call__" and not kwargs, leader(inputs) is not None
     if plain and ours and (result := _lazily(ufunc, inputs)) is not NotImplemented:
         return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 from weakref import WeakSet
 
 from jitcore.array.base import ArrayBase
@@ -18,11 +18,11 @@ _reused: WeakSet[Generator | PCG32] = WeakSet()
 """Generators that had outlived a kernel on entering a branch, whose results do not show that."""
 
 
-def is_generator(item: Any) -> bool:
+def is_generator(item: object) -> TypeGuard[Generator | PCG32]:
     return isinstance(item, Generator | PCG32)
 
 
-def _generators(trees: Sequence[Any]) -> Iterator[Generator | PCG32]:
+def _generators(trees: Sequence[object]) -> Iterator[Generator | PCG32]:
     todo, seen = [*trees], {}
     while todo:
         item = todo.pop()
@@ -39,7 +39,7 @@ def _state(generator: Generator | PCG32) -> Any:
     return generator.state if isinstance(generator, PCG32) else generator._counter
 
 
-def move_generators(trees: Sequence[Any], condition: ArrayBase) -> bool:
+def move_generators(trees: Sequence[object], condition: ArrayBase) -> bool:
     """Suit generators to the back end and the width of the control flow. False if there is none."""
     for generator in (found := list(_generators(trees))):
         if isinstance(generator, Generator):
@@ -50,7 +50,7 @@ def move_generators(trees: Sequence[Any], condition: ArrayBase) -> bool:
     return bool(found)
 
 
-def keep_generators(trees: Sequence[Any]) -> None:
+def keep_generators(trees: Sequence[object]) -> None:
     """Treat the state of the generators that leave a loop or a branch like that after a draw."""
     if not regions.is_symbolic():
         for generator in _generators(trees):

@@ -7,12 +7,13 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex, TypeVar, cast
 
 from jitcore.array import mathematics, memory
 from jitcore.array.base import ArrayBase, VarState, array_type
 from jitcore.array.creation import Shape, checked_shape, outer_sizes
 from jitcore.array.flat import FlatArray
+from jitcore.array.hints import Operand
 from jitcore.array.indexing.layout import checked_axis
 from jitcore.array.kinds import is_subtype, is_tensor
 from jitcore.array.nested.vectors import Nested
@@ -34,10 +35,13 @@ _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _ROUNDS = 7  # The fewest with which Philox 4x32 is published as passing BigCrush.
 _BLOCK_BITS = 128
 
-Words = Iterator[Any]
+Words = Iterator[FlatArray]
+R = TypeVar("R", bound=ArrayBase | float)
 
 
-def philox(counter: Sequence[Any], key: Sequence[Any], rounds: int = _ROUNDS) -> list[Any]:
+def philox(
+    counter: Sequence[FlatArray], key: Sequence[FlatArray], rounds: int = _ROUNDS
+) -> list[FlatArray]:
     """The Philox 4x32 bijection (Salmon et al., 2011) of four UInt32 arrays, under a key of two."""
     (a, b, c, d), (left, right) = counter, _MULTIPLIERS
     for _ in range(rounds):
@@ -47,12 +51,12 @@ def philox(counter: Sequence[Any], key: Sequence[Any], rounds: int = _ROUNDS) ->
     return [a, b, c, d]
 
 
-def _unfolded(array: Any) -> Any:
+def _unfolded(array: FlatArray) -> FlatArray:
     """A literal that the trace will not fold: a zero on the way would make another kernel."""
     return array._of(unshared(array._node)) if array.state is VarState.Literal else array
 
 
-def _bits(words: Words, dtype: VarType) -> Any:
+def _bits(words: Words, dtype: VarType) -> FlatArray:
     """Random bits for one number: a UInt64 for a 64-bit type, and else a UInt32."""
     word = next(words)
     long = word._as(VarType.UInt64)
@@ -89,12 +93,13 @@ def _element(function: str, dtype: Any, kinds: str) -> VarType:
     return element
 
 
-def _is_real(bound: Any) -> bool:
+def _is_real(bound: object) -> bool:
     return bound._dtype.is_float if isinstance(bound, ArrayBase) else isinstance(bound, Real)
 
 
-def _as_result(dtype: Any, values: Any) -> Any:
-    return dtype(values if issubclass(dtype, ArrayBase) else values.item())
+def _as_result(dtype: type[R], values: ArrayBase) -> R:
+    make = cast("Callable[[object], R]", dtype)
+    return make(values if issubclass(dtype, ArrayBase) else values.item())
 
 
 class Generator:
@@ -103,7 +108,7 @@ class Generator:
     Its state is two UInt64 arrays. Until it meets a back end they are Python integers.
     """
 
-    def __init__(self, seed: Any = 0) -> None:
+    def __init__(self, seed: SupportsIndex = 0) -> None:
         self._seed: Any
         self._counter: Any
         if isinstance(seed, FlatArray) and seed._dtype.is_integer:
@@ -144,13 +149,13 @@ class Generator:
         if len(self._counter) not in (1, width, len(self._seed)) and not regions.is_symbolic():
             self._counter._rebind(reductions.max(self._counter))  # No lane has used this count.
 
-    def _split(self) -> tuple[Sequence[Any], Any]:
+    def _split(self) -> tuple[Sequence[FlatArray], None]:
         with lock:
             self._move()
             return (self._seed, self._counter), None
 
     @classmethod
-    def _join(cls, children: Sequence[Any], extra: Any) -> Self:
+    def _join(cls, children: Sequence[FlatArray], extra: object) -> Self:
         generator = cls(children[0])
         generator._counter._rebind(children[1])
         return generator
@@ -165,7 +170,7 @@ class Generator:
 
     __copy__ = clone
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self.clone()
 
     def _words(self, backend: JitBackend | None, width: int) -> Words:
@@ -201,28 +206,28 @@ class Generator:
         values = next(source(self._words(backend, math.prod(sizes)), element))
         return dtype._as(element)(values, sizes) if is_tensor(dtype) else values
 
-    def random(self, dtype: Any, shape: Shape) -> Any:
+    def random(self, dtype: type[R], shape: Shape) -> R:
         """Floats that are uniformly distributed in [0, 1)."""
         element = _element("random", dtype, "f")
         return _as_result(dtype, self._draw(dtype, shape, element, _uniforms))
 
-    def uniform(self, dtype: Any, shape: Shape, low: Any = 0.0, high: Any = 1.0) -> Any:
+    def uniform(self, dtype: type[R], shape: Shape, low: Operand = 0.0, high: Operand = 1.0) -> R:
         """Floats that are uniformly distributed from `low` to `high`, which may be arrays."""
         element = _element("uniform", dtype, "f")
         units = self._draw(dtype, shape, element, _uniforms)
         units = units._astype(element.wide)
         # Lists cannot be subtracted, and unsigned integers would wrap.
-        low, high = (x if _is_real(x) else type(units)(x) for x in (low, high))
-        return _as_result(dtype, mathematics.fma(units, high - low, low))
+        start, end = (x if _is_real(x) else type(units)(x) for x in (low, high))
+        return _as_result(dtype, mathematics.fma(units, operator.sub(end, start), start))
 
-    def normal(self, dtype: Any, shape: Shape, loc: Any = 0.0, scale: Any = 1.0) -> Any:
+    def normal(self, dtype: type[R], shape: Shape, loc: Operand = 0.0, scale: Operand = 1.0) -> R:
         """Normally distributed floats of mean `loc` and standard deviation `scale`."""
         values = self._draw(dtype, shape, _element("normal", dtype, "f").wide, _normals)
         return _as_result(dtype, mathematics.fma(values, scale, loc))
 
     def integers(
-        self, dtype: Any, shape: Shape, low: Any = 0, high: Any = None, endpoint: bool = False
-    ) -> Any:
+        self, dtype: type[R], shape: Shape, low: Any = 0, high: Any = None, endpoint: bool = False
+    ) -> R:
         """Uniformly distributed integers in [low, high), or in [0, low) if there is no `high`.
 
         `endpoint` includes the upper bound. The bounds may be arrays.
@@ -240,7 +245,7 @@ class Generator:
         )
         span = high - low + int(endpoint)
         span = span % 2**unsigned.bits if isinstance(span, int) else span
-        finer: list[Any] = []
+        finer: list[FlatArray] = []
 
         def coarse(words: Words, dtype: VarType) -> Words:
             while True:
@@ -279,7 +284,7 @@ class Generator:
         return f"Generator(seed={self._seed}, counter={self._counter})"
 
 
-def rng(seed: Any = 0, method: str = "philox4x32", symbolic: bool = False) -> Generator:
+def rng(seed: SupportsIndex = 0, method: str = "philox4x32", symbolic: bool = False) -> Generator:
     """A generator with the methods `random`, `uniform`, `normal`, `integers` and `permutation`.
 
     `seed` is an integer, or an array with one for each lane. The generator is a tree: pass it as

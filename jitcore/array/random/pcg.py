@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from numbers import Integral
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, SupportsIndex
+
+import numpy as np
 
 from jitcore.array import mathematics
 from jitcore.array.base import ArrayBase, Typed, array_type
 from jitcore.array.flat import FlatArray, wrap
+from jitcore.array.hints import Mask, Operand
 from jitcore.array.kinds import is_subtype
 from jitcore.array.ranges import arange
 from jitcore.autodiff import primitives
+from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.ops import Op
 from jitcore.runtime import scheduler
@@ -26,6 +29,8 @@ _STATE, _SEQUENCE = 0x853C49E6748FEA9B, 0xDA3E39CB94B95BDB
 _SINGLE, _DOUBLE = VarType.Float32, VarType.Float64
 _PASSING = Op.RESULT, Op.PARAM, Op.PIN, Op.SELECT  # Whose last operand is an earlier state.
 _LOOK_BACK = 16  # The most of those that are followed.
+
+Step = Callable[[FlatArray], FlatArray]
 
 
 def _is_placeholder(node: Node) -> bool:
@@ -46,7 +51,7 @@ def has_outlived_a_kernel(node: Node) -> bool:
     return False
 
 
-def advance(state: FlatArray, step: Callable[[Any], Any], carried: bool = False) -> FlatArray:
+def advance(state: FlatArray, step: Step, carried: bool = False) -> FlatArray:
     """Replace a generator's state by `step(state)`, in place, and return the old one.
 
     Once a generator has outlived a kernel, or if `carried` says that it will, each evaluation
@@ -65,7 +70,7 @@ def advance(state: FlatArray, step: Callable[[Any], Any], carried: bool = False)
     return old
 
 
-def unit_float(bits: Any, dtype: VarType) -> Any:
+def unit_float(bits: FlatArray, dtype: VarType) -> FlatArray:
     """A number in [0, 1) whose binary digits are the highest ones of a random integer."""
     if dtype.is_half:
         # Rounding to the nearest would reach 1.
@@ -77,7 +82,7 @@ def unit_float(bits: Any, dtype: VarType) -> Any:
     return wrap(primitives.bitcast(fraction | dtype.encode(1.0), dtype)) - 1
 
 
-def _output(state: Any) -> Any:
+def _output(state: FlatArray) -> FlatArray:
     word = state._as(VarType.UInt32)
     mixed, turn = word((state >> 18 ^ state) >> 27), word(state >> 59)
     return mixed >> turn | mixed << (-turn & 31)
@@ -89,11 +94,11 @@ def _jump(distance: int) -> tuple[int, int]:
     return power % 2**64, (power - 1) // (_MULTIPLIER - 1)
 
 
-def _precisions(name: str) -> list[Any]:
+def _precisions(name: str) -> list[Callable[..., Any]]:
     """The method `name`, with Float16, Float32 and Float64 as its `dtype`."""
 
-    def fixed(dtype: VarType) -> Any:
-        def method(self: PCG32, mask: Any = True) -> Any:
+    def fixed(dtype: VarType) -> Callable[..., object]:
+        def method(self: PCG32, mask: Mask = True) -> object:
             return getattr(self, name)(self._flat(dtype), mask)
 
         method.__doc__ = f"`{name}` for {dtype.name}."
@@ -109,14 +114,19 @@ class PCG32(Typed):
     generator n draws later, and `a - b` the number of draws from `b` to `a`.
     """
 
-    state: Any
-    inc: Any
-    DRJIT_STRUCT: ClassVar[dict[str, Any]]
+    state: FlatArray
+    inc: FlatArray
+    DRJIT_STRUCT: ClassVar[dict[str, type[FlatArray]]]
 
     def __init_subclass__(cls) -> None:
         cls.DRJIT_STRUCT = dict.fromkeys(("state", "inc"), cls._flat(VarType.UInt64))
 
-    def __init__(self, size: Any = 1, initstate: Any = _STATE, initseq: Any = _SEQUENCE) -> None:
+    def __init__(
+        self,
+        size: SupportsIndex | PCG32 = 1,
+        initstate: Operand = _STATE,
+        initseq: Operand = _SEQUENCE,
+    ) -> None:
         long = self._flat(VarType.UInt64)
         if isinstance(size, PCG32):
             self.state, self.inc = long(size.state), long(size.inc)
@@ -129,81 +139,82 @@ class PCG32(Typed):
         return "PCG32"
 
     @classmethod
-    def _flat(cls, dtype: VarType) -> Any:
+    def _flat(cls, dtype: VarType) -> type[FlatArray]:
         return array_type(FlatArray, dtype, cls._backend)
 
     @classmethod
-    def _long(cls, value: Any) -> Any:
+    def _long(cls, value: object) -> FlatArray:
         return cls._flat(VarType.UInt64)(value % 2**64 if isinstance(value, int) else value)
 
-    def _split(self) -> tuple[Sequence[Any], Any]:
+    def _split(self) -> tuple[Sequence[FlatArray], None]:
         return (self.state, self.inc), None
 
     @classmethod
-    def _join(cls, children: Sequence[Any], extra: Any) -> Self:
+    def _join(cls, children: Sequence[object], extra: object) -> Self:
         result = object.__new__(cls)
         result.state, result.inc = map(cls._long, children)
         return result
 
-    def seed(self, initstate: Any = _STATE, initseq: Any = _SEQUENCE) -> None:
+    def seed(self, initstate: Operand = _STATE, initseq: Operand = _SEQUENCE) -> None:
         """Start anew, with as many lanes as the arguments have. `initseq` picks the stream."""
         inc = self._long(initseq) << 1 | 1
         self.state._rebind((inc + self._long(initstate)) * _MULTIPLIER + inc)
         self.inc._rebind(inc)
 
-    def _move(self, step: Callable[[Any], Any], mask: Any) -> Any:
+    def _move(self, step: Step, mask: Mask) -> FlatArray:
         if mask is True:
             return advance(self.state, step)
         return advance(self.state, lambda state: mathematics.select(mask, step(state), state))
 
-    def next_uint32(self, mask: Any = True) -> Any:
+    def next_uint32(self, mask: Mask = True) -> Any:
         """A uniformly distributed UInt32."""
         return _output(self._move(lambda state: state * _MULTIPLIER + self.inc, mask))
 
-    def prev_uint32(self, mask: Any = True) -> Any:
+    def prev_uint32(self, mask: Mask = True) -> Any:
         """Undo `next_uint32`, and return what it gave."""
         with lock:
             self._move(lambda state: (state - self.inc) * _INVERSE, mask)
             return _output(self.state)
 
-    def next_uint64(self, mask: Any = True) -> Any:
+    def next_uint64(self, mask: Mask = True) -> Any:
         """A uniformly distributed UInt64, from two draws."""
         with lock:
             return self._long(self.next_uint32(mask)) | self._long(self.next_uint32(mask)) << 32
 
-    def prev_uint64(self, mask: Any = True) -> Any:
+    def prev_uint64(self, mask: Mask = True) -> Any:
         """Undo `next_uint64`, and return what it gave."""
         with lock:
             return self._long(self.prev_uint32(mask)) << 32 | self._long(self.prev_uint32(mask))
 
-    def _float_type(self, dtype: Any) -> VarType:
+    def _float_type(self, dtype: type[ArrayBase]) -> VarType:
         if not (is_subtype(dtype, ArrayBase) and dtype._dtype.is_float):
             raise TypeError(f"expected a floating-point array type such as Float, got {dtype!r}")
-        element: VarType = dtype._dtype
-        return element
+        return dtype._dtype
 
-    def _normal(self, dtype: Any, draw: Callable[[Any], Any], mask: Any) -> Any:
+    def _normal(
+        self, dtype: type[ArrayBase], draw: Callable[[Mask], FlatArray], mask: Mask
+    ) -> FlatArray:
         element = self._float_type(dtype)
         # Half a step keeps a draw of 0 from giving an infinity.
         half_step = 2.0 ** (-32 if element is _DOUBLE else -23)
         centred = unit_float(draw(mask), element.wide) * 2 - (1 - half_step)
         return self._flat(element)(mathematics.erfinv(centred) * math.sqrt(2))
 
-    def next_float(self, dtype: Any, mask: Any = True) -> Any:
+    def next_float(self, dtype: type[ArrayBase], mask: Mask = True) -> Any:
         """A uniformly distributed number in [0, 1), from one draw, in the precision of `dtype`."""
         element = self._float_type(dtype)
         return unit_float(self.next_uint32(mask), element)
 
-    def prev_float(self, dtype: Any, mask: Any = True) -> Any:
+    def prev_float(self, dtype: type[ArrayBase], mask: Mask = True) -> Any:
         """Undo `next_float`, and return what it gave."""
         element = self._float_type(dtype)
         return unit_float(self.prev_uint32(mask), element)
 
-    def next_float_normal(self, dtype: Any, mask: Any = True) -> Any:
+    def next_float_normal(self, dtype: type[ArrayBase], mask: Mask = True) -> Any:
         """A standard normal number, from one draw, in the precision of `dtype`."""
         return self._normal(dtype, self.next_uint32, mask)
 
-    def prev_float_normal(self, dtype: Any, mask: Any = True) -> Any:
+    def prev_float_normal(self, dtype: type[ArrayBase], mask: Mask = True) -> Any:
         """Undo `next_float_normal`, and return what it gave."""
         return self._normal(dtype, self.prev_uint32, mask)
 
@@ -212,20 +223,22 @@ class PCG32(Typed):
     next_float16_normal, next_float32_normal, next_float64_normal = _precisions("next_float_normal")
     prev_float16_normal, prev_float32_normal, prev_float64_normal = _precisions("prev_float_normal")
 
-    def _bounded(self, draw: Callable[[PCG32, Any], Any], bound: Any, mask: Any) -> Any:
-        if isinstance(bound, Integral) and bound < 1:
+    def _bounded(
+        self, draw: Callable[[PCG32, Mask], FlatArray], bound: Operand, mask: Mask
+    ) -> FlatArray:
+        if isinstance(bound, int | np.integer) and bound < 1:
             raise ValueError(f"expected a positive bound, got {bound}")
         value = draw(self, mask)
         bound = type(value)(bound)
         # Above this many values, every remainder is equally likely.
         excess = -bound % bound
 
-        def again(params: Sequence[Any]) -> tuple[list[Any], Any]:
+        def again(params: Sequence[Variable]) -> tuple[list[Variable], Variable]:
             lane = self._join((wrap(params[0]), self.inc), None)
             retried = draw(lane, True)
             return [lane.state, retried], retried < excess
 
-        def settle(state: Any) -> Any:
+        def settle(state: FlatArray) -> FlatArray:
             results = primitives.region((value < excess) & mask, [state, value], again)
             value._rebind(results[1])
             return wrap(results[0])
@@ -233,20 +246,20 @@ class PCG32(Typed):
         advance(self.state, settle)
         return value % bound
 
-    def next_uint32_bounded(self, bound: Any, mask: Any = True) -> Any:
+    def next_uint32_bounded(self, bound: Operand, mask: Mask = True) -> Any:
         """A UInt32 in [0, bound), without bias: a lane draws again if it has to."""
         return self._bounded(PCG32.next_uint32, bound, mask)
 
-    def next_uint64_bounded(self, bound: Any, mask: Any = True) -> Any:
+    def next_uint64_bounded(self, bound: Operand, mask: Mask = True) -> Any:
         """A UInt64 in [0, bound), without bias: a lane draws again if it has to."""
         return self._bounded(PCG32.next_uint64, bound, mask)
 
-    def _later(self, state: Any, distance: int) -> Any:
+    def _later(self, state: FlatArray, distance: int) -> FlatArray:
         scale, increments = _jump(distance)
         return state * scale + self.inc * increments
 
-    def __iadd__(self, distance: Any) -> Self:
-        def step(state: Any) -> Any:
+    def __iadd__(self, distance: SupportsIndex) -> Self:
+        def step(state: FlatArray) -> FlatArray:
             if not isinstance(distance, ArrayBase):
                 return self._later(state, operator.index(distance))
             steps = self._long(distance)
@@ -257,14 +270,16 @@ class PCG32(Typed):
         advance(self.state, step)
         return self
 
-    def __isub__(self, distance: Any) -> Self:
-        steps = self._long(distance) if isinstance(distance, ArrayBase) else distance
+    def __isub__(self, distance: SupportsIndex) -> Self:  # type: ignore[misc]
+        steps = (
+            self._long(distance) if isinstance(distance, ArrayBase) else operator.index(distance)
+        )
         return self.__iadd__(-steps)
 
-    def __add__(self, distance: Any) -> Self:
+    def __add__(self, distance: SupportsIndex) -> Self:
         return type(self)(self).__iadd__(distance)
 
-    def __sub__(self, other: Any) -> Any:
+    def __sub__(self, other: SupportsIndex | PCG32) -> Any:
         if not isinstance(other, PCG32):
             return type(self)(self).__isub__(other)
         # A jump by 2^k flips bit k of the state, and none below it.
