@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from jitcore.ir.builder import Value, select
-from jitcore.ir.functions.floats import copysign, fma, layout
+from jitcore.ir.functions.floats import copysign, fma
 from jitcore.ir.ops import Op
 
 
@@ -26,12 +26,12 @@ def _short_fmod(a: Value, b: Value) -> tuple[Value, Value]:
     """The exact remainder of positive numbers, and whether their quotient is too long for that."""
     quotient = (a / b).apply(Op.TRUNC)  # Rounding may have made it one too large.
     rest = fma(-quotient, b, a)
-    return select(rest < 0, rest + b, rest), quotient >= 2.0 ** layout(a).mantissa
+    return select(rest < 0, rest + b, rest), quotient >= 2.0**a.dtype.mantissa
 
 
 def _long_fmod(a: Value, b: Value) -> list[Value]:
     """Long division: scale the divisor up until the quotient is short, then step it down again."""
-    digit = 2.0 ** (layout(a).mantissa - 1)
+    digit = 2.0 ** (a.dtype.mantissa - 1)
 
     def step(rest: Value, divisor: Value) -> list[Value]:
         smaller, too_long = _short_fmod(rest, divisor)

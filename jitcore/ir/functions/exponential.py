@@ -13,9 +13,9 @@ from jitcore.ir.functions.floats import (
     copysign,
     fma,
     from_bits,
-    layout,
     parts,
     polynomial,
+    rounder,
 )
 from jitcore.ir.ops import Op
 
@@ -24,16 +24,16 @@ LN2, LOG2_E = math.log(2), 1 / math.log(2)
 
 def _exponent_limit(x: Value) -> int:
     """Beyond this, a power of two is 0 or infinite."""
-    return layout(x).bias + layout(x).mantissa + 4
+    return x.dtype.bias + x.dtype.mantissa + 4
 
 
 def _scaling_magic(x: Value) -> float:
-    return layout(x).magic + 2 * layout(x).bias
+    return rounder(x) + 2 * x.dtype.bias
 
 
 def _scale(x: Value, rounded: Value) -> Value:
     """`x 2^n`, given `n + _scaling_magic`. Two factors reach the subnormals and the infinities."""
-    bits, mantissa = bits_of(rounded), layout(x).mantissa
+    bits, mantissa = bits_of(rounded), x.dtype.mantissa
     first = bits >> 1 << mantissa
     return x * from_bits(first) * from_bits((bits << mantissa) - first)
 
@@ -63,35 +63,35 @@ def expm1_parts(x: Value) -> tuple[Value, Value]:
 
     The error of q grows with x, which suits functions that level off.
     """
-    magic = layout(x).magic + layout(x).bias
+    magic = rounder(x) + x.dtype.bias
     rounded = fma(x, LOG2_E, magic)
     rest = fma(rounded - magic, -LN2, x)
-    scale = from_bits(bits_of(rounded) << layout(x).mantissa)
+    scale = from_bits(bits_of(rounded) << x.dtype.mantissa)
     return scale, fma(rest * rest, polynomial("expm1", rest), rest)
 
 
 def _split(x: Value) -> tuple[Value, Value]:
     """The biased exponent and the `m` of a normal `x = 2^e m` with m in [sqrt(1/2), sqrt(2))."""
-    lowest, mantissa = x.dtype.encode(math.sqrt(0.5)), layout(x).mantissa
+    lowest, mantissa = x.dtype.encode(math.sqrt(0.5)), x.dtype.mantissa
     bits = bits_of(x) + (x.dtype.encode(1) - lowest)
     return bits >> mantissa, from_bits((bits & (1 << mantissa) - 1) + lowest)
 
 
 def _unbiased(field: Value, bias: Value) -> Value:
     """An exponent field as a float, less `bias`, which includes the magic number."""
-    return from_bits(field | bias.dtype.encode(layout(bias).magic)) - bias
+    return from_bits(field | bias.dtype.encode(rounder(bias))) - bias
 
 
 def split_normal(x: Value) -> tuple[Value, Value]:
     """`e` and `f` with `x = 2^e (1 + f)` and 1 + f in [sqrt(1/2), sqrt(2)), for a normal x > 0."""
     field, m = _split(x)
-    return _unbiased(field, x.like(layout(x).magic + layout(x).bias)), m - 1
+    return _unbiased(field, x.like(rounder(x) + x.dtype.bias)), m - 1
 
 
 def split(x: Value) -> tuple[Value, Value]:
     """`split_normal` for subnormal numbers too."""
-    mantissa, bias = layout(x)
-    subnormal, offset = x < 2.0 ** (1 - bias), layout(x).magic + bias
+    mantissa, bias = x.dtype.mantissa, x.dtype.bias
+    subnormal, offset = x < 2.0 ** (1 - bias), rounder(x) + bias
     field, m = _split(select(subnormal, x * 2.0**mantissa, x))
     return _unbiased(field, select(subnormal, x.like(offset + mantissa), offset)), m - 1
 
@@ -117,7 +117,7 @@ def log2(x: Value) -> Value:
 
 def log1p(x: Value, doublings: Value | int = 0) -> Value:
     """`log((1 + x) 2^doublings)`, for x from 0 to a quarter of the largest float."""
-    (mantissa, bias), whole = layout(x), x + 1
+    mantissa, bias, whole = x.dtype.mantissa, x.dtype.bias, x + 1
     field, _ = _split(whole)
     # The sum has lost low bits of x, so the mantissa is computed anew.
     shrink = from_bits(2 * bias - field << mantissa)

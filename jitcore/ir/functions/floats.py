@@ -1,34 +1,20 @@
-"""What the float functions are built from: the layout of a float, polynomials, and pairs."""
+"""What the float functions are built from: the bits of a float, polynomials, and pairs."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from jitcore.ir.builder import Value
-from jitcore.ir.dtypes import Number, VarType, sized
+from jitcore.ir.dtypes import Number, sized
 from jitcore.ir.functions.coefficients import CENTRES, PARTS, POLYNOMIALS
 from jitcore.ir.ops import Op
 
 Operand = Value | Number
 
 
-class Layout(NamedTuple):
-    """The fields of a float type."""
-
-    mantissa: int  # The number of bits after the point.
-    bias: int
-
-    @property
-    def magic(self) -> float:
-        """Adding this rounds to a whole number, and leaves it in the low bits of the sum."""
-        return 1.5 * 2.0**self.mantissa
-
-
-_LAYOUTS = {VarType.Float32: Layout(23, 127), VarType.Float64: Layout(52, 1023)}
-
-
-def layout(x: Value) -> Layout:
-    return _LAYOUTS[x.dtype]
+def rounder(x: Value) -> float:
+    """Adding this rounds to a whole number, and leaves it in the low bits of the sum."""
+    return 1.5 * 2.0**x.dtype.mantissa
 
 
 def bits_of(x: Value) -> Value:

@@ -18,17 +18,17 @@ from jitcore.ir.functions.floats import (
     flip_sign,
     fma,
     from_bits,
-    layout,
     parts,
     polynomial,
+    rounder,
 )
 
 
 def exp2(x: Value) -> Value:
-    x, magic = clamp(x, -26, 17), layout(x).magic + layout(x).bias
+    x, magic = clamp(x, -26, 17), rounder(x) + x.dtype.bias
     rounded = x + magic
     rest = x - (rounded - magic)
-    scale = from_bits(bits_of(rounded) << layout(x).mantissa)
+    scale = from_bits(bits_of(rounded) << x.dtype.mantissa)
     return fma(rest, polynomial("half_exp2", rest), 1) * scale
 
 
@@ -53,13 +53,13 @@ def _sine(x: Value, half_turns: Value, rounded: Value) -> Value:
 
 
 def sin(x: Value) -> Value:
-    rounded = fma(x, 1 / math.pi, layout(x).magic)
-    return _sine(x, rounded - layout(x).magic, rounded)
+    rounded = fma(x, 1 / math.pi, rounder(x))
+    return _sine(x, rounded - rounder(x), rounded)
 
 
 def cos(x: Value) -> Value:
-    rounded = fma(x, 1 / math.pi, 0.5) + layout(x).magic
-    return _sine(x, rounded - layout(x).magic - 0.5, rounded)
+    rounded = fma(x, 1 / math.pi, 0.5) + rounder(x)
+    return _sine(x, rounded - rounder(x) - 0.5, rounded)
 
 
 def tanh(x: Value) -> Value:

@@ -6,15 +6,7 @@ import math
 
 from jitcore.ir.builder import Value, select
 from jitcore.ir.functions.exponential import split
-from jitcore.ir.functions.floats import (
-    bits_of,
-    copysign,
-    fma,
-    from_bits,
-    layout,
-    polynomial,
-    sqrt,
-)
+from jitcore.ir.functions.floats import bits_of, copysign, fma, from_bits, polynomial, rounder, sqrt
 
 
 def rsqrt(x: Value) -> Value:
@@ -22,7 +14,7 @@ def rsqrt(x: Value) -> Value:
 
 
 def cbrt(x: Value) -> Value:
-    size, magic = abs(x), layout(x).magic + layout(x).bias
+    size, magic = abs(x), rounder(x) + x.dtype.bias
     e, f = split(size)
     third = fma(e, 1 / 3, magic)
     left = fma(third - magic, -3, e)  # -1, 0 or 1
@@ -33,12 +25,12 @@ def cbrt(x: Value) -> Value:
     guess = polynomial("cbrt", f) * by_exponent(2 ** (1 / 3))
     square = guess * guess
     root = guess - fma(square, guess, (f + 1) * -by_exponent(2)) / (square * 3)
-    root *= from_bits(bits_of(third) << layout(x).mantissa)
+    root *= from_bits(bits_of(third) << x.dtype.mantissa)
     return select((size > 0) & (size < math.inf), copysign(root, x), x)
 
 
 def hypot(a: Value, b: Value) -> Value:
-    a, b, bias = abs(a), abs(b), layout(a).bias
+    a, b, bias = abs(a), abs(b), a.dtype.bias
     # Past the limit, the factor brings the square of any float into the normal range.
     limit, factor = 2.0 ** (bias * 2 // 5), 2.0 ** (bias * 5 // 7)
     large, small = select(a > b, a, b), select(a > b, b, a)

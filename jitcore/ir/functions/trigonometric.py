@@ -13,10 +13,10 @@ from jitcore.ir.functions.floats import (
     copysign,
     flip_sign,
     fma,
-    layout,
     odd_polynomial,
     parts,
     polynomial,
+    rounder,
     sign_bit,
     sqrt,
 )
@@ -44,7 +44,7 @@ def _window(x: Value) -> list[Value]:
 
 def _reduce_large(x: Value) -> list[Value]:
     """`_reduce` by Payne and Hanek's method: `x * 2 / pi` modulo 4, as a fixed-point number."""
-    width, top = x.dtype.bits, 1 << layout(x).mantissa
+    width, top = x.dtype.bits, 1 << x.dtype.mantissa
     signed, whole = sized("i", width), bits_of(x) & top - 1 | top
     first, second, third = _window(x)
     middle = whole * second
@@ -79,8 +79,8 @@ def _bound(x: Value, depth: int = 4) -> float:
 
 def _reduce(x: Value) -> list[Value]:
     """`r` of at most about pi / 4, and an integer with the low bits of n, for x = r + n pi / 2."""
-    rounded = fma(x, 2 / math.pi, layout(x).magic)
-    n, rest = rounded - layout(x).magic, x
+    rounded = fma(x, 2 / math.pi, rounder(x))
+    n, rest = rounded - rounder(x), x
     for part in parts("half_pi", x):
         rest = fma(n, -part, rest)
     if _bound(x) < 2.0 ** (_LARGE[x.dtype.bits] - 1):
