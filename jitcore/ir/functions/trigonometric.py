@@ -28,7 +28,7 @@ _LARGE = {32: 16, 64: 40}
 
 def _window(x: Value) -> list[Value]:
     """Three words of 2 / pi. The bits before them add only whole turns to `x * 2 / pi`."""
-    (mantissa, bias), width = layout(x), x.dtype.bits
+    mantissa, bias, width = x.dtype.mantissa, x.dtype.bias, x.dtype.bits
     # Zeros in front make the offset 0 at the lowest exponent that gets here.
     length = 8 * len(TWO_OVER_PI) + 2 + mantissa - _LARGE[width]
     digits, offset = int.from_bytes(TWO_OVER_PI), (bits_of(abs(x)) >> mantissa) - bias
