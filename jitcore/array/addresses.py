@@ -58,12 +58,10 @@ def checked_address(function: str, memory: Any, index: Any, active: Any) -> Addr
     like = memory if isinstance(memory, FlatArray) else next(variables(memory), None)
     if not isinstance(like, FlatArray):
         raise TypeError(f"{function}: expected an array or a tree of them, got {describe(memory)}")
-    if active is True and isinstance(index, FlatArray) and index._dtype.is_integer:
-        if (
-            node := index._node
-        ).op is not LITERAL and node.device is like._node.device:  # As usual.
-            mask = array_type(FlatArray, BOOL, like._backend)._of(literal(node.device, BOOL, True))
-            return Address(index._like(index), mask, ())
+    is_plain = active is True and isinstance(index, FlatArray) and index._dtype.is_integer
+    if is_plain and (node := index._node).op is not LITERAL and node.device is like._node.device:
+        mask = array_type(FlatArray, BOOL, like._backend)._of(literal(node.device, BOOL, True))
+        return Address(index._like(index), mask, ())
     index, active = unshaped(index), unshaped(active)
     for role, array, kinds in ("index", index, "iu"), ("mask", active, "b"):
         if isinstance(array, ArrayBase):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from jitcore.backends.interface import Device
 from jitcore.ir.ops import Op
-from jitcore.tracing.node import FREE, LITERAL, LOAD, Node
+from jitcore.tracing.node import FREE, LITERAL, LOAD, STATE, Node
 
 _REGION = Op.REGION
 _INDEXING = {Op.MEMORY, Op.OPEN}
@@ -32,6 +32,7 @@ class _Graph:
         self.users: dict[Node, list[Node]] = defaultdict(list)
         self.missing: dict[Node, int] = {}  # How many operands each node is waiting for.
         self._once: set[Node] = set()
+        stateful = any(root.attr is STATE for root in sinks)
         users, missing, todo = self.users, self.missing, list(sinks)
         while todo:
             node = todo.pop()
@@ -48,14 +49,14 @@ class _Graph:
                     count += 1
                     todo.append(arg)
                     users[arg].append(node)
-                    if arg.op.sink or node.op in _INDEXING:
+                    if arg.op.sink or node.op in _INDEXING or (stateful and arg.attr is STATE):
                         sinks[arg] = None
             missing[node] = count
 
     def waiting(self, sink: Node) -> list[Node]:
         """Take out the users of a sink that have to be in a later kernel."""
         # A wider kernel would repeat the effects of a region of width 1 in every lane.
-        if sink.op.sink or (sink.width == 1 and sink in self._once):
+        if sink.op.sink or sink.attr is STATE or (sink.width == 1 and sink in self._once):
             return self.users.pop(sink, [])
         users = self.users[sink]
         self.users[sink] = [user for user in users if user.op not in _INDEXING]

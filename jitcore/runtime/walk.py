@@ -11,7 +11,7 @@ from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
 from jitcore.runtime.planning import launch_shape, operands
 from jitcore.runtime.recomputation import KEEP
-from jitcore.tracing.node import LITERAL, LOAD, Node
+from jitcore.tracing.node import LITERAL, LOAD, STATE, Node
 
 _HEADER, _ATTR = 5, 3
 
@@ -56,7 +56,8 @@ class Walk:
         op, code = node.op, self._code
         start = len(code)
         code += op if op.sink else Op.STORE, node.dtype, 0, None, len(node.args) if op.sink else 1
-        self._visit([(x, node, i) for i, x in enumerate(node.args if op.sink else (node,))])
+        values = node.args if op.sink or node.attr is STATE else (node,)
+        self._visit([(x, node, i) for i, x in enumerate(values)])
         if op is Op.COMMIT:
             self.outputs[node] = code[self._values[node.args[1]] + _ATTR]
             return

@@ -17,6 +17,7 @@ from jitcore.tracing import regions
 from jitcore.tracing.callers import located, site
 from jitcore.tracing.node import (
     LITERAL,
+    STATE,
     Node,
     binary,
     both,
@@ -51,6 +52,15 @@ def _is_off(mask: Node) -> bool:
 def unshared(node: Node) -> Node:
     """A new node with the same value, which can be evaluated even if `node` is a literal."""
     return fresh(Op.BROADCAST, node.dtype, 0, None, (node,), node.width, node.device, None)
+
+
+def as_state(node: Node) -> Node:
+    """The same value, as the state of something that goes from one evaluation to the next.
+
+    An evaluation that stores some state first stores the state that it starts from. So its kernels
+    are those of the next evaluation, which finds that in memory.
+    """
+    return fresh(Op.BROADCAST, node.dtype, 0, STATE, (node,), node.width, node.device, None)
 
 
 def memory(source: Node) -> Node:

@@ -29,6 +29,9 @@ _REDUNDANT = _CONVERSIONS | {_SELECT}  # These may fold even if no operand is a 
 FREE = -1
 """`Node.runs` of index arithmetic that `indices.py` keeps. It is never stored."""
 
+STATE = "state"
+"""The attribute of what `memory.as_state` gives."""
+
 lock = threading.RLock()
 """Held while nodes are evaluated, and by whoever looks into a node that might be."""
 

@@ -69,6 +69,22 @@ def test_bounded_draws_have_no_bias(t):
     assert t.PCG32(1, 42, 54).next_uint32_bounded(1000)[0] == STREAM[0] % 1000
 
 
+@pytest.mark.parametrize("kind, frozen", [("PCG32", False), ("PCG32", True), ("rng", True)])
+def test_the_first_draws_have_the_kernel_of_all_later_ones(t, launches, kind, frozen):
+    generator = t.PCG32(100) if kind == "PCG32" else jc.rng(3)
+
+    def step(generator):
+        x = generator.next_float32() if kind == "PCG32" else generator.random(t.Float, 100)
+        jc.eval(y := jc.sin(x), generator)
+        return y
+
+    step, largest = jc.freeze(step) if frozen else step, set()
+    for _ in range(3):
+        step(generator)
+        largest.add(max(launches(), key=lambda kernel: kernel["operation_count"])["hash"])
+    assert len(largest) == 1
+
+
 def test_a_generator_used_once_stores_no_state(t):
     rng = t.PCG32(10)
     jc.eval(rng.next_float32() + rng.next_float32())

@@ -18,13 +18,12 @@ from jitcore.array.indexing.layout import checked_axis
 from jitcore.array.kinds import is_subtype, is_tensor
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.parallel import reductions, sorting
-from jitcore.array.random.pcg import advance, unit_float
+from jitcore.array.random.pcg import advance, first_state, unit_float
 from jitcore.array.ranges import arange
 from jitcore.array.tensor import Tensor
 from jitcore.backends import devices
 from jitcore.backends.interface import JitBackend
 from jitcore.ir.dtypes import VarType, sized
-from jitcore.runtime import commands, scheduler
 from jitcore.tracing import regions
 from jitcore.tracing.memory import unshared
 from jitcore.tracing.node import lock
@@ -138,11 +137,8 @@ class Generator:
             # Arrays made now would look like the body's own to the control flow around it.
             self._refuse_if_captured()
             long = array_type(FlatArray, VarType.UInt64, backend)
-            self._seed, self._counter = long(self._seed), long(self._counter)
-            if commands.current.listener is not None and not regions.is_symbolic():
-                # The next call of a frozen function finds them in memory, and needs this kernel.
-                for array in self._seed, self._counter:
-                    array._node = scheduler.opaque(array._node)
+            self._seed = first_state(long(self._seed))
+            self._counter = first_state(long(self._counter))
 
     def _fit(self, width: int) -> None:
         """Give up the separate counts that a loop of another width has left in the lanes."""

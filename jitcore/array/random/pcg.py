@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, SupportsIndex
+from weakref import WeakSet
 
 import numpy as np
 
@@ -19,9 +20,9 @@ from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.ops import Op
-from jitcore.runtime import scheduler
+from jitcore.runtime import commands, scheduler
 from jitcore.tracing import memory, regions
-from jitcore.tracing.node import Node, lock
+from jitcore.tracing.node import STATE, Node, lock
 
 _MULTIPLIER = 0x5851F42D4C957F2D
 _INVERSE = pow(_MULTIPLIER, -1, 2**64)
@@ -29,12 +30,25 @@ _STATE, _SEQUENCE = 0x853C49E6748FEA9B, 0xDA3E39CB94B95BDB
 _SINGLE, _DOUBLE = VarType.Float32, VarType.Float64
 _PASSING = Op.RESULT, Op.PARAM, Op.PIN, Op.SELECT  # Whose last operand is an earlier state.
 _LOOK_BACK = 16  # The most of those that are followed.
+_first: WeakSet[Node] = WeakSet()
+
+
+def first_state(array: FlatArray) -> FlatArray:
+    """A part of the state with which a generator starts. See `memory.as_state`.
+
+    A literal stays one, since the host can advance it. But not in a replay.
+    """
+    node, is_recorded = array._node, commands.current.listener is not None
+    if node.op is Op.LOAD or regions.is_symbolic() or (node.op is Op.LITERAL and not is_recorded):
+        return array
+    _first.add(node := memory.as_state(node))
+    return array._of(node)
 
 Step = Callable[[FlatArray], FlatArray]
 
 
 def _is_placeholder(node: Node) -> bool:
-    return node.op is Op.BROADCAST and node.args[0].width == node.width
+    return node.attr is STATE and node not in _first
 
 
 def has_outlived_a_kernel(node: Node) -> bool:
@@ -64,7 +78,7 @@ def advance(state: FlatArray, step: Step, carried: bool = False) -> FlatArray:
         new = step(old)
         lazy = new._node.op not in (Op.LITERAL, Op.LOAD) and not regions.is_symbolic()
         if lazy and (carried or has_outlived_a_kernel(node)):
-            new = state._of(memory.unshared(new._node))
+            new = state._of(memory.as_state(new._node))
             scheduler.schedule(new._node)
         state._rebind(new)
     return old
@@ -158,8 +172,8 @@ class PCG32(Typed):
     def seed(self, initstate: Operand = _STATE, initseq: Operand = _SEQUENCE) -> None:
         """Start anew, with as many lanes as the arguments have. `initseq` picks the stream."""
         inc = self._long(initseq) << 1 | 1
-        self.state._rebind((inc + self._long(initstate)) * _MULTIPLIER + inc)
-        self.inc._rebind(inc)
+        self.state._rebind(first_state((inc + self._long(initstate)) * _MULTIPLIER + inc))
+        self.inc._rebind(first_state(inc))
 
     def _move(self, step: Step, mask: Mask) -> FlatArray:
         if mask is True:
