@@ -16,7 +16,7 @@ from jitcore.ir.ops import Matrix, Product
 from jitcore.tracing.flags import JitFlag, flags
 from jitcore.tracing.node import common_device
 
-_WIDE_PRODUCTS = JitFlag.Float32Products
+_WIDE_PRODUCTS, _FAST_MATH = JitFlag.Float32Products, JitFlag.FastMath
 
 
 def _require_vector(name: str, x: object) -> None:
@@ -92,7 +92,7 @@ def matvec(
         bias = _operand("bias", b, x)
         column = _column("matvec", "bias", bias, rows)
         addend = primitives.load_vector(bias.buffer, bias.offset, column)
-    product = Product(matrix, _WIDE_PRODUCTS in flags.enabled)
+    product = Product(matrix, _WIDE_PRODUCTS in flags.enabled, _FAST_MATH in flags.enabled)
     return vector(primitives.matvec(weights.buffer, weights.offset, product, x, addend))
 
 

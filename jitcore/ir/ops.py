@@ -187,7 +187,11 @@ class Op(Symbol):
     MMA_ASYNC = "variable ...", _FLOATS, _EFFECT  # attr: Wgmma. Likewise, in place.
     BLEND = "x y a b", _ANY, _PURE  # attr: a comparison. A SELECT by it, on 16-bit vectors.
     REGROUP = "vector", _ANY, _PURE  # The same bytes, as elements of another size.
-    OPAQUE = "value", _ANY, _PURE  # A copy, of which the assembler knows nothing.
+    OPAQUE = (
+        "value",
+        _ANY,
+        _PURE,
+    )  # A copy that the assembler cannot see through. attr: is it PRIVATE?
     CONSTANTS = "", _ANY, _PURE  # attr: the bits of each element of a vector.
     PERMUTE = "a b", _ANY, _PURE  # attr: positions, where those of b follow those of a.
     ELEMENT = "vector position", _ANY, _PURE
@@ -371,7 +375,11 @@ class Matrix(NamedTuple):
 
 
 class Product(NamedTuple):
-    """The attribute of MATVEC. Unless `wide`, a Float16 product may sum in float16."""
+    """The attribute of MATVEC. Unless `wide`, a Float16 product may sum in float16.
+
+    If `approximate`, a Float32 product may round its factors to TF32.
+    """
 
     matrix: Matrix
     wide: bool = False
+    approximate: bool = False

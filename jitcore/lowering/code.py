@@ -52,20 +52,24 @@ class Function:
 class Variable:
     """A register that can be set again, which is how a value leaves a branch or a loop."""
 
-    def __init__(self, declared: Value) -> None:
-        self.declared = declared
+    def __init__(self, code: Code, declared: Value, initial: Value | None = None) -> None:
+        self.code, self.declared = code, declared
+        self._latest = code.effects, initial  # It holds until the next jump or other effect.
 
     @property
     def value(self) -> Value:
-        declared = self.declared
-        return declared.builder.emit(Op.GET, declared.dtype, (declared,), None, declared.length)
+        declared, (effects, latest) = self.declared, self._latest
+        if latest is None or effects != self.code.effects:
+            latest = self.code.emit(Op.GET, declared.dtype, (declared,), None, declared.length)
+        return latest
 
     @value.setter
     def value(self, value: Value) -> None:
-        declared = self.declared
+        code, declared = self.code, self.declared
         assert value.dtype is declared.dtype, f"setting {declared.dtype} to {value.dtype}"
-        value = declared.builder.emit(Op.BROADCAST, value.dtype, (value,), None, declared.length)
-        declared.builder.emit(Op.SET, value.dtype, (declared, value), None, declared.length)
+        value = code.splat(value, declared.length)
+        code.emit(Op.SET, value.dtype, (declared, value), None, declared.length)
+        self._latest = code.effects, value
 
 
 class Code(Decomposer):
@@ -73,6 +77,7 @@ class Code(Decomposer):
 
     def __init__(self, supports: Supports) -> None:
         super().__init__(supports)
+        self.effects = 0
         self._functions: dict[Hashable, Function] = {}
 
     def _fold(self, op: Op, dtype: VarType, args: Sequence[Value]) -> Value | None:
@@ -142,10 +147,12 @@ class Code(Decomposer):
 
     def variable(self, initial: Index) -> Variable:
         initial = self.index(initial)
-        return Variable(self.emit(Op.VARIABLE, initial.dtype, (initial,), None, initial.length))
+        declared = self.emit(Op.VARIABLE, initial.dtype, (initial,), None, initial.length)
+        return Variable(self, declared, initial)
 
     def effect(self, op: Op, args: Sequence[Value] = (), attr: object = None) -> None:
         """An instruction without a result."""
+        self.effects += 1
         self.emit(op, VarType.Bool, args, attr)
 
     @contextlib.contextmanager
@@ -181,7 +188,7 @@ class Code(Decomposer):
                 for position, value in enumerate(arm() or ()):
                     if op is Op.IF:  # Without an initial value, it needs no place before the IF.
                         declared = self.emit(Op.VARIABLE, value.dtype, (), None, value.length)
-                        results.append(Variable(declared))
+                        results.append(Variable(self, declared))
                     results[position].value = value
         self.effect(Op.END)
         return [result.value for result in results]
@@ -259,7 +266,8 @@ def rearranged(instrs: Sequence[Instr], order: Sequence[int | Instr]) -> list[In
 
 
 def without_dead(instrs: Sequence[Instr]) -> list[Instr]:
-    live = [instr.op.sink for instr in instrs]
+    read = {arg for instr in instrs for arg in instr.args[instr.op is Op.SET :]}
+    live = [op.sink and (op is not Op.SET or args[0] in read) for op, _, _, _, args in instrs]
     for value in reversed(range(len(instrs))):
         if live[value]:
             for arg in instrs[value].args:

@@ -8,18 +8,19 @@ import pytest
 
 import jitcore as jc
 from jitcore import coop
-from jitcore.backends.cuda import emitter, scalars, targets
+from jitcore.backends.cuda import emitter, targets
 from jitcore.ir.ops import Op
 from jitcore.llvm import Float, Float16, TensorXf16, UInt32
+from jitcore.lowering.gpu import kernels, routines, scalars
 from tests.assembling import assemble, find_ptxas
 
 needs_ptxas = pytest.mark.skipif(not find_ptxas(), reason="ptxas is not installed")
 
 
 def test_no_op_lacks_a_rule():
-    handled = emitter.HANDLERS.keys() | scalars.RULES.keys()
+    handled = kernels.HANDLERS.keys() | scalars.RULES.keys() | routines.ROUTINES.keys()
     handled |= {Op.INPUT, Op.CALL, Op.CALL_WRITES}  # No kernel has these.
-    assert handled == {op for op in Op if not op.elementwise}
+    assert handled == {op for op in Op if not (op.elementwise or op.lower)}
 
 
 def network_kernel(sizes, train):

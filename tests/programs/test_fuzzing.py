@@ -8,7 +8,7 @@ import pytest
 
 from jitcore.array import fragments
 from jitcore.autodiff.slopes import SLOPES, same
-from jitcore.backends.cuda import elementwise
+from jitcore.backends.cuda import arithmetic as ptx
 from jitcore.backends.llvm import arithmetic, sinks
 from jitcore.ir.ops import Op
 from jitcore.runtime import scheduler
@@ -37,7 +37,7 @@ def reduce_lanes_past_the_end(patch):
 
 
 def add_instead_of_subtracting_in_ptx(patch):
-    patch.setitem(elementwise.RULES, Op.SUB, elementwise._plain("add.rn.{t}", "sub.{t}"))
+    patch.setitem(ptx.RULES, Op.SUB, ptx._plain("add.rn.{t}", "sub.{t}"))
 
 
 def fails(program, t):

@@ -348,7 +348,9 @@ RULES: dict[Op, Callable[..., Registers | None]] = {
     Op.MMA_ASYNC: Emitter._wgmma,
     Op.BLEND: Emitter._blend,
     Op.REGROUP: Emitter._regroup,
-    Op.OPAQUE: lambda asm, instr, value: list(map(asm.hide, value)),
+    Op.OPAQUE: lambda asm, instr, value: [
+        asm.hide(asm.make("b64", "cvta.local.u64", x) if instr.attr else x) for x in value
+    ],
     Op.VARIABLE: Emitter._variable,
     Op.GET: Emitter._variable,
     Op.SET: Emitter._set,

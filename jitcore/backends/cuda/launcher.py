@@ -11,13 +11,12 @@ import numpy as np
 
 from jitcore.backends import faults
 from jitcore.backends.cuda.driver import api, checked
-from jitcore.backends.cuda.scans import RECORD_BYTES
 from jitcore.backends.interface import Binary
 from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op
-from jitcore.lowering.gpu.words import NOT_PRIVATE, SCRATCH, Words
+from jitcore.lowering.gpu.words import NOT_PRIVATE, RECORD_WORDS, SCRATCH, Words
 
 if TYPE_CHECKING:
     from jitcore.backends.cuda.device import CudaDevice
@@ -40,7 +39,7 @@ class Launcher:
         facts, self._device = binary.facts, device
         self._threads, self._round, self._shared = facts["threads"], facts["round"], facts["shared"]
         self._scans = facts["scans"]
-        self._scratch_words = self._scans * RECORD_BYTES // 8 + facts["reductions"]
+        self._scratch_words = self._scans * RECORD_WORDS + facts["reductions"]
         self._persistent = bool(facts["persistent"] or facts["reductions"])
         self._private = [
             (facts[f"slot {i}"], facts[f"writes {i}"]) for i in range(facts["private"])

@@ -39,12 +39,14 @@ def apply_scales(kernel: Kernel, voting: Voting) -> Kernel:
             return None
         token, offset, a, b, *scales, mask = args
         units = []
-        if scaled and voting(kernel, instr) is Vote.BLOCK:
+        if scaled and a.dtype.narrow_range and voting(kernel, instr) is Vote.BLOCK:
             (scale,) = scales or [builder.literal(instr.dtype, 1)]
             units = [builder.emit(Op.UNIT, instr.dtype, (scale, mask))]
             a *= (scale * from_bits(_TWICE_ONE - bits_of(units[0]))).cast(a.dtype)
         elif scales:
             a = a.cast(instr.dtype) * scales[0]
+        if a.dtype is not b.dtype and voting(kernel, instr) is Vote.BLOCK:
+            a, b = a.cast(instr.dtype), b.cast(instr.dtype)
         matrix = instr.attr
         if matrix.rows.step < matrix.cols.step:
             # `A x` and `A^T x` then add to the same matrix, and can share its accumulators.

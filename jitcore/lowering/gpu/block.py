@@ -139,6 +139,11 @@ class Block(Warps):
     def opaque(self, value: Value) -> Value:
         return self.emit(Op.OPAQUE, value.dtype, (value,), None, value.length)
 
+    def hidden_private(self, dtype: VarType, count: int) -> Pointer:
+        """Private memory. If the assembler knew that, it would store late or keep registers."""
+        address = self.private(dtype, count).address
+        return Pointer(self.emit(Op.OPAQUE, address.dtype, (address,), True), dtype, Space.ANYWHERE)
+
     def barrier(self, among: Vote = Vote.BLOCK) -> None:
         """A barrier for other reasons than shared memory."""
         self.effect(Op.BARRIER, (), among)

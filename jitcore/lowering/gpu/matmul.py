@@ -67,7 +67,7 @@ class _Tile:
             self._fetch(block.index(first))
         with block.count(0, slabs, 1, Vote.BLOCK) as slab:
             block.await_copies(self.a.slabs, self.b.slabs, but=ahead - 1)
-            asynchronous = mma.by_warpgroups(block, self.dtype)
+            asynchronous = mma.by_warpgroups(block.target, block.warps, self.dtype)
             (self._by_warpgroups if asynchronous else self._by_warps)(slab)
             self._fetch(slab + ahead)
         block.await_copies(self.a.slabs, self.b.slabs)

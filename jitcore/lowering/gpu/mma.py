@@ -14,7 +14,7 @@ from typing import NamedTuple
 from jitcore.ir.builder import Value
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import TILE, Op
-from jitcore.lowering.code import U32, Shuffle, Variable
+from jitcore.lowering.code import U32, Index, Shuffle, Variable
 from jitcore.lowering.gpu.block import Block, Step
 from jitcore.lowering.gpu.target import Target, Version
 from jitcore.lowering.memory import Mode, Pointer, Touch
@@ -40,6 +40,7 @@ INSTRUCTIONS = {
 """By the type of the factors, the best first. Without any, products are shuffles and FMAs."""
 
 _TF32_DROPPED = 13  # The low bits of a Float32 that tensor cores ignore.
+_TF32_NUDGE = 1 + 3 * 2.0**-13  # This adds about half of the last place, for them to round.
 _TF32_HIGHEST = (2 - 2.0**-10) * 2.0**127
 
 Factor = list[list[Value]]
@@ -54,11 +55,6 @@ class Multiplier:
         self.block, self.dtype = block, dtype
         self.instructions = available(block.target, dtype)
         self.splits = dtype is VarType.Float32 and bool(self.instructions) and not approximate
-
-    def sums(self, wide: bool) -> VarType:
-        """The type of a total, which may be narrow unless it has to be `wide`."""
-        narrow = not wide and any(row.half_sums for row in self.instructions)
-        return self.dtype if narrow else self.dtype.wide
 
     def left(self, tiles: Sequence[Value]) -> Factor:
         """Eight rows of A."""
@@ -83,7 +79,7 @@ class Multiplier:
             return [list(tiles)]
         whole = self.block.pack(tiles)
         if not self.splits:
-            return [list(whole)]
+            return [list(whole * _TF32_NUDGE if self.dtype is VarType.Float32 else whole)]
         # The high part stays finite, or an infinity would meet a low part of 0 and give NaN.
         finite = whole.apply(Op.FMIN, _TF32_HIGHEST).apply(Op.FMAX, -_TF32_HIGHEST).bitcast(U32)
         high = (finite + (1 << _TF32_DROPPED - 1) & 2**32 - 2**_TF32_DROPPED).bitcast(self.dtype)
@@ -127,6 +123,12 @@ def available(target: Target, dtype: VarType) -> list[Mma]:
     return [row for row in rows if target.sm >= row.sm and target.ptx >= row.ptx]
 
 
+def sums(target: Target, dtype: VarType, wide: bool) -> VarType:
+    """The type of a total, which may be that of the factors unless it has to be `wide`."""
+    narrow = not wide and any(row.half_sums for row in available(target, dtype))
+    return dtype if narrow else dtype.wide
+
+
 class Wgmma(NamedTuple):
     """The attribute of an MMA_ASYNC."""
 
@@ -153,13 +155,14 @@ class Descriptor(NamedTuple):
         bits = low.cast(VarType.UInt64) | (stride >> 4 | swizzle << 30) << 32
         return Descriptor(bits, start, transposed)
 
-    def moved(self, nbytes: int) -> Descriptor:
-        return self._replace(bits=self.bits + (nbytes >> 4))
+    def moved(self, nbytes: Index) -> Descriptor:
+        steps = nbytes >> 4 if isinstance(nbytes, int) else (nbytes >> 4).cast(self.bits.dtype)
+        return self._replace(bits=self.bits + steps)
 
 
-def by_warpgroups(block: Block, dtype: VarType) -> bool:
+def by_warpgroups(target: Target, warps: int, dtype: VarType) -> bool:
     """Whether `add_async` can multiply this type."""
-    return block.target.wgmma and block.warps % 4 == 0 and dtype.bits == 16
+    return target.wgmma and warps % 4 == 0 and dtype.bits == 16
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import NamedTuple
 
 from jitcore.ir.kernel import Kernel
@@ -13,6 +14,9 @@ per block for each scan, followed by a partial result per block for each reducti
 
 STARTED, FINISHED = 0, 1
 """The positions of the counters."""
+
+RECORD_WORDS = 2
+"""Of a block's record in a scan. The launch zeroes it."""
 
 NOT_PRIVATE = 2**32 - 1
 MAX_PARAMETER_BYTES = 4096
@@ -48,20 +52,18 @@ class Words(NamedTuple):
         return 8 * self.total > MAX_PARAMETER_BYTES
 
 
-def private_candidates(kernel: Kernel, direct: set[int]) -> dict[int, tuple[ReduceOp, int]]:
+def private_candidates(kernel: Kernel) -> dict[int, tuple[ReduceOp, int]]:
     """The OPENs whose writes all combine by one op, with that op and the writes per lane.
 
-    The `direct` outer products have sums of their own, and need no private copy.
+    Outer products have sums of their own, and need no private copy.
     """
     ops: dict[int, set[ReduceOp]] = {}
-    counts: dict[int, int] = {}
+    counts = Counter[int]()
     for value, origin in kernel.origins().items():
         op, _, _, attr, _ = kernel.instrs[value]
         if op in (Op.WRITE, Op.INCREMENT, Op.OUTER):
-            outer = op is Op.OUTER
-            ops.setdefault(origin, set()).add(ReduceOp.Add if outer else attr.combine)
-            writes = attr.rows.size * attr.cols.size // 32 + 1 if outer else 1
-            counts[origin] = counts.get(origin, 0) + (0 if value in direct else writes)
+            ops.setdefault(origin, set()).add(ReduceOp.Add if op is Op.OUTER else attr.combine)
+            counts[origin] += op is not Op.OUTER
     return {
         origin: (next(iter(found)), counts[origin])
         for origin, found in ops.items()

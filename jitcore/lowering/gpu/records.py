@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import itertools
 
-from jitcore.backends.cuda import neighbours
-from jitcore.backends.cuda.assembly import at, braces, kind
-from jitcore.backends.cuda.atomics import Atomics
-from jitcore.backends.cuda.context import Context
+from jitcore.ir.builder import Value
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op, ReduceOp, Vote
 from jitcore.ir.records import find_records, split_index, stride_of
+from jitcore.lowering.gpu import neighbours
+from jitcore.lowering.gpu.atomics import Atomics
+from jitcore.lowering.gpu.context import Context
+from jitcore.lowering.warps import Write
 
 _MAX_BYTES = 16
 _MAX_PAIRED = 64  # Accesses in a loop.
@@ -25,7 +26,7 @@ class Records:
     """
 
     def __init__(self, context: Context, atomics: Atomics) -> None:
-        self.context, self.asm, self.atomics = context, context.asm, atomics
+        self.context, self.block, self.atomics = context, context.block, atomics
         self.pieces: dict[int, list[int]] = {}
         self._partners: dict[int, int] = {}
         unordered = {context.instrs[origin].attr for origin in context.private}
@@ -37,7 +38,7 @@ class Records:
         if instr.attr.combine is ReduceOp.Identity:
             return instr.dtype.bits >= 16
         adds = (instr.attr.combine, instr.dtype) == (ReduceOp.Add, VarType.Float32)
-        return adds and self.context.target.vector_atomics
+        return adds and self.block.target.vector_atomics
 
     def _cut(self, fields: list[int]) -> None:
         """Take as many of the first fields as are aligned in every lane."""
@@ -85,50 +86,31 @@ class Records:
         leads = sorted({value, self._partners.get(value, value)})
         return leads if value == self._lead(value) == leads[-1] else []
 
-    def _place(self, value: int, lane: int) -> tuple[str, str]:
-        """The index of a piece and its mask, given one field."""
+    def _access(self, value: int, lane: int, values: list[Value]) -> Write:
+        """That of a whole piece, given one field."""
         index, mask = (self.context.scalars[x][lane] for x in self.context.instrs[value].args[-2:])
-        position = self.pieces[value].index(value)
-        return self.asm.u32("sub", index, position) if position else index, mask
-
-    def _read(self, instr: Instr, count: int, index: str, mask: str) -> list[str]:
-        """Float16 fields come two to a register."""
-        asm, (bits, count) = self.asm, _as_words(instr.dtype, count)
-        address = at(asm.element(self.context.scalar(instr.args[0]), index, instr.dtype.itemsize))
-        name = f"ld.global.nc{f'.v{count}' * (count > 1)}.{bits}"
-        return asm.make_many(bits, count, name, address, when=mask)
+        return Write(index - self.pieces[value].index(value), values, mask)
 
     def gather(self, value: int, instr: Instr) -> None:
-        asm, leads, count = self.asm, self._due(value), len(self.pieces[value])
-        for lane in range(self.context.resources.lanes_per_thread if leads else 0):
-            places = [self._place(lead, lane) for lead in leads]
-            if len(leads) == 1:
-                found = [self._read(instr, count, *places[0])]
-            else:
-                a, b = (self._read(instr, count, *x) for x in neighbours.trade_places(asm, places))
-                found = list(neighbours.trade(asm, a, b))
-            for lead, fields in zip(leads, found):
-                if len(fields) < count:
-                    fields = [
-                        x for word in fields for x in asm.make_many("b16", 2, "mov.b32", word)
-                    ]
-                for field, register in zip(self.pieces[lead], fields):
-                    self.context.scalars.setdefault(field, []).append(register)
+        context, leads, count = self.context, self._due(value), len(self.pieces[value])
+        memory = context.memory(instr.args[0])
+        for lane in range(context.resources.lanes_per_thread if leads else 0):
+            reads = [self._access(lead, lane, []) for lead in leads]
+            reads = neighbours.trade_writes(self.block, reads) if len(leads) > 1 else reads
+            found = [(memory + index).load(count * (count > 1), mask) for index, _, mask in reads]
+            if len(leads) > 1:
+                found = [record for (record,) in neighbours.trade(self.block, found[:1], found[1:])]
+            for lead, record in zip(leads, found):
+                for field, element in zip(self.pieces[lead], record):
+                    context.scalars.setdefault(field, []).append(element)
 
     def write(self, value: int, instr: Instr) -> None:
-        context, asm, dtype, leads = self.context, self.asm, instr.dtype, self._due(value)
-        writes = []
+        context, leads, writes = self.context, self._due(value), []
         for lead, lane in itertools.product(leads, range(context.resources.lanes_per_thread)):
             values = [context.instrs[field].args[1] for field in self.pieces[lead]]
-            index, mask = self._place(lead, lane)
-            writes.append((index, [context.scalars[each][lane] for each in values], mask))
+            writes.append(self._access(lead, lane, [context.scalars[x][lane] for x in values]))
         if writes and instr.attr.combine is not ReduceOp.Identity:
             self.atomics.combine(value, instr.attr.combine, writes, paired=len(leads) > 1)
             return
         for index, fields, mask in writes:
-            address = at(asm.element(context.memory(value), index, dtype.itemsize))
-            asm.do(f"st.global.v{len(fields)}.{kind(dtype)}", address, braces(fields), when=mask)
-
-
-def _as_words(dtype: VarType, count: int) -> tuple[str, int]:
-    return ("b32", count // 2) if dtype.bits == 16 and count > 1 else (kind(dtype), count)
+            (context.memory(value) + index).store(self.block.pack(fields), mask)

@@ -1,4 +1,14 @@
-"""Which values the assembler may know. Naming one too many costs an instruction in `hiding.py`."""
+"""Hiding from the assembler the constants from which it draws wrong conclusions.
+
+ptxas 13.0, and so the driver, does the following to valid PTX:
+
+- It folds a choice between two known numbers into the op that reads it, and errs at the edges. It
+  takes the bits 0 and 1 for 0.0 and 1.0, and loses the sign of a zero.
+- It takes `abs(x) >= 0` for granted, also for NaN.
+- It gets a sign wrong in a product of two Float16 pairs whose second halves it knows to be negated.
+
+Which values it knows is an estimate. Naming one too many costs an instruction.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from jitcore.ir.dtypes import NDArray, VarType
-from jitcore.ir.kernel import Kernel
+from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.ops import Op
 from jitcore.ir.semantics import compute
 
@@ -66,3 +76,13 @@ def known_in(kernel: Kernel) -> Known:
         elif any(fixed) if op is Op.PACK else op.elementwise and all(fixed):
             known[value] = None
     return known
+
+
+def hidden_operands(kernel: Kernel, known: Known, instr: Instr) -> list[int]:
+    """The positions of the operands that an element-wise op must not be seen to have."""
+    if instr.op is Op.SELECT and all(arg in known for arg in instr.args[1:]):
+        return [1]
+    if instr.op in (Op.LT, Op.LE) and kernel.instrs[instr.args[0]].dtype is VarType.Float32:
+        bounds = [(i, known[arg]) for i, arg in enumerate(instr.args) if arg in known]
+        return [i for i, bits in bounds if not bits or bits >> 31]
+    return []

@@ -12,11 +12,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jitcore.backends.cuda.assembly import Assembly
+from jitcore.ir.builder import Value, select
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import MAX_LANES, Op
 from jitcore.ir.semantics import compute
+from jitcore.lowering.code import Shuffle
+from jitcore.lowering.gpu.block import Block
+from jitcore.lowering.warps import Write
 
 _SAMPLES, _NEAR_BYTES = 64, 64
 
@@ -67,18 +70,19 @@ def find_pairs(kernel: Kernel, block: Sequence[int], kinds: Mapping[int, object]
 
 
 def trade(
-    asm: Assembly, first: Sequence[str], second: Sequence[str]
-) -> tuple[list[str], list[str]]:
+    block: Block, first: Sequence[Value], second: Sequence[Value]
+) -> tuple[list[Value], list[Value]]:
     """An even thread gives its second values for the next one's first. Trading again undoes it."""
-    odd = asm.test("ne", asm.u32("and", asm.copy("%tid.x", "b32"), 1), 0)
-    got = [asm.shuffle("bfly", asm.select(odd, a, b), 1) for a, b in zip(first, second)]
+    odd = block.thread & 1 != 0
+    got = [block.shuffle(select(odd, a, b), Shuffle.XOR, 1) for a, b in zip(first, second)]
     return (
-        [asm.select(odd, new, a) for new, a in zip(got, first)],
-        [asm.select(odd, b, new) for new, b in zip(got, second)],
+        [select(odd, new, a) for new, a in zip(got, first)],
+        [select(odd, b, new) for new, b in zip(got, second)],
     )
 
 
-def trade_places(asm: Assembly, places: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
-    """`trade` for two indices with their masks."""
-    first, second = ([asm.select(mask, index, MAX_LANES)] for index, mask in places)
-    return [(index, asm.test("ne", index, MAX_LANES)) for (index,) in trade(asm, first, second)]
+def trade_writes(block: Block, writes: Sequence[Write]) -> list[Write]:
+    """`trade` for two accesses, with their indices and masks."""
+    first, second = ([select(mask, index, MAX_LANES), *values] for index, values, mask in writes)
+    traded = trade(block, first, second)
+    return [Write(index, values, index != MAX_LANES) for index, *values in traded]

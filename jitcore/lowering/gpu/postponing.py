@@ -10,11 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jitcore.backends.cuda.assembly import at
-from jitcore.backends.cuda.context import Context
+from jitcore.ir.builder import Value
+from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Region
-from jitcore.ir.ops import Op
+from jitcore.ir.ops import Op, Vote
 from jitcore.ir.placement import ROOT
+from jitcore.lowering.gpu.context import Context
+from jitcore.lowering.memory import Pointer
 
 _MAX_ROUNDS = 8
 _MAX_BYTES = 1024  # The driver sets this much aside for each thread anyway.
@@ -30,7 +32,7 @@ class _Loop(NamedTuple):
 
 class Postponed:
     def __init__(self, context: Context) -> None:
-        self.context, self.asm, instrs = context, context.asm, context.instrs
+        self.context, self.block, instrs = context, context.block, context.instrs
         self._size, self._inputs = 0, dict[int, int]()
         self.loops = {v: self._lay_out(Region.of(instrs[v])) for v in context.resources.postponed}
         self._size += -self._size % 8
@@ -67,39 +69,32 @@ class Postponed:
 
     def begin(self) -> None:
         if self.loops:
-            self._notes = self.asm.copy(self.asm.reserve_local(self._rounds * self._size), "b64")
-            self._count = self.asm.copy(0, "b32")
+            self._notes = self.block.private(VarType.UInt8, self._rounds * self._size)
+            self._count = self.block.variable(0)
 
     def note(self, value: int) -> None:
         context, loop = self.context, self.loops[value]
-        note, places = (
-            self.asm.element(self._notes, self._count, self._size),
-            [*loop.inputs.items()],
-        )
+        note, places = self._notes.step(self._count.value, self._size), [*loop.inputs.items()]
         for choice, offset in loop.choices.items():
             options = enumerate(context.instrs[choice].args[1:])
             places += [(option, offset + turn * loop.stride) for turn, option in options]
         for each, offset in places:
-            context.store(
-                "local", context.instrs[each].dtype, at(note, offset), context.scalar(each)
-            )
+            (note + offset).view(context.instrs[each].dtype).store(context.scalar(each))
 
-    def end_round(self, is_last: str, body: Callable[[int, set[int]], None]) -> None:
-        """`body` emits a scope without the values that it is given."""
-        asm = self.asm
-        asm.do("add.u32", self._count, self._count, 1)
-        is_full = asm.test("eq", self._count, self._rounds)
-        with asm.only_if(asm.make("pred", "or.pred", is_full, is_last)):
+    def end_round(self, is_last: Value, body: Callable[[int, set[int]], None]) -> None:
+        """`body` lowers a scope without the values that it is given."""
+        block = self.block
+        self._count.value = count = self._count.value + 1
+        with block.when((count == self._rounds) | is_last, Vote.BLOCK):
             for loop in self.loops.values():
-                with asm.count(0, loop.turns) as turn, asm.count(0, self._count) as position:
-                    self._recall(loop, turn, asm.element(self._notes, position, self._size))
+                with block.count(0, loop.turns) as turn, block.count(0, count, 1, Vote.BLOCK) as i:
+                    self._recall(loop, turn, self._notes.step(i, self._size))
                     body(loop.region.scope, set(loop.choices))
-            asm.assign(self._count, 0)
+            self._count.value = block.index(0)
 
-    def _recall(self, loop: _Loop, turn: str, note: str) -> None:
-        context, options = self.context, self.asm.element(note, turn, loop.stride)
+    def _recall(self, loop: _Loop, turn: Value, note: Pointer) -> None:
+        context = self.context
         context.scalars[loop.region.params[0]] = [turn]
-        for base, offsets in (note, loop.inputs), (options, loop.choices):
+        for base, offsets in (note, loop.inputs), (note.step(turn, loop.stride), loop.choices):
             for value, offset in offsets.items():
-                dtype = context.instrs[value].dtype
-                context.scalars[value] = [context.load("local", dtype, at(base, offset))]
+                context.scalars[value] = [(base + offset).view(context.instrs[value].dtype).load()]

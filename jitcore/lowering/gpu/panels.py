@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jitcore.ir.ops import TILE, Axis, Matrix
+from jitcore.ir.ops import TILE
 
 ROWS = 8
 """The blocks of rows in a panel. `wgmma` gives two of them to each of four warps."""
@@ -19,7 +19,6 @@ def blocks_in(length: int) -> int:
 class Share(NamedTuple):
     """One axis of a panel: its blocks from `first` on, which are shared out in so many ways."""
 
-    axis: Axis
     first: int
     blocks: int
     ways: int
@@ -39,24 +38,28 @@ class Panel(NamedTuple):
     by_warpgroup: bool
 
     @property
-    def registers(self) -> int:
+    def tiles(self) -> list[tuple[int, int]]:
+        """A warp's tiles of 16 x 8, by their first block of rows and their block of columns."""
+        return list(itertools.product(range(0, self.rows.each, 2), range(self.cols.each)))
+
+    @property
+    def sums(self) -> int:
+        """Of a thread."""
         return 4 * -(-self.rows.each // 2) * self.cols.each
 
 
-def panels(matrix: Matrix, warps: int, wgmma: bool) -> Iterator[Panel]:
-    """None takes more than 64 registers of a thread."""
-    wgmma &= warps >= 4
-    down, across = map(blocks_in, matrix.shape)
+def panels(down: int, across: int, warps: int, wgmma: bool) -> Iterator[Panel]:
+    """Those of a matrix of so many blocks. None has more than 64 sums for a thread."""
     if swapped := wgmma and down < ROWS <= across:
-        matrix, down, across = matrix.transposed(), across, down
+        down, across = across, down
     powers, widest = [2**i for i in range(warps.bit_length())], 4 * warps
     for top, left in itertools.product(range(0, down, ROWS), range(0, across, widest)):
         rows, cols = min(ROWS, down - top), min(widest, across - left)
         together = wgmma and rows == ROWS
         options = [
             Panel(
-                Share(matrix.rows, top, rows, r),
-                Share(matrix.cols, left, cols, c),
+                Share(top, rows, r),
+                Share(left, cols, c),
                 warps // (r * c),
                 swapped,
                 together,
@@ -66,5 +69,5 @@ def panels(matrix: Matrix, warps: int, wgmma: bool) -> Iterator[Panel]:
         ]
         yield min(
             options,
-            key=lambda p: (p.registers, (p.rows.each + p.cols.each) / p.lane_ways, p.rows.each),
+            key=lambda p: (p.sums, (p.rows.each + p.cols.each) / p.lane_ways, p.rows.each),
         )

@@ -1,0 +1,226 @@
+"""From a kernel to the program of a block.
+
+A block takes rounds of `threads * lanes_per_thread` lanes until none are left. Its threads all stay
+to the end, masked if need be, because tensor cores, shuffles and barriers need every one of them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Container
+
+from jitcore.ir.builder import Value
+from jitcore.ir.kernel import Instr, Kernel, Region
+from jitcore.ir.ops import Op, ReduceOp, Vote
+from jitcore.ir.passes import Supports, lower
+from jitcore.ir.placement import PROLOGUE, ROOT
+from jitcore.lowering.code import U32
+from jitcore.lowering.gpu import resources, scalars, words
+from jitcore.lowering.gpu.atomics import Atomics
+from jitcore.lowering.gpu.block import Block
+from jitcore.lowering.gpu.context import Context
+from jitcore.lowering.gpu.matvec import Products
+from jitcore.lowering.gpu.outer import OuterProducts
+from jitcore.lowering.gpu.postponing import Postponed
+from jitcore.lowering.gpu.records import Records
+from jitcore.lowering.gpu.reductions import Reductions
+from jitcore.lowering.gpu.routines import ROUTINES
+from jitcore.lowering.gpu.scans import Scans
+from jitcore.lowering.gpu.target import Target
+from jitcore.lowering.gpu.vectors import Vectors
+from jitcore.lowering.gpu.weights import Staging
+from jitcore.lowering.memory import Pointer
+from jitcore.lowering.warps import Write
+
+
+class _Lowering:
+    def __init__(self, context: Context) -> None:
+        self.context, self.block, self.instrs = context, context.block, context.instrs
+        self.vectors = Vectors(context)
+        self.atomics = Atomics(context)
+        self.records = Records(context, self.atomics)
+        self.reductions = Reductions(context)
+        self.scans = Scans(context)
+        self.staging = Staging(context, self.vectors)
+        self.products = Products(context, self.vectors, self.staging)
+        self.outer = OuterProducts(context, self.vectors)
+        self.postponed = Postponed(context)
+
+    def kernel(self) -> Block:
+        context, block, plan = self.context, self.block, self.context.resources
+        block.blocks_wanted, block.facts["persistent"] = 2 * plan.paired, int(plan.products)
+        self._scope(PROLOGUE)
+        for part in self.staging, self.outer, self.scans, self.atomics, self.postponed:
+            part.begin()
+        size = block.threads * plan.lanes_per_thread
+        with block.rounds(size, context.number) as number:
+            first = number * size + block.thread
+            context.lanes = [first + start for start in range(0, size, block.threads)]
+            context.active = [lane < block.word(words.LANES, U32) for lane in context.lanes]
+            self._scope(ROOT)
+            if self.postponed.loops:
+                is_last = number + block.blocks >= block.round_count(size)
+                self.postponed.end_round(is_last, self._scope)
+        self.outer.end()
+        self.atomics.end()
+        self.reductions.end()
+        return block
+
+    def _scope(self, scope: int, given: Container[int] = ()) -> None:
+        values, plan = self.context.placement.blocks[scope], self.context.resources
+        if self.context.kernel.is_rolled(scope):
+            values = self.records.plan_loop(scope)
+        # The assembler moves no load across a branch, such as that in every division.
+        loads = [value for value in values if self.instrs[value].op is Op.LOAD]
+        for value in dict.fromkeys(loads[: plan.early_loads] + values):
+            instr = self.instrs[value]
+            if value in given:
+                continue
+            if value in self.postponed.loops:
+                self.postponed.note(value)
+            elif value in self.records.pieces:
+                (self.records.write if instr.op is Op.WRITE else self.records.gather)(value, instr)
+            else:
+                HANDLERS.get(instr.op, _Lowering._value)(self, value, instr)
+            if value in plan.arena.residents:
+                self.outer.settle(value)
+            elif value in plan.spilled:
+                self.vectors.spill(value)
+
+    def _value(self, value: int, instr: Instr) -> None:
+        if not instr.length:
+            self._scalar(value, instr)
+        elif instr.op.elementwise:
+            self.vectors.map(value, instr)
+        else:  # PIN, RESULT and CHECK give one of their operands.
+            if instr.op is Op.CHECK:
+                self._scalar(value, instr)
+            self.vectors.alias(value, instr.args[instr.op is not Op.CHECK])
+
+    def _operand(self, value: int, lane: int) -> Value | Pointer | None:
+        """A token stands for its memory."""
+        if value in self.context.scalars:
+            return self.context.scalars[value][lane]
+        return self.context.memory(value) if value in self.context.origins else None
+
+    def _scalar(self, value: int, instr: Instr) -> None:
+        context, per_thread = self.context, self.context.resources.lanes_per_thread
+        uniform, results = context.placement.scopes[value] == PROLOGUE, []
+        for lane in range(1 if uniform else per_thread):
+            if instr.op.elementwise:
+                results.append(
+                    context.compute(instr, [context.scalars[x][lane] for x in instr.args])
+                )
+                continue
+            args = [self._operand(arg, lane) for arg in instr.args[instr.op.ordered :]]
+            memory = [context.memory(value)] if instr.op.ordered else []
+            result = scalars.RULES[instr.op](context, instr, lane, *memory, *args)
+            if isinstance(result, Pointer):
+                context.pointers[value] = result
+            elif result is not None:
+                results.append(result)
+        if results:
+            context.scalars[value] = results * per_thread if uniform else results
+
+    def _write(self, value: int, instr: Instr) -> None:
+        if instr.attr.combine is ReduceOp.Identity:
+            self._scalar(value, instr)
+            return
+        values, indices, masks = (self.context.scalars[arg] for arg in instr.args[1:])
+        writes = [Write(index, [item], mask) for index, item, mask in zip(indices, values, masks)]
+        self.atomics.combine(value, instr.attr.combine, writes)
+
+    def _together(self, scope: int) -> Vote:
+        """A loop that all lanes take alike keeps together those that enter it."""
+        if scope == ROOT:
+            return Vote.BLOCK
+        if self.context.kernel.is_rolled(scope):
+            return self._together(self.context.placement.parents[scope])
+        return self.instrs[scope].attr or Vote.THREAD
+
+    def _any(self, scope: int, condition: int) -> Value:
+        mine = functools.reduce(operator.or_, self.context.scalars[condition])
+        return self.block.any(mine, self.instrs[scope].attr or Vote.THREAD)
+
+    def _region(self, value: int, instr: Instr) -> None:
+        context, block, (scope, again, params, nexts, _) = (
+            self.context,
+            self.block,
+            Region.of(instr),
+        )
+        together, repeats = self._together(scope), context.kernel.repeats(Region.of(instr))
+        variables = {
+            param: [block.variable(x) for x in context.scalars[self.instrs[param].args[1]]]
+            for param in params
+            if not self.instrs[param].length
+        }
+        carried = self.vectors.carry([(p, x) for p, x in zip(params, nexts) if p not in variables])
+        loop = block.repeat(together, not context.kernel.is_rolled(scope))
+
+        def read() -> None:
+            context.scalars |= {p: [x.value for x in held] for p, held in variables.items()}
+            carried.read()
+
+        with (
+            self.vectors.scope(),
+            block.when(self._any(scope, self.instrs[scope].args[0]), together),
+            loop if repeats else contextlib.nullcontext(None) as go_on,
+        ):
+            read()
+            self._scope(scope)
+            carried.write()
+            if go_on:
+                go_on(self._any(scope, again))
+            for param, following in zip(params, nexts):
+                for variable, item in zip(
+                    variables.get(param, ()), context.scalars.get(following, ())
+                ):
+                    variable.value = context.carried(following, item)
+        read()
+
+    def _pack(self, value: int, instr: Instr) -> None:
+        self.vectors.define_elements(value, [self.context.scalar(arg) for arg in instr.args])
+
+    def _extract(self, value: int, instr: Instr) -> None:
+        self.context.scalars[value] = [self.vectors.element(instr.args[0], instr.attr)]
+
+
+HANDLERS: dict[Op, Callable[[_Lowering, int, Instr], None]] = {
+    **dict.fromkeys((Op.PARAM, Op.AFTER, Op.COMMIT), lambda lowering, value, instr: None),
+    Op.WRITE: _Lowering._write,
+    Op.REGION: _Lowering._region,
+    Op.REDUCE: lambda lowering, value, instr: lowering.reductions.add(value, instr),
+    Op.SCAN: lambda lowering, value, instr: lowering.scans.scan(value, instr),
+    Op.PACK: _Lowering._pack,
+    Op.EXTRACT: _Lowering._extract,
+    Op.VECTOR: lambda lowering, value, instr: lowering.staging.vector(value, instr),
+    Op.MATVEC: lambda lowering, value, instr: lowering.products.matvec(value, instr),
+    Op.OUTER: lambda lowering, value, instr: lowering.outer.add(value, instr),
+    Op.UNIT: lambda lowering, value, instr: lowering.outer.unit(value, instr),
+}
+"""The other ops are element-wise, or in the table of `scalars.py`."""
+
+
+def _voting(products: bool, lanes: int, kernel: Kernel, instr: Instr) -> Vote | None:
+    if instr.op in (Op.UNIT, Op.OUTER):
+        return Vote.BLOCK
+    if products and (instr.length or instr.op is Op.EXTRACT):
+        return Vote.WARP
+    return Vote.THREAD if lanes > 1 else None
+
+
+def prepare(kernel: Kernel, supports: Supports) -> Kernel:
+    """A kernel after the passes."""
+    products, lanes = bool(kernel.find(Op.MATVEC, Op.OUTER)), resources.lanes_per_thread(kernel)
+    return lower(kernel, supports, functools.partial(_voting, products, lanes))
+
+
+def program(kernel: Kernel, target: Target, supports: Supports) -> Block:
+    if routine := ROUTINES.get(kernel.instrs[-1].op):
+        return routine(kernel, target, supports)
+    lanes, prepared = resources.lanes_per_thread(kernel), prepare(kernel, supports)
+    block = _Lowering(Context(prepared, target, supports, lanes)).kernel()
+    block.facts["operations"] = len(prepared.instrs)
+    return block

@@ -1,0 +1,239 @@
+"""Sums of outer products.
+
+Such a sum is a matrix product whose inner dimension is the block's lanes. Every warp parks its
+operands in its arena, a slice at a time if they are long. Then each computes its own part of the
+result from all arenas. It keeps that part in registers, and adds it to memory when the kernel ends.
+Where there are too few registers, it does so after every round of lanes.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from jitcore.ir.builder import Value, select
+from jitcore.ir.dtypes import VarType
+from jitcore.ir.kernel import Instr
+from jitcore.ir.ops import TILE, Axis, Op
+from jitcore.lowering.code import U32, Index, Variable
+from jitcore.lowering.gpu import mma, tiles
+from jitcore.lowering.gpu.arenas import BLOCK
+from jitcore.lowering.gpu.block import Step
+from jitcore.lowering.gpu.context import Context
+from jitcore.lowering.gpu.panels import Panel, Share, blocks_in, panels
+from jitcore.lowering.gpu.resources import Sum
+from jitcore.lowering.gpu.vectors import FRAGMENTS, LANES, Vectors
+from jitcore.lowering.gpu.weights import position
+from jitcore.lowering.memory import Pointer
+
+_ONE, _LOWEST = 0x3F800000, 0x00800000  # The bits of 1 and of the lowest normal Float32.
+_SPAN = 60 << 23  # A unit stays within 2^60 of the highest so far, so that no sum overflows in it.
+_MIN_LOOPED = 32  # The assembler's time is quadratic in the registers that all `wgmma` write.
+
+
+class OuterProducts:
+    def __init__(self, context: Context, vectors: Vectors) -> None:
+        self.context, self.block, self.vectors = context, context.block, vectors
+        self._lasting: dict[Sum, Variable] = {}
+        self._units: dict[Sum, Variable] = {}  # In which lasting sums are counted.
+        matvecs = [context.instrs[value] for value in context.kernel.find(Op.MATVEC)]
+        self._approximate = bool(matvecs) and all(instr.attr.approximate for instr in matvecs)
+
+    def _totals(self, key: Sum) -> Variable:
+        """Tiles of 16 x 8, row by row."""
+        return self.block.variable(
+            self.block.full(self.context.instrs[key.memory].dtype, key.panel.sums)
+        )
+
+    def begin(self) -> None:
+        block = self.block
+        self._lasting = {key: self._totals(key) for key in self.context.resources.lasting}
+        if self.context.kernel.find(Op.UNIT):
+            self._units = {key: block.variable(_LOWEST) for key in self._lasting if key.scaled}
+            self._floor, self._scales = block.variable(_LOWEST), block.shared(U32, block.warps)
+
+    def end(self) -> None:
+        for key, totals in self._lasting.items():
+            self._flush(key, totals.value, self._units[key].value if key.scaled else None)
+
+    def unit(self, value: int, instr: Instr) -> None:
+        """Positive floats have the order of their bits."""
+        context, block, (scale, mask) = (
+            self.context,
+            self.block,
+            map(self.context.scalar, instr.args),
+        )
+        self._scales[context.warp] = block.warp_reduce(Op.MAX, select(mask, scale.bitcast(U32), 0))
+        floor, largest = self._floor.value, self._scales[block.lane % block.warps]
+        unit = block.warp_reduce(Op.MAX, largest).apply(Op.MAX, floor)
+        self._floor.value = (unit.apply(Op.MAX, _SPAN) - _SPAN).apply(Op.MAX, floor)
+        context.scalars[value] = [unit.bitcast(instr.dtype)]
+
+    def _count_in(self, unit: Value, key: Sum) -> None:
+        old, inverse = (
+            x.bitcast(VarType.Float32) for x in (self._units[key].value, 2 * _ONE - unit)
+        )
+        self._lasting[key].value *= old * inverse
+        self._units[key].value = unit
+
+    def _place(self, arena: Pointer, vector: int, offset: int, count: int) -> Pointer:
+        dtype = self.context.instrs[vector].dtype
+        return arena.part(offset, count * BLOCK * dtype.itemsize).view(dtype)
+
+    def _park(self, vector: int, offset: int, first: Index, count: int) -> None:
+        vectors, place = self.vectors, self._place(self.vectors.arena, vector, offset, count)
+        layout = vectors.layouts[vector]
+        for j, block in enumerate(vectors.blocks(vector, layout, first, count)):
+            vectors.put(place + j * BLOCK, layout, block)
+
+    def _load_from(self, vector: int, offset: int) -> None:
+        vectors, count = self.vectors, blocks_in(self.context.instrs[vector].length)
+        place = self._place(vectors.arena, vector, offset, count)
+        vectors.layouts[vector] = FRAGMENTS
+        vectors.loaders[vector] = lambda j: vectors.fetch(place.step(j, BLOCK), FRAGMENTS)
+
+    def settle(self, vector: int) -> None:
+        """Park a vector that has just been defined. From now on it needs no registers."""
+        offset = self.context.resources.arena.residents[vector]
+        self._park(vector, offset, 0, blocks_in(self.context.instrs[vector].length))
+        self._load_from(vector, offset)
+
+    def _prepare(self, outer: int, side: int, first: Index, count: int) -> None:
+        """Park a slice of an operand, with zeros in the masked lanes, which may hold NaN."""
+        context, vectors, arena = self.context, self.vectors, self.context.resources.arena
+        vector, mask = (context.instrs[outer].args[i] for i in (2 + side, -1))
+        if (outer, side) not in arena.arrivals:
+            return
+        offset, is_parked = arena.places[outer, side], arena.arrivals[outer, side]
+        if not is_parked:
+            self._park(vector, offset, first, count)
+        if vector in arena.staying and context.instrs[mask].op is Op.ACTIVE:
+            self._load_from(vector, offset)
+        elif is_parked:  # Those lanes may be of further use.
+            vectors.define(vector, FRAGMENTS, vectors.blocks(vector, FRAGMENTS))
+            del vectors.loaders[vector]
+        place = self._place(vectors.arena, vector, offset, count)
+        with self.block.when(~context.scalar(mask), rare=True):
+            for j in range(count):
+                vectors.put(place + j * BLOCK, LANES, self.block.full(place.dtype, TILE))
+
+    def _part(self, panel: Panel) -> tuple[list[tuple[Value, Value]], Value]:
+        """This warp's share: for rows and columns, the first block that it computes and the first
+        that it answers for (the last warp's part is moved back to fit), and its first arena."""
+        warp, starts = self.context.warp, []
+        for share in panel.rows, panel.cols:
+            own = warp % share.ways * share.each + share.first
+            starts.append((own.apply(Op.MIN, share.first + share.blocks - share.each), own))
+            warp //= share.ways
+        return starts, warp
+
+    def add(self, value: int, instr: Instr) -> None:
+        vectors, span, (a, b) = self.vectors, self.context.resources.span, instr.args[2:4]
+        vectors.flush()
+        if is_whole := self.context.instrs[b].length <= TILE * span:
+            self._prepare(value, 1, 0, blocks_in(self.context.instrs[b].length))
+        for rows in vectors.chunks(a, span):
+            self._prepare(value, 0, *rows)
+            for cols in vectors.chunks(b, span):
+                if not is_whole:
+                    self._prepare(value, 1, *cols)
+                vectors.release()
+                self._add_slices(value, instr, rows, cols)
+
+    def _add_slices(self, value: int, instr: Instr, *slices: tuple[Index, int]) -> None:
+        context, block, arena = self.context, self.block, self.context.resources.arena
+        unit = context.scalar(instr.args[4]).bitcast(U32) if len(instr.args) > 5 else None
+        places = [
+            self._place(self.vectors.arenas, instr.args[2 + side], arena.places[value, side], count)
+            for side, (_, count) in enumerate(slices)
+        ]
+        (top, down), (left, across), dtype = *slices, places[0].dtype
+        for panel in panels(
+            down, across, block.warps, mma.by_warpgroups(block.target, block.warps, dtype)
+        ):
+            starts, first = self._part(panel)
+            sources = [
+                place.step(first, arena.nbytes // dtype.itemsize).step(start, BLOCK)
+                for (start, _), place in zip(starts, places[:: -1 if panel.swapped else 1])
+            ]
+            key = Sum.of(context.origins[value], instr, (top, left), panel)
+            totals = self._lasting.get(key) or self._totals(key)
+            if unit is not None and key in self._lasting:
+                self._count_in(unit, key)
+            (self._by_warpgroup if panel.by_warpgroup else self._by_warp)(panel, sources, totals)
+            if key not in self._lasting:
+                self._flush(key, totals.value, unit)
+                block.barrier()  # Or the assembler starts the next panel, and lacks the registers.
+
+    def _by_warpgroup(self, panel: Panel, sources: list[Pointer], totals: Variable) -> None:
+        block, step = self.block, panel.lane_ways * self.context.resources.arena.nbytes
+        turns, tile = block.warps // panel.lane_ways, 2 * tiles.SIZE
+        rows = sources[0].step(0 - self.context.warp % 4, 2 * BLOCK)  # Those of the first warp.
+        factors = [mma.Descriptor.of(x, tile, 2 * BLOCK, True) for x in (rows, sources[1])]
+        looped = panel.sums >= _MIN_LOOPED
+        with mma.warpgroup(block), block.count(0, turns if looped else 1) as turn:
+            if looped:
+                block.sync(Step.OPEN_PRODUCTS)
+            a, b = (x.moved(turn * step) for x in factors)
+            for arena, half in itertools.product(range(1 if looped else turns), range(2)):
+                nbytes = arena * step + 2 * tile * half
+                mma.add_async(totals, a.moved(nbytes), b.moved(nbytes))
+
+    def _by_warp(self, panel: Panel, sources: list[Pointer], totals: Variable) -> None:
+        block, dtype = self.block, sources[0].dtype
+        multiplier, turns = (
+            mma.Multiplier(block, dtype, self._approximate),
+            block.warps // panel.lane_ways,
+        )
+        step = panel.lane_ways * self.context.resources.arena.nbytes // dtype.itemsize
+        looped = dtype.bits > 16 or not multiplier.instructions or panel.sums * turns > 64
+        with block.count(0, turns if looped else 1) as turn:
+            sums = [x[4 * i : 4 * i + 4] for x in [totals.value] for i in range(panel.sums // 4)]
+            for arena in range(1 if looped else turns):
+                a, b = (
+                    [
+                        side(
+                            tiles.load(
+                                block,
+                                source.step(turn, step) + (arena * step + j * BLOCK),
+                                4,
+                                tiles.SIZE,
+                                True,
+                            )
+                        )
+                        for j in range(share.each)
+                    ]
+                    for side, source, share in zip(
+                        (multiplier.left, multiplier.right), sources, panel[:2]
+                    )
+                )
+                for i, (row, col) in enumerate(panel.tiles):
+                    sums[i] = multiplier.add(sums[i], a[row], a[min(row + 1, len(a) - 1)], b[col])
+            totals.value = block.pack(sums)
+
+    def _answers_for(
+        self, share: Share, axis: Axis, first: Index, index: Value, own: Value
+    ) -> Value:
+        """Whether this thread adds the elements at an index into the slice from `first` on."""
+        found = self.block.literal(VarType.Bool, True)
+        if isinstance(first, int) and TILE * (first + share.first + share.blocks) > axis.size:
+            found &= index < axis.size - TILE * first
+        return found if share.each * share.ways == share.blocks else found & (index >= own * TILE)
+
+    def _flush(self, key: Sum, totals: Value, unit: Value | None) -> None:
+        context, block, panel = self.context, self.block, key.panel
+        (rows, cols, aligned), (first_row, first_col) = key.matrix, key.corner
+        ((top, own_row), (left, own_col)), _ = self._part(panel)
+        row, col = top * TILE + block.lane // 4, left * TILE + block.lane % 4 * 2
+        mine = context.pointers[key.memory] + context.scalar(key.offset)
+        mine = mine + (position(rows, row) + position(cols, col))
+        mine = mine.step(first_row, rows.tile_step).step(first_col, cols.tile_step)
+        adjacent = aligned and cols.step == 1 and cols.size % 2 == 0
+        paired = adjacent and block.target.vector_atomics and totals.dtype is VarType.Float32
+        totals = totals if unit is None else totals * unit.bitcast(totals.dtype)
+        for (n, (i, j)), e in itertools.product(enumerate(panel.tiles), range(0, 4, 1 + paired)):
+            down, across = TILE * (i + e // 2), TILE * j + e % 2
+            if down < TILE * panel.rows.each:
+                inside = self._answers_for(panel.rows, rows, first_row, row + down, own_row)
+                inside &= self._answers_for(panel.cols, cols, first_col, col + across, own_col)
+                terms = totals[4 * n + e : 4 * n + e + 2] if paired else totals[4 * n + e]
+                (mine + (rows.at(down) + cols.at(across))).atomic(Op.ADD, terms, inside)

@@ -1,0 +1,326 @@
+"""Cooperative vectors.
+
+A vector is a list of *blocks* of eight elements. A thread holds a block in one of two layouts.
+
+- LANES: its own lane's elements.
+- FRAGMENTS, which tensor cores read and write: its share of four tiles, as `mma.py` describes it,
+  whose rows are the warp's lanes. Elements past the end of the vector hold anything.
+
+Element-wise ops work in either, so a network stays in FRAGMENTS from its first layer to its last.
+
+A *long* vector would overflow the registers, and take the assembler minutes. It lies in the
+thread's private memory, and a product shares one loop with the element-wise ops that follow it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from jitcore.ir.builder import Value
+from jitcore.ir.dtypes import VarType
+from jitcore.ir.kernel import Instr
+from jitcore.ir.ops import TILE, Op, Vote
+from jitcore.ir.placement import PROLOGUE
+from jitcore.lowering.code import U32, Index, Shuffle, Variable
+from jitcore.lowering.gpu import tiles
+from jitcore.lowering.gpu.arenas import SCRATCH_BYTES
+from jitcore.lowering.gpu.context import Context
+from jitcore.lowering.gpu.panels import blocks_in
+from jitcore.lowering.memory import Pointer
+
+LANES, FRAGMENTS = False, True
+Producer = Callable[[Index, int], list[Value]]
+"""Computes some blocks of a vector, given the first and their number."""
+
+_SHARING = {Op.PIN, Op.RESULT, Op.CHECK, Op.PARAM, Op.REGION}  # Their vectors outlive their uses.
+
+
+class Vectors:
+    def __init__(self, context: Context) -> None:
+        self.context, self.code, self.instrs = context, context.block, context.instrs
+        self.layouts: dict[int, bool] = {}
+        # Vectors that need no registers, with a function that loads or computes a block.
+        self.loaders: dict[int, Callable[[Index], Value]] = {}
+        self._blocks: dict[tuple[int, bool, Index], Value] = {}
+        self._memory = _Memory(context)
+        # Long vectors that wait for their loop. The first may be a product, made in chunks.
+        self._waiting: list[int] = []
+        self._product: tuple[Producer, int] | None = None
+        size = context.resources.arena.nbytes
+        self.arenas = self.code.shared(VarType.UInt8, self.code.warps * size)
+        self.arena = self.arenas.step(context.warp, size).owned_by(Vote.WARP)
+        self._scratch = self.arena.part(0, SCRATCH_BYTES).view(VarType.UInt16)
+
+    def is_long(self, value: int) -> bool:
+        return self.instrs[value].length > self.context.resources.longest
+
+    def chunks(self, value: int, size: int) -> Iterator[tuple[Index, int]]:
+        """The first block and the number of blocks of each chunk of a vector. For a long one, the
+        first chunk stands for all in a loop, but for one with the partly filled block."""
+        length, done = self.instrs[value].length, 0
+        if self.is_long(value) and length >= 2 * size * TILE:
+            with self.code.count(0, done := length // (size * TILE) * size, size) as first:
+                yield first, size
+        for start in range(done, blocks_in(length), size):
+            yield start, min(size, blocks_in(length) - start)
+
+    def define(self, value: int, layout: bool, blocks: list[Value]) -> None:
+        self.layouts[value] = layout
+        if self.is_long(value):
+            self.flush()
+            self._write(self._allocate(value, value), 0, blocks)
+        else:
+            self._blocks.update({(value, layout, j): block for j, block in enumerate(blocks)})
+
+    def define_elements(self, value: int, elements: list[Value]) -> None:
+        blocks = [self.code.pack(elements[i : i + TILE]) for i in range(0, len(elements), TILE)]
+        hides = self.instrs[value].dtype.is_half  # See `hiding.py`.
+        self.define(value, LANES, [self.code.opaque(x) if hides else x for x in blocks])
+
+    def define_product(self, value: int, producer: Producer, size: int) -> None:
+        """A vector that is computed in chunks of so many blocks."""
+        self.flush()
+        self.layouts[value] = FRAGMENTS
+        if self.is_long(value):
+            self._waiting, self._product = [value], (producer, size)
+            return
+        blocks = [block for chunk in self.chunks(value, size) for block in producer(*chunk)]
+        self.release()
+        self.define(value, FRAGMENTS, blocks)
+
+    def block(self, value: int, layout: bool, j: Index) -> Value:
+        """A block of a vector in either layout, or of a scalar that stands for every element."""
+        instr = self.instrs[value]
+        if instr.op is Op.PIN:
+            return self.block(instr.args[1], layout, j)
+        if value in self._waiting:
+            self.flush()
+        key = value, layout, j if instr.length else 0
+        if key not in self._blocks:
+            if not instr.length:
+                self._blocks[key] = self._spread(value, layout)
+            elif layout == self.layouts[value]:
+                self._blocks[key] = self.loaders[value](j)
+            else:
+                self._blocks[key] = self._transpose(self.block(value, not layout, j), layout)
+        return self._blocks[key]
+
+    def blocks(self, value: int, layout: bool, first: Index = 0, count: int = 0) -> list[Value]:
+        count = count or blocks_in(self.instrs[value].length)
+        return [self.block(value, layout, first + j) for j in range(count)]
+
+    def element(self, value: int, position: int) -> Value:
+        return self.block(value, LANES, position // TILE)[position % TILE]
+
+    def release(self) -> None:
+        """Let go of the registers of all vectors that can be loaded again."""
+        self._blocks = {key: b for key, b in self._blocks.items() if key[0] not in self.loaders}
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """What is converted or loaded inside a region is not there if the region is skipped."""
+        outside = self._blocks.copy()
+        yield
+        self._blocks = outside
+
+    def _spread(self, value: int, layout: bool) -> Value:
+        code, scalar = self.code, self.context.scalar(value)
+        if layout == LANES or self.context.placement.scopes[value] == PROLOGUE:
+            return scalar
+        theirs = [code.shuffle(scalar, Shuffle.FROM, code.lane // 4 + 8 * h) for h in range(4)]
+        return code.pack([code.splat(each, 2) for each in theirs])
+
+    def padded(self, block: Value) -> Value:
+        missing = TILE - block.length
+        return self.code.pack([block, self.code.full(block.dtype, missing)]) if missing else block
+
+    def put(self, first: Pointer, layout: bool, block: Value) -> None:
+        """Store a block in shared memory, as four tiles with a row for each lane."""
+        if layout == LANES:
+            tiles.row(first, self.code.lane).store(self.padded(block))
+        else:
+            tiles.store(self.code, first, block)
+
+    def fetch(self, first: Pointer, layout: bool) -> Value:
+        if layout == LANES:
+            return tiles.row(first, self.code.lane).load(TILE)
+        return self.code.pack(tiles.load(self.code, first, 4, tiles.SIZE, False))
+
+    def _transpose(self, block: Value, layout: bool) -> Value:
+        """A block in the other layout, by way of shared memory, one word of each pair at a time."""
+        code, dtype, moved = self.code, block.dtype, []
+        carrier = dtype if dtype.bits >= 16 else dtype.wide
+        words = list(code.regroup(self.padded(block).cast(carrier), U32))
+        for first in range(planes := len(words) // 4):
+            plane = code.regroup(code.pack(words[first::planes]), self._scratch.dtype)
+            self.put(self._scratch, not layout, plane)
+            moved.append(code.regroup(self.fetch(self._scratch, layout), U32))
+        words = [word for pair in zip(*moved) for word in pair]
+        return code.regroup(code.pack(words), carrier).cast(dtype)
+
+    def map(self, value: int, instr: Instr) -> None:
+        """An element-wise op."""
+        self.layouts[value] = any(self.layouts.get(arg, LANES) for arg in instr.args)
+        if self.is_long(value):
+            if self._waiting and self.instrs[self._waiting[0]].length != instr.length:
+                self.flush()
+            self._waiting.append(value)
+        elif self._compares_halves(instr):  # A select will not need it.
+            self.loaders[value] = lambda j: self._compute(value, j)
+        else:
+            blocks = [self._compute(value, j) for j in range(blocks_in(instr.length))]
+            self.define(value, self.layouts[value], blocks)
+
+    def _compares_halves(self, instr: Instr) -> bool:
+        return instr.op.comparison and self.instrs[instr.args[0]].dtype.is_half
+
+    def _compute(self, value: int, j: Index) -> Value:
+        code, instr, layout = self.code, self.instrs[value], self.layouts[value]
+        count = TILE if layout or isinstance(j, Value) else min(TILE, instr.length - TILE * j)
+        first = self.instrs[instr.args[0]]
+        blends = instr.op is Op.SELECT and instr.dtype.bits == 16 and self._compares_halves(first)
+        if blends and first.length and not self.is_long(value):
+            # Comparing again, to a mask of bits, spares splitting the pairs and joining them.
+            operands = (self.block(x, layout, j)[:count] for x in (*first.args, *instr.args[1:]))
+            args = [code.splat(x, count) for x in operands]
+            return code.emit(Op.BLEND, instr.dtype, args, first.op, count)
+        args = [self.block(arg, layout, j)[:count] for arg in instr.args]
+        return self.context.compute(instr, args, count)
+
+    def _allocate(self, value: int, now: int) -> Pointer:
+        return self._lies_in(value, self._memory.allocate(value, now))
+
+    def _lies_in(self, value: int, memory: Pointer) -> Pointer:
+        self._memory.places[value] = memory
+        self.loaders[value] = lambda j: memory.step(j, TILE).load(TILE)
+        return memory
+
+    def _write(self, memory: Pointer, first: Index, blocks: list[Value]) -> None:
+        for j, block in enumerate(blocks):
+            (memory.step(first, TILE) + j * TILE).store(self.padded(block))
+
+    def spill(self, value: int) -> None:
+        """Move a vector out of the registers. The assembler would do it a word at a time."""
+        blocks = self.blocks(value, FRAGMENTS)
+        memory = self.code.hidden_private(self.instrs[value].dtype, TILE * len(blocks))
+        self.layouts[value] = FRAGMENTS
+        self._write(self._lies_in(value, memory), 0, blocks)
+
+    def flush(self) -> None:
+        """Compute the long vectors that wait. Only those that something else reads are stored."""
+        group, product, self._waiting, self._product = self._waiting, self._product, [], None
+        if not group:
+            return
+        inside = Counter(arg for value in group for arg in self.instrs[value].args)
+        kept = [value for value in group if self._memory.uses[value] > inside[value]]
+        places = [self._allocate(value, group[0]) for value in kept]
+        for first, count in self.chunks(group[0], product[1] if product else 2):
+            with self.scope():
+                made = product[0](first, count) if product else []
+                for i in range(count):
+                    j = first + i
+                    for value in group:
+                        block = made[i] if made and value == group[0] else self._compute(value, j)
+                        self._blocks[value, self.layouts[value], j] = block
+                    for value, memory in zip(kept, places):
+                        block = self._blocks[value, self.layouts[value], j]
+                        self._write(memory + i * TILE, first, [block])
+
+    def alias(self, value: int, source: int) -> None:
+        layout = self.layouts[value] = self.layouts[source]
+        if self.instrs[value].op is Op.PIN:  # `block` sees through it.
+            return
+        if self.is_long(value):
+            self.flush()
+            self.loaders[value] = lambda j: self.block(source, layout, j)
+        else:
+            self.define(value, layout, self.blocks(source, layout))
+
+    def carry(self, state: list[tuple[int, int]]) -> Carried:
+        """Give a region's parameters, each listed with its next value, a place of their own."""
+        self.flush()
+        carried = Carried(self, state)
+        for param, _ in state:
+            initial, products = self.instrs[param].args[1], self.context.resources.products
+            layout = self.layouts[param] = products and self.instrs[param].dtype.is_float
+            if self.is_long(param):
+                self._copy(self._allocate(param, param), initial, layout)
+            else:
+                blocks = self._trimmed(initial, layout)
+                carried.variables[param] = list(map(self.code.variable, blocks))
+        return carried
+
+    def _trimmed(self, value: int, layout: bool) -> list[Value]:
+        length = self.instrs[value].length
+        blocks = enumerate(self.blocks(value, layout))
+        return [block if layout else block[: length - TILE * j] for j, block in blocks]
+
+    def _copy(self, memory: Pointer, value: int, layout: bool) -> None:
+        with self.scope():
+            for first, count in self.chunks(value, 2):
+                self._write(memory, first, self.blocks(value, layout, first, count))
+
+
+class Carried:
+    """The vectors among a region's parameters."""
+
+    def __init__(self, vectors: Vectors, state: list[tuple[int, int]]) -> None:
+        self.vectors, self.state = vectors, state
+        self.variables: dict[int, list[Variable]] = {}
+
+    def read(self) -> None:
+        for param, held in self.variables.items():
+            self.vectors.define(param, self.vectors.layouts[param], [x.value for x in held])
+
+    def write(self) -> None:
+        """One parameter's next value may be another parameter, so long ones go by way of a copy."""
+        vectors, copies = self.vectors, []
+        vectors.flush()
+        for param, following in self.state:
+            layout, (_, dtype, length, *_) = vectors.layouts[param], vectors.instrs[param]
+            if param in self.variables:
+                for variable, x in zip(self.variables[param], vectors._trimmed(following, layout)):
+                    variable.value = vectors.context.carried(following, x)
+            else:
+                copy = vectors.code.private(dtype, TILE * blocks_in(length))
+                vectors._copy(copy, following, layout)
+                copies.append((vectors._memory.places[param], copy, blocks_in(length)))
+        for memory, copy, count in copies:
+            with vectors.code.count(0, count) as j:
+                memory.step(j, TILE).store(copy.step(j, TILE).load(TILE))
+
+
+class _Memory:
+    """The private memory of long vectors. The driver reserves it for every thread that the device
+    can hold, so it is used again."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.uses = context, context.kernel.uses()
+        self.places: dict[int, Pointer] = {}
+        instrs, scopes = context.instrs, context.placement.scopes
+        self._last_uses = {arg: user for user, instr in enumerate(instrs) for arg in instr.args}
+        self._reusable: list[int] = []  # Vectors whose memory is free after their last use.
+        self._lasting = {
+            arg
+            for user, instr in enumerate(instrs)
+            for arg in (*instr.args, user)
+            if instr.op in _SHARING or scopes[arg] != scopes[user]
+        }
+
+    def _kind(self, value: int) -> tuple[VarType, int, int]:
+        _, dtype, length, *_ = self.context.instrs[value]
+        return dtype, length, self.context.placement.scopes[value]
+
+    def allocate(self, value: int, now: int) -> Pointer:
+        """Find memory for a vector. The instructions of its scope before `now` have run."""
+        dtype, length, _ = kind = self._kind(value)
+        free = (x for x in self._reusable if self._kind(x) == kind and self._last_uses[x] < now)
+        old = next(free, None)
+        if value not in self._lasting:
+            self._reusable.append(value)
+        if old is None:
+            return self.context.block.private(dtype, TILE * blocks_in(length))
+        self._reusable.remove(old)
+        return self.places[old]
