@@ -139,7 +139,7 @@ class CoopVec(Variable, ArrayBase):
         lane = wrap(primitives.lane(device, width))
         entries = [(element, lane + i * width) for i, element in enumerate(self)]
         everywhere = primitives.literal(device, VarType.Bool, True)
-        primitives.scatter(flat, entries, everywhere, Access(checked=False))
+        primitives.scatter(flat, entries, everywhere, Access(checked=False), distinct=True)
         return tensor_type(self)(flat, self.shape)
 
     @property
