@@ -81,9 +81,12 @@ def _should_select(parts: Sequence[Node], views: Sequence[View], run: float) -> 
     costs = [0 if part.op is LITERAL else reindexing.cost_of(part) for part in parts]
     waste = 0.0
     for cost, view in zip(costs, views):
-        if cost is None and MAX_SELECTED * view.count > size:
+        if MAX_SELECTED * view.count < size:  # Most packets and warps skip the reads of a border.
+            waste += (cost or 0) / reindexing.READ_COST
+        elif cost is None:
             return False  # It would be stored, only to be copied.
-        waste += (reindexing.READ_COST if cost is None else cost) * (1 - view.count / size)
+        else:
+            waste += cost * (1 - view.count / size)
     return run >= _MIN_RUN and waste <= _MAX_WASTE
 
 

@@ -136,16 +136,18 @@ class _Lanes:
     def _beyond(self, axis: Axis, piece: Piece, slope: int) -> Node | int:
         """How far beyond `slope` times the coordinate a piece reads, in elements."""
         scale, (start, length, first, own, step) = axis.source_stride, piece
-        if length == 1 or (own, step) == (slope, 1):
+        if length == 1 or own == slope * step:
             return (first - slope * start) * scale
         turn = self.quotient(self.coordinate(axis), step)
-        change = self.term(Op.MUL, turn, (own - slope) * scale)
-        return self.term(Op.ADD, change, (first - own * (start // step)) * scale)
+        change = self.term(Op.MUL, turn, (own - slope * step) * scale)
+        start = first - own * (start // step) - slope * (start % step)
+        return self.term(Op.ADD, change, start * scale)
 
     def read(self, axis: Axis) -> tuple[int, Node | int]:
         """What an axis adds to the position: a factor for its coordinate, and the rest."""
         dense = all(piece.step == 1 for piece in axis.pieces)
-        slope = max(axis.pieces, key=lambda piece: piece.length).slope if dense else 0
+        longest = max(axis.pieces, key=lambda piece: piece.length)
+        slope = 0 if longest.slope % longest.step else longest.slope // longest.step
         rest = self._beyond(axis, axis.pieces[0], slope)
         for piece in axis.pieces[1:]:
             own = self._beyond(axis, piece, slope)

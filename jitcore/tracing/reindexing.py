@@ -29,6 +29,7 @@ from jitcore.tracing.node import (
     common_device,
     common_width,
     elementwise,
+    lane,
     literal,
     literal_bits,
     lock,
@@ -126,6 +127,25 @@ def cost_of(node: Node) -> int | None:
 def _load(source: Node, index: Node, mask: Node) -> Node:
     memory = source if source.op is _MEMORY else make(_MEMORY, source.dtype, (source,), width=1)
     return make(_GATHER, source.dtype, (memory, index, mask), _UNCHECKED)
+
+
+def reads(node: Node, source: Node) -> bool:
+    """Whether the kernel that computes a node gathers from `source`, as far as is quickly seen."""
+    seen, todo = {node}, [node]
+    while todo and len(seen) < _READ_ONCE.cost:
+        node = todo.pop()
+        if node.op is _MEMORY:
+            if node.args[0] is source:
+                return True
+        elif not node.op.sink:
+            todo += (new := {*node.args} - seen)
+            seen |= new
+    return False
+
+
+def through_memory(node: Node) -> Node:
+    """The same value, read from where an earlier kernel has stored it."""
+    return _load(node, lane(node.device, node.width), literal(node.device, BOOL, True))
 
 
 def _composed(node: Node, view: View, outer: View) -> Node:

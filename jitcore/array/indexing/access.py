@@ -21,14 +21,16 @@ if TYPE_CHECKING:
     from jitcore.array.flat import FlatArray
 
 _SPARSE = 4  # A write to less than one in so many elements of a stored array goes in place.
+_LINE = 16  # Elements in a line of the cache.
+_LARGE = 1 << 16  # Elements that take longer to copy than a small kernel takes to launch.
 
 
 def read(array: FlatArray, shape: Shape, key: Any) -> tuple[FlatArray, Shape]:
     """The elements and the shape of `tensor[key]`."""
-    window = parse(array, shape, key)
+    window, arrays = parse(array, shape, key)
     if view := window.view:
         return temporaries.taken_from(array, rearranging.viewed(array, view), view), window.shape
-    index, valid = window.locate(array)
+    index, valid = window.locate(array, arrays)
     if valid is True:
         return layout.take(array, index), window.shape
     # A gather that is unchecked, or has a literal index, could fold away with the pending report.
@@ -50,31 +52,45 @@ def _should_blend(array: FlatArray, value: FlatArray, view: View) -> bool:
     if regions.is_symbolic() or regions.stack.masks:
         return False
     is_stored = array._node.op is Op.LITERAL or reindexing.is_stored(array._node)
-    if is_stored and _SPARSE * view.size < len(array):
+    # Writing to every other element moves as much memory as writing to all.
+    gaps = [abs(a.pieces[0].slope) for a in view.axes if a.source_stride == 1 and a.size > 1]
+    if is_stored and _SPARSE * view.size * min([*gaps, _LINE] if gaps else [1]) < len(array):
         return False
     return None not in (reindexing.cost_of(array._node), reindexing.cost_of(value._node))
 
 
+def _apart(array: FlatArray, value: FlatArray, size: int) -> FlatArray:
+    """A value for `size` elements of a large array, stored first if it reads that array.
+
+    Otherwise the kernel would need the old elements, and write to a copy of them all.
+    """
+    if len(array) < max(_LARGE, _SPARSE * size) or regions.is_symbolic():
+        return value
+    if not reindexing.reads(value._node, array._node):
+        return value
+    return value._of(reindexing.through_memory(value._node), value._vertex)
+
+
 def write(array: FlatArray, shape: Shape, key: Any, value: FlatArray, own: Shape) -> None:
     """`tensor[key] = value`, for a value of shape `own`."""
-    window = parse(array, shape, key)
+    window, arrays = parse(array, shape, key)
     own, view = _fitted(own, window.shape), window.view
     if view and view.is_identity:
         array._rebind(layout.stretched(value, own, window.shape))
         return
-    if not math.prod(window.shape):
-        return
     with reindexing.read_once():
-        if view and _should_blend(array, value, view):
+        if view and view.size and _should_blend(array, value, view):
             (placing,) = views.inverses(view)
             if len(value) != 1:
                 value = layout.stretched(value, own, window.shape)
             array._rebind(rearranging.overlaid(value, placing, array))
             return
-    index, valid = window.locate(array)
+    value = _apart(array, value, math.prod(window.shape))
+    index, valid = window.locate(array, arrays)
     entry = layout.stretched(value, own, window.shape), index
-    checked = bool(window.lookups or regions.stack.masks)
-    primitives.scatter(array, [entry], array._as(VarType.Bool)(valid), Access(checked))
+    if len(index):
+        checked = bool(arrays or regions.stack.masks)
+        primitives.scatter(array, [entry], array._as(VarType.Bool)(valid), Access(checked))
 
 
 def write_masked(array: FlatArray, shape: Shape, mask: FlatArray, value: Any, own: Shape) -> None:

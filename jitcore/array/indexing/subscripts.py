@@ -5,27 +5,28 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jitcore.array.base import ArrayBase, compute
+from jitcore.array.base import ArrayBase
 from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.interop import dlpack
 from jitcore.array.kinds import unshaped
 from jitcore.array.parallel import algorithms
-from jitcore.ir.dtypes import VarType
-from jitcore.ir.ops import Op
-from jitcore.tracing import views
+from jitcore.ir.dtypes import VarType, sized
+from jitcore.ir.ops import Fault, Op
+from jitcore.tracing import memory, views
+from jitcore.tracing.node import binary, cast, elementwise, literal, with_number
 from jitcore.tracing.views import View
 
 if TYPE_CHECKING:
     from jitcore.array.flat import FlatArray
 
 _ON_HOST = list, tuple, range, np.ndarray, bool, np.bool_
-_PLAIN = {int, type(None), type(Ellipsis)}
+_BOUNDS = {int, type(None)}
 
 
 class Indices(NamedTuple):
@@ -40,49 +41,64 @@ class Indices(NamedTuple):
         return self.values._dtype is VarType.Bool
 
 
-class Lookup(NamedTuple):
-    """Integer indices into an axis."""
+class _Array(NamedTuple):
+    """What the layout of a selection needs to know of an index array."""
 
-    indices: Indices
+    shape: Shape  # For a mask, that of the positions where it is true.
+    mask: Shape | None
+
+
+class _Lookup(NamedTuple):
+    """What an index array picks from: one axis, or as many as it has if it is a mask."""
+
+    shape: Shape
+    axis: int
     size: int
     stride: int
 
 
-@dataclass(slots=True)
-class Window:
-    """The elements that a subscript selects."""
+class Window(NamedTuple):
+    """The layout of the elements that a subscript selects. Without index arrays, it is a view."""
 
-    sizes: list[int] = field(default_factory=list)
-    strides: list[int] = field(default_factory=list)
-    offset: int = 0
-    ranges: list[range] = field(default_factory=list)  # On the axes that have no lookups.
-    lookups: list[Lookup] = field(default_factory=list)
-    trailing: int = 0  # The number of axes after those that the lookups make.
-    shape: Shape = ()
-    view: View | None = None  # If there are no lookups.
+    shape: Shape
+    view: View | None
+    strides: Shape
+    offset: int
+    lookups: tuple[_Lookup, ...]
+    trailing: int  # The number of axes after those that the lookups make.
 
-    def locate(self, like: FlatArray) -> tuple[FlatArray, Any]:
+    def locate(self, like: FlatArray, arrays: Sequence[Indices]) -> tuple[FlatArray, Any]:
         """The position of each element, and whether it is in range. If not, that is reported."""
-        shape, valid = self.shape, True
-        index = layout.positions(like, shape, self.strides)
-        if self.ranges and (self.offset or not self.lookups):
+        index, valid = layout.positions(like, self.shape, self.strides), True
+        if self.offset or self.view:
             index = layout.shifted(index, self.offset)
-        for (values, own, extremes), size, stride in self.lookups:
-            values = layout.stretched(values, own + (1,) * self.trailing, shape)
+        for (values, _, extremes), (own, axis, size, stride) in zip(arrays, self.lookups):
+            for extreme in extremes or ():
+                _position(extreme, axis, size)
+            values = layout.stretched(values, own + (1,) * self.trailing, self.shape)
             position, inside = _normalized(values, size, trusted=extremes is not None)
-            index, valid = index + position * stride, inside & valid
+            index = index + position * stride
+            valid = valid if inside is True else inside if valid is True else inside & valid
         return index, valid
 
 
 def _normalized(index: FlatArray, size: int, trusted: bool) -> tuple[FlatArray, Any]:
     """Indices that may count from the end as UInt32 positions, and which of them are in range."""
-    unsigned = index._as(VarType.UInt32)
-    if index._dtype.is_signed:
-        index = index._astype(VarType.Int64 if size >= 2**31 else index._dtype.wide)
-        index = compute(Op.SELECT, (index < 0) & (index >= -size), index + size, index)
+    given, fault = index._node, Fault.UNSIGNED_INDEX
+    node = cast(given, VarType.Int64 if size >= 2**31 else given.dtype.wide)
+    if given.dtype.is_signed:
+        from_end = binary(Op.LT, node, literal(node.device, node.dtype, 0))
+        node = elementwise(Op.SELECT, from_end, with_number(Op.ADD, node, size, False), node)
+        fault = Fault.INDEX
+    position = index._as(VarType.UInt32)._of(cast(node, VarType.UInt32))
     if trusted:
-        return unsigned(index), True
-    return unsigned(index), layout.in_range(index, size, layout.always(index))
+        return position, True
+    node = cast(node, sized("u", node.dtype.bits))  # What is still negative becomes too large.
+    inside = binary(Op.LT, node, limit := literal(node.device, node.dtype, size))
+    if inside.op is Op.LITERAL and inside.attr:
+        return position, True
+    inside = memory.check(inside, elementwise(Op.NOT, inside), fault, given, limit)
+    return position, index._as(VarType.Bool)._of(inside)
 
 
 def _position(index: int, axis: int, size: int) -> int:
@@ -112,95 +128,84 @@ def as_entry(like: FlatArray, key: Any) -> Any:
     )
 
 
-def _axes_taken(entry: Any) -> int:
-    if isinstance(entry, Indices) and entry.is_mask:
-        return len(entry.shape)
-    return int(entry is not None and entry is not Ellipsis)
+def _axes_taken(part: Any) -> int:
+    if type(part) is _Array and part.mask is not None:
+        return len(part.mask)
+    return int(part is not None and part is not Ellipsis)
 
 
-def _lookup(indices: Indices, shape: Shape, axis: int) -> Lookup:
-    end = axis + _axes_taken(indices)
-    size = math.prod(shape[axis:end])
-    if indices.is_mask:
-        if indices.shape != shape[axis:end]:
-            raise IndexError(
-                f"expected a mask of shape {shape[axis:end]} at axis {axis} of an array of shape "
-                f"{shape}, got one of shape {indices.shape}"
-            )
-        found = algorithms.compress(indices.values)
-        indices = Indices(found, found.shape, ())
-    for extreme in indices.extremes or ():
-        _position(extreme, axis, size)
-    return Lookup(indices, size, math.prod(shape[end:]))
+def _lookup(array: _Array, shape: Shape, axis: int) -> _Lookup:
+    end = axis + _axes_taken(array)
+    if array.mask not in (None, shape[axis:end]):
+        raise IndexError(
+            f"expected a mask of shape {shape[axis:end]} at axis {axis} of an array of shape "
+            f"{shape}, got one of shape {array.mask}"
+        )
+    return _Lookup(array.shape, axis, math.prod(shape[axis:end]), math.prod(shape[end:]))
 
 
-def _place_lookups(window: Window, entries: list[Any], place: int) -> None:
-    """Insert the axes of the index arrays: where they stand if they are adjacent, else first."""
-    found = [i for i, entry in enumerate(entries) if isinstance(entry, Indices | int)]
-    if found[-1] - found[0] >= len(found):
-        place = 0
+def _block(parts: Sequence[Any]) -> tuple[Shape, bool]:
+    """The axes that the index arrays make, and whether those stand side by side."""
+    found = [i for i, part in enumerate(parts) if type(part) in (_Array, int)]
     try:
-        block = layout.common_shape(lookup.indices.shape for lookup in window.lookups)
+        block = layout.common_shape(part.shape for part in parts if type(part) is _Array)
     except ValueError as error:
         raise IndexError(f"index arrays must broadcast together: {error}") from None
-    window.trailing = len(window.sizes) - place
-    window.sizes[place:place] = block
-    window.strides[place:place] = [0] * len(block)
+    return block, found[-1] - found[0] < len(found)
 
 
-def _window(shape: Shape, entries: list[Any]) -> Window:
-    spare = len(shape) - sum(map(_axes_taken, entries))
-    ellipses = sum(entry is Ellipsis for entry in entries)
+@functools.lru_cache(views.CAPACITY)
+def _window(shape: Shape, *parts: Any) -> Window:
+    """A slice has no hash, so it comes as a tuple."""
+    spare, ellipses = len(shape) - sum(map(_axes_taken, parts)), parts.count(Ellipsis)
     if spare < 0:
         raise IndexError(f"too many indices: {len(shape) - spare} for an array of shape {shape}")
     if ellipses > 1:
         raise IndexError(f"expected at most one Ellipsis among the indices, got {ellipses}")
-    window, axis, place = Window(), 0, 0
-    for part in entries if ellipses else [*entries, Ellipsis]:
-        for entry in [slice(None)] * spare if part is Ellipsis else [part]:
+    at = parts.index(Ellipsis) if ellipses else len(parts)
+    sizes, strides, spans, lookups = list[int](), list[int](), list[range](), list[_Lookup]()
+    axis = offset = place = 0
+    for part in *parts[:at], *[(None,)] * spare, *parts[at + 1 :]:
+        if part is None:
+            sizes.append(1)
+            strides.append(0)
+        elif type(part) is _Array:
+            lookups.append(_lookup(part, shape, axis))
+            place = len(sizes)
+        else:
             stride = math.prod(shape[axis + 1 :])
-            if entry is None:
-                window.sizes.append(1)
-                window.strides.append(0)
-            elif isinstance(entry, Indices):
-                window.lookups.append(_lookup(entry, shape, axis))
-                place = len(window.sizes)
-            elif isinstance(entry, slice):
-                span = range(shape[axis])[entry]
-                window.ranges.append(span)
-                window.sizes.append(len(span))
-                window.strides.append(span.step * stride)
-                window.offset += span.start * stride
+            if type(part) is int:
+                span = range(start := _position(part, axis, shape[axis]), start + 1)
             else:
-                start = _position(entry, axis, shape[axis])
-                window.ranges.append(range(start, start + 1))
-                window.offset += start * stride
-            axis += _axes_taken(entry)
-    if window.lookups:
-        _place_lookups(window, entries, place)
-    else:
-        window.view = views.mapping(shape, [*map(views.span, window.ranges)])
-    window.shape = tuple(window.sizes)
-    return window
+                sizes.append(len(span := range(shape[axis])[slice(*part)]))
+                strides.append(span.step * stride)
+            spans.append(span)
+            offset += span.start * stride
+        axis += _axes_taken(part)
+    if not lookups:
+        view = views.mapping(shape, [*map(views.span, spans)])
+        return Window(tuple(sizes), view, tuple(strides), offset, (), 0)
+    block, adjacent = _block(parts)
+    place *= adjacent  # Otherwise they come first.
+    trailing = len(sizes) - place
+    sizes[place:place], strides[place:place] = block, [0] * len(block)
+    return Window(tuple(sizes), None, tuple(strides), offset, tuple(lookups), trailing)
 
 
-@functools.lru_cache(views.CAPACITY)
-def _plain_window(shape: Shape, *parts: Any) -> Window:
-    return _window(shape, [slice(*part) if type(part) is tuple else part for part in parts])
-
-
-def parse(like: FlatArray, shape: Shape, key: Any) -> Window:
-    """The elements that `key` selects from a tensor of this shape. Nobody may change the result."""
-    given = key if type(key) is tuple else (key,)
-    parts = []
-    for part in given:  # A slice has no hash, and 1.0 or True must not pass for 1.
+def parse(like: FlatArray, shape: Shape, key: Any) -> tuple[Window, list[Indices]]:
+    """The elements that `key` selects from a tensor of this shape, and its index arrays."""
+    parts, arrays = [], []
+    for part in key if type(key) is tuple else (key,):
         if type(part) is slice:
             start, stop, step = part = part.start, part.stop, part.step
-            if not (type(start) in _PLAIN and type(stop) in _PLAIN and type(step) in _PLAIN):
-                break
-        elif type(part) not in _PLAIN:
-            break
+            # As a key of the cache, 1.0 would pass for 1.
+            if not (type(start) in _BOUNDS and type(stop) in _BOUNDS and type(step) in _BOUNDS):
+                part = tuple(bound if bound is None else operator.index(bound) for bound in part)
+        elif type(part) is not int and isinstance(part := as_entry(like, part), Indices):
+            mask = part.shape if part.is_mask else None
+            if part.is_mask:
+                part = Indices(found := algorithms.compress(part.values), found.shape, ())
+            arrays.append(part)
+            part = _Array(part.shape, mask)
         parts.append(part)
-    else:
-        return _plain_window(shape, *parts)
-    return _window(shape, [as_entry(like, part) for part in given])
+    return _window(shape, *parts), arrays
