@@ -47,6 +47,10 @@ def jacobi_assign(xp, p):
     return assigned(p, np.s_[1:-1, 1:-1], 0.25 * neighbours(p))
 
 
+def jacobi_buffers(xp, p, other):
+    return assigned(other, np.s_[1:-1, 1:-1], 0.25 * neighbours(p))
+
+
 def jacobi_neumann(xp, p):
     p = jacobi_assign(xp, p)
     for edge, inner in (0, 1), (-1, -2):
@@ -183,6 +187,7 @@ CASES = {
     **{f"jacobi_{mode}": (_with(jacobi_pad, mode=mode), PLANE) for mode in MODES},
     "jacobi_concat": (jacobi_concat, PLANE),
     "jacobi_assign": (jacobi_assign, PLANE),
+    "jacobi_buffers": (jacobi_buffers, PLANE, {"arrays": 2}),
     "jacobi_neumann": (jacobi_neumann, PLANE),
     "jacobi_odd": (jacobi_pad, ODD),
     "jacobi_f64": (jacobi_pad, ODD, {"dtype": np.float64}),

@@ -5,9 +5,9 @@ They are lazy and fuse with each other. Only `repeat` with an array of counts wa
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +29,7 @@ from jitcore.ir.ops import Access, Op, ReduceOp
 from jitcore.tracing import views
 from jitcore.tracing.views import Map, Piece, View
 
-_cached = functools.lru_cache(views.CAPACITY)
+_cached = lru_cache(views.CAPACITY)
 _Widths = tuple[Shape, ...]  # Before and after each axis.
 
 
@@ -192,8 +192,8 @@ def pad(value: Any, /, pad_width: Any, mode: str = "constant", *, constant_value
         return shaped(overlaid(value.array, plan.view, border), plan.shape)
     for axis, ends in enumerate(_pairs(constant_values, value.ndim, "constant_values")):
         if any(widths[axis]):  # As in NumPy, the corners belong to the later axes.
-            how = (_pad_with, ends) if plan else (_pad_widely, mode)
-            value = along(functools.partial(*how, *widths[axis]), value, axis)
+            how = partial(_pad_with, ends) if plan else partial(_pad_widely, mode)
+            value = along(partial(how, *widths[axis]), value, axis)
     return value.__copy__()
 
 
@@ -279,7 +279,7 @@ def repeat(value: Any, repeats: Any, axis: int | None = None) -> Any:
                 got = f"{len(counts)} of type {counts._dtype.name}"
                 raise ValueError(f"expected 1 or {size} integer counts, got {got}")
             owners = _owners(counts)
-            owner = functools.partial(layout.take, owners)
+            owner = partial(layout.take, owners)
             array = layout.remapped(tensor.array, tensor.shape, at, len(owners), owner)
             return shaped(array, layout.resized(tensor.shape, at, len(owners)))
         return _spread(tensor, layout.resized((1,) * tensor.ndim, at, _count(counts)), False)

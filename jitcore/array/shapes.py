@@ -157,6 +157,8 @@ def _promoted(arrays: Sequence[Any]) -> list[Tensor]:
         raise ValueError("expected at least one array to join, got none")
     chief = leader(arrays)
     tensors = [as_tensor(array, chief) for array in arrays]
+    if len({(type(tensor), tensor.array._node.device) for tensor in tensors}) == 1:
+        return tensors
     dtype = promotion.holding_dtype("concat", {tensor._dtype for tensor in tensors})
     return [tensors[0]._as(dtype)(tensor) for tensor in tensors]
 
@@ -223,7 +225,10 @@ def stack(arrays: Sequence[Any], /, axis: int = 0) -> Any:
         tensors = [as_tensor(layout.widened(tensor.array, lanes)) for tensor in tensors]
     if len({tensor.shape for tensor in tensors}) > 1:
         raise ValueError(f"expected arrays of one shape to stack, got {[x.shape for x in tensors]}")
-    return concat([expand_dims(tensor, axis) for tensor in tensors], axis)
+    own = tensors[0].shape
+    at = layout.checked_axis(axis, len(own) + 1)
+    own = (*own[:at], 1, *own[at:])
+    return shaped(*access.concatenated([(tensor.array, own) for tensor in tensors], at))
 
 
 def squeeze(value: Any, /, axis: Any = None) -> Any:

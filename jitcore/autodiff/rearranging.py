@@ -6,6 +6,7 @@ so each element of the source reads its share instead, and the adjoint of a sten
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TypeVar
@@ -20,7 +21,7 @@ from jitcore.backends.interface import Device
 from jitcore.ir.ops import Access, Op, ReduceOp
 from jitcore.tracing import memory, regions, reindexing
 from jitcore.tracing.indices import exposed, place
-from jitcore.tracing.node import BOOL, LITERAL, Node, blank
+from jitcore.tracing.node import BOOL, Node, blank
 from jitcore.tracing.views import View, inverses
 
 V = TypeVar("V", bound=Variable)
@@ -74,20 +75,25 @@ def overlaid(source: V, view: View, rest: Variable) -> V:
     return source._like(primitives.broadcast(both, view.size))
 
 
-def _should_select(parts: Sequence[Node], views: Sequence[View], run: float) -> bool:
+def _should_select(parts: Sequence[Node], views: Sequence[View]) -> bool:
     """Whether every lane should run the code of all parts, which fuses with what comes next."""
     if (size := views[0].size) < _SMALL or len(parts) > MAX_SELECTED:
         return len(parts) <= MAX_SELECTED
-    costs = [0 if part.op is LITERAL else reindexing.cost_of(part) for part in parts]
+    joint = max(
+        [axis.size * axis.stride for axis in views[0].axes if axis.size != axis.source_size]
+    )
+    if joint < _MIN_RUN * len(parts):
+        return False
     waste = 0.0
-    for cost, view in zip(costs, views):
+    for part, view in zip(parts, views):
+        cost = reindexing.cost_of(part)
         if MAX_SELECTED * view.count < size:  # Most packets and warps skip the reads of a border.
             waste += (cost or 0) / reindexing.READ_COST
-        elif cost is None:
-            return False  # It would be stored, only to be copied.
-        else:
-            waste += cost * (1 - view.count / size)
-    return run >= _MIN_RUN and waste <= _MAX_WASTE
+        else:  # What has to be stored had better be stored in its place.
+            waste += math.inf if cost is None else cost * (1 - view.count / size)
+        if waste > _MAX_WASTE:
+            return False
+    return True
 
 
 def _written(parts: Sequence[Node], views: Sequence[View]) -> Node:
@@ -103,18 +109,12 @@ def _written(parts: Sequence[Node], views: Sequence[View]) -> Node:
     return target._node
 
 
-def _run_length(views: Sequence[View]) -> float:
-    """How many adjacent elements of a join come from one part, on average."""
-    spans = (a.size * a.stride for a in views[0].axes if a.size != a.source_size)
-    return max(spans, default=0) / len(views)
-
-
 def joined(parts: Sequence[V], views: Sequence[View]) -> V:
     """The array that these views of the parts fill between them. None of the parts is empty."""
-    nodes, run = [part._node for part in parts], _run_length(views)
+    nodes = [part._node for part in parts]
     under_control_flow = regions.stack.frames or regions.stack.masks
     with reindexing.read_once():
-        if len(parts) == 1 or under_control_flow or _should_select(nodes, views, run):
+        if len(parts) == 1 or under_control_flow or _should_select(nodes, views):
             result = viewed(parts[0], views[0])
             for part, view in zip(parts[1:], views[1:]):
                 result = overlaid(part, view, result)

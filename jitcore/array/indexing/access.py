@@ -47,14 +47,18 @@ def _fitted(shape: Shape, target: Shape) -> Shape:
     return fitted
 
 
+def _footprint(view: View) -> int:
+    """How many elements a slice moves through the caches: with a short step, those between too."""
+    steps = [abs(axis.pieces[0].slope) for axis in view.axes if axis.source_stride == 1]
+    return view.size * min(max(steps, default=1), _LINE)
+
+
 def _should_blend(array: FlatArray, value: FlatArray, view: View) -> bool:
     """Whether to compute all elements anew, which fuses, rather than write to some of them."""
     if regions.is_symbolic() or regions.stack.masks:
         return False
     is_stored = array._node.op is Op.LITERAL or reindexing.is_stored(array._node)
-    # Writing to every other element moves as much memory as writing to all.
-    gaps = [abs(a.pieces[0].slope) for a in view.axes if a.source_stride == 1 and a.size > 1]
-    if is_stored and _SPARSE * view.size * min([*gaps, _LINE] if gaps else [1]) < len(array):
+    if is_stored and _SPARSE * _footprint(view) < len(array):
         return False
     return None not in (reindexing.cost_of(array._node), reindexing.cost_of(value._node))
 
