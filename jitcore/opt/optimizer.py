@@ -244,18 +244,26 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
         Where the mask `active` is false, nothing else changes. With `eval=False` the new state is
         computed by the next evaluation.
         """
-        self._step(self._ready(), eval, grad_scale, active)
+        ready = self._ready()
+        self._step(ready, [each.gradient() for each in ready.values()], grad_scale, active, eval)
 
-    def _step(self, ready: dict[str, Parameter], eval: bool, scale: Any, active: Any) -> None:
+    def _step(
+        self,
+        ready: dict[str, Parameter],
+        gradients: list[Any],
+        scale: Any,
+        active: Any,
+        eval: bool = True,
+    ) -> None:
         if scale is None:
             rounds.refuse_scaled(ready)
         moves = []
-        for key, parameter in ready.items():
+        for (key, parameter), gradient in zip(ready.items(), gradients):
             value = parameter.value
             rate = aligned("learning rate", (parameter.rate or self._rate).value, key, value)
             factors = aligned("scale", scale, key, value), aligned("mask", active, key, value)
             old = parameter.arrays(), parameter.is_rounded
-            moves.append((*old, parameter.gradient(), rate, *factors))
+            moves.append((*old, gradient, rate, *factors))
         results = _all_moved((self._settings(), moves))
         for parameter, result in zip(ready.values(), results):
             parameter.master, parameter.moments, parameter.clocks = result[1:]

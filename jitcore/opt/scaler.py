@@ -107,7 +107,8 @@ class GradScaler(Stateful):
         """
         if not (ready := opt._ready()):
             return
-        gradients: list[Any] = list(variables([each.gradient() for each in ready.values()]))
+        read = [each.gradient() for each in ready.values()]
+        gradients: list[Any] = list(variables(read))
         factor = self._factor(gradients[0])
         is_scaled = self._ledger.is_scaled(ready, opt._round)
         applied = factor if self._applied is None else self._applied
@@ -119,7 +120,11 @@ class GradScaler(Stateful):
             further = unscale if further is None else unscale * further
             evaluation.schedule(state)
         active = finite if wanted is None else finite & wanted
-        opt.step(grad_scale=1 if further is None else further, active=active, **kwargs)
+        further = 1 if further is None else further
+        if getattr(opt.step, "__func__", None) is Optimizer.step and kwargs.keys() <= {"eval"}:
+            opt._step(ready, read, further, active, **kwargs)
+        else:  # Its own step may change the gradients.
+            opt.step(grad_scale=further, active=active, **kwargs)
         opt._round = self._ledger.round
         if is_scaled:
             self.scale_factor, self._streak = state

@@ -28,8 +28,9 @@ class _Pending(threading.local):
 
     def take(self) -> list[Node]:
         """Forget all entries, and return those that are still to be computed."""
-        alive, self.nodes = [weak() for weak in self.nodes], []
-        return [node for node in dict.fromkeys(alive) if node is not None and node.op is not LOAD]
+        # Each where it was added last, so that the program's own order decides that of a kernel.
+        alive, self.nodes = dict.fromkeys(map(ref.__call__, reversed(self.nodes))), []
+        return [node for node in reversed(alive) if node is not None and node.op is not LOAD]
 
 
 pending = _Pending()
