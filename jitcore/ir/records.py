@@ -34,12 +34,13 @@ def stride_of(kernel: Kernel, value: int) -> int:
 
 
 def find_records(
-    kernel: Kernel, placement: Placement, unordered: Container[int]
+    kernel: Kernel, placement: Placement, unordered: Container[int], written: int = MAX_FIELDS
 ) -> dict[int, list[int]]:
     """For each access that is part of a record, all parts in the order of their addresses.
 
     The writes of a record all happen at the place of the last. So they must follow each other,
-    except in the `unordered` slots.
+    except in the `unordered` slots. Like those that are read, they may fill a stride, if that is
+    at most `written`.
     """
     origins = kernel.origins()
     groups: dict[tuple[Any, ...], list[tuple[int, int]]] = defaultdict(list)
@@ -59,7 +60,9 @@ def find_records(
     for (memory, root, *_), group in groups.items():
         by_offset = dict(group)  # Of two writes to one element, the earlier stays by itself.
         stride, is_read = stride_of(kernel, root), kernel.instrs[memory].op is Op.MEMORY
-        limit = stride if is_read and MAX_FIELDS < stride <= MAX_STRIDE else MAX_FIELDS
+        limit = (
+            stride if MAX_FIELDS < stride <= (MAX_STRIDE if is_read else written) else MAX_FIELDS
+        )
         for offset in sorted(by_offset):
             record = records.get(by_offset.get(offset - 1, -1), [])
             record = record if len(record) < limit else []

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from jitcore.ir.builder import Value, select
-from jitcore.ir.dtypes import sized
+from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.ops import MAX_LANES, Op
 from jitcore.lowering.code import U32, Code, Index, Shuffle
 from jitcore.lowering.memory import Pointer
@@ -57,32 +57,44 @@ class Warps(Code, ABC):
             value = select(self.lane >= distance, below.apply(op, value), value)
         return value
 
-    def _followers(self, write: Write, members: Value | None) -> Value:
+    def followers(self, write: Write, members: Value | None = None) -> Value:
         """A bit for each lane that writes where the one below it does."""
         key = select(write.mask, write.at, MAX_LANES)  # Which is no index.
         repeats = write.mask & (key == self.shuffle(key, Shuffle.UP, 1, members))
         votes = self.ballot(repeats, members)
         return votes & (~votes.like(1) if members is None else members << 1)
 
-    def merge_runs(self, op: Op, writes: list[Write], members: Value | None = None) -> list[Write]:
-        """Writes with the same effect, in which the first lane of a run of equal indices stands
-        for all. Updates of one address take turns, as when samples add to a pixel.
+    def _runs(self, followers: Value) -> tuple[Value, list[Value]]:
+        """Whether a lane is the first of its run, and whether that goes on for each distance."""
+        onward = followers >> self.lane.cast(followers.dtype)
+        rest = (~(onward >> 1)).apply(Op.TZCNT).cast(U32)
+        return onward & 1 == 0, [rest >= distance for distance in self._distances]
 
-        It is done only if that spares half of the lanes of the first write.
-        """
-        first = self._followers(writes[0], members)
+    def merged(self, op: Op, write: Write, followers: Value, members: Value | None = None) -> Write:
+        """A write with the same effect, in which the first lane of a run of equal indices stands
+        for all. Updates of one address take turns, as when samples add to a pixel."""
+        (leads, reaches), totals = self._runs(followers), []
+        for value in write.values:
+            for distance, goes_on in zip(self._distances, reaches):
+                further = self.shuffle(value, Shuffle.DOWN, distance, members)
+                value = select(goes_on, value.apply(op, further), value)
+            totals.append(value)
+        return Write(write.at, totals, write.mask & leads)
+
+    def merging_pays(self, followers: Value) -> Value:
+        pays: Value = followers.apply(Op.POPCNT) >= self.width // 2
+        return pays
+
+    def merge_runs(self, op: Op, writes: list[Write], members: Value | None = None) -> list[Write]:
+        """The writes, which are `merged` if that pays for the first."""
+        first = self.followers(writes[0], members)
         results = [[self.variable(x) for x in (*write.values, write.mask)] for write in writes]
-        with self.when(first.apply(Op.POPCNT) >= self.width // 2):
-            for write, (*totals, mask) in zip(writes, results):
-                followers = first if write is writes[0] else self._followers(write, members)
-                onward = followers >> self.lane.cast(followers.dtype)
-                rest = (~(onward >> 1)).apply(Op.TZCNT).cast(U32)  # Of this run.
-                for total, value in zip(totals, write.values):
-                    for distance in self._distances:
-                        further = self.shuffle(value, Shuffle.DOWN, distance, members)
-                        value = select(rest >= distance, value.apply(op, further), value)
-                    total.value = value
-                mask.value = write.mask & (onward & 1 == 0)
+        with self.when(self.merging_pays(first)):
+            for write, variables in zip(writes, results):
+                followers = first if write is writes[0] else self.followers(write, members)
+                _, totals, leaders = self.merged(op, write, followers, members)
+                for variable, value in zip(variables, (*totals, leaders)):
+                    variable.value = value
         return [
             Write(write.at, [total.value for total in totals], mask.value)
             for write, (*totals, mask) in zip(writes, results)
@@ -90,12 +102,19 @@ class Warps(Code, ABC):
 
 
 def combine_by_swapping(code: Code, place: Pointer, op: Op, value: Value, when: Value) -> None:
-    """An atomic update for which there is no instruction. It tries until nobody interferes."""
-    bits = sized("u", value.dtype.bits)
+    """An atomic update for which there is no instruction. It tries until nobody interferes.
+
+    A vector must fill an aligned word.
+    """
+    word = place.view(sized("u", value.dtype.bits * max(value.length, 1)))
+
+    def retyped(x: Value, dtype: VarType) -> Value:
+        return code.regroup(x, dtype) if value.length else x.bitcast(dtype)
+
     with code.when(when):
-        seen = code.variable(place.poll())
+        seen = code.variable(word.poll())
         with code.repeat() as again:
-            wanted = (old := seen.value).apply(op, value)
-            changes = wanted.bitcast(bits) != old.bitcast(bits)
-            seen.value = found = place.compare_and_swap(old, wanted, changes)
-            again(changes & (found.bitcast(bits) != old.bitcast(bits)))
+            old = seen.value
+            wanted = retyped(retyped(old, value.dtype).apply(op, value), word.dtype)[0]
+            seen.value = found = word.compare_and_swap(old, wanted, wanted != old)
+            again((wanted != old) & (found != old))

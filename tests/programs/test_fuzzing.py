@@ -9,8 +9,9 @@ import pytest
 from jitcore.array import fragments
 from jitcore.autodiff.slopes import SLOPES, same
 from jitcore.backends.cuda import arithmetic as ptx
-from jitcore.backends.llvm import arithmetic, sinks
+from jitcore.backends.llvm import arithmetic
 from jitcore.ir.ops import Op
+from jitcore.lowering.cpu import sinks
 from jitcore.runtime import scheduler
 from tests.programs import check, generator
 from tests.programs.generator import generate, shrink, size
@@ -33,7 +34,7 @@ def add_instead_of_subtracting_in_llvm(patch):
 
 def reduce_lanes_past_the_end(patch):
     add = sinks.Reduction.add
-    patch.setattr(sinks.Reduction, "add", lambda self, x, active: add(self, x, active.like(1)))
+    patch.setattr(sinks.Reduction, "add", lambda *args: add(*args[:-1], args[-1].like(1)))
 
 
 def add_instead_of_subtracting_in_ptx(patch):

@@ -177,4 +177,4 @@ def compute(op: Op, source: VarType, dtype: VarType, args: Sequence[Reg], target
         stored = to_memory(args[0], source, target).to("bitcast", IN_MEMORY[dtype])
         return from_memory(stored, dtype, target)
     result = _cast(args[0], source, dtype) if op is Op.CAST else RULES[source.kind][op](*args)
-    return rounded(result, dtype, target) if op in _INEXACT else result
+    return rounded(result, dtype, target, op is Op.CAST) if op in _INEXACT else result

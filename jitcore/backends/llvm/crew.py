@@ -18,7 +18,7 @@ import numpy as np
 
 from jitcore.backends.llvm import engine
 from jitcore.backends.llvm.threads import MAX_THREADS
-from jitcore.lowering.cpu.job import MAX_CHUNKS, Field, Post
+from jitcore.lowering.cpu.job import LOCKS, MAX_CHUNKS, Field, Post
 
 _PYTHON = """
     PyEval_SaveThread PyEval_RestoreThread PyErr_CheckSignals PyThread_start_new_thread
@@ -63,10 +63,11 @@ class Crew:
 
     def __init__(self) -> None:
         self._hire, launch, _ = _runtime()
-        memory = np.zeros(64 * (3 + MAX_THREADS) + 8 * MAX_CHUNKS, np.uint8)
+        memory = np.zeros(64 * (3 + LOCKS + MAX_THREADS) + 8 * MAX_CHUNKS, np.uint8)
         # Workers never end, so what they look at must outlive even the interpreter.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((memory, _runtime())))
-        self._address = _aligned(memory)
+        self._address = _aligned(memory) + 64 * LOCKS
+        ctypes.c_uint64.from_address(self._address + 8 * Post.LOCKS).value = _aligned(memory)
         self.launch = functools.partial(launch, ctypes.c_void_p(self._address))
         self.size = self.capacity = self.scratch = 0
         self.hire(1)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from jitcore.backends.host import HostDevice
 from jitcore.backends.interface import Binary, JitBackend
-from jitcore.backends.llvm import arithmetic, costs, engine
-from jitcore.backends.llvm.emitter import Emitter
-from jitcore.backends.llvm.frame import Frame
+from jitcore.backends.llvm import arithmetic, engine
 from jitcore.backends.llvm.instructions import render
 from jitcore.backends.llvm.launcher import Launcher
 from jitcore.backends.llvm.threads import thread_count
@@ -14,10 +12,9 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Vote
 from jitcore.ir.passes import lower
-from jitcore.ir.placement import Placement
 from jitcore.ir.sorting import Plan
 from jitcore.lowering.cpu import sorting
-from jitcore.lowering.cpu.job import Layout
+from jitcore.lowering.cpu.kernels import program
 from jitcore.lowering.cpu.routines import ROUTINES
 from jitcore.lowering.cpu.target import Target
 
@@ -44,17 +41,10 @@ class LLVMDevice(HostDevice):
     def compile(self, kernel: Kernel) -> Binary:
         if routine := ROUTINES.get(kernel.instrs[-1].op):
             text, facts = render(routine(kernel, self.target, arithmetic.supports))
-            return Binary(text, engine.assemble(text, self.target), facts)
-        lowered = self.lower(kernel)
-        placement, width = Placement(lowered), costs.packet_width(lowered, self.target)
-        frame = Frame(lowered, Layout.of(kernel), self.target, width)
-        text = Emitter(frame, placement).emit()
-        facts = {
-            "operations": len(lowered.instrs),
-            "width": width,
-            "cost": costs.total_cost(lowered, placement),
-            "scratch": frame.scratch_bytes,
-        }
+        else:
+            lowered = self.lower(kernel)
+            text, facts = render(program(kernel, lowered, self.target, arithmetic.supports))
+            facts["operations"] = len(lowered.instrs)
         return Binary(text, engine.assemble(text, self.target), facts)
 
     def load(self, kernel: Kernel, binary: Binary) -> Launcher:

@@ -40,26 +40,23 @@ def to_memory(value: Reg, dtype: VarType, target: Target) -> Reg:
     if not dtype.is_half:
         return value
     if dtype.dropped:
-        return _carried(value).op("lshr", 16).to("trunc", "i16")
+        return value.to("bitcast", "i32").op("lshr", 16).to("trunc", "i16")
     if target.converts_halves:
         return value.to("fptrunc", "half").to("bitcast", "i16")
     return _narrow_half(value)
 
 
-def rounded(value: Reg, dtype: VarType, target: Target) -> Reg:
-    """The nearest value that `dtype` can hold."""
+def rounded(value: Reg, dtype: VarType, target: Target, any_nan: bool) -> Reg:
+    """The nearest value that `dtype` can hold. Unless `any_nan`, it can hold a NaN as it is."""
     if not dtype.is_half:
         return value
-    if dtype.dropped:
-        return (_carried(value) & -0x10000).to("bitcast", "float")
-    return from_memory(to_memory(value, dtype, target), dtype, target)
-
-
-def _carried(value: Reg) -> Reg:
-    """Bits whose upper half is the nearest BFloat16. A NaN that is one already stays as it is."""
+    if not dtype.dropped:
+        return from_memory(to_memory(value, dtype, target), dtype, target)
     bits = value.to("bitcast", "i32")
     nearest = bits + 0x7FFF + (bits.op("lshr", 16) & 1)
-    return value.test("ord", value).select(nearest, bits | bits + 0xFFFF & 0x10000)
+    if any_nan:
+        nearest = value.test("ord", value).select(nearest, bits | bits + 0xFFFF & 0x10000)
+    return (nearest & -0x10000).to("bitcast", "float")
 
 
 # Without instructions for these two, LLVM calls functions that a process need not have.

@@ -1,10 +1,10 @@
-"""Writing LLVM text: typed registers, instructions and structured control flow."""
+"""Writing LLVM text: typed registers, instructions and basic blocks."""
 
 from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 SIZES = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "half": 2, "float": 4, "double": 8, "ptr": 8}
@@ -107,11 +107,6 @@ class Reg:
             return self.to("fpext" if kind == "double" else "fptrunc", kind)
         return self.to("zext" if int(kind[1:]) > int(self.kind[1:]) else "trunc", kind)
 
-    def regrouped(self, kind: str) -> Reg:
-        """The bytes of a vector, as elements of another kind."""
-        width = self.width * SIZES[self.kind] // SIZES[kind]
-        return self.code.assign(kind, width, f"bitcast {self} to {type_name(kind, width)}")
-
     def reinterpreted(self, kind: str, width: int) -> Reg:
         return self.code.assign(kind, width, f"bitcast {self} to {type_name(kind, width)}")
 
@@ -131,45 +126,12 @@ class Reg:
         chosen = self.code.sequence(positions)
         return self.code.assign(self.kind, chosen.width, f"shufflevector {self}, {other}, {chosen}")
 
-    def fold(self, combine: Callable[[Reg, Reg], Reg]) -> Reg:
-        """All elements of a vector, combined pairwise."""
-        total = self
-        while (half := total.width // 2) > 1:
-            total = combine(*(total.shuffle(total, range(at, at + half)) for at in (0, half)))
-        return combine(total.element(0), total.element(1))
-
-    def bits(self) -> Reg:
-        """A vector of Booleans as an integer, with the first in the lowest bit."""
-        return self.code.assign(f"i{self.width}", 0, f"bitcast {self} to i{self.width}")
-
-    def lowest_bit(self) -> Reg:
-        """The position of the lowest bit that is set, in an integer that has one."""
-        return self.resized("i64").intrinsic("cttz", flags=[self.code.constant("i1", 1)])
-
-    def any(self) -> Reg:
-        return self.bits().test("ne", 0) if self.width else self
-
-    def all(self) -> Reg:
-        return self.bits().test("eq", -1) if self.width else self
-
     def at(self, kind: str, index: Reg | int) -> Reg:
         """The address that lies `index` elements past this one."""
         index = self.code.index(index)
         return self.code.assign(
             "ptr", self.width or index.width, f"getelementptr {kind}, {self}, {index}"
         )
-
-    def load(self, kind: str, width: int = 0) -> Reg:
-        return self.code.assign(kind, width, f"load {type_name(kind, width)}, {self}, align 1")
-
-    def store(self, value: Reg) -> None:
-        self.code.line(f"store {value}, {self}, align 1")
-
-    def prefetch(self, nbytes: int) -> None:
-        """Ask for the bytes at this address, which need not exist, in the second-level cache."""
-        self.code.declare("void", "llvm.prefetch.p0", ["ptr", "i32", "i32", "i32"])
-        for line in (self.at("i8", offset) for offset in range(0, nbytes, 64)):
-            self.code.line(f"call void @llvm.prefetch.p0({line}, i32 0, i32 2, i32 1)")
 
     def exchange(self, expected: Reg, new: Reg) -> Reg:
         """Atomically store `new` if `expected` is there. Gives what was there."""
@@ -225,16 +187,6 @@ class Function:
         self.declare("void", function, [arg.type for arg in args])
         self.line(f"call void @{function}({', '.join(map(str, args))})")
 
-    def outline(self, body: Callable[..., None], *args: Reg) -> None:
-        """Call `body(*args)` as a function of its own, which is compiled once if it recurs."""
-        callee = Function(self)
-        params = [callee.fresh(arg.kind, arg.width) for arg in args]
-        body(*params)
-        callee.line("ret void")
-        text = callee._definition(params)
-        name = self._helpers.setdefault(text, f"{body.__name__}.{len(self._helpers)}")
-        self.line(f"call void @{name}({', '.join(map(str, args))})")
-
     def _definition(self, params: Sequence[Reg]) -> str:
         return "\n".join([f"({', '.join(map(str, params))}) nounwind {{", *self.lines, "}"])
 
@@ -267,55 +219,3 @@ class Function:
         yield
         self.jump(after)
         self.start(after)
-
-    def either(self, condition: Reg, then: Arm, otherwise: Arm) -> list[Reg]:
-        """The results of the arm that runs."""
-        labels, after, outcomes = (self.label(), self.label()), self.label(), []
-        self.fork(condition, *labels)
-        for label, arm in zip(labels, (then, otherwise)):
-            self.start(label)
-            outcomes.append((arm() or (), self.jump(after)))
-        self.start(after)
-        (first, left), (second, right) = outcomes
-        return [
-            self.assign(a.kind, a.width, _phi(a, left, b, right)) for a, b in zip(first, second)
-        ]
-
-    @contextmanager
-    def count(self, stop: Reg | int, step: int = 1, start: int = 0) -> Iterator[Reg]:
-        """A loop over `range(start, stop, step)`, which must not be empty."""
-        if isinstance(stop, int) and start + step >= stop:
-            yield self.index(start)
-            return
-        loop = Loop(self, [self.index(start)])
-        yield loop.state[0]
-        following = loop.state[0] + step
-        loop.repeat_while(following.test("ult", stop), [following])
-
-
-Arm = Callable[[], Sequence[Reg] | None]
-
-
-def _phi(a: Reg, left: str, b: Reg, right: str) -> str:
-    return f"phi {a.type} [{a.name}, %{left}], [{b.name}, %{right}]"
-
-
-class Loop:
-    """What is written from here to `repeat_while` runs at least once, and carries `state`."""
-
-    def __init__(self, code: Function, initial: Sequence[Reg]) -> None:
-        self._code, self._initial, self._head = code, initial, code.label()
-        self._entry = code.jump(self._head)
-        code.start(self._head)
-        self._phis = len(code.lines)
-        self.state = [code.fresh(reg.kind, reg.width) for reg in initial]
-        code.lines += [""] * len(initial)
-
-    def repeat_while(self, condition: Reg, nexts: Sequence[Reg]) -> None:
-        code, after = self._code, self._code.label()
-        latch = code.fork(condition, self._head, after)
-        for line, (reg, first, then) in enumerate(zip(self.state, self._initial, nexts)):
-            code.lines[self._phis + line] = (
-                f"  {reg.name} = {_phi(first, self._entry, then, latch)}"
-            )
-        code.start(after)

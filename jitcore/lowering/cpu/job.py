@@ -10,6 +10,7 @@ from jitcore.ir.ops import Op, ReduceOp
 
 MAX_CHUNKS = 1025
 """Chunks of whole packets, and one more for a last packet that is partly filled."""
+LOCKS = 64
 
 
 class Field(IntEnum):
@@ -33,6 +34,7 @@ class Post(IntEnum):
 
     POLL = 1  # The function (crew, thread), which tells whether to stop.
     KEEP_ORDER = 2  # The function (crew, thread, chunk), which does too, after the chunks before.
+    LOCKS = 3  # The address of the locks, each on a line of its own.
 
 
 class Layout(NamedTuple):

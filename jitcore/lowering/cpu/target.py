@@ -36,6 +36,10 @@ class Target(NamedTuple):
         """Whether there is a gather instruction that is worth using."""
         return self.has("avx2") and self.cpu not in _SLOW_GATHERS
 
+    def masks(self, itemsize: int) -> bool:
+        """Whether there are masked loads and stores for elements of this size."""
+        return self.has("avx512bw" if itemsize < 4 else "avx2")
+
     @property
     def fuses(self) -> bool:
         """Whether a fused multiply-add is one instruction."""

@@ -16,16 +16,22 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op, Vote
 from jitcore.ir.passes import Supports
-from jitcore.lowering.code import U32, Code, Index, Shuffle
-from jitcore.lowering.cpu.job import Field, Layout, Post
+from jitcore.lowering.code import U32, Index, Shuffle
+from jitcore.lowering.cpu.job import LOCKS, Field, Layout, Post
 from jitcore.lowering.cpu.target import Target
 from jitcore.lowering.memory import Mode, Pointer, Space
+from jitcore.lowering.warps import Warps
 
 U64, BYTE = VarType.UInt64, VarType.UInt8
 LINE = 64  # The bytes in a line of the cache.
 
 _FUEL = 1 << 21
 """The cost that a thread works off between two questions whether it should stop."""
+
+
+def held_as(dtype: VarType) -> VarType:
+    """The type of a value in a register, where a 16-bit float is the equal Float32."""
+    return dtype.wide if dtype.is_half else dtype
 
 
 class Chunk(NamedTuple):
@@ -37,7 +43,7 @@ class Chunk(NamedTuple):
     partial: Value
 
 
-class Worker(Code):
+class Worker(Warps):
     """`cost` is about the number of instructions for 16 lanes, and decides the size of chunks."""
 
     def __init__(
@@ -45,7 +51,8 @@ class Worker(Code):
     ) -> None:
         super().__init__(supports)
         self.target, self.width, self.cost = target, width, cost
-        self.layout, self.scratch_bytes = Layout.of(kernel), 0
+        self.layout, self.scratch_bytes = Layout.of(kernel), LINE
+        self._temporaries: dict[int, Pointer] = {}
         self._arguments = len(Field) + kernel.buffers
         self._sizes = self._arguments + kernel.arguments
         crew, self.thread, self._first_chunk = (self.emit(Op.PARAMETER, U64) for _ in range(3))
@@ -79,6 +86,21 @@ class Worker(Code):
         start = self.scratch_bytes
         self.scratch_bytes += -(-count * dtype.itemsize // LINE) * LINE
         return (self.own_scratch + start).view(dtype)
+
+    def temporary(self, dtype: VarType, count: int) -> Pointer:
+        """Scratch memory that the next `temporary` may share."""
+        if (nbytes := count * dtype.itemsize) not in self._temporaries:
+            self._temporaries[nbytes] = self.scratch(dtype, count)
+        return self._temporaries[nbytes].view(dtype)
+
+    def hold(self, place: Pointer, value: Value) -> None:
+        """Store a value as registers hold it."""
+        place.store(value.cast(place.dtype))
+
+    def held(self, place: Pointer, dtype: VarType, length: int = 0) -> Value:
+        """Load what `hold` has stored, which needs no rounding."""
+        value = place.load(length)
+        return self.emit(Op.NARROW, dtype, (value,), None, length) if dtype.is_half else value
 
     def common(self, dtype: VarType, count: int) -> Pointer:
         """New memory that all threads reach."""
@@ -125,6 +147,18 @@ class Worker(Code):
         """Wait until all earlier chunks have come here. What they wrote before can then be read."""
         self._ask(Post.KEEP_ORDER, chunk.number)
 
+    @contextlib.contextmanager
+    def locked(self, number: Value) -> Iterator[None]:
+        """Hold one of the crew's locks, for a moment only: other threads spin meanwhile."""
+        locks = Pointer(self._crew[Post.LOCKS], U64, Space.VOLATILE)
+        lock = locks.step(number % LOCKS, LINE // 8)
+        with self.repeat() as again:
+            with self.repeat() as still:
+                still(lock.load() != 0)
+            again(lock.compare_and_swap(self.index(0), self.index(1)) != 0)
+        yield
+        lock.atomic(Op.AND, 0)
+
     def _ask(self, service: Post, *args: Value) -> None:
         self.effect(Op.SERVICE, (self._crew[service], self._crew.address, self.thread, *args))
 
@@ -139,8 +173,8 @@ class Worker(Code):
         return replace(pointer, address=address, offset=0)
 
     def side(self, dtype: VarType) -> int:
-        """The elements in a SIMD register. A 16-bit float is held as a Float32."""
-        return self.target.vector_bytes // (dtype.wide if dtype.is_half else dtype).itemsize
+        """The elements in a SIMD register."""
+        return self.target.vector_bytes // held_as(dtype).itemsize
 
     def sequence(self, numbers: Iterable[int], dtype: VarType = U32) -> Value:
         bits = tuple(map(dtype.encode, numbers))
@@ -156,7 +190,9 @@ class Worker(Code):
         chosen = tuple(positions)
         return self.emit(Op.PERMUTE, a.dtype, (a, b), chosen, len(chosen))
 
-    def shuffle(self, value: Value, how: Shuffle, distance: Index) -> Value:
+    def shuffle(
+        self, value: Value, how: Shuffle, distance: Index, members: Value | None = None
+    ) -> Value:
         """The value that another lane holds. Only FROM takes a distance that is not a number."""
         if not value.length:
             return value
@@ -168,7 +204,7 @@ class Worker(Code):
         others = [i ^ step if how is Shuffle.XOR else i + step for i in lanes]
         return self.permute(value, value, [x if x in lanes else i for i, x in zip(lanes, others)])
 
-    def ballot(self, condition: Value) -> Value:
+    def ballot(self, condition: Value, members: Value | None = None) -> Value:
         """A bit for each lane in which the condition holds: a UInt32, or if need be a UInt64."""
         condition = self.splat(condition, condition.length or self.width)
         return self.emit(Op.BALLOT, U64 if condition.length > 32 else U32, (condition,))
@@ -176,6 +212,13 @@ class Worker(Code):
     def mask(self, bits: Value, length: int) -> Value:
         """The inverse of `ballot`."""
         return self.emit(Op.MASK, VarType.Bool, (bits,), None, length)
+
+    def _runs(self, followers: Value) -> tuple[Value, list[Value]]:
+        """One number has the bits of all lanes, so this needs no vector arithmetic."""
+        reaches = [followers >> 1]
+        for distance in self._distances[:-1]:
+            reaches.append(reaches[-1] & reaches[-1] >> distance)
+        return self.mask(~followers, self.width), [self.mask(x, self.width) for x in reaches]
 
     def any(self, condition: Value, among: Vote = Vote.WARP) -> Value:
         return self.ballot(condition) != 0 if condition.length else condition

@@ -7,16 +7,18 @@ loop with all that it was waiting for, and only what is used outside that loop i
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
-from jitcore.backends.llvm import arithmetic, formats
-from jitcore.backends.llvm.frame import Frame
-from jitcore.backends.llvm.products import Products
-from jitcore.backends.llvm.writer import SIZES, Reg
+from jitcore.ir.builder import Value, select
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr, Region
 from jitcore.ir.ops import Op
+from jitcore.lowering.cpu.plan import Plan
+from jitcore.lowering.cpu.products import Products
+from jitcore.lowering.cpu.worker import Worker, held_as
+from jitcore.lowering.memory import Pointer
 
 _MAX_EPILOGUE = 8
 """The most ops that follow a MATVEC within its loop, which repeats them for each of its rows."""
@@ -24,16 +26,14 @@ _MAX_EPILOGUE = 8
 _ALIASES = {Op.PIN: 1, Op.RESULT: 1, Op.CHECK: 0}  # With the operand that they stand for.
 
 
-def held_as(dtype: VarType) -> VarType:
-    return dtype.wide if dtype.is_half else dtype
-
-
 class Vectors:
-    """Emits the vector instructions of one kernel, and reuses the memory of dead vectors."""
+    """Lowers the vector instructions of one kernel, and reuses the memory of dead vectors."""
 
-    def __init__(self, frame: Frame) -> None:
-        self.frame, self.code, self.width = frame, frame.code, frame.width
-        self.instrs, self.products = frame.kernel.instrs, Products(frame)
+    def __init__(
+        self, code: Worker, plan: Plan, products: Products, scalars: Mapping[int, Value]
+    ) -> None:
+        self.code, self.width, self.instrs = code, code.width, plan.kernel.instrs
+        self.products, self._scalars = products, scalars
         self._names: dict[int, int] = {}  # For each vector, the one whose memory it shares.
         self._users: dict[int, set[int]] = defaultdict(set)  # Those that have yet to run.
         for value, instr in enumerate(self.instrs):
@@ -45,16 +45,23 @@ class Vectors:
             for vector in self._vectors(instr.args):
                 self._users[vector].add(instr.args[0] if instr.op is Op.REGION else value)
         self._waiting: set[int] = set()
-        self._offsets: dict[int, int] = {}
+        self._places: dict[int, Pointer] = {}
+        self._free: dict[int, list[Pointer]] = defaultdict(list)  # By their bytes for each lane.
         self._owned: set[int] = set()  # The vectors that were made in the innermost open block.
 
     def _vectors(self, values: Iterable[int]) -> list[int]:
         return [self._names[value] for value in values if value in self._names]
 
+    def _borrow(self, dtype: VarType, length: int) -> Pointer:
+        free = self._free[length * dtype.itemsize]
+        return free.pop().view(dtype) if free else self.code.scratch(dtype, length * self.width)
+
+    def _give_back(self, place: Pointer, length: int) -> None:
+        self._free[length * place.dtype.itemsize].append(place)
+
     def _allocate(self, vector: int) -> None:
         instr = self.instrs[vector]
-        nbytes = instr.length * self.width * held_as(instr.dtype).itemsize
-        self._offsets[vector] = self.frame.borrow(nbytes)
+        self._places[vector] = self._borrow(held_as(instr.dtype), instr.length)
         self._owned.add(vector)
 
     def _finish(self, user: int, operands: Iterable[int]) -> None:
@@ -67,24 +74,24 @@ class Vectors:
         # One from outside a region has to wait for its end, since the body may run again.
         if vector in self._owned and not self._users[vector]:
             self._owned.remove(vector)
-            self.frame.give_back(self._offsets.pop(vector))
+            self._give_back(self._places.pop(vector), self.instrs[vector].length)
 
-    def _read(self, value: int, position: Reg) -> Reg:
-        """An element of a vector that is not waiting, or a scalar."""
+    def _read(self, value: int, first: Value, i: int = 0) -> Value:
+        """Element `first + i` of a vector that is not waiting, or a scalar."""
         if value not in self._names:
-            return self.frame.regs[value]
+            return self._scalars[value]
         vector = self._names[value]
         instr = self.instrs[vector]
         if instr.op is Op.VECTOR:
-            return self.products.constant(instr, position)
-        base = self.frame.local(self._offsets[vector])
-        return self.frame.load(base, position * self.width, held_as(instr.dtype), self.width)
+            return self.code.held(self.products.staged(instr) + first + i, instr.dtype)
+        place = self._places[vector].step(first, self.width) + i * self.width
+        return self.code.held(place, instr.dtype, self.width)
 
-    def _write(self, vector: int, position: Reg, item: Reg) -> None:
-        base, dtype = self.frame.local(self._offsets[vector]), held_as(self.instrs[vector].dtype)
-        self.frame.store(base, position * self.width, dtype, item, self.width)
+    def _write(self, vector: int, item: Value, first: Value, i: int = 0) -> None:
+        place = self._places[vector].step(first, self.width) + i * self.width
+        self.code.hold(place, self.code.splat(item, self.width))
 
-    def defer(self, value: int, instr: Instr, *_: Reg | None) -> None:
+    def defer(self, value: int, instr: Instr, *_: Value | None) -> None:
         if instr.op is Op.MATVEC:
             self._compute(instr.args[2:])
         self._waiting.add(value)
@@ -117,74 +124,74 @@ class Vectors:
         for value in stored:
             self._allocate(value)
         if head.op is Op.MATVEC:
-            kind, bias = formats.IN_REGISTER[head.dtype], head.args[3:]
-            with self._address(head.args[2], kind) as x, self.products.row_blocks(head) as rows:
-                zero = self.code.constant(kind, 0)
-                biases = [self._read(bias[0], row) if bias else zero for row in rows]
-                biases = [item.resized(kind) for item in biases]
-                for row, total in zip(rows, self.products.matvec(head, rows[0], x, biases)):
-                    self._element(group[1:], stored, row, {group[0]: total})
+            with (
+                self._place(head.args[2], held_as(head.dtype)) as x,
+                self.products.row_blocks(head) as (first, height),
+            ):
+                zero, bias = self.code.literal(x.dtype, 0), head.args[3:]
+                biases = [self._read(bias[0], first, i) if bias else zero for i in range(height)]
+                for i, total in enumerate(self.products.matvec(head, first, x, biases)):
+                    self._element(group[1:], stored, {group[0]: total}, first, i)
         else:
-            with self.code.count(head.length) as position:
-                self._element(group, stored, position, {})
+            with self.code.count(0, head.length) as position:
+                self._element(group, stored, {}, position)
         for value in group:
             self._finish(value, self.instrs[value].args)
 
     def _element(
-        self, group: list[int], stored: list[int], position: Reg, items: dict[int, Reg]
+        self, group: list[int], stored: list[int], items: dict[int, Value], first: Value, i: int = 0
     ) -> None:
         for value in group:
             op, dtype, _, _, args = self.instrs[value]
             names = [self._names.get(arg, arg) for arg in args]
-            items.update({name: self._read(name, position) for name in names if name not in items})
-            source, operands = self.instrs[args[-1]].dtype, [items[name] for name in names]
-            items[value] = arithmetic.compute(op, source, dtype, operands, self.frame.target)
+            items.update({name: self._read(name, first, i) for name in names if name not in items})
+            items[value] = self.code.map(op, dtype, *[items[name] for name in names])
         for value in stored:
-            self._write(value, position, items[value])
+            self._write(value, items[value], first, i)
 
     @contextmanager
-    def _address(self, value: int, kind: str, mask: Reg | None = None) -> Iterator[Reg]:
-        """Where a vector lies with elements of this kind, and with zeros where it is masked."""
-        frame, vector = self.frame, self._names[value]
-        instr = self.instrs[vector]
-        usable = vector in self._offsets and formats.IN_REGISTER[instr.dtype] == kind
+    def _place(self, value: int, dtype: VarType, mask: Value | None = None) -> Iterator[Pointer]:
+        """Where a vector lies with elements of this type, and with zeros where it is masked."""
+        code, vector = self.code, self._names[value]
+        place, length = self._places.get(vector), self.instrs[vector].length
+        usable = place if place and place.dtype is dtype else None
         if usable and mask is None:
-            yield frame.local(self._offsets[vector])
+            yield usable
             return
-        spare = frame.borrow(instr.length * self.width * SIZES[kind])
+        spare = self._borrow(dtype, length)
 
-        def copy() -> list[Reg]:
-            with self.code.count(instr.length) as position:
-                item = self._read(vector, position).resized(kind).splat(self.width)
-                address = frame.local(spare).at(kind, position * self.width)
-                address.store(item if mask is None else mask.select(item, 0))
-            return [frame.local(spare)]
+        def copy() -> list[Value]:
+            with code.count(0, length) as position:
+                item = code.splat(self._read(vector, position).cast(dtype), self.width)
+                spare.step(position, self.width).store(
+                    item if mask is None else select(mask, item, 0)
+                )
+            return [code.flat(spare).address]
 
         if usable and mask is not None:
-            yield self.code.either(mask.all(), lambda: [frame.local(self._offsets[vector])], copy)[
-                0
-            ]
+            (address,) = code.either(code.all(mask), lambda: [code.flat(usable).address], copy)
         else:
-            yield copy()[0]
-        frame.give_back(spare)
+            (address,) = copy()
+        yield replace(spare, address=address, offset=0)
+        self._give_back(spare, length)
 
-    def pack(self, value: int, instr: Instr, *items: Reg) -> None:
+    def pack(self, value: int, instr: Instr, *items: Value) -> None:
         self._allocate(value)
         for position, item in enumerate(items):
-            self._write(value, self.code.index(position), item)
+            self._write(value, item, self.code.index(position))
 
-    def extract(self, value: int, instr: Instr, _: None) -> Reg:
+    def extract(self, value: int, instr: Instr, _: None) -> Value:
         self._compute(instr.args)
         item = self._read(instr.args[0], self.code.index(instr.attr))
         self._finish(value, instr.args)
         return item
 
-    def outer(self, value: int, instr: Instr, *operands: Reg) -> None:
+    def outer(self, value: int, instr: Instr, *operands: Value) -> None:
         self._compute(instr.args)
-        kind, mask = formats.IN_REGISTER[instr.dtype], operands[-1]
+        dtype, mask = held_as(instr.dtype), operands[-1]
         with (
-            self._address(instr.args[2], kind, mask) as a,
-            self._address(instr.args[3], kind, mask) as b,
+            self._place(instr.args[2], dtype, mask) as a,
+            self._place(instr.args[3], dtype, mask) as b,
         ):
             self.products.outer(instr, a, b)
         self._finish(value, instr.args)
@@ -196,10 +203,10 @@ class Vectors:
             if self.instrs[param].length:
                 by_length[self.instrs[param].length][param] = source
         for length, copies in by_length.items():
-            with self.code.count(length) as position:
+            with self.code.count(0, length) as position:
                 items = [self._read(source, position) for source in copies.values()]
                 for param, item in zip(copies, items):
-                    self._write(param, position, item)
+                    self._write(param, item, position)
 
     @contextmanager
     def inside(self, region: Region) -> Iterator[None]:

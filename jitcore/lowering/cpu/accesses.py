@@ -1,0 +1,298 @@
+"""Indexed reads and writes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
+
+from jitcore.ir.builder import Value, select
+from jitcore.ir.dtypes import VarType, sized
+from jitcore.ir.kernel import Instr
+from jitcore.ir.ops import Op
+from jitcore.ir.records import MAX_STRIDE, find_records
+from jitcore.lowering.code import U32, Arm
+from jitcore.lowering.cpu import copies, lanewise, patterns
+from jitcore.lowering.cpu.fields import fields_of, interleave
+from jitcore.lowering.cpu.job import Field
+from jitcore.lowering.cpu.patterns import Pattern
+from jitcore.lowering.cpu.plan import Plan
+from jitcore.lowering.cpu.sinks import store_packet
+from jitcore.lowering.cpu.worker import BYTE, Worker
+from jitcore.lowering.memory import Pointer
+from jitcore.lowering.warps import Write
+
+_MAX_SHORTCUTS = 96
+"""With more accesses than this, paths for regular indices would take too long to compile."""
+_MAX_MERGED = 8  # Likewise for writes and the merging of their runs.
+_MAX_PREFETCHED, _AHEAD = 8, 4096  # Reads in a kernel, and bytes.
+_MAX_SKIPPED = 8  # The step up to which loading all elements is faster than gathering some.
+
+
+def _to_stored(value: Value) -> Value:
+    dtype = copies.stored(value.dtype)
+    return value.cast(dtype) if value.dtype is VarType.Bool else value.bitcast(dtype)
+
+
+def _from_stored(value: Value, dtype: VarType) -> Value:
+    return value != 0 if dtype is VarType.Bool else value.bitcast(dtype)
+
+
+def _gather(code: Worker, base: Pointer, index: Value, mask: Value, count: int = 1) -> Value:
+    """The `count` elements from each index on, as one number."""
+    size = base.dtype.itemsize * count
+    word = base.dtype if count == 1 else sized("u", 8 * size)
+    if not code.target.gathers:
+        return lanewise.gather(code, base, index, mask, word)
+    if size >= 4:
+        return (base + index).view(word).load(code.width, mask)
+    # Fetch the aligned word around the element, which lies in the same page.
+    skew = code.flat(base).address.cast(U32) & 3
+    byte = index % (4 // size) * size + skew
+    aligned = (base.view(BYTE) + -skew.cast(VarType.Int64)).view(U32)
+    words = _gather(code, aligned, index // (4 // size) + (byte >> 2), mask)
+    return (words >> (byte & 3) * 8).cast(word)
+
+
+def _gather_records(
+    code: Worker, base: Pointer, index: Value, mask: Value, count: int
+) -> list[Value]:
+    """As many fields as fill a word of 4 or 8 bytes are fetched as that word."""
+    fields: list[Value] = []
+    while left := count - len(fields):
+        size = next((n for n in (4, 2) if n <= left and n * base.dtype.itemsize in (4, 8)), 1)
+        words = _gather(code, base + len(fields), index, mask, size)
+        fields += fields_of(code, code.regroup(words, base.dtype), size)
+    return fields
+
+
+def _load_records(code: Worker, first: Pointer, step: int, count: int) -> list[Value]:
+    """The fields of records that lie `step` elements apart, from the lowest one on."""
+    width = code.width
+    if step > 0:
+        blocks = [(first + i).load(step * width) for i in range(0, count, step)]
+        return [field for block in blocks for field in fields_of(code, block, step)][:count]
+    if step == 0:
+        return [code.splat(first[i], width) for i in range(count)]
+    fields = _load_records(code, first, -step, count)
+    return [code.permute(field, field, reversed(range(width))) for field in fields]
+
+
+class Accesses:
+    """Lowers the accesses of one kernel. Each takes its value, its instruction and its operands."""
+
+    def __init__(self, code: Worker, plan: Plan) -> None:
+        self.code, self.plan, kernel = code, plan, plan.kernel
+        self.firsts: dict[int, Value] = {}  # Of the values whose step is sure: that of lane 0.
+        self._records = find_records(kernel, plan.placement, code.layout.private, MAX_STRIDE)
+        self._fields: dict[int, Value] = {}  # Of records: read ahead, or yet to be written.
+        self._shortcuts = len(kernel.find(Op.GATHER, Op.READ, Op.WRITE)) <= _MAX_SHORTCUTS
+        self._merges = len(kernel.find(Op.WRITE)) <= _MAX_MERGED
+        reads = {self._records.get(value, [value])[0] for value in kernel.find(Op.GATHER)}
+        self._prefetches = len(reads) <= _MAX_PREFETCHED
+        self._locals: dict[int, Pointer] = {}
+
+    def size(self, origin: Instr) -> Value:
+        is_local = origin.op is Op.LOCAL
+        return self.code.literal(U32, origin.attr) if is_local else self.code.size(origin.attr)
+
+    def local(self, value: int, instr: Instr, initial: Value, mask: Value) -> None:
+        """Per-lane memory has a packet for each element."""
+        code, width = self.code, self.code.width
+        self._locals[value] = memory = code.scratch(copies.stored(instr.dtype), instr.attr * width)
+        if mask.bits != 0:
+            with code.count(0, instr.attr * width, width) as start:
+                (memory + start).store(code.splat(_to_stored(initial), width))
+
+    def _locate(self, access: int, index: Value) -> tuple[Pointer, Value]:
+        """The memory that an access names, and the element of each lane."""
+        code, origin = self.code, self.plan.origin(access)
+        if origin.op is Op.LOCAL:
+            return self._local(access), index * code.width + code.lane
+        return copies.target(code, origin), index
+
+    def _local(self, access: int) -> Pointer:
+        return self._locals[self.plan.origins[self.plan.kernel.instrs[access].args[0]]]
+
+    def _row(self, access: int, index: Value, mask: Value) -> Pointer:
+        """One element of all lanes' local memory."""
+        return self._local(access).step(select(self.code.any(mask), index, 0), self.code.width)
+
+    def _step(self, access: int) -> int | None:
+        """The likely distance between the elements of neighbouring lanes."""
+        if self.plan.origin(access).op is Op.LOCAL:
+            return 1 if self._shortcuts else None
+        step = self.plan.step(access)
+        if step and (step.sure or self._shortcuts):
+            return step.size
+        # Lanes that walk through a list together find their next index in one place.
+        return 0 if self._shortcuts and self.plan.diverges(access) else None
+
+    def _patterns(self, access: int, index: Value, mask: Value, step: int) -> list[Pattern]:
+        code, source = self.code, self.plan.kernel.instrs[access].args[-2]
+        is_local = self.plan.origin(access).op is Op.LOCAL
+        if source in self.firsts and not is_local:
+            field = self._records.get(access, [access]).index(access)
+            return patterns.certain(code, self.firsts[source] - field)
+        if self.plan.diverges(access):
+            return patterns.among_active(code, index, step, mask)
+        return patterns.among_all(code, index, step)[: 2 if abs(step) <= 1 and not is_local else 1]
+
+    def _inside(self, access: int, pattern: Pattern, span: int) -> Value:
+        """Whether a pattern holds, and so many elements from each start on lie in the memory."""
+        origin, holds = self.plan.origin(access), pattern.holds
+        size = self.size(origin) * (self.code.width if origin.op is Op.LOCAL else 1)
+        for start in pattern.starts:
+            holds &= start < size.apply(Op.MAX, span - 1) - (span - 1)
+        return holds
+
+    def _first_of(self, cases: Sequence[tuple[Value, Arm]], otherwise: Arm) -> list[Value]:
+        """The results of the first arm whose condition holds."""
+        if not cases:
+            return list(otherwise() or ())
+        return self.code.either(*cases[0], lambda: self._first_of(cases[1:], otherwise))
+
+    def gather(self, value: int, instr: Instr, _: None, index: Value, mask: Value) -> Value:
+        if value not in self._fields:
+            record = self._records.get(value, [value])
+            first = index - record.index(value)
+            self._fields.update(zip(record, self._read(value, first, mask, len(record))))
+        return _from_stored(self._fields.pop(value), instr.dtype)
+
+    def _read(self, access: int, index: Value, mask: Value, count: int) -> list[Value]:
+        """The elements at `index`, and at the `count - 1` indices after it."""
+        code, origin = self.code, self.plan.origin(access)
+        if origin.op is Op.LOCAL and not index.length:
+            return [select(mask, self._row(access, index, mask).load(code.width), 0)]
+        base, index = self._locate(access, index)
+        # The lanes past the end of the launch may hold anything.
+        is_whole = self.plan.kernel.instrs[self.plan.kernel.instrs[access].args[-1]].op is Op.ACTIVE
+
+        def masked(fields: list[Value]) -> list[Value]:
+            return fields if is_whole else [select(mask, field, 0) for field in fields]
+
+        if not index.length:
+            zeros, first = [code.literal(base.dtype, 0)] * count, base + index
+            return masked(
+                code.either(code.any(mask), lambda: [first[i] for i in range(count)], lambda: zeros)
+            )
+        scattered = partial(_gather_records, code, base, index, mask, count)
+        step = self._step(access)
+        if step is None or abs(step) > max(count, _MAX_SKIPPED):
+            return scattered()
+
+        def load(pattern: Pattern) -> list[Value]:
+            first, *second = (_load_records(code, base + x, step, count) for x in pattern.starts)
+            if pattern.early is not None:
+                return masked([select(pattern.early, *pair) for pair in zip(first, *second)])
+            if self._prefetches and step > 0 and origin.op is Op.MEMORY:
+                ahead = base + pattern.starts[0] + _AHEAD // base.dtype.itemsize
+                code.prefetch(ahead, step * code.width)
+            return masked(first)
+
+        reach, stride = abs(step) * (code.width - 1), abs(step) or 1
+        found = self._patterns(access, index, mask, step)
+        found = [x._replace(starts=tuple(s - reach * (step < 0) for s in x.starts)) for x in found]
+        span = reach + -(-count // stride) * stride
+        return self._first_of(
+            [(self._inside(access, x, span), partial(load, x)) for x in found], scattered
+        )
+
+    def write(
+        self, value: int, instr: Instr, _: None, data: Value, index: Value, mask: Value
+    ) -> None:
+        code, record = self.code, self._records.get(value, [value])
+        self._fields[value] = _to_stored(data)
+        if value < max(record):
+            return
+        fields, op = (
+            [self._fields.pop(part) for part in record],
+            copies.operation(instr.attr.combine, instr.dtype),
+        )
+        if self.plan.origin(value).op is Op.LOCAL and not index.length:
+            row = self._row(value, index, mask)
+            row.store(select(mask, fields[0], row.load(code.width)))
+            return
+        base, index = self._locate(value, index - record.index(value))
+        step, exclusive = self._step(value), self._exclusive(value)
+
+        def in_turn(write: Write) -> None:
+            data = interleave(code, write.values)
+            lanewise.write(code, op, exclusive, base, index, data, write.mask)
+
+        def scattered() -> None:
+            write = Write(index, fields, mask)
+            if not (op and self._merges):
+                return in_turn(write)
+            followers = code.followers(write)
+            code.either(
+                code.merging_pays(followers),
+                lambda: in_turn(code.merged(op, write, followers)),
+                lambda: in_turn(write),
+            )
+
+        def alike(element: Value) -> None:
+            """All lanes name one element, so that one write does for them all."""
+            neutral = code.full(
+                base.dtype, code.width, copies.neutral(instr.attr.combine, instr.dtype)
+            )
+            assert op
+            totals = [code.fold(op, select(mask, field, neutral)) for field in fields]
+            record = code.pack(totals) if len(totals) > 1 else totals[0]
+            code.call(lanewise.update, op, base + element, record, exclusive)
+
+        # In a loop, and in the adjoint of a branch above all, often no lane has anything to write.
+        may_be_idle = self.plan.diverges(value) or (op and (step == 0 or not index.length))
+        with code.when(code.any(mask)) if may_be_idle else nullcontext():
+            cases: list[tuple[Value, Arm]] = []
+            if op and not index.length:
+                return alike(index)
+            if op and step == 0:
+                (pattern,) = patterns.among_active(code, index, 0, mask)
+                cases = [(pattern.holds, partial(alike, *pattern.starts))]
+            elif index.length and step in (1, len(fields)):
+                cases = self._at_once(value, base, index, mask, fields, step)
+                cases = [(holds & exclusive if op else holds, arm) for holds, arm in cases]
+            self._first_of(cases, scattered)
+
+    def _at_once(
+        self, access: int, base: Pointer, index: Value, mask: Value, fields: list[Value], step: int
+    ) -> list[tuple[Value, Arm]]:
+        """The ways to write whole packets, each with its condition."""
+        code, instr = self.code, self.plan.kernel.instrs[access]
+        op = copies.operation(instr.attr.combine, instr.dtype)
+        found = self._patterns(access, index, mask, step)
+        span = step * (code.width - 1) + len(fields)
+        is_global = self.plan.origin(access).op is Op.OPEN
+
+        def write(start: Value, when: Value | bool) -> None:
+            packets = [interleave(code, fields)] if step > 1 else fields
+            for i, packet in enumerate(code.splat(x, step * code.width) for x in packets):
+                if when is True and not op and len(packets) == 1 and is_global:
+                    store_packet(code, self.plan, base + start, packet, aligned=False)
+                else:
+                    lanewise.plainly(op, base + start + i, packet, when)
+
+        def partly(pattern: Pattern) -> None:
+            parts = (
+                [mask] if pattern.early is None else [mask & pattern.early, mask & ~pattern.early]
+            )
+            for start, part in zip(pattern.starts, parts):
+                write(start, code.splat(part, code.width))
+
+        whole = self._inside(access, found[0], span) & code.all(mask)
+        cases: list[tuple[Value, Arm]] = [(whole, partial(write, *found[0].starts, True))]
+        if step == 1 and self._shortcuts and code.target.masks(base.dtype.itemsize):
+            cases.append((self._inside(access, found[-1], span), partial(partly, found[-1])))
+        return cases
+
+    def increment(self, value: int, instr: Instr, _: None, index: Value, mask: Value) -> Value:
+        base, index = self._locate(value, index)
+        return lanewise.increment(self.code, self._exclusive(value), base, index, mask)
+
+    def _exclusive(self, access: int) -> Value:
+        """Whether no other thread writes to the memory of an access."""
+        code, origin = self.code, self.plan.origin(access)
+        if origin.op is Op.LOCAL:
+            return code.literal(VarType.Bool, True)
+        return (code.word(Field.THREADS) == 1) | copies.exists(code, origin)

@@ -1,0 +1,29 @@
+"""Between records as they lie in memory, and a vector for each field."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jitcore.ir.builder import Value
+from jitcore.lowering.cpu.worker import Worker
+
+
+def fields_of(code: Worker, records: Value, count: int) -> list[Value]:
+    """Each field of the records in a vector."""
+    if count == 1:
+        return [records]
+    if count > 2 and count % 2 == 0:  # LLVM would pick each field from all registers by itself.
+        even, odd = (fields_of(code, half, count // 2) for half in fields_of(code, records, 2))
+        return [field for pair in zip(even, odd) for field in pair]
+    return [code.permute(records, records, range(i, records.length, count)) for i in range(count)]
+
+
+def interleave(code: Worker, fields: Sequence[Value]) -> Value:
+    """The inverse of `fields_of`. A single field may stay a scalar."""
+    if len(fields) == 1:
+        return fields[0]
+    width, count = code.width, len(fields)
+    joined = code.pack([code.splat(field, width) for field in fields])
+    return code.permute(
+        joined, joined, [i % count * width + i // count for i in range(joined.length)]
+    )

@@ -1,0 +1,80 @@
+"""An ordinary kernel as a worker's program: the loops over chunks and packets, around its body."""
+
+from __future__ import annotations
+
+from jitcore.ir.builder import Value, select
+from jitcore.ir.kernel import Instr, Kernel
+from jitcore.ir.ops import Op
+from jitcore.ir.passes import Supports
+from jitcore.ir.placement import ROOT
+from jitcore.lowering.code import U32
+from jitcore.lowering.cpu import copies
+from jitcore.lowering.cpu.body import Body
+from jitcore.lowering.cpu.job import Field
+from jitcore.lowering.cpu.plan import Plan
+from jitcore.lowering.cpu.sinks import Reduction, Scan, Total, store_packet
+from jitcore.lowering.cpu.target import Target
+from jitcore.lowering.cpu.worker import Chunk, Worker
+
+_PREFETCH = {1: 4096, 2: 1024, 3: 512}
+"""Bytes ahead, by the number of arrays loaded. More arrays keep the memory bus busy unaided."""
+_PREFETCH_FAR = {1: 8192, 2: 4096, 3: 2048, 4: 2048}
+"""The same for processors with AVX-512, which keep more lines in flight."""
+
+
+def _packets(body: Body, chunk: Chunk, totals: dict[int, Total]) -> None:
+    code, plan = body.code, body.plan
+    distances = _PREFETCH_FAR if code.target.vector_bytes == 64 else _PREFETCH
+    ahead = distances.get(len(plan.kernel.find(Op.LOAD)), 0)
+    addresses = select(chunk.partial, code.word(Field.TAIL), len(Field))
+
+    def load(value: int, instr: Instr) -> Value:
+        place = code.pointer(addresses + instr.attr, instr.dtype) + start
+        if ahead:
+            code.prefetch(place + ahead // instr.dtype.itemsize, code.width)
+        return place.load(code.width)
+
+    def store(value: int, instr: Instr, packet: Value) -> None:
+        store_packet(code, plan, code.buffer(instr.attr, instr.dtype) + start, packet)
+
+    def add(value: int, instr: Instr, packet: Value) -> None:
+        totals[value].add(packet, start, active)
+
+    with code.count(chunk.start, chunk.stop, code.width) as start:
+        active = start.cast(U32) + code.lane < code.word(Field.LANES, U32)
+        rules = {Op.LOAD: load, Op.STORE: store, Op.REDUCE: add, Op.SCAN: add}
+        body.packet(start.cast(U32), active, rules)
+        code.spend(plan.cost(ROOT))
+
+
+def program(kernel: Kernel, lowered: Kernel, target: Target, supports: Supports) -> Worker:
+    """`lowered` is the kernel after the passes."""
+    plan, instrs = Plan(lowered), lowered.instrs
+    code = Worker(kernel, target, supports, plan.packet_width(target), plan.total_cost())
+    body = Body(code, plan)
+    reductions = {value: Reduction(code, instrs[value]) for value in lowered.find(Op.REDUCE)}
+    scans = {value: Scan(code, instrs[value], i) for i, value in enumerate(lowered.find(Op.SCAN))}
+    totals: dict[int, Total] = {**reductions, **scans}
+    private = [x for x in instrs if x.op is Op.OPEN and x.attr in code.layout.private]
+    with code.working():
+        for memory in private:
+            copies.clear(code, memory)
+        body.products.prepare()
+        with code.chunks() as chunk:
+            for total in totals.values():
+                total.start_chunk(chunk)
+            _packets(body, chunk, totals)
+            for total in totals.values():
+                total.end_chunk()
+            if scans:
+                code.keep_order(chunk)
+            for scan in scans.values():
+                scan.write(plan)
+        for memory in private:
+            copies.merge(code, memory)
+    with code.merging():
+        body.products.merge()
+        for reduction in reductions.values():
+            with code.when(code.thread == 0):
+                reduction.conclude()
+    return code

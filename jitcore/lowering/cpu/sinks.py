@@ -1,0 +1,115 @@
+"""The results of a kernel: stores, and the reductions and scans that run over all its lanes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+from jitcore.ir.builder import Value, select
+from jitcore.ir.dtypes import VarType
+from jitcore.ir.kernel import Instr
+from jitcore.ir.ops import ReduceOp
+from jitcore.lowering.code import Variable
+from jitcore.lowering.cpu.job import MAX_CHUNKS, Field
+from jitcore.lowering.cpu.plan import Plan
+from jitcore.lowering.cpu.worker import LINE, Chunk, Worker
+from jitcore.lowering.memory import Pointer
+
+_CACHED_BYTES = 16 << 20
+_MAX_STREAMS = 64  # Each takes a branch, and more of those are slow to compile.
+
+
+def store_packet(
+    code: Worker, plan: Plan, place: Pointer, packet: Value, aligned: bool = True
+) -> None:
+    """Where the caches would overflow this bypasses them, and saves a read."""
+    packet = code.splat(packet, packet.length or code.width)
+    if plan.stores > _MAX_STREAMS or packet.length * packet.dtype.itemsize % LINE:
+        return place.store(packet)
+    bypass = code.word(Field.LANES) > _CACHED_BYTES // max(plan.lane_bytes, 1)
+    if not aligned:
+        bypass &= code.flat(place).address % LINE == 0
+    code.either(bypass, lambda: code.stream(place, packet), lambda: place.store(packet))
+
+
+class Total(ABC):
+    """Combines all lanes, by way of a partial result for each chunk."""
+
+    _running: Variable
+    _chunk: Chunk
+
+    def __init__(self, code: Worker, instr: Instr, combine: ReduceOp) -> None:
+        self._code, self._op, self._result = (
+            code,
+            combine.op,
+            code.buffer(instr.attr[0], instr.dtype),
+        )
+        rounds = instr.dtype.is_float and combine in (ReduceOp.Add, ReduceOp.Mul)
+        self._dtype = VarType.Float64 if rounds else instr.dtype
+        self._neutral = code.literal(self._dtype, combine.neutral(self._dtype))
+        self._partials = code.common(self._dtype, MAX_CHUNKS)
+
+    def start_chunk(self, chunk: Chunk) -> None:
+        self._chunk = chunk
+        self._running = self._code.variable(self._code.splat(self._neutral, self._code.width))
+
+    def end_chunk(self) -> None:
+        self._partials[self._chunk.number] = self._partial()
+
+    @abstractmethod
+    def add(self, packet: Value, start: Value, active: Value) -> None: ...
+
+    @abstractmethod
+    def _partial(self) -> Value: ...
+
+    def _combined(self, chunks: Value) -> Value:
+        """The partial results of the first chunks, in their order."""
+        total = self._code.variable(self._neutral)
+        with self._code.count(0, chunks) as chunk:
+            total.value = total.value.apply(self._op, self._partials[chunk])
+        return total.value
+
+
+class Reduction(Total):
+    """A REDUCE. Each position in the packet has a total of its own."""
+
+    def __init__(self, code: Worker, instr: Instr) -> None:
+        super().__init__(code, instr, instr.attr[1])
+
+    def add(self, packet: Value, start: Value, active: Value) -> None:
+        old = self._running.value
+        self._running.value = select(active, old.apply(self._op, packet.cast(self._dtype)), old)
+
+    def _partial(self) -> Value:
+        return self._code.fold(self._op, self._running.value)
+
+    def conclude(self) -> None:
+        self._result.store(self._combined(self._code.word(Field.CHUNKS)).cast(self._result.dtype))
+
+
+class Scan(Total):
+    """A SCAN. A chunk's own running sums wait in the cache for the total of the chunks before."""
+
+    def __init__(self, code: Worker, instr: Instr, number: int) -> None:
+        super().__init__(code, instr, ReduceOp.Add)
+        self._exclusive = instr.attr[1]
+        spool = code.word(Field.SPOOL) + code.word(Field.CHUNK) * (8 * number)
+        self._spool = (code.own_scratch + spool).view(self._dtype)
+
+    def add(self, packet: Value, start: Value, active: Value) -> None:
+        code, width, before = self._code, self._code.width, self._running.value
+        sums = code.warp_scan(code.splat(packet.cast(self._dtype), width)) + before
+        earlier = code.permute(before, sums, range(width - 1, 2 * width - 1))
+        (self._spool + (start - self._chunk.start)).store(earlier if self._exclusive else sums)
+        self._running.value = code.permute(sums, sums, [width - 1] * width)
+
+    def _partial(self) -> Value:
+        return self._running.value[0]
+
+    def write(self, plan: Plan) -> None:
+        code, (number, start, stop, _) = self._code, self._chunk
+        before = self._combined(number)
+        with code.count(0, stop - start, code.width) as position:
+            sums = (self._spool + position).load(code.width) + before
+            store_packet(
+                code, plan, self._result + (start + position), sums.cast(self._result.dtype)
+            )
