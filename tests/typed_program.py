@@ -72,6 +72,8 @@ if TYPE_CHECKING:
     assert_type(jc.rng(1).normal(jc.Array3bf16, 5).x, jc.BFloat16)
     assert_type(nn.Tanh()(nn.Linear(2, 2)(coop.CoopVec(x, x))), coop.CoopVec)
     assert_type(jc.square({"x": x}), dict[str, Float])
+    assert_type(jc.PCG32(2).next_uint32(), UInt32)
+    x + "a"  # type: ignore[operator]
     jc.sin("a")  # type: ignore[type-var]
     jc.maximum(x, None)  # type: ignore[arg-type]
     jc.rng(1).random("Float", 3)  # type: ignore[arg-type]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from jitcore.array.base import ArrayBase, leader
 from jitcore.array.elementwise import aligned_children
 from jitcore.array.evaluation import eval
+from jitcore.array.flat import FlatArray
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import VarType, kind_of
@@ -19,24 +20,24 @@ _TOLERANCES = {2: (1e-1, 1e-2), 4: (1e-3, 1e-5), 8: (1e-5, 1e-8)}
 """The default `rtol` and `atol`, by the bytes of the least precise float."""
 
 
-def _float_size(x: Any) -> int:
+def _float_size(x: object) -> int:
     dtype = x._dtype.numpy if isinstance(x, ArrayBase) else getattr(x, "dtype", None)
     return min(dtype.itemsize, 8) if isinstance(dtype, np.dtype) and kind_of(dtype) == "f" else 8
 
 
-def _widened(x: Any) -> Any:
+def _widened(x: object) -> Any:
     """A variable in a type in which differences neither wrap nor fall below the tolerances."""
-    if not isinstance(x, ArrayBase):
+    if not (isinstance(x, ArrayBase) and isinstance(x, Variable)):
         return x
     wide = x._dtype.wide if x._dtype.is_float else VarType.Float64
-    return cast(Any, x._as(wide))._like(primitives.cast(cast(Variable, x), wide))
+    return x._as(wide)._like(primitives.cast(x, wide))
 
 
-def _close(a: Any, b: Any, rtol: float, atol: float, equal_nan: bool) -> Any:
-    a, b = _widened(a), _widened(b)
-    gap = abs(a - b)
-    close = (gap <= abs(b) * rtol + atol) & (gap < math.inf) | (a == b)
-    return close | (a != a) & (b != b) if equal_nan else close
+def _close(a: object, b: object, rtol: float, atol: float, equal_nan: bool) -> FlatArray:
+    x, y = _widened(a), _widened(b)
+    gap = abs(x - y)
+    close: FlatArray = (gap <= abs(y) * rtol + atol) & (gap < math.inf) | (x == y)
+    return close | (x != x) & (y != y) if equal_nan else close
 
 
 def allclose(
@@ -62,9 +63,9 @@ def allclose(
     chief = leader((a, b))
     if chief is None:
         return bool(np.allclose(a, b, *limits, equal_nan))
-    masks = []
+    masks: list[FlatArray] = []
 
-    def compare(x: Any, y: Any) -> Any:
+    def compare(x: object, y: object) -> FlatArray:
         masks.append(_close(x, y, *limits, equal_nan))
         return masks[-1]
 
@@ -74,7 +75,7 @@ def allclose(
     return all(verdict.numpy().all() for verdict in verdicts)
 
 
-def _everywhere(mask: Any) -> Any:
+def _everywhere(mask: FlatArray) -> FlatArray:
     """A mask reduced across its lanes. That of a cooperative vector is left to the host."""
     if mask._node.length or not mask._node.width:
         return mask

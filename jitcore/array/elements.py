@@ -11,7 +11,7 @@ import collections
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, SupportsFloat, TypeGuard
 from weakref import ref
 
 import numpy as np
@@ -22,6 +22,8 @@ from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op, ReduceOp
 from jitcore.tracing.node import literal_bits, lock
+
+Function = Callable[..., Any]
 
 _KEPT = 8
 _FORGOTTEN = (
@@ -77,11 +79,11 @@ def _listed(key: int, source: _Source) -> ref[_Source]:
     return weak
 
 
-def _method(name: str, reflected: bool = False) -> Callable[..., Any]:
+def _method(name: str, reflected: bool = False) -> Function:
     exact = getattr(float, f"__{'r' * reflected}{name}__")
     function = getattr(operator, name)
 
-    def method(self: Element, *other: Any) -> Any:
+    def method(self: Element, *other: object) -> object:
         operands = (*other, self) if reflected else (self, *other)
         return derived(exact(self, *other), function, operands)
 
@@ -95,30 +97,36 @@ class Element(float):
     __module__ = "jitcore"  # It is no inner class of ours, whose attributes say all about it.
 
     # `interop/` supplies these.
-    __array_ufunc__: ClassVar[Callable[..., Any]]
-    __array_function__: ClassVar[Callable[..., Any]]
+    __array_ufunc__: ClassVar[Function]
+    __array_function__: ClassVar[Function]
 
-    _function: Callable[..., Any] | None  # None if it was read, at the position `_operands[0]`.
+    _function: Function | None  # None if it was read, at the position `_operands[0]`.
     _operands: tuple[Any, ...]
     _sources: Sequence[_Source]
 
-    def __new__(cls, value: float) -> Any:
+    def __new__(cls, value: float) -> Element:
         """For code such as `statistics.mean`, which gives a result the type of its operands."""
         return refusing(value, _Source.latest_kind, _RECOMPUTED)
 
     @classmethod
-    def _make(cls, value: Any, function: Any, operands: Any, origins: Sequence[_Source]) -> Self:
+    def _make(
+        cls,
+        value: SupportsFloat,
+        function: Function | None,
+        operands: tuple[object, ...],
+        origins: Sequence[_Source],
+    ) -> Self:
         element = float.__new__(cls, value)
         element._function, element._operands, element._sources = function, operands, origins
         return element
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return float, (float(self),)
 
     def __copy__(self) -> Self:
         return self
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def __divmod__(self, other: float) -> tuple[float, float]:
@@ -138,7 +146,7 @@ class Element(float):
     __rtruediv__, __rmod__, __rpow__ = (_method(name, True) for name in ("truediv", "mod", "pow"))
 
 
-def reader(array: Variable) -> Callable[[Any, int], Any] | None:
+def reader(array: Variable) -> Callable[[float, int], Element] | None:
     """What makes a number of a tracked array from its value and its position."""
     if (vertex := varying(array)) is None:
         return None
@@ -157,16 +165,16 @@ def refusing(value: float, kind: Any, reason: str) -> Element:
     return Element._make(value, None, (), (source,))
 
 
-def _open_sources(operands: Sequence[Any]) -> list[_Source]:
+def _open_sources(operands: Sequence[object]) -> list[_Source]:
     found = {source for x in operands if type(x) is Element for source in x._sources}
     return [source for source in found if source.is_lost() or source.table() is not None]
 
 
-def is_varying(value: Any) -> bool:
+def is_varying(value: object) -> TypeGuard[Element]:
     return type(value) is Element and tape.is_recording() and bool(_open_sources((value,)))
 
 
-def derived(value: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+def derived(value: object, function: Function, operands: Sequence[object]) -> object:
     """`value`, with the derivative that `function` gives on arrays in place of the Elements."""
     if not isinstance(value, float | np.floating) or not tape.is_recording():
         return value
@@ -179,7 +187,7 @@ def derived(value: Any, function: Callable[..., Any], operands: Sequence[Any]) -
     return Element._make(value, function, kept, origins)
 
 
-def _terms(element: Element) -> Sequence[Any]:
+def _terms(element: Element) -> Sequence[object]:
     """The operands, or all terms of a sum that was taken from left to right."""
     if element._function is not operator.add:
         return element._operands
@@ -204,7 +212,7 @@ def _read(source: _Source, positions: list[int]) -> Any:
     return table._as(table._dtype.wide)._like(values)
 
 
-def _sum(terms: Sequence[Any], done: dict[int, Any]) -> Any:
+def _sum(terms: Sequence[object], done: dict[int, Variable]) -> Variable | None:
     """One gather serves all the terms that were read from one array."""
     positions: dict[_Source, list[int]] = collections.defaultdict(list)
     parts = []
@@ -219,7 +227,7 @@ def _sum(terms: Sequence[Any], done: dict[int, Any]) -> Any:
     return functools.reduce(operator.add, parts) if parts else None
 
 
-def _attached(element: Element, derivative: Any, dtype: VarType | None = None) -> Any:
+def _attached(element: Element, derivative: Variable | None, dtype: VarType | None = None) -> Any:
     kind = element._sources[0].kind
     value = kind._as(dtype or kind._dtype.wide)(float(element))
     source = None if derivative is None else tape.tracked(derivative)
@@ -228,9 +236,9 @@ def _attached(element: Element, derivative: Any, dtype: VarType | None = None) -
 
 def as_array(element: Element, dtype: VarType | None = None) -> Any:
     """A flat array of width 1 with the value and the derivative."""
-    done: dict[int, Any] = {}
+    done: dict[int, Variable] = {}
 
-    def operand(x: Any) -> Any:
+    def operand(x: object) -> object:
         if type(x) is not Element:
             return x
         return done[id(x)] if x._function else _attached(x, _sum([x], done))
@@ -242,9 +250,9 @@ def as_array(element: Element, dtype: VarType | None = None) -> Any:
         if missing := [x for x in computed if id(x) not in done]:
             todo += missing
         elif id(todo.pop()) not in done:
-            function: Any = last._function
-            is_sum = function is operator.add
-            result = _sum(terms, done) if is_sum else function(*map(operand, terms))
+            assert last._function is not None
+            is_sum = last._function is operator.add
+            result = _sum(terms, done) if is_sum else last._function(*map(operand, terms))
             done[id(last)] = _attached(last, result)
     return _attached(element, _sum([element], done), dtype)
 
@@ -270,7 +278,7 @@ def beside(value: Any, dtype: VarType) -> Any:
     return as_array(value, dtype if dtype.is_float else VarType.Float32)
 
 
-def holds_any(values: Any) -> bool:
+def holds_any(values: object) -> bool:
     """Whether nested lists have an Element with a derivative."""
     if not sources or not isinstance(values, list | tuple):
         return is_varying(values)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from types import EllipsisType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from jitcore.ir.dtypes import VarType
 from jitcore.trees import branch, map_tree
 
 
-def _factor(value: Any) -> Any:
+def _factor(value: object) -> Any:
     """An array whose `*` works on each element, in a type that is wide enough for their sum."""
     if isinstance(value, Nested):
         value = value.array
@@ -58,11 +59,11 @@ def _sum(
     return reductions.sum(value, axis, mode, keepdims)
 
 
-def dot(a: Any, b: Any, /) -> Any:
+def dot(a: Numeric, b: Numeric, /) -> Any:
     """The sum of `a[i] * b[i]`: over the components of vectors, or the lanes of flat arrays."""
     chief = leader((a, b))
     if not isinstance(chief, FlatArray | Nested | Tensor):
-        a, b = (x if branch(x) else list(x) for x in (a, b))
+        a, b = (x if branch(x) else list(cast(Iterable[object], x)) for x in (a, b))
         return reductions.sum(over_trees(operator.mul)(a, b), 0)
     return _narrowed(_sum(_factor(a) * _factor(b), 0), a, b)
 

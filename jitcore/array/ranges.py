@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
+from typing import Any, SupportsFloat
 
 from jitcore.array import derivatives
-from jitcore.array.base import compute
+from jitcore.array.base import ArrayBase, compute
 from jitcore.array.creation import checked_shape, makes_dtype
 from jitcore.array.flat import FlatArray, flat_type, wrap
 from jitcore.array.indexing import layout
@@ -19,7 +19,7 @@ from jitcore.ir.ops import Op
 from jitcore.tracing.flags import JitFlag, scoped_set_flag
 
 
-def _lanes(function: str, dtype: Any, count: int) -> FlatArray:
+def _lanes(function: str, dtype: type[ArrayBase], count: int) -> FlatArray:
     if not is_subtype(dtype, FlatArray | Tensor):
         raise TypeError(f"{function}: expected a flat array type or a tensor type, got {dtype!r}")
     if dtype._dtype is VarType.Bool:
@@ -27,7 +27,7 @@ def _lanes(function: str, dtype: Any, count: int) -> FlatArray:
     return wrap(primitives.lane(dtype._device(), count))
 
 
-def _numbers(function: str, *values: Any) -> list[float]:
+def _numbers(function: str, *values: SupportsFloat) -> list[float]:
     if derivatives.grad_enabled(values):
         raise TypeError(
             f"{function}: the ends are numbers, without derivatives. Use lerp on a ramp"
@@ -93,7 +93,7 @@ def linspace(dtype: Any, start: float, stop: float, num: int, endpoint: bool = T
     return dtype(values)
 
 
-def meshgrid(*args: Any, indexing: str = "xy") -> Any:
+def meshgrid(*args: FlatArray | Tensor, indexing: str = "xy") -> Any:
     """The coordinates of all points of a grid, given those along each axis, in NumPy's order.
 
     Flat arrays give flat arrays, and tensors give tensors of the grid's shape.

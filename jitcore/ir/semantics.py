@@ -82,7 +82,7 @@ def _exact_fma(a: float, b: float, c: float) -> float:
         return math.inf if exact > 0 else -math.inf
 
 
-def _fma(a: NDArray, b: NDArray, c: NDArray) -> Any:
+def _fma(a: NDArray, b: NDArray, c: NDArray) -> object:
     if a.dtype == np.float64:
         return _per_float(_exact_fma)(a, b, c)
     return (a.astype(np.float64) if a.dtype.kind == "f" else a) * b + c
@@ -94,7 +94,7 @@ def _integer_power(bits: int, base: int, exponent: int) -> int:
     return pow(base, exponent, 1 << bits)
 
 
-def _power(a: NDArray, b: NDArray) -> Any:
+def _power(a: NDArray, b: NDArray) -> object:
     # Full-size operands keep NumPy from its shortcut for 0.5, which differs at -inf.
     a, b = (np.array(x) for x in np.broadcast_arrays(a, b))
     return (_in_double(np.float_power) if a.dtype.kind == "f" else _per_integer(_integer_power))(

@@ -1,11 +1,13 @@
 """Moving NumPy data in and out of cooperative vectors."""
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from jitcore import coop
+from jitcore.ir.dtypes import from_numpy
 
-FLOATS = [np.float16, np.float32, np.float64]
-_TOLERANCES = {"float16": 4e-3, "float32": 3e-6, "float64": 1e-14}
+FLOATS = [np.float16, bfloat16, np.float32, np.float64]
+_TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 3e-6, "float64": 1e-14}
 
 
 def noise(seed, shape, dtype):
@@ -13,11 +15,11 @@ def noise(seed, shape, dtype):
 
 
 def flat_type(t, dtype):
-    return getattr(t, np.dtype(dtype).name.capitalize().replace("Ui", "UI"))
+    return getattr(t, from_numpy(np.dtype(dtype)).name)
 
 
 def to_tensor(t, values):
-    return {2: t.TensorXf16, 4: t.TensorXf, 8: t.TensorXf64}[values.itemsize](values)
+    return getattr(t, f"TensorX{from_numpy(values.dtype).suffix}")(values)
 
 
 def to_vector(t, rows):
@@ -29,4 +31,4 @@ def assert_close(result, want, precision=None):
     got = result.numpy()
     assert got.shape == np.shape(want)
     tolerance = _TOLERANCES[np.dtype(precision or got.dtype).name] * np.abs(want).max(initial=0)
-    np.testing.assert_allclose(got, want, rtol=0, atol=tolerance)
+    np.testing.assert_allclose(got.astype(float), np.asarray(want, float), 0, float(tolerance))

@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import jitcore as jc
 from jitcore import coop
@@ -23,11 +24,11 @@ ACTIVATIONS = [
 
 def outputs_and_gradients(t, seed, hidden):
     random = np.random.default_rng(seed)
-    dtype = [np.float16, np.float16, np.float32][seed % 3]
+    dtype = [np.float16, bfloat16, np.float32][seed % 3]
     ends, lanes = int(random.integers(1, 20)), int(random.choice([5, 33, 256, 700]))
     sizes = [ends, *random.choice([3, 8, 17, 24, 47, 64], random.integers(1, 4)).tolist(), ends]
     sizes[1:-1] = hidden or sizes[1:-1]
-    matrices = [noise(i, (o, i), dtype) / i**0.5 for i, o in itertools.pairwise(sizes)]
+    matrices = [noise(i, (o, i), dtype) / dtype(i**0.5) for i, o in itertools.pairwise(sizes)]
     parameters = [(to_tensor(t, w), to_tensor(t, w[:, 0].copy())) for w in matrices]
     steps = [
         (random.choice(ACTIVATIONS[2:3] if hidden else ACTIVATIONS), random.random() < 0.7)
@@ -74,7 +75,7 @@ def test_a_network_too_large_for_shared_memory(native):
 def compare(native, seed, hidden=None):
     reference = type(native)(**types_of(jc.JitBackend.Reference))
     for got, want in zip(*(outputs_and_gradients(t, seed, hidden) for t in (native, reference))):
-        tolerance = 1e-2 if got.dtype == np.float16 else 1e-5
+        tolerance = {"float16": 1e-2, "bfloat16": 2e-2, "float32": 1e-5}[got.dtype.name]
         assert np.linalg.norm(got - want.astype(float)) <= tolerance * np.linalg.norm(
             want.astype(float)
         )

@@ -44,6 +44,7 @@ def first_state(array: FlatArray) -> FlatArray:
     _first.add(node := memory.as_state(node))
     return array._of(node)
 
+
 Step = Callable[[FlatArray], FlatArray]
 
 
@@ -180,22 +181,22 @@ class PCG32(Typed):
             return advance(self.state, step)
         return advance(self.state, lambda state: mathematics.select(mask, step(state), state))
 
-    def next_uint32(self, mask: Mask = True) -> Any:
+    def next_uint32(self, mask: Mask = True) -> FlatArray:
         """A uniformly distributed UInt32."""
         return _output(self._move(lambda state: state * _MULTIPLIER + self.inc, mask))
 
-    def prev_uint32(self, mask: Mask = True) -> Any:
+    def prev_uint32(self, mask: Mask = True) -> FlatArray:
         """Undo `next_uint32`, and return what it gave."""
         with lock:
             self._move(lambda state: (state - self.inc) * _INVERSE, mask)
             return _output(self.state)
 
-    def next_uint64(self, mask: Mask = True) -> Any:
+    def next_uint64(self, mask: Mask = True) -> FlatArray:
         """A uniformly distributed UInt64, from two draws."""
         with lock:
             return self._long(self.next_uint32(mask)) | self._long(self.next_uint32(mask)) << 32
 
-    def prev_uint64(self, mask: Mask = True) -> Any:
+    def prev_uint64(self, mask: Mask = True) -> FlatArray:
         """Undo `next_uint64`, and return what it gave."""
         with lock:
             return self._long(self.prev_uint32(mask)) << 32 | self._long(self.prev_uint32(mask))
@@ -214,21 +215,21 @@ class PCG32(Typed):
         centred = unit_float(draw(mask), element.wide) * 2 - (1 - half_step)
         return self._flat(element)(mathematics.erfinv(centred) * math.sqrt(2))
 
-    def next_float(self, dtype: type[ArrayBase], mask: Mask = True) -> Any:
+    def next_float(self, dtype: type[ArrayBase], mask: Mask = True) -> FlatArray:
         """A uniformly distributed number in [0, 1), from one draw, in the precision of `dtype`."""
         element = self._float_type(dtype)
         return unit_float(self.next_uint32(mask), element)
 
-    def prev_float(self, dtype: type[ArrayBase], mask: Mask = True) -> Any:
+    def prev_float(self, dtype: type[ArrayBase], mask: Mask = True) -> FlatArray:
         """Undo `next_float`, and return what it gave."""
         element = self._float_type(dtype)
         return unit_float(self.prev_uint32(mask), element)
 
-    def next_float_normal(self, dtype: type[ArrayBase], mask: Mask = True) -> Any:
+    def next_float_normal(self, dtype: type[ArrayBase], mask: Mask = True) -> FlatArray:
         """A standard normal number, from one draw, in the precision of `dtype`."""
         return self._normal(dtype, self.next_uint32, mask)
 
-    def prev_float_normal(self, dtype: type[ArrayBase], mask: Mask = True) -> Any:
+    def prev_float_normal(self, dtype: type[ArrayBase], mask: Mask = True) -> FlatArray:
         """Undo `next_float_normal`, and return what it gave."""
         return self._normal(dtype, self.prev_uint32, mask)
 
@@ -260,11 +261,11 @@ class PCG32(Typed):
         advance(self.state, settle)
         return value % bound
 
-    def next_uint32_bounded(self, bound: Operand, mask: Mask = True) -> Any:
+    def next_uint32_bounded(self, bound: Operand, mask: Mask = True) -> FlatArray:
         """A UInt32 in [0, bound), without bias: a lane draws again if it has to."""
         return self._bounded(PCG32.next_uint32, bound, mask)
 
-    def next_uint64_bounded(self, bound: Operand, mask: Mask = True) -> Any:
+    def next_uint64_bounded(self, bound: Operand, mask: Mask = True) -> FlatArray:
         """A UInt64 in [0, bound), without bias: a lane draws again if it has to."""
         return self._bounded(PCG32.next_uint64, bound, mask)
 
