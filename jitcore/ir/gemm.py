@@ -1,8 +1,12 @@
-"""What a MATMUL computes: one tile of `C = A B + bias` in each lane.
+"""What a MATMUL computes: in each lane one tile of `A B`, and element-wise code that follows it.
 
-It is the only instruction of its kernel, and its type is that of all four matrices. Float16 sums in
-float32 and rounds once. Buffer 0 is a UInt32 table with a row of `len(Field)` numbers per lane.
-Then come A, B, the bias and C of each group. Where there is no bias, any buffer stands in for it.
+In its kernel, INPUT is an element of the product, summed in the wide type of the factors. LOAD is
+the same element of a further matrix, and so is UNIFORM, for one whose rows are constant. The
+operands of MATMUL are the results.
+
+Buffer 0 is a UInt32 table with a row for each lane. Then come A, B, the further matrices and the
+results of each group. A row has the `Field`s, and then three numbers for each of A, B, the further
+matrices and the first result: element (i, j) of the tile is at `start + i * down + j * across`.
 """
 
 from __future__ import annotations
@@ -10,42 +14,38 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
-SIDE = 128
-"""A tile has at most this many rows and columns."""
+A, B = 0, 1
+"""The positions of the factors in a group."""
 
 
 class Field(IntEnum):
-    """A row of the table. Offsets and steps count elements.
-
-    With i < ROWS, j < COLS and k < DEPTH:
-
-        A[A + i * A_STEP + k]    or, transposed, A[A + k * A_STEP + i]
-        B[B + k * B_STEP + j]    or, transposed, B[B + j * B_STEP + k]
-        bias[BIAS + i * BIAS_ROW_STEP + j * BIAS_COL_STEP]
-        C[C + i * C_STEP + j]
-    """
-
     SLOT = 0  # Of the group's A.
-    A = 1
-    B = 2
-    BIAS = 3
-    C = 4
-    ROWS = 5  # 1 to SIDE.
-    COLS = 6  # 1 to SIDE.
-    DEPTH = 7  # May be 0.
-    A_STEP = 8
-    B_STEP = 9
-    C_STEP = 10
-    BIAS_ROW_STEP = 11
-    BIAS_COL_STEP = 12  # 0 or 1.
+    ROWS = 1  # At least 1.
+    COLS = 2
+    DEPTH = 3  # May be 0.
+
+
+def column(matrix: int) -> int:
+    """Where the three numbers of a matrix start, in a row of the table."""
+    return len(Field) + 3 * matrix
+
+
+class Form(NamedTuple):
+    """All that a program knows of a product's shape."""
+
+    rows: int  # Of the largest tile.
+    cols: int
+    along_k: tuple[bool, bool]  # For A and B, whether k has step 1. Or else the other axis has.
+    approximate: bool  # Whether Float32 factors may be rounded to TF32.
 
 
 class Gemm(NamedTuple):
-    """The attribute of MATMUL."""
+    """The attribute of MATMUL in a kernel."""
 
-    a_transposed: bool
-    b_transposed: bool
-    biased: bool
+    form: Form
+    operands: int  # In a group.
+    results: int
 
-    def written(self, buffers: int) -> range:
-        return range(4, buffers, 4)
+    def written(self, buffers: int) -> list[int]:
+        group = self.operands + self.results
+        return [slot for slot in range(1, buffers) if (slot - 1) % group >= self.operands]

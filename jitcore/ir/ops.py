@@ -156,7 +156,7 @@ class Op(Symbol):
     REDUCE = "value", _ANY, Trait.SINK  # attr: (slot, ReduceOp); in the trace, the ReduceOp.
     # The running sum. attr: (slot, exclusive); in the trace, whether it is exclusive.
     SCAN = "value", _NUMBERS, Trait.SINK
-    MATMUL = "", _FLOATS, Trait.SINK | Trait.ROUTINE  # attr: Gemm. See `gemm.py`.
+    MATMUL = "...", _NUMBERS, Trait.SINK | Trait.ROUTINE  # attr: Gemm. See `gemm.py`.
     SORT = "", _ANY, Trait.SINK | Trait.ROUTINE  # attr: Sort. See `sorting.py`.
     COMMIT = "token open", _ANY, Trait.SINK  # The memory after a chain of writes.
 
@@ -175,7 +175,7 @@ class Op(Symbol):
     ATOMIC = "address mask value ...", _ANY, _EFFECT  # Gives the old value. See `Pointer`.
     FETCH_TILES = "address", _ANY, _FRESH  # Of 8 x 8 elements. Each thread names one row.
     PUT_TILES = "address value", _ANY, _EFFECT
-    COPY = "target source bytes", _ANY, _EFFECT  # Starts to fill 16 bytes, with zeros if need be.
+    COPY = "target source bytes", _ANY, _EFFECT  # Starts to fill some bytes, with zeros if need be.
     SYNC = "", _ANY, _EFFECT  # attr: Sync. A fence, or a step in awaiting asynchronous work.
     BARRIER = "", _ANY, _EFFECT  # attr: Vote.
     PRESENT = "", _ANY, _FRESH  # A bit for each thread of the warp that has come here.

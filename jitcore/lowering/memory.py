@@ -67,7 +67,7 @@ class Place(NamedTuple):
     offset: int  # Bytes past the address.
     touches: tuple[Touch, ...]
     detail: object = (
-        None  # An ATOMIC's op, a COPY's source offset, or whether it polls or transposes.
+        None  # An ATOMIC's op, a COPY's source offset and size, or whether it polls or transposes.
     )
 
 

@@ -13,7 +13,7 @@ from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import NDArray
 from jitcore.ir.fragments import Fragment
 from jitcore.ir.ops import Op
-from jitcore.runtime import cache, commands, diagnostics, hooks, plans, recomputation
+from jitcore.runtime import cache, commands, diagnostics, hooks, plans, products, recomputation
 from jitcore.runtime.planning import launch_shape
 from jitcore.runtime.plans import Step
 from jitcore.tracing.node import LITERAL, LOAD, Blank, Node, data, lock
@@ -49,7 +49,10 @@ def evaluate(nodes: Iterable[Node] = ()) -> bool:
         if not sinks:
             return False
         pending.evaluations += 1
-        _compute(sinks)
+        if products.lazy:
+            products.compute(sinks)
+        if sinks:
+            _compute(sinks)
         hooks.raise_failure()
     if diagnostics.messages:
         diagnostics.log_messages()

@@ -159,7 +159,7 @@ class Template:
         tokens = [token for token, _ in chains]
         order = behind([*results, *tokens, *wanted], given)
         numbers = {node: i for i, node in enumerate(order)}
-        leaves = given | {node for node in order if node.op is LOAD}
+        leaves = given | {node for node in order if node.op in (LOAD, Op.MATMUL)}
         # A loop that writes runs for the sake of that, and then need not run again for its results.
         looped = [x for x in order if x.op is Op.RESULT and x not in leaves and _writes_too(x)]
         scheduled = [x for x in (*scheduled, *looped) if x in numbers and x not in leaves]

@@ -11,7 +11,6 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 from numpy.exceptions import AxisError
@@ -22,16 +21,13 @@ from jitcore.autodiff.rearranging import viewed
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Access, Op
 from jitcore.tracing import indices, regions, views
-from jitcore.tracing.node import Node, blank
+from jitcore.tracing.node import blank
 
 if TYPE_CHECKING:
     from jitcore.array.flat import FlatArray
 
 Shape = tuple[int, ...]
 _WRAP = 2**32
-
-mirrors: WeakKeyDictionary[Node, tuple[ref[Node], Shape]] = WeakKeyDictionary()
-"""Transposed matrices, with their source and their own shape. A product reads the source."""
 
 
 def as_shape(shape: Any) -> Shape:
@@ -224,11 +220,8 @@ def stretched(array: FlatArray, shape: Shape, target: Shape) -> FlatArray:
 
 def permuted(array: FlatArray, shape: Shape, axes: Sequence[int]) -> tuple[FlatArray, Shape]:
     """A tensor's elements and shape, with its axes in another order."""
-    order, result, last = tuple(axes), tuple([shape[axis] for axis in axes]), len(shape) - 1
-    moved = viewed(array, views.transposing(shape, order))
-    if order == (*range(last - 1), last, last - 1):
-        mirrors[moved._node] = ref(array._node), result[-2:]
-    return moved, result
+    moved = viewed(array, views.transposing(shape, tuple(axes)))
+    return moved, tuple([shape[axis] for axis in axes])
 
 
 def along_rows(

@@ -13,7 +13,9 @@ from jitcore.array.linear import products
 from jitcore.array.linear.contraction import Factor, contraction, groups
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.tensor import Tensor, is_factor, shaped
-from jitcore.runtime import scheduler, tiles
+from jitcore.runtime import hooks, scheduler
+from jitcore.runtime.products import multiply_groups
+from jitcore.tracing.node import data, lock
 
 
 def _tensor(function: str, value: Any, like: Any) -> Tensor:
@@ -67,25 +69,33 @@ def grouped_matmul(
         like = leader(factors + addends)
         factors = [_tensor("grouped_matmul", x, like) for x in factors]
     first, biased = factors[0], any(x is not None for x in addends)
-    nothing = first.array, ()  # Never read.
+    count, operands = 2 + biased, list[Any]()
     if biased and any(x is None for x in addends):
         zero = scheduler.upload(first.array._node.device, np.zeros(1, first._dtype.numpy))
-        nothing = first.array._of(zero), ()
-    operands: list[Any] = []
+        addends = [first.array._of(zero) if x is None else x for x in addends]
     for a, b, bias in zip(factors, factors[len(inputs) :], addends):
-        addend = nothing if bias is None else first._operand(bias)
-        operands += (a.array, a._shape), (b.array, b._shape), addend
+        operands += (a.array, a._shape), (b.array, b._shape)
+        if biased:
+            operands.append(first._operand(bias))
     given, shapes = zip(*operands)
-    job, (arrays, nodes) = groups(shapes, biased), products.unified(given)
-    kind, starts = type(arrays[0]), range(0, len(arrays), 3)
-    if not kind._dtype.is_float:
-        pairs = list(zip(arrays, shapes))
-        return [shaped(*products.multiply(pairs[i : i + 2 + biased])) for i in starts]
-    results = list(map(kind._of, tiles.multiply(job, nodes)))
+    arrays, nodes = products.unified(given)
+    kind, starts, machine = (
+        type(arrays[0]),
+        range(0, len(arrays), count),
+        products.machine(nodes[0]),
+    )
+    job = groups(shapes, count, machine)
+    if kind._dtype.bits == 8:
+        return [shaped(*products.multiply(operands[i : i + count])) for i in starts]
+    with lock:
+        buffers = multiply_groups(job, products.stored(nodes), job.sizes)
+        hooks.raise_failure()
+    results = [kind._of(data(machine.device, buffer)) for buffer in buffers]
     if any(array._vertex for array in arrays):
         for group, i in enumerate(starts):
-            a, b, bias = shapes[i : i + 3]
-            plan = contraction(Factor(a), Factor(b), bias, False, False)
-            own, result = slice(i, i + 2 + biased), results[group]._node
-            results[group] = products.attached(kind, result, arrays[own], nodes[own], plan)
+            a, b, *bias = shapes[own := slice(i, i + count)]
+            plan = contraction(Factor(a), Factor(b), bias[0] if bias else None, False, machine)
+            results[group] = products.attached(
+                kind, results[group]._node, arrays[own], nodes[own], plan
+            )
     return list(map(shaped, results, job.shapes))

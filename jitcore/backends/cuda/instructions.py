@@ -182,8 +182,9 @@ class Emitter(Assembly):
         return tiles
 
     def _copy(self, instr: Instr, target: Registers, source: Registers, size: Registers) -> None:
-        places = self._at(target, instr.attr.offset), self._at(source, instr.attr.detail)
-        self.do("cp.async.cg.shared.global", *places, 16, *size)
+        offset, nbytes = instr.attr.detail
+        places = self._at(target, instr.attr.offset), self._at(source, offset)
+        self.do(f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global", *places, nbytes, *size)
 
     def _sync(self, instr: Instr) -> None:
         step, groups, _ = instr.attr

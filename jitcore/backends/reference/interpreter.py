@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jitcore.ir.dtypes import NDArray
-from jitcore.ir.gemm import Field
+from jitcore.ir.gemm import Field, column
 from jitcore.ir.kernel import Instr, Kernel, Region
 from jitcore.ir.ops import Fault, Matrix, Op, ReduceOp
 from jitcore.ir.placement import PROLOGUE, ROOT, Placement
@@ -43,12 +44,18 @@ class Interpreter:
     def run(self) -> list[Exception]:
         """Run the kernel, and return its faults."""
         with np.errstate(all="ignore"):
-            self._block(PROLOGUE)
-            self._block(ROOT)
+            if self.kernel.instrs and self.kernel.instrs[-1].op is Op.MATMUL:
+                self._matmul()
+            else:
+                self._block(PROLOGUE)
+                self._block(ROOT)
         return self.faults
 
     def _block(self, scope: int) -> None:
-        for value in self.blocks[scope]:
+        self._compute(self.blocks[scope])
+
+    def _compute(self, values: Sequence[int]) -> None:
+        for value in values:
             instr = self.kernel.instrs[value]
             if instr.op in (Op.SCOPE, Op.PARAM, Op.AFTER, Op.COMMIT):
                 continue
@@ -142,16 +149,30 @@ class Interpreter:
         product = scaled @ b[:, mask].astype(np.float64).T
         np.add.at(memory, _positions(instr.attr, offset), product)
 
-    def _matmul(self, instr: Instr) -> None:
-        for tile in self.buffers[0].reshape(self.lanes, len(Field)).tolist():
-            slot, a0, b0, bias0, c0, rows, cols, depth, a_step, b_step, c_step, down, across = tile
-            a, b, bias, c = self.buffers[slot : slot + 4]
-            i, j, k = np.arange(rows)[:, None], np.arange(cols), np.arange(depth)
-            left = a[a0 + (k * a_step + i if instr.attr.a_transposed else i * a_step + k)]
-            k = k[:, None]
-            right = b[b0 + (j * b_step + k if instr.attr.b_transposed else k * b_step + j)]
-            added = bias[bias0 + i * down + j * across] if instr.attr.biased else 0
-            c[c0 + i * c_step + j] = left.astype(np.float64) @ right.astype(np.float64) + added
+    def _matmul(self) -> None:
+        """Each tile is a launch of its own, of the code that follows the product."""
+        *instrs, (*_, (_, operands, _), results) = self.kernel.instrs
+        for row in self.buffers[0].reshape(self.lanes, column(operands + 1)).tolist():
+            slot, m, n, k = row[: len(Field)]
+            places = []
+            for matrix, (rows, cols) in enumerate([(m, k), (k, n), *[(m, n)] * (operands - 1)]):
+                start, down, across = row[column(matrix) : column(matrix + 1)]
+                places.append(
+                    np.add.outer(start + down * np.arange(rows), across * np.arange(cols)) % 2**32
+                )
+            a, b, *others = (x[at] for x, at in zip(self.buffers[slot:], places[:-1]))
+            exact = np.float64 if self.kernel.instrs[-1].dtype.is_float else a.dtype
+            tile = copy.copy(self)
+            tile.lanes, tile.buffers = m * n, [a, b, *(x.ravel() for x in others)]
+            for value, instr in enumerate(instrs):
+                if instr.op is Op.INPUT:
+                    tile.values[value] = cast(
+                        (a.astype(exact) @ b.astype(exact)).ravel(), instr.dtype
+                    )
+                else:
+                    tile._compute([value])
+            for buffer, value in zip(self.buffers[slot + operands :], results):
+                buffer[places[-1].ravel()] = tile.values[value]
 
     def _sort(self, instr: Instr) -> None:
         keys = self.buffers[Slot.KEYS].reshape(self.lanes, -1)
@@ -205,7 +226,7 @@ HANDLERS: dict[Op, Callable[..., Any]] = {
     Op.MATVEC: Interpreter._matvec,
     Op.OUTER: Interpreter._outer,
     Op.UNIT: lambda run, instr, scale, mask: np.full_like(scale, scale[mask].max(initial=0)),
-    Op.MATMUL: Interpreter._matmul,
+    Op.MATMUL: lambda run, instr: run._matmul(),
     Op.SORT: Interpreter._sort,
     Op.STORE: Interpreter._store,
     Op.SCAN: Interpreter._scan,

@@ -151,13 +151,13 @@ class Block(Warps):
     def sync(self, step: Step, groups: int | None = None, touches: tuple[Touch, ...] = ()) -> None:
         self.effect(Op.SYNC, (), Sync(step, groups, touches))
 
-    def start_copy(self, target: Pointer, source: Pointer, count: Index) -> None:
-        """Fill 16 aligned bytes of shared memory with `count` elements, and zeros after them.
+    def start_copy(self, target: Pointer, source: Pointer, count: Index, nbytes: int = 16) -> None:
+        """Fill 4, 8 or 16 aligned bytes of shared memory with `count` elements, and then zeros.
 
         They are there after `await_copies`. It needs compute capability 8.0.
         """
         args = target.address, source.address, self.index(count * source.dtype.itemsize)
-        self.effect(Op.COPY, args, target.place(Mode.COPY, source.offset))
+        self.effect(Op.COPY, args, target.place(Mode.COPY, (source.offset, nbytes)))
 
     def await_copies(self, *targets: Pointer, but: int = 0) -> None:
         """Wait for all groups of copies but the newest few."""

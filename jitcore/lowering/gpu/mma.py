@@ -119,7 +119,7 @@ class Multiplier:
 
 
 def available(target: Target, dtype: VarType) -> list[Mma]:
-    rows = INSTRUCTIONS[dtype]
+    rows = INSTRUCTIONS.get(dtype, ())
     return [row for row in rows if target.sm >= row.sm and target.ptx >= row.ptx]
 
 

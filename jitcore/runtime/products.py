@@ -1,0 +1,246 @@
+"""Launching matrix products, each together with the element-wise code that follows it.
+
+A product is a lazy MATMUL node whose operands are in memory. An evaluation computes those behind
+its roots before anything else, so no other kernel ever holds one.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any, Protocol
+from weakref import ref
+
+from jitcore.backends.interface import Device
+from jitcore.backends.memory import Buffer
+from jitcore.ir.dtypes import NDArray, VarType
+from jitcore.ir.fragments import Fragment, in_order
+from jitcore.ir.functions import LOOPING
+from jitcore.ir.gemm import Form, Gemm, column
+from jitcore.ir.kernel import Instr
+from jitcore.ir.ops import Op
+from jitcore.runtime import cache, commands
+from jitcore.runtime.planning import operands
+from jitcore.runtime.walk import Code
+from jitcore.tracing.indices import views_of
+from jitcore.tracing.node import FREE, LITERAL, LOAD, Node, fresh
+from jitcore.tracing.views import View
+
+_MATMUL, _GATHER, _CALL, _REGION, _CAST = Op.MATMUL, Op.GATHER, Op.CALL, Op.REGION, Op.CAST
+_BUDGET = 200  # The most instructions behind one value that follows a product.
+
+lazy: set[ref[Node]] = set()
+"""The products that are yet to be computed."""
+
+
+class Job(Protocol):
+    """The shapes of the products of one launch. It is the attribute of a MATMUL node."""
+
+    form: Form
+    bias: View | None
+
+    def across(self, view: View) -> int | None:
+        """How far a view of the result's size moves along a row. None if it has no such steps."""
+
+    def table(self, views: Sequence[View | None]) -> NDArray:
+        """The table, for further matrices that are read through these views, or as they are."""
+
+
+def product(job: Job, dtype: VarType, size: int, factors: tuple[Node, ...]) -> Node:
+    """The node of A, B and perhaps a bias, all of which are evaluated."""
+    node = fresh(_MATMUL, dtype, 0, job, factors, size, factors[0].device, None)
+    lazy.add(ref(node, lazy.discard))
+    return node
+
+
+def view_of(node: Node) -> View | None:
+    """The view, if a node is no more than one of an array."""
+    if node.op is not _GATHER or node.args[2].op is not LITERAL or not node.args[2].attr:
+        return None
+    return None if node.attr.checked or node.scope else views_of.get(node.args[1])
+
+
+def compute(roots: list[Node]) -> None:
+    """Run the products behind some nodes, and take those that this evaluates out of the list."""
+    if len(roots) == 1 and roots[0].op is _MATMUL:
+        _store(roots[0], [roots.pop()])
+        return
+    users, found = _graph(roots)
+    wanted = set(map(id, roots))
+    for weak in found:
+        if getattr(weak(), "op", None) is _MATMUL:  # A launch hook may have evaluated it.
+            _store(*_outputs(_followers(weak, users), wanted))
+    roots[:] = [node for node in roots if node.op is not LOAD]
+
+
+def _graph(roots: list[Node]) -> tuple[dict[int, list[ref[Node]]], list[ref[Node]]]:
+    """The users of each lazy node, by its id, and the products. Neither keeps a node alive."""
+    users: dict[int, list[ref[Node]]] = {id(node): [] for node in roots}
+    found, todo = [], [*dict.fromkeys(roots)]
+    while todo:
+        node = todo.pop()
+        if node.op is _MATMUL:
+            found.append(ref(node))
+        for arg in (*operands(node), *node.attr.siblings()) if node.op is _REGION else node.args:
+            if arg.args and arg.runs != FREE:
+                if id(arg) not in users:
+                    todo.append(arg)
+                users.setdefault(id(arg), []).append(ref(node))
+    return users, found
+
+
+def _is_plain(instr: Instr | Node) -> bool:
+    loops = (instr.op, instr.dtype.is_float) in LOOPING
+    return instr.op.elementwise and not instr.length and not loops
+
+
+def _cost_of_call(fragment: Fragment) -> int:
+    leaves = dict.fromkeys(fragment.params, Instr(LITERAL, VarType.Bool, 0, 0, ()))
+    instrs = in_order(dict(enumerate(fragment.instrs)) | leaves, [fragment.result])
+    return len(instrs) if all(x.op is LITERAL or _is_plain(x) for x in instrs) else _BUDGET
+
+
+def _followers(product: ref[Node], users: dict[int, list[ref[Node]]]) -> dict[Node, int]:
+    """A product and what its kernel can compute from it, in order, each with its uses there."""
+    first: Any = product()
+    inside, costs, todo = {first: 0}, {id(first): 1}, [*users[id(first)]]
+    for weak in todo:
+        if (node := weak()) is not None and node.op is not LOAD:
+            known = len(inside)
+            _cost(node, first, inside, costs, 0)
+            for follower in [*inside][known:]:
+                todo += users.get(id(follower), ())
+    return inside
+
+
+def _cost(
+    node: Node, first: Node, inside: dict[Node, int], costs: dict[int, int], depth: int
+) -> int:
+    """How many instructions a product's kernel needs for a node, and `_BUDGET` if it cannot."""
+    op, cost = node.op, costs.get(id(node), _BUDGET)
+    if id(node) in costs or depth > _BUDGET or node.width not in (1, first.width) or node.scope:
+        return cost
+    if op is LITERAL or op is LOAD:
+        return 0
+    if view := view_of(node):
+        if node.args[0].args[0].op is LOAD and first.attr.across(view) is not None:
+            return 1
+    elif _is_plain(node) or (op is _CALL and node.attr.size < _BUDGET):
+        cost = _cost_of_call(node.attr) if op is _CALL else 1
+        for arg in node.args:
+            cost += _cost(arg, first, inside, costs, depth + 1) if cost < _BUDGET else 0
+        for arg in node.args if cost < _BUDGET else ():
+            if arg in inside:
+                inside[arg] += 1
+                inside[node] = 0
+    costs[id(node)] = cost
+    return cost
+
+
+def _outputs(inside: dict[Node, int], wanted: set[int]) -> tuple[Node, list[Node]]:
+    """The product, and which of its followers to store so that it is never computed again.
+
+    Reference counts tell what is held from outside: by the user, the tape, or other nodes.
+    """
+    counts = [*map(sys.getrefcount, inside)]  # The dict and the call hold one reference each.
+    first, outputs, held = next(iter(inside)), [], []
+    dependent: set[Node] = set()  # These would need the product again.
+    for (node, uses), count in zip(inside.items(), counts):
+        if id(node) in wanted:
+            outputs.append(node)
+        elif node is first or not dependent.isdisjoint(node.args):
+            if count - 2 > uses:
+                held.append(node)
+            else:
+                dependent.add(node)
+    return first, outputs + ([first] if len(held) > 1 else held)
+
+
+class _Listing:
+    """The code of a product's kernel, as `walk.py` has it, and the matrices that it reads."""
+
+    def __init__(self, job: Job, dtype: VarType, factors: Sequence[Node]) -> None:
+        self.job, self.dtype, self.factors = job, dtype, factors
+        self.code: list[Any] = [_MATMUL, dtype, 0, None, 0]
+        self.numbers: list[int] = []
+        self.buffers = [factors[0].buffer, factors[1].buffer]
+        self.views: list[View | None] = []
+        self._values: dict[Node, int] = {}
+
+    def add(self, node: Node) -> None:
+        op, code = node.op, self.code
+        if op is LITERAL:
+            code.append(node.dtype)
+            self.numbers.append(node.attr)
+        elif (position := self._values.setdefault(node, len(code))) != len(code):
+            code.append(position)
+        elif op is _MATMUL:
+            self.add_product(node.dtype)
+        elif op is LOAD:
+            self._read(node, None)
+        elif op is _GATHER:
+            self._read(node.args[0].args[0], views_of[node.args[1]])
+        else:
+            code += op, node.dtype, 0, node.attr, len(node.args)
+            for arg in node.args[::-1]:
+                self.add(arg)
+
+    def add_product(self, dtype: VarType) -> None:
+        code, wide = self.code, self.dtype.wide
+        code += (_CAST, dtype, 0, None, 1) * (dtype is not wide)
+        if len(self.factors) > 2:
+            code += Op.ADD, wide, 0, None, 2, *(_CAST, wide, 0, None, 1) * (self.dtype is not wide)
+            self._read(self.factors[2], self.job.bias)
+        code += Op.INPUT, wide, 0, None, 0
+
+    def _read(self, node: Node, view: View | None) -> None:
+        view = SCALAR if view is None and node.width == 1 else view
+        varies = view is None or self.job.across(view)
+        self.code += LOAD if varies else Op.UNIFORM, node.dtype, 0, len(self.buffers), 0
+        self.buffers.append(node.buffer)
+        self.views.append(view)
+
+    def launch(self, device: Device, results: int, buffers: list[Buffer]) -> None:
+        """Run it on the operands and results of all groups."""
+        gemm = Gemm(self.job.form, len(self.buffers), results)
+        self.code[3:5] = gemm, results
+        table = commands.constant(device, (self.job, *self.views), _table)
+        found = cache.lookup(device, Code(self.code), self.numbers, 1 + len(buffers))
+        commands.launch(device, found, table.size // column(gemm.operands + 1), [table, *buffers])
+
+
+SCALAR = View(())
+
+
+def _table(key: tuple[Any, ...]) -> NDArray:
+    job: Job = key[0]
+    return job.table(key[1:])
+
+
+def _store(node: Node, outputs: list[Node]) -> None:
+    device, listing = node.device, _Listing(node.attr, node.args[0].dtype, node.args)
+    results: list[Buffer] = []
+    for output in outputs[::-1]:
+        listing.add(output)
+        results.insert(0, commands.allocate(device, output.dtype, node.width))
+    listing.launch(device, len(results), listing.buffers + results)
+    for output, buffer in zip(outputs, results):
+        output.become(buffer)
+    if node.op is LOAD:
+        lazy.discard(ref(node))
+
+
+def multiply_groups(job: Job, factors: Sequence[Node], sizes: Sequence[int]) -> list[Buffer]:
+    """The results of a job that has A, B and perhaps a bias for each of these sizes."""
+    device, dtype, count = factors[0].device, factors[0].dtype, len(factors) // len(sizes)
+    results = [commands.allocate(device, dtype, size) for size in sizes]
+    if any(sizes):
+        (listing := _Listing(job, dtype, factors[:count])).add_product(dtype)
+        # The kernel depends on the number of buffers, so that grows in large steps.
+        room = 1 if len(sizes) == 1 else 2 << (max(len(sizes) - 1, 4).bit_length() & ~1)
+        buffers, used = results[:1] * ((count + 1) * room), (count + 1) * len(sizes)
+        for slot in range(count):
+            buffers[slot : used : count + 1] = [node.buffer for node in factors[slot::count]]
+        buffers[count : used : count + 1] = results
+        listing.launch(device, 1, buffers)
+    return results
