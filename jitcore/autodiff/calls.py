@@ -28,7 +28,7 @@ from jitcore.tracing.pending import pending
 from jitcore.tracing.templates import ANY_WIDTH, Template, behind, placeholder
 
 _HIDDEN, _DORMANT, _ACTIVE = 1, 2, 3
-_ACROSS_LANES = {Op.REDUCE, Op.SCAN, Op.COMMIT, Op.SCOPE}
+_ACROSS_LANES = {Op.REDUCE, Op.REDUCE_AXIS, Op.SCAN, Op.COMMIT, Op.SCOPE}
 _TABLE_INSIDE = (
     "inside a symbolic loop or branch, a fragment has no second derivative by the tangent of an "
     "array that it indexes into. Detach that tangent, or use mode='evaluated'"

@@ -32,6 +32,7 @@ from jitcore.ir.ops import MAX_LANES, Access, Matrix, Op, Product, ReduceOp
 from jitcore.runtime import scheduler
 from jitcore.tracing import lanes, memory, node, regions
 from jitcore.tracing.node import LITERAL, Node
+from jitcore.tracing.views import Shape
 
 # Where vertices save their indices and masks. An OUTER has its mask where a WRITE has.
 GATHER_INDEX, GATHER_MASK = 1, 2
@@ -221,15 +222,20 @@ def increment(target: Variable, index: Variable, mask: Variable) -> Variable:
     return Variable._of(memory.increment(target, index._node, mask._node))
 
 
-def reduce(combine: ReduceOp, a: Variable) -> Variable:
-    value, source = lanes.reduce(combine, a._node), tracked(a)
-    if source is None or a._node.width == 1:
-        return _copy(Op.BROADCAST, value, a)
-    if combine in (ReduceOp.Min, ReduceOp.Max):
-        scheduler.schedule(a._node)  # The rule has to compare the very same bits.
-    saved = [None if combine is ReduceOp.Add else a._node]
-    saved += [value] if combine in (ReduceOp.Min, ReduceOp.Max) else []
-    return record(Op.REDUCE, value, [source], saved, (combine, a._node.width, ref(value)))
+def reduce(combine: ReduceOp, a: Variable, shape: Shape | None = None) -> Variable:
+    """Combine all lanes, or else the middle axis of the shape (outer, size, inner)."""
+    terms, source = a._node, tracked(a)
+    shape = shape or (1, terms.width, 1)
+    is_extreme = combine in (ReduceOp.Min, ReduceOp.Max)
+    if source is None or shape[1] == 1:
+        return _copy(Op.BROADCAST, lanes.reduce(combine, terms, shape), a)
+    if is_extreme and shape[1] == terms.width:
+        scheduler.schedule(terms)  # The rule has to compare the very same bits.
+    elif is_extreme and terms.width:
+        terms = memory.from_memory(terms)
+    value = lanes.reduce(combine, terms, shape)
+    saved = [None if combine is ReduceOp.Add else terms, *[value] * is_extreme]
+    return record(Op.REDUCE, value, [source], saved, (combine, shape, ref(value)))
 
 
 def scan(a: Variable, exclusive: bool) -> Variable:

@@ -7,6 +7,7 @@ scan     <->  scan from the other end
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from jitcore.autodiff import primitives, rearranging, slopes
@@ -39,6 +40,7 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Access, Op, Product, ReduceOp
 from jitcore.runtime import scheduler
 from jitcore.tracing.node import common_width
+from jitcore.tracing.views import Shape, broadcasting
 
 Tangents = list[Partial | None]
 
@@ -165,43 +167,60 @@ def _push_write(sweep: Sweep, vertex: Vertex, tangents: Tangents) -> Partial:
     return Partial(target, sparse=True)
 
 
-def _product_of_others(a: Term) -> Term:
+def _spread(reduced: Term, shape: Shape) -> Term:
+    """The result of a reduction, for each of the elements that it combines."""
+    outer, size, inner = shape
+    if reduced._node.width == 1:
+        return reduced.spread(outer * size * inner)
+    return rearranging.viewed(reduced, broadcasting((outer, 1, inner), shape))
+
+
+def _total(a: Term, shape: Shape, combine: ReduceOp = ReduceOp.Add) -> Term:
+    return _spread(Term._like(primitives.reduce(combine, a, shape)), shape)
+
+
+def _product_of_others(a: Term, shape: Shape) -> Term:
     """Zeros stay out of the division, and come back in a way that can be differentiated again."""
     is_zero = a == 0
     factors, zeros = select(is_zero, 1, a), select(is_zero, a, 0)
     counts = is_zero.cast(VarType.UInt32)
-    others = counts.reduce() - counts
-    rest = select(others == 0, 1, select(others == 1, zeros.reduce() - zeros, 0))
-    return factors.reduce(ReduceOp.Mul) / factors * rest
+    others = _total(counts, shape) - counts
+    rest = select(others == 0, 1, select(others == 1, _total(zeros, shape) - zeros, 0))
+    return _total(factors, shape, ReduceOp.Mul) / factors * rest
 
 
 def _weigh(sweep: Sweep, vertex: Vertex, g: Partial) -> Partial:
     """`g` times the derivative of a reduction by each lane. Ties share an extremum equally."""
-    combine, width, _ = vertex.attr
-    g = g.holding(g.value.spread(width))
+    combine, shape, _ = vertex.attr
+    g = g.holding(g.value.spread(math.prod(shape)))
     if combine is ReduceOp.Add:
         return g
     a = sweep.saved(vertex, 0).cast(vertex.dtype.wide)
     if combine is ReduceOp.Mul:
         g = g.guarded()
-        return g.holding(g.value * _product_of_others(a))
-    best = (a == sweep.saved(vertex, 1).cast(vertex.dtype.wide)) | (a != a)
-    ties = best.cast(VarType.UInt32).reduce().cast(a._node.dtype)
+        return g.holding(g.value * _product_of_others(a, shape))
+    best = (a == _spread(sweep.saved(vertex, 1).cast(vertex.dtype.wide), shape)) | (a != a)
+    ties = _total(best.cast(VarType.UInt32), shape).cast(a._node.dtype)
     return g.holding(g.value / ties).where(best)
 
 
 def _pull_reduce(sweep: Sweep, vertex: Vertex, g: Partial) -> None:
     if not sweep.wants(vertex.inputs[0]):
         return
-    sweep.give(vertex.inputs[0], _weigh(sweep, vertex, g))
-    # A loss that somebody still holds is free in the gradient's kernel, and else a second pass.
-    _, _, result = vertex.attr
-    if (value := result()) is not None:
+    _, shape, result = vertex.attr
+    if vertex.width != 1:
+        g = g.flattened()
+        g = g.holding(_spread(g.value, shape))
+    elif (value := result()) is not None:
+        # A loss that somebody still holds is free in the gradient's kernel, and else a second pass.
         scheduler.schedule(value)
+    sweep.give(vertex.inputs[0], _weigh(sweep, vertex, g))
 
 
 def _push_reduce(sweep: Sweep, vertex: Vertex, tangents: list[Partial]) -> Partial:
-    return _weigh(sweep, vertex, tangents[0]).summed()
+    flat = _weigh(sweep, vertex, tangents[0]).flattened()
+    terms = flat.value.cast(vertex.dtype.wide)
+    return flat.holding(Term._like(primitives.reduce(ReduceOp.Add, terms, vertex.attr[1])))
 
 
 def _push_scan(sweep: Sweep, vertex: Vertex, tangents: list[Partial]) -> Partial:

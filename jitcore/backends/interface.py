@@ -54,7 +54,6 @@ class Device(ABC):
     # What holds memory that another library has shared, its bytes, and whether that was an export.
     # Work on it may still be running, so a GPU keeps it until a `reclaim`. The host keeps nothing.
     parked: MutableSequence[tuple[object, int, bool]] = deque(maxlen=0)  # noqa: RUF012
-    packet = 0  # If not 0, adjacent elements are one load only where so many lanes read them.
 
     @abstractmethod
     def compile(self, kernel: Kernel) -> Binary: ...
@@ -83,6 +82,10 @@ class Device(ABC):
     def lower(self, kernel: Kernel) -> Kernel:
         """A kernel after the passes that `compile` runs on it."""
         return kernel
+
+    def longest_span(self, outer: int, size: int, inner: int) -> int:
+        """The most elements that a REDUCE_AXIS should combine into one. It is at least 2."""
+        return size
 
     def plan_sort(self, rows: int, size: int, dtype: VarType, indexed: bool) -> Plan:
         """How to sort so many rows of `size` keys."""

@@ -24,6 +24,14 @@ class Fragment:
     params: tuple[int, ...]  # The instructions that the operands stand for.
     size: int  # How many it has of its own.
 
+    def own(self) -> list[Instr]:
+        """The instructions between its operands and its result."""
+        needed = {self.result}
+        for at in range(self.result, -1, -1):
+            if at in needed and at not in self.params:
+                needed.update(self.instrs[at].args)
+        return [self.instrs[at] for at in needed.difference(self.params)]
+
 
 def in_order(graph: Mapping[int, Instr], sinks: Iterable[int]) -> list[Instr]:
     """What the sinks need of a graph of instructions, renumbered, each after its operands."""

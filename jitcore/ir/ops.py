@@ -154,6 +154,8 @@ class Op(Symbol):
 
     STORE = "value", _ANY, Trait.SINK  # attr: a slot.
     REDUCE = "value", _ANY, Trait.SINK  # attr: (slot, ReduceOp); in the trace, the ReduceOp.
+    # Of lanes in the shape (outer, size, inner), each `span` along the middle axis, or the rest.
+    REDUCE_AXIS = "value size inner span", _ANY, Trait.SINK  # attr: as for REDUCE.
     # The running sum. attr: (slot, exclusive); in the trace, whether it is exclusive.
     SCAN = "value", _NUMBERS, Trait.SINK
     MATMUL = "...", _NUMBERS, Trait.SINK | Trait.ROUTINE  # attr: Gemm. See `gemm.py`.

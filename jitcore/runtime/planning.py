@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from jitcore.backends.interface import Device
+from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
 from jitcore.tracing.node import FREE, LITERAL, LOAD, STATE, Node
 
-_REGION = Op.REGION
+_REGION, _REDUCE_AXIS = Op.REGION, Op.REDUCE_AXIS
 _INDEXING = {Op.MEMORY, Op.OPEN}
 _FEW_KERNELS, _MAX_DEPTH = 6, 4
 
@@ -17,6 +18,33 @@ _FEW_KERNELS, _MAX_DEPTH = 6, 4
 def launch_shape(sink: Node) -> tuple[Device, int]:
     """The device and the lane count of the kernel that computes a node."""
     return sink.device, (sink.args[0] if sink.op.sink else sink).width
+
+
+def extent(sink: Node) -> Hashable:
+    """What sinks on one device must have in common to share a kernel."""
+    if sink.op is _REDUCE_AXIS:
+        value, size, inner, span = sink.args
+        return value.width, size.attr, inner.attr, span.attr
+    return (sink.args[0] if sink.op.sink else sink).width
+
+
+def _kernel_of(sink: Node) -> Hashable:
+    return sink.device, extent(sink)
+
+
+def _is_plain(root: Node, known: set[Node]) -> bool:
+    """Whether a value can be computed for lanes in any order: it needs no region and no vector."""
+    seen, todo = {root}, [root]
+    while todo:
+        node = todo.pop()
+        steps: Iterable[Instr | Node] = node.attr.own() if node.op is Op.CALL else (node,)
+        if any(step.length or step.op in (_REGION, Op.LOCAL) for step in steps):
+            return False
+        if not (node.op.sink or node.op in _INDEXING):
+            todo += (unseen := [arg for arg in node.args if arg not in seen and arg not in known])
+            seen.update(unseen)
+    known |= seen
+    return True
 
 
 def operands(node: Node) -> tuple[Node, ...]:
@@ -32,6 +60,8 @@ class _Graph:
         self.users: dict[Node, list[Node]] = defaultdict(list)
         self.missing: dict[Node, int] = {}  # How many operands each node is waiting for.
         self._once: set[Node] = set()
+        self._readers: set[Node] = set()  # These need their operand in memory.
+        plain: set[Node] = set()
         stateful = any(root.attr is STATE for root in sinks)
         users, missing, todo = self.users, self.missing, list(sinks)
         while todo:
@@ -44,12 +74,16 @@ class _Graph:
                 sinks.update(dict.fromkeys(siblings))
                 self._once.update(siblings)
                 todo += siblings
+            elif node.op in _INDEXING or (
+                node.op is _REDUCE_AXIS and not _is_plain(args[0], plain)
+            ):
+                self._readers.add(node)
             for arg in args:
                 if arg.op is not LOAD and arg.op is not LITERAL:
                     count += 1
                     todo.append(arg)
                     users[arg].append(node)
-                    if arg.op.sink or node.op in _INDEXING or (stateful and arg.attr is STATE):
+                    if arg.op.sink or node in self._readers or (stateful and arg.attr is STATE):
                         sinks[arg] = None
             missing[node] = count
 
@@ -59,8 +93,8 @@ class _Graph:
         if sink.op.sink or sink.attr is STATE or (sink.width == 1 and sink in self._once):
             return self.users.pop(sink, [])
         users = self.users[sink]
-        self.users[sink] = [user for user in users if user.op not in _INDEXING]
-        return [user for user in users if user.op in _INDEXING]
+        self.users[sink] = [user for user in users if user not in self._readers]
+        return [user for user in users if user in self._readers]
 
 
 def plan(roots: Iterable[Node]) -> list[list[Node]]:
@@ -68,8 +102,8 @@ def plan(roots: Iterable[Node]) -> list[list[Node]]:
     graph = _Graph(roots)
     waiting = {sink: graph.waiting(sink) for sink in graph.sinks}
     order = {sink: position for position, sink in enumerate(graph.sinks)}
-    unplanned = Counter(map(launch_shape, order))
-    ready: dict[tuple[Device, int], list[Node]] = defaultdict(list)
+    unplanned = Counter(map(_kernel_of, order))
+    ready: dict[Hashable, list[Node]] = defaultdict(list)
     users, missing = graph.users, graph.missing
     # Each entry stands for an operand that a node no longer waits for. Leaves get a pretend one.
     served = [node for node, count in missing.items() if not count]
@@ -81,7 +115,7 @@ def plan(roots: Iterable[Node]) -> list[list[Node]]:
             if missing[node] <= 0:
                 served += users.get(node, ())
                 if node in order:
-                    ready[launch_shape(node)].append(node)
+                    ready[_kernel_of(node)].append(node)
         # A kernel that still has company to wait for goes last.
         complete = (shape for shape, sinks in ready.items() if len(sinks) == unplanned[shape])
         shape = next(complete, next(iter(ready)))
@@ -109,7 +143,7 @@ def _without_chains(groups: list[list[Node]]) -> list[list[Node]]:
     first: dict[Node, int] = {}  # The kernel that computes each first.
     depths: dict[Node, int] = {}  # How many kernels' work lies behind it.
     successors: dict[int, int] = {}
-    scalars: dict[int, list[Node]] = defaultdict(list)
+    kernels = [{_kernel_of(group[0]): group} for group in groups]
     for kernel, group in enumerate(groups):
         own, todo = set(group), [(node, False) for node in group]
         while todo:
@@ -130,6 +164,5 @@ def _without_chains(groups: list[list[Node]]) -> list[list[Node]]:
                     depths[node] = max(depths[node], depths[arg] + 1)
                 elif arg not in stored:
                     stored.add(arg)
-                    fits = launch_shape(arg) == launch_shape(groups[earlier][0])
-                    (groups[earlier] if fits else scalars[earlier]).append(arg)
-    return [each for i, group in enumerate(groups) for each in (group, scalars[i]) if each]
+                    kernels[earlier].setdefault(_kernel_of(arg), []).append(arg)
+    return [group for alike in kernels for group in alike.values()]

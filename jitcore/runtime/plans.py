@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 from weakref import ref
 
 from jitcore.ir.ops import Op
 from jitcore.runtime import recomputation
-from jitcore.runtime.planning import operands, plan
+from jitcore.runtime.planning import extent, operands, plan
 from jitcore.runtime.recomputation import KEEP
 from jitcore.runtime.walk import Code, Walk
 from jitcore.tracing.node import FREE, LITERAL, LOAD, Node
@@ -22,7 +22,7 @@ CAPACITY, MAX_NODES = 1024, 1 << 20
 """The most plans that are kept, and the most nodes in all of them but the latest."""
 
 _REGION, _CALLS = Op.REGION, {Op.CALL, Op.CALL_WRITES}
-_SINKS = {Op.REDUCE, Op.SCAN, Op.COMMIT}
+_SINKS = {Op.REDUCE, Op.REDUCE_AXIS, Op.SCAN, Op.COMMIT}
 # The operands of these say what their type is, and the op how many there are.
 _ARITHMETIC = {op for op in Op if op.elementwise} - {Op.CAST, Op.BITCAST, Op.BROADCAST}
 
@@ -135,7 +135,7 @@ def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], list[int], list[r
     for node in roots:
         key.append(node.device)
     order: dict[Node, int] = {}
-    widths = {1: 0}  # A plan depends on which widths are equal, and on nothing else of them.
+    widths: dict[Hashable, int] = {1: 0}  # A plan depends only on which of them are equal.
     numbers, repeats, width = [], [], 1
     todo = roots.copy()
     while todo:
@@ -177,7 +177,7 @@ def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], list[int], list[r
                 if op is _REGION:
                     attr, args = (attr.count, len(attr.siblings())), _followed(node)
                 elif op in _SINKS:
-                    attr = attr, widths.setdefault(args[0].width, len(widths))
+                    attr = attr, widths.setdefault(extent(node), len(widths))
                 key += op, node.dtype, node.length, attr, len(args)
                 todo += args
     found = _plans.get(structure := tuple(key))

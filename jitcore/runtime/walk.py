@@ -9,7 +9,7 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.fragments import in_order, inline
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
-from jitcore.runtime.planning import launch_shape, operands
+from jitcore.runtime.planning import extent, operands
 from jitcore.runtime.recomputation import KEEP
 from jitcore.tracing.node import LITERAL, LOAD, STATE, Node
 
@@ -43,7 +43,7 @@ class Walk:
         self.outputs: dict[Node, int] = {}  # With their slots.
         for sink in sinks:
             self._sink(sink)
-        _, lanes = launch_shape(sinks[0])
+        lanes = extent(sinks[0])
         for node in [node for node in self._values if node.runs == KEEP and node.width == lanes]:
             if node not in self.outputs and not self._is_data(node):
                 self._sink(node)

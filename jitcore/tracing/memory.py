@@ -17,6 +17,7 @@ from jitcore.tracing import regions
 from jitcore.tracing.callers import located, site
 from jitcore.tracing.node import (
     LITERAL,
+    LOAD,
     STATE,
     Node,
     binary,
@@ -28,6 +29,7 @@ from jitcore.tracing.node import (
     elementwise,
     fresh,
     innermost_scope,
+    lane,
     literal,
     lock,
     make,
@@ -70,6 +72,15 @@ def memory(source: Node) -> Node:
     if source.op is LITERAL:
         source = unshared(source)
     return make(Op.MEMORY, source.dtype, (source,), width=1)
+
+
+def from_memory(source: Node) -> Node:
+    """The same value, read from memory. No kernel can compute it again, and round differently."""
+    if source.op is LOAD:
+        return source
+    device = source.device
+    operands = memory(source), lane(device, source.width), literal(device, VarType.Bool, True)
+    return make(Op.GATHER, source.dtype, operands, Access(checked=False))
 
 
 def check(value: Node, failed: Node, fault: Fault, a: Node, b: Node, note: str = "") -> Node:

@@ -34,7 +34,7 @@ ANY_WIDTH = MAX_LANES - 7
 MAX_STRUCTURES = 1024
 _MAX_VARIANTS = 4  # Of one structure, before all its numbers become operands.
 _CALL, _MEMORY, _COMMIT, _INPUT = Op.CALL, Op.MEMORY, Op.COMMIT, Op.INPUT
-_KEPT = {Op.MEMORY, Op.OPEN, Op.REDUCE, Op.SCAN, Op.COMMIT}
+_KEPT = {Op.MEMORY, Op.OPEN, Op.REDUCE, Op.REDUCE_AXIS, Op.SCAN, Op.COMMIT}
 _scope_of = operator.attrgetter("scope")
 _LEAF = Instr(_INPUT, VarType.Bool, 0, None, ())
 

@@ -149,7 +149,47 @@ def test_a_reduction_fuses_with_its_operand(t, launches):
     x, y = t.TensorXi(a), t.TensorXi(b)
     same(jc.sum(x * x + 1), (a * a + 1).sum())
     same(jc.sum((x[:, None] - y) ** 2, axis=-1), ((a[:, None] - b) ** 2).sum(-1))
-    assert [kernel["size"] for kernel in launches()] == [240, 30]
+    assert [kernel["size"] for kernel in launches()] == [240, 1200]
+
+
+def test_reductions_share_a_kernel_only_along_the_same_axis(t, launches):
+    for shape in (6, 7, 6), (7, 6, 6):
+        a, b = numbered((6, 7, 6)), numbered(shape)
+        x, y = t.TensorXi(a), t.TensorXi(b)
+        axis = shape.index(7)
+        jc.eval(results := [jc.sum(x, 1), jc.max(x * x, 1), jc.sum(y, axis)])
+        for result, want in zip(results, [a.sum(1), (a * a).max(1), b.sum(axis)]):
+            same(result, want)
+        assert len(launches()) == 2 - axis
+
+
+@pytest.mark.parametrize(
+    "shape", [(300, 5, 1), (3, 1025, 1), (2, 17_001, 1), (1, 6000, 3), (3, 70, 33), (1, 520, 515)]
+)
+def test_rows_and_columns_of_any_length_are_reduced(native, shape):
+    values = np.random.default_rng(0).integers(-9, 9, shape)
+    weights = np.arange(shape[1])[:, None] % 7
+    x = native.TensorXi(values)
+    total, lowest = jc.sum(x * native.TensorXi(weights), 1), jc.min(native.TensorXf64(x) + 20, 1)
+    jc.eval(total, lowest)
+    same(total, (values * weights).sum(1))
+    same(lowest, values.min(1) + 20)
+
+
+def test_a_loop_with_effects_runs_once_before_its_result_is_reduced(t):
+    counter = t.UInt32(0)
+    tickets = jc.scatter_inc(counter, jc.zeros(t.UInt32, 30))
+    assert jc.sum(t.TensorXu(tickets, (3, 10)), axis=1).numpy().sum() == sum(range(30))
+    assert counter.item() == 30
+
+
+@pytest.mark.parametrize("length", [3, 6])
+def test_ties_along_an_axis_share_the_derivative(t, length):
+    values = np.array([[2, 2, 2, 0, 1, 0], [0, 3, 1, 0, 0, 0]])[:, :length]
+    x = t.TensorXf(values)
+    jc.enable_grad(x)
+    jc.backward(jc.sum(jc.max(x * 3, axis=1)))
+    same(jc.grad(x), np.array([[1, 1, 1, 0, 0, 0], [0, 3, 0, 0, 0, 0]])[:, :length])
 
 
 def test_an_outer_tensor_can_be_reduced_inside_a_loop(t):

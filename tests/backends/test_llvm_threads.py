@@ -51,7 +51,7 @@ def test_scans_share_a_kernel_and_do_not_depend_on_the_thread_count(launches):
     for threads in 1, 5:
         jc.set_thread_count(threads)
         nodes = [lanes.scan(x._node, False), lanes.scan(UInt32(x * 2**32)._node, True)]
-        nodes.append(lanes.reduce(jc.ReduceOp.Max, x._node))
+        nodes.append(lanes.reduce(jc.ReduceOp.Max, x._node, (1, len(x), 1)))
         scheduler.evaluate(nodes)
         assert len(launches()) == 1
         results.append([scheduler.read(node) for node in nodes])

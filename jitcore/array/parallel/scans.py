@@ -18,8 +18,10 @@ from jitcore.array.parallel import algorithms
 from jitcore.array.promotion import sum_dtype
 from jitcore.array.rearranging import flip
 from jitcore.array.tensor import Tensor, shaped
+from jitcore.autodiff import rearranging
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import ReduceOp
+from jitcore.tracing import views
 
 
 def _scan_entries(entries: list[Any], exclusive: bool, reverse: bool) -> list[Any]:
@@ -80,8 +82,11 @@ def block_sum(value: Any, block_size: int, mode: str | None = None) -> Any:
 
     def sums(tensor: Tensor, _: int) -> Tensor:
         array, dtype = tensor.array, sum_dtype(tensor._dtype)
-        blocks = -(-len(array) // block_size)
-        totals = algorithms.reduce(ReduceOp.Add, array, (blocks, int(block_size), 1), dtype.wide)
+        size = min(int(block_size), max(len(array), 1))
+        blocks = -(-len(array) // size)
+        padding = views.mapping(array.shape, [(blocks * size, views.whole(len(array))[1])])
+        padded = rearranging.viewed(array, padding)
+        totals = algorithms.reduce(ReduceOp.Add, padded, (blocks, size, 1), dtype.wide)
         return shaped(array._as(dtype)(totals), (blocks,))
 
     return along(sums, value, None)

@@ -18,7 +18,7 @@ from jitcore.backends.memory import Buffer, Pool
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.sorting import Plan
-from jitcore.lowering.gpu import sorting
+from jitcore.lowering.gpu import axes, sorting
 from jitcore.lowering.gpu.target import Target
 
 _MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
@@ -111,6 +111,9 @@ class CudaDevice(Device):
 
     def lower(self, kernel: Kernel) -> Kernel:
         return lower_for(kernel, self.target)
+
+    def longest_span(self, outer: int, size: int, inner: int) -> int:
+        return axes.longest_span(outer, size, inner)
 
     def plan_sort(self, rows: int, size: int, dtype: VarType, indexed: bool) -> Plan:
         return sorting.plan(self.processors, rows, size)

@@ -13,7 +13,7 @@ from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Vote
 from jitcore.ir.passes import lower
 from jitcore.ir.sorting import Plan
-from jitcore.lowering.cpu import sorting
+from jitcore.lowering.cpu import axes, sorting
 from jitcore.lowering.cpu.kernels import program
 from jitcore.lowering.cpu.routines import ROUTINES
 from jitcore.lowering.cpu.target import Target
@@ -22,7 +22,6 @@ from jitcore.lowering.cpu.target import Target
 class LLVMDevice(HostDevice):
     backend = JitBackend.LLVM
     name = "llvm"
-    packet = 32
 
     def __init__(self, target: Target) -> None:
         super().__init__()
@@ -34,6 +33,9 @@ class LLVMDevice(HostDevice):
 
     def lower(self, kernel: Kernel) -> Kernel:
         return lower(kernel, arithmetic.supports, lambda *_: Vote.THREAD)
+
+    def longest_span(self, outer: int, size: int, inner: int) -> int:
+        return axes.longest_span(inner)
 
     def plan_sort(self, rows: int, size: int, dtype: VarType, indexed: bool) -> Plan:
         return sorting.plan(self.target, thread_count(), rows, size, dtype, indexed)

@@ -198,6 +198,15 @@ class Interpreter:
         total = ufunc.reduce(value, dtype=np.float64 if instr.dtype.is_float else value.dtype)
         self.buffers[slot][0] = total
 
+    def _reduce_axis(self, instr: Instr, value: NDArray, *numbers: NDArray) -> None:
+        (slot, combine), (size, inner, span) = instr.attr, (int(x[0]) for x in numbers)
+        ufunc: Any = SEMANTICS[combine.op]
+        terms = value.astype(np.float64 if instr.dtype.is_float else value.dtype)
+        totals = ufunc.reduceat(
+            terms.reshape(-1, size, inner), range(0, size, span), 1, terms.dtype
+        )
+        self.buffers[slot][:] = totals.ravel()
+
 
 HANDLERS: dict[Op, Callable[..., Any]] = {
     Op.LITERAL: lambda run, instr: instr.dtype.from_bits(instr.attr),
@@ -231,4 +240,5 @@ HANDLERS: dict[Op, Callable[..., Any]] = {
     Op.STORE: Interpreter._store,
     Op.SCAN: Interpreter._scan,
     Op.REDUCE: Interpreter._reduce,
+    Op.REDUCE_AXIS: Interpreter._reduce_axis,
 }

@@ -9,6 +9,7 @@ from jitcore.ir.passes import Supports
 from jitcore.ir.placement import ROOT
 from jitcore.lowering.code import U32
 from jitcore.lowering.cpu import copies
+from jitcore.lowering.cpu.axes import reduce_axis
 from jitcore.lowering.cpu.body import Body
 from jitcore.lowering.cpu.job import Field
 from jitcore.lowering.cpu.plan import Plan
@@ -52,6 +53,9 @@ def program(kernel: Kernel, lowered: Kernel, target: Target, supports: Supports)
     plan, instrs = Plan(lowered), lowered.instrs
     code = Worker(kernel, target, supports, plan.packet_width(target), plan.total_cost())
     body = Body(code, plan)
+    if lowered.find(Op.REDUCE_AXIS):
+        reduce_axis(body)
+        return code
     reductions = {value: Reduction(code, instrs[value]) for value in lowered.find(Op.REDUCE)}
     scans = {value: Scan(code, instrs[value], i) for i, value in enumerate(lowered.find(Op.SCAN))}
     totals: dict[int, Total] = {**reductions, **scans}

@@ -15,7 +15,7 @@ from jitcore.lowering.cpu.uniformity import varying_values
 
 _ACCESSES = Op.GATHER, Op.READ, Op.WRITE, Op.INCREMENT
 _WEIGHTS = {
-    **dict.fromkeys((Op.LOAD, Op.STORE, Op.REDUCE), 4),
+    **dict.fromkeys((Op.LOAD, Op.STORE, Op.REDUCE, Op.REDUCE_AXIS), 4),
     **dict.fromkeys((Op.DIV, Op.SQRT, Op.QUOTIENT), 8),
     Op.SCAN: 48,
     **dict.fromkeys(_ACCESSES, 64),

@@ -8,7 +8,7 @@ from jitcore.ir.builder import Value
 from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.passes import Supports
 from jitcore.ir.placement import Placement
-from jitcore.lowering.code import Shuffle
+from jitcore.lowering.code import Index, Shuffle
 from jitcore.lowering.gpu import hiding, resources
 from jitcore.lowering.gpu.block import Block
 from jitcore.lowering.gpu.target import Target
@@ -32,6 +32,7 @@ class Context:
         # The shuffle tells the assembler that a warp's threads agree on it.
         self.warp = block.shuffle(block.warp, Shuffle.FROM, 0)
         self.lanes: list[Value] = []
+        self.stride: Index = block.threads  # From one of them to the next.
         self.active: list[Value] = []
 
     def scalar(self, value: int) -> Value:

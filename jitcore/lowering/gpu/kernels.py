@@ -19,6 +19,7 @@ from jitcore.ir.placement import PROLOGUE, ROOT
 from jitcore.lowering.code import U32
 from jitcore.lowering.gpu import resources, scalars, words
 from jitcore.lowering.gpu.atomics import Atomics
+from jitcore.lowering.gpu.axes import reduce_axis
 from jitcore.lowering.gpu.block import Block
 from jitcore.lowering.gpu.context import Context
 from jitcore.lowering.gpu.matvec import Products
@@ -52,6 +53,9 @@ class _Lowering:
         context, block, plan = self.context, self.block, self.context.resources
         block.blocks_wanted, block.facts["persistent"] = 2 * plan.paired, int(plan.products)
         self._scope(PROLOGUE)
+        if context.kernel.find(Op.REDUCE_AXIS):
+            reduce_axis(context, lambda: self._scope(ROOT))
+            return block
         for part in self.staging, self.outer, self.scans, self.atomics, self.postponed:
             part.begin()
         size = block.threads * plan.lanes_per_thread
@@ -188,7 +192,9 @@ class _Lowering:
 
 
 HANDLERS: dict[Op, Callable[[_Lowering, int, Instr], None]] = {
-    **dict.fromkeys((Op.PARAM, Op.AFTER, Op.COMMIT), lambda lowering, value, instr: None),
+    **dict.fromkeys(
+        (Op.PARAM, Op.AFTER, Op.COMMIT, Op.REDUCE_AXIS), lambda lowering, value, instr: None
+    ),
     Op.WRITE: _Lowering._write,
     Op.REGION: _Lowering._region,
     Op.REDUCE: lambda lowering, value, instr: lowering.reductions.add(value, instr),

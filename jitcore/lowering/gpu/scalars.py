@@ -23,7 +23,8 @@ def _buffer(context: Context, instr: Instr, lane: int = 0) -> Pointer:
 
 
 def _own_element(context: Context, instr: Instr, lane: int) -> Pointer:
-    return _buffer(context, instr) + context.lanes[0] + lane * context.block.threads
+    first = _buffer(context, instr) + context.lanes[0]
+    return first.step(context.stride, lane) if lane else first
 
 
 def store(context: Context, instr: Instr, lane: int, value: Value) -> None:

@@ -1,0 +1,142 @@
+"""REDUCE_AXIS on a CPU. A batch of lanes is computed into the cache, and then reduced there.
+
+So packets are full and run along memory, whatever the shape. A batch is some rows of a segment, or
+several short segments, and has only some columns of wide ones.
+"""
+
+from __future__ import annotations
+
+from jitcore.ir.builder import Value, select
+from jitcore.ir.kernel import Instr
+from jitcore.ir.ops import Op
+from jitcore.ir.placement import ROOT
+from jitcore.lowering.axes import Segments, Sink, pieces, quotient
+from jitcore.lowering.code import U32
+from jitcore.lowering.cpu.body import Body
+from jitcore.lowering.cpu.job import Field
+from jitcore.lowering.cpu.worker import U64, Worker
+from jitcore.lowering.memory import Pointer
+
+_BATCH, _COLUMNS = 4096, 512
+_BATCHES = 64  # That are added to a result one after the other, which bounds rounding errors.
+_FEW_ROWS = 16  # More are first combined pairwise.
+_AHEAD = 4096  # Bytes.
+
+
+def longest_span(inner: int) -> int:
+    return _BATCHES * (_BATCH // min(inner, _COLUMNS))
+
+
+class _Total(Sink):
+    def __init__(self, code: Worker, instr: Instr) -> None:
+        super().__init__(code, instr)
+        self.code, self.side = code, code.side(self.dtype)
+        self.batch = code.scratch(self.dtype, _BATCH + 4 * code.width)
+
+    def _first(self, count: Value) -> Value:
+        return self.code.sequence(range(self.side)) < count.cast(U32)
+
+    def of_rows(self, results: Pointer, count: Value, size: Value, continues: Value) -> None:
+        """Reduce `count` runs of `size` elements."""
+        code, side = self.code, self.side
+        many, whole = (size & 2**64 - x for x in (4 * side, side))
+        with code.count(0, count) as number:
+            terms = self.batch + number * size
+            rest = select(self._first(size - whole), (terms + whole).load(side), self.neutral)
+            total = code.variable(rest)
+            with code.when(many != 0):
+                totals = code.variable(terms.load(4 * side))
+                with code.count(4 * side, many, 4 * side) as i:
+                    totals.value = self.combined(totals.value, (terms + i).load(4 * side))
+                parts = (totals.value[i * side : (i + 1) * side] for i in range(4))
+                total.value = self.combined(rest, *parts)
+            with code.count(many, whole, side) as i:
+                total.value = self.combined(total.value, (terms + i).load(side))
+            before = select(continues, (results + number).load(when=continues), self.neutral)
+            results[number] = self.combined(before, code.fold(self.op, total.value))
+
+    def of_columns(
+        self, results: Pointer, count: Value, rows: Value, columns: Value, continues: Value
+    ) -> None:
+        """Reduce the rows of `count` matrices."""
+        code, side = self.code, self.side
+        with code.count(0, count) as number:
+            terms, left = self.batch + number * rows * columns, code.variable(rows)
+            with code.when(rows > _FEW_ROWS), code.repeat() as again:
+                kept = left.value + 1 >> 1
+                with code.count(0, length := (left.value - kept) * columns, side) as i:
+                    own, other = ((terms + at).load(side) for at in (i, i + kept * columns))
+                    (terms + i).store(
+                        select(self._first(length - i), self.combined(own, other), own)
+                    )
+                left.value = kept
+                again(kept > _FEW_ROWS)
+            with code.count(0, columns, side) as column:
+                total = code.variable((terms + column).load(side))
+                with code.count(columns, left.value * columns, columns) as i:
+                    total.value = self.combined(total.value, (terms + column + i).load(side))
+                place, exist = results + number * columns + column, self._first(columns - column)
+                with code.when(continues):
+                    total.value = self.combined(place.load(side, exist), total.value)
+                place.store(total.value, exist)
+
+
+def _compute(
+    body: Body, totals: dict[int, _Total], first: Value, count: Value, at: Value, ahead: Value
+) -> None:
+    """Put `count` lanes into the batches. The lanes `ahead` of each come soon after."""
+    code = body.code
+
+    def load(value: int, instr: Instr) -> Value:
+        place = code.buffer(instr.attr, instr.dtype) + first + done
+        code.prefetch(place + ahead, code.width)
+        is_inside = first + done + code.width <= code.word(Field.LANES)
+        return code.either(
+            is_inside, lambda: [place.load(code.width)], lambda: [place.load(code.width, active)]
+        )[0]
+
+    def keep(value: int, instr: Instr, packet: Value, *_: Value) -> None:
+        (totals[value].batch + at + done).store(code.splat(packet, code.width))
+
+    with code.count(0, count, code.width) as done:
+        active = code.lane < (count - done).cast(U32)
+        body.packet((first + done).cast(U32), active, {Op.LOAD: load, Op.REDUCE_AXIS: keep})
+
+
+def reduce_axis(body: Body) -> None:
+    """Write a kernel's loops. A chunk takes the share of the tasks that it has of the lanes."""
+    code, instrs = body.code, body.instrs
+    totals = {value: _Total(code, instrs[value]) for value in body.plan.kernel.find(Op.REDUCE_AXIS)}
+    numbers = (body.values[arg].cast(U64) for arg in instrs[next(iter(totals))].args[1:])
+    segments = lanes, _, inner, span = Segments(code.word(Field.LANES), *numbers)
+    across = pieces(inner, _COLUMNS)
+    is_wide, widest = across != 1, inner.apply(Op.MIN, _COLUMNS)
+    height = quotient(widest.like(_BATCH), widest)
+    group = select(is_wide, 1, quotient(height, span).apply(Op.MAX, 1))  # The segments of a task.
+    tasks = pieces(all_segments := segments.total, group) * across
+    ahead = select(is_wide, height * inner, _AHEAD // 4)
+    with (
+        code.working(),
+        code.chunks() as chunk,
+        code.count(*(quotient(x * tasks, lanes) for x in (chunk.start, chunk.stop))) as task,
+    ):
+        number = quotient(task, across)
+        segment, column = number * group, (task - number * across) * _COLUMNS
+        count, columns = (
+            group.apply(Op.MIN, all_segments - segment),
+            widest.apply(Op.MIN, inner - column),
+        )
+        first, all_rows = segments.locate(segment)
+        with code.count(0, all_rows, height) as top:
+            rows = height.apply(Op.MIN, all_rows - top)
+            length = select(is_wide, columns, count * rows * inner)
+            with code.count(0, select(is_wide, rows, 1)) as row:
+                start = first + (top + row) * inner + column
+                _compute(body, totals, start, length, row * columns, ahead)
+            for total in totals.values():
+                results = code.buffer(total.slot, total.dtype) + (segment * inner + column)
+                with code.when(inner == 1):
+                    total.of_rows(results, count, rows, top != 0)
+                with code.when(inner != 1):
+                    total.of_columns(results, count, rows, columns, top != 0)
+            code.spend(body.plan.cost(ROOT) * _BATCH // code.width)
