@@ -38,7 +38,9 @@ def reduce(combine: ReduceOp, array: FlatArray, shape: layout.Shape, dtype: VarT
         with reindexing.read_once():
             terms = [kind(rearranging.viewed(array, view)) for view in _slices(shape)]
         return functools.reduce(functools.partial(compute, combine.op), terms)
-    return kind._like(primitives.reduce(combine, array._astype(dtype), shape))
+    return kind._like(
+        primitives.reduce(combine, array if type(array) is kind else kind(array), shape)
+    )
 
 
 def scan(array: FlatArray, shape: layout.Shape, exclusive: bool) -> FlatArray:

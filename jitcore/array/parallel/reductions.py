@@ -42,6 +42,7 @@ _MIN, _MAX = (_Rule(op, lambda dtype: dtype) for op in (ReduceOp.Min, ReduceOp.M
 _ALL, _ANY = (_Rule(op, lambda _: VarType.Bool) for op in (ReduceOp.And, ReduceOp.Or))
 _MEAN = _Rule(ReduceOp.Add, quotient_dtype, averages=True)
 
+_ARRAYS = Tensor, FlatArray, Nested
 # Python's integers do not wrap.
 _OPERATORS = {ReduceOp.Add: operator.add, ReduceOp.Mul: operator.mul}
 
@@ -61,17 +62,25 @@ def _fold(combine: ReduceOp, values: list[Any]) -> Any:
     return copy.copy(values[0])
 
 
-def _over_tensor(combine: ReduceOp, tensor: Tensor, axes: Shape, dtype: VarType) -> Tensor:
-    array, shape = tensor.array, tensor.shape
-    remaining = sorted(axes)
+@functools.lru_cache(1024)
+def _stages(shape: Shape, axes: Shape) -> tuple[list[Shape], Shape]:
+    """The shape (outer, size, inner) for each run of adjacent axes, and the shape that is left."""
+    remaining, stages = sorted(axes), []
     while remaining:
         start = end = remaining.pop()
         while remaining and remaining[-1] == start - 1:
             start = remaining.pop()
         runs = shape[:start], shape[start : end + 1], shape[end + 1 :]
-        array = algorithms.reduce(combine, array, tuple(map(math.prod, runs)), dtype)
+        stages.append(tuple(map(math.prod, runs)))
         shape = runs[0] + runs[2]
-    return shaped(array._astype(dtype), shape)
+    return stages, shape
+
+
+def _over_tensor(combine: ReduceOp, tensor: Tensor, axes: Shape, dtype: VarType) -> Tensor:
+    array, (stages, shape) = tensor.array, _stages(tensor.shape, axes)
+    for stage in stages:
+        array = algorithms.reduce(combine, array, stage, dtype)
+    return shaped(array if stages else array._astype(dtype), shape)
 
 
 def _over_components(combine: ReduceOp, value: Any, axes: Shape, dtype: VarType) -> Any:
@@ -105,7 +114,8 @@ def _over_array(rule: _Rule, value: Any, axis: Any, keepdims: bool) -> Any:
     if axis is Ellipsis:
         axis = None if isinstance(value, Tensor) else 0
     shape, dtype = value.shape, rule.working(value._dtype)
-    axes = layout.checked_axes(axis, len(shape))
+    is_plain = type(axis) is int and 0 <= axis < len(shape)
+    axes = (axis,) if is_plain else layout.checked_axes(axis, len(shape))
     if isinstance(value, Tensor):
         result = _over_tensor(rule.combine, value, axes, dtype)
         if keepdims:
@@ -166,12 +176,12 @@ def _over_sequence(rule: _Rule, entries: list[Any], axis: Any) -> Any:
 def _reduce(rule: _Rule, value: Any, axis: Any, keepdims: bool = False, mode: Any = None) -> Any:
     if mode not in (None, "symbolic", "evaluated"):
         raise ValueError(f"expected the mode 'symbolic', 'evaluated' or None, got {mode!r}")
+    if isinstance(value, _ARRAYS):
+        return _over_array(rule, value, axis, keepdims)
+    if isinstance(value, np.ndarray):
+        return _over_array(rule, as_tensor(value), axis, keepdims)
     if isinstance(value, int | float | np.generic):
         return _over_sequence(rule, [value], 0)
-    if isinstance(value, np.ndarray):
-        value = as_tensor(value)
-    if isinstance(value, FlatArray | Nested | Tensor):
-        return _over_array(rule, value, axis, keepdims)
     result = _over_sequence(rule, _entries(value), axis)
     return [result] if keepdims and not isinstance(result, list) else result
 

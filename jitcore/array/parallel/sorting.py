@@ -18,6 +18,7 @@ from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.ops import Op, ReduceOp
 from jitcore.runtime import scheduler
 from jitcore.runtime.sorting import sort_rows
+from jitcore.tracing import regions
 
 
 def _order_keys(array: FlatArray, descending: bool) -> FlatArray:
@@ -43,8 +44,8 @@ def _sorted(tensor: Tensor, axis: int, descending: bool, indexed: bool) -> Tenso
     def rows(array: FlatArray, size: int) -> FlatArray:
         if size == 1 or not len(array):
             return layout.lanes(array, len(array)) * 0 if indexed else array.__copy__()
-        with layout.own_lanes(array, "sort"):
-            result = sort_rows(array._node, size, bool(descending), indexed)
+        regions.require_concrete(array._node, "sort")
+        result = sort_rows(array._node, size, bool(descending), indexed)
         return array._as(result.dtype)._of(result)
 
     array, shape = tensor.array, tensor.shape
