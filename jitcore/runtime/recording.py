@@ -7,7 +7,7 @@ writing. Which values share memory is no part of it, and is decided anew by ever
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -17,9 +17,6 @@ from jitcore.runtime import commands
 from jitcore.runtime.cache import Found
 from jitcore.runtime.script import Script, listed
 from jitcore.tracing.node import LITERAL, Node, data
-
-Replay = Callable[[Sequence[Node], Container[int]], list[Node]]
-"""Runs the commands, under the lock, on inputs of which those at `spare` may be overwritten."""
 
 
 class _Step(NamedTuple):
@@ -33,13 +30,13 @@ class _Step(NamedTuple):
 class Recorder:
     """Listens to the commands of a call whose only data are `inputs`, distinct evaluated nodes."""
 
-    def __init__(self, inputs: Sequence[Node], script: Script | None = None) -> None:
+    def __init__(self, inputs: Sequence[Node], script: Script) -> None:
         self.inputs = inputs  # Held, like the constants, so that nothing overwrites them.
         self.obstacle: str | None = None  # Why no replay can stand for the call.
         self.overwrites = False  # Whether a replay may write to the memory of an input.
         self._constants: dict[int, Node] = {}
         self._steps: list[_Step] = []
-        self._script, self._count = script or Script(), 0
+        self._script, self._count = script, 0
         self._values: WeakKeyDictionary[Buffer, int] = WeakKeyDictionary()
         for node in inputs:
             self._define(node.buffer)
@@ -101,15 +98,6 @@ class Recorder:
             "it reads an array back (through .numpy(), x[i], print, `if x:` or evaluated control "
             "flow). Return the array, or branch with select, if_stmt or a symbolic while_loop"
         )
-
-    def replay(self, outputs: Sequence[Node]) -> Replay:
-        """The commands that were heard, as a function from the inputs to `outputs`."""
-        script, names = self._script, {node: f"input{i}" for i, node in enumerate(self.inputs)}
-        lines = self.lines(names, outputs, lambda node: f"{self.inputs.index(node)} in spare")
-        assert self.obstacle is None, self.obstacle
-        results = listed(f"output{i}" for i in range(len(outputs)))
-        script.lines += [f"{listed(names.values())} = inputs", *lines, f"return {results}"]
-        return script.compile("replay", "inputs, spare")
 
     def lines(
         self,

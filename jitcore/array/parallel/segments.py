@@ -11,9 +11,9 @@ from typing import Any
 from jitcore.array.axes import as_tensor
 from jitcore.array.base import compute, leader
 from jitcore.array.flat import FlatArray, wrap
+from jitcore.array.fragments import traced_once
 from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
-from jitcore.array.parallel.replays import replayed
 from jitcore.array.promotion import quotient_dtype, sum_dtype
 from jitcore.array.tensor import Tensor, shaped
 from jitcore.autodiff import primitives, tape
@@ -101,7 +101,9 @@ _REDUCTIONS: dict[str, Callable[[_Segments], Any]] = {
 }
 
 
-def _traced(x: FlatArray, index: FlatArray, grid: Shape, names: tuple[str, ...]) -> FlatArray:
+@traced_once
+def _traced(call: tuple[FlatArray, FlatArray, Shape, tuple[str, ...]]) -> FlatArray:
+    x, index, grid, names = call
     dtype = sum_dtype(x._dtype) if "sum" in names or x._dtype is VarType.Bool else x._dtype
     kind = x._as(quotient_dtype(x._dtype) if "mean" in names else dtype)
     if not len(x):
@@ -137,5 +139,5 @@ def segment_reduce(x: Any, index: Any, size: int, reductions: str | Sequence[str
         raise IndexError("segment_reduce: every index is out of range for 0 segments")
     grid = size, len(names), math.prod(x.shape[1:])
     with layout.own_lanes(x.array, "reduce"):
-        result = replayed(_traced, (x.array, index.array), grid, names)
+        result = _traced((x.array, index.array, grid, names))
     return shaped(result, (size, math.prod(grid[1:])))
