@@ -1,11 +1,14 @@
-"""Ways in which renderers and simulations reach memory. They have no targets."""
+"""Ways in which renderers and simulations reach memory."""
 
 import numpy as np
-from harness import add, assert_close, uniform
+from harness import add, assert_close, uniform, written_for
+
+TARGET = 1.0, 1.0
+PEERS = "numpy", "torch"
 
 
 def workload(builder):
-    add(builder.__name__, "patterns", builder)
+    add(builder.__name__, "patterns", builder, TARGET)
 
 
 def indices(size, count):
@@ -142,7 +145,12 @@ def row_sums(lib, length):
 
 
 for length in 16, 1024:
-    add(f"sum_rows_of_{length}", "patterns", lambda lib, length=length: row_sums(lib, length))
+    add(
+        f"sum_rows_of_{length}",
+        "patterns",
+        lambda lib, length=length: row_sums(lib, length),
+        TARGET,
+    )
 
 
 @workload
@@ -150,3 +158,39 @@ def sort(lib):
     host = uniform(0, lib.size(20, 24))
     keys = lib.upload(lib.types.Float, host)
     return checked(lib, lambda: lib.ops.sort(keys), np.sort(host))
+
+
+def ordering(lib, name, length):
+    """`sort` or `argsort` of rows, or of one flat array."""
+    host = uniform(0, lib.size(20, 24))
+    host = host[: len(host) // length * length].reshape(-1, length) if length else host
+    want = getattr(np, name)(host, kind="stable")
+    if lib.is_jit:
+        keys = lib.upload(lib.types.TensorXf, host)
+        return checked(lib, lambda: getattr(lib.ops, name)(keys), want)
+    if lib.name != PEERS[lib.gpu]:
+        raise NotImplementedError
+    if not lib.gpu:
+        kind = "stable" if name == "argsort" else None
+        return lambda: getattr(np, name)(host, kind=kind), lambda r: assert_close(r, want, 0)
+    keys = lib.torch.tensor(host, device="cuda")
+    return (
+        lambda: lib.torch.sort(keys, stable=True)[name == "argsort"],
+        lambda r: assert_close(r.cpu(), want, 0),
+    )
+
+
+written_for("torch", "sort")(lambda lib: ordering(lib, "sort", 0))
+
+for name, arguments in {
+    "argsort": ("argsort", 0),
+    "sort_rows_of_16": ("sort", 16),
+    "sort_rows_of_1000": ("sort", 1000),
+}.items():
+
+    def builder(lib, arguments=arguments):
+        return ordering(lib, *arguments)
+
+    add(name, "sorting", builder, (None, 0.77), PEERS)
+    for library in PEERS:
+        written_for(library, name)(builder)
