@@ -1,12 +1,16 @@
-"""Where there is no GPU, kernels that the tests ran on the CPU are also assembled by `ptxas`.
+"""Where there is no GPU, `ptxas` checks what the interpreter of PTX is lenient about.
 
-By default that is each test's largest kernel, for one architecture, unless it would take seconds.
-With JITCORE_TEST_PTXAS=all it is every kernel, for all architectures.
+It gets the kernels of the simulated cards, and the largest CPU kernel of each test that does not
+run on one. Of those, it assembles the ones with a form of instruction that it has not seen for
+their architecture. With JITCORE_TEST_PTXAS=all it gets every kernel, for all architectures.
 """
 
+import collections
+import contextlib
 import functools
 import itertools
 import os
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -19,8 +23,12 @@ import pytest
 import jitcore as jc
 from jitcore.backends import devices
 from jitcore.backends.cuda import emitter, targets
+from tests.ptx.selection import model_for
 
 TARGETS = [targets.choose(12080, sm) for sm in (75, 80, 90, 120)]
+_EVERYTHING = os.environ.get("JITCORE_TEST_PTXAS") == "all"
+_NUMBER = re.compile(r"(?<=%[a-z])\d+|(?<=[ \[+{L])-?\d\w*")
+_seen = collections.defaultdict(set)
 
 
 @functools.cache
@@ -30,17 +38,44 @@ def find_ptxas():
     return shutil.which("ptxas") or next(map(str, wheels), None)
 
 
+def _architecture(text):
+    name, sm = re.search(r"\.target (sm_(\d+)a?)", text).groups()
+    return name if int(sm) >= 75 else "sm_75"
+
+
+def _report(text, optimization=0):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(text)
+        options = ["-v", f"-O{optimization}", "-arch", _architecture(text), "kernel.ptx"]
+        done = subprocess.run([find_ptxas(), *options], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0 and "warning" not in done.stderr, f"{options}: {done.stderr}"
+    return done.stderr
+
+
 def assemble(kernel, target, optimization=0):
     """Generate PTX and assemble it. Returns the text, its facts, and the assembler's report."""
     text, facts = emitter.generate(kernel, target)
     assert facts["shared"] <= target.shared_bytes
-    architecture = target.architecture if target.sm >= 75 else "sm_75"
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(text)
-        command = [find_ptxas(), "-v", f"-O{optimization}", "-arch", architecture, "kernel.ptx"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0 and "warning" not in done.stderr, f"{target}: {done.stderr}"
-    return text, facts, done.stderr
+    return text, facts, _report(text, optimization)
+
+
+def _assemble_if_new(text):
+    """A kernel that would take seconds is left for a shorter one with the same forms."""
+    forms = {x for x in _NUMBER.sub("0", text).splitlines() if not x.lstrip().startswith(".")}
+    seen = _seen[_architecture(text)]
+    if find_ptxas() and (_EVERYTHING or (text.count("\n") <= 4000 and not forms <= seen)):
+        _report(text)
+        seen |= forms
+
+
+@contextlib.contextmanager
+def assembling(driver):
+    """Check the kernels that a simulated card compiles within the block."""
+    texts = []
+    driver.compiled = texts.append
+    yield
+    for text in texts:
+        _assemble_if_new(text)
 
 
 @pytest.fixture
@@ -55,13 +90,14 @@ def compiled(monkeypatch):
 @pytest.fixture(autouse=True)
 def assemble_for_the_gpu(request, compiled):
     yield
+    test = request.node.nodeid
     if not compiled or not find_ptxas() or jc.has_backend(jc.JitBackend.CUDA):
         return
-    if os.environ.get("JITCORE_TEST_PTXAS") == "all":
+    if _EVERYTHING:
         for kernel, target in itertools.product(compiled, TARGETS):
             assemble(kernel, target)
-        return
-    kernel = max(compiled, key=lambda kernel: len(kernel.instrs))
-    target = TARGETS[zlib.crc32(request.node.nodeid.encode()) % len(TARGETS)]
-    if emitter.generate(kernel, target)[0].count("\n") <= 4000:
-        assemble(kernel, target)
+    elif not ({"t", "native"} & set(request.fixturenames) and model_for(test)):
+        target = TARGETS[zlib.crc32(test.encode()) % len(TARGETS)]
+        text, facts = emitter.generate(max(compiled, key=lambda k: len(k.instrs)), target)
+        assert facts["shared"] <= target.shared_bytes
+        _assemble_if_new(text)

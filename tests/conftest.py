@@ -1,7 +1,9 @@
 """Fixtures: every back end in turn, a private kernel cache, and a leak check after each test."""
 
+import contextlib
 import gc
 import os
+import sys
 import tempfile
 import time
 from types import SimpleNamespace
@@ -19,11 +21,18 @@ from jitcore.array.types import types_of  # noqa: E402
 from jitcore.backends import devices  # noqa: E402
 from jitcore.runtime import commands  # noqa: E402
 from jitcore.tracing import node, regions  # noqa: E402
-from tests import ptx  # noqa: E402
-from tests.assembling import assemble_for_the_gpu, compiled  # noqa: E402, F401
+from tests.assembling import assemble_for_the_gpu, assembling, compiled  # noqa: E402, F401
+from tests.ptx import selection  # noqa: E402
+from tests.ptx.table import Exhausted  # noqa: E402
 
-if card := os.environ.get("JITCORE_TEST_GPU"):
-    ptx.install(card)
+CAN_SIMULATE = sys.platform == "linux"
+if CAN_SIMULATE:
+    from tests.ptx.device import install, simulated
+
+    if model := os.environ.get("JITCORE_TEST_GPU"):
+        install(model)
+else:
+    collect_ignore = ["ptx"]
 
 hypothesis.settings.register_profile(
     "jitcore",
@@ -41,22 +50,30 @@ BACKENDS = {
 }
 
 
-def _types(name):
-    if not jc.has_backend(BACKENDS[name]):
-        pytest.skip(f"no {name} back end on this machine")
-    return SimpleNamespace(backend=BACKENDS[name], name=name, **types_of(BACKENDS[name]))
+def _types(request):
+    """Where there is no GPU, some tests get a simulated one."""
+    name, backend = request.param, BACKENDS[request.param]
+    with contextlib.ExitStack() as stack:
+        if not jc.has_backend(backend):
+            model = name == "cuda" and CAN_SIMULATE and selection.model_for(request.node.nodeid)
+            if not model:
+                pytest.skip(f"no {name} back end on this machine")
+            driver = stack.enter_context(simulated(model, selection.ALLOWANCE))
+            stack.enter_context(assembling(driver))
+            request.node.add_report_section("setup", "GPU", f"simulated {model}")
+        yield SimpleNamespace(backend=backend, name=name, **types_of(backend))
 
 
 @pytest.fixture(params=BACKENDS)
 def t(request):
     """The array types of each back end in turn: `t.Float`, `t.TensorXf`, ..."""
-    return _types(request.param)
+    yield from _types(request)
 
 
 @pytest.fixture(params=["llvm", "cuda"])
 def native(request):
     """Like `t`, for the back ends that generate code."""
-    return _types(request.param)
+    yield from _types(request)
 
 
 @pytest.fixture
@@ -88,7 +105,10 @@ def pytest_runtest_setup():
 def pytest_runtest_call():
     """A test that passes leaves no node, no buffer, no open region and no unreported fault."""
     nodes, used = _alive()
-    result = yield
+    try:
+        result = yield
+    except Exhausted:
+        pytest.skip("too large for a simulated GPU")
     jc.sync_thread()
     assert not regions.is_symbolic()
     after = _alive()

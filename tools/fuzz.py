@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib
 import math
 import multiprocessing
 import os
@@ -34,7 +35,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import jitcore as jc
 from jitcore.array.types import types_of
 from jitcore.runtime import disk
-from tests import ptx
 from tests.programs import check
 from tests.programs.generator import MIXES, SIZE, Program, generate, shrink
 
@@ -64,7 +64,7 @@ def serve(pipe: Connection, backend: str, cache: str) -> None:
     warnings.filterwarnings("ignore", "this line has compiled")
     os.environ["JITCORE_CACHE_DIR"], disk.CAPACITY = cache, 32 << 20
     if card := os.environ.get("JITCORE_TEST_GPU"):
-        ptx.install(card)
+        importlib.import_module("tests.ptx.device").install(card)
     types = SimpleNamespace(**types_of(BACKENDS[backend]))
     pipe.send(judge(EMPTY, types))
     with contextlib.suppress(EOFError):

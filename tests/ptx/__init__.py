@@ -9,8 +9,3 @@ raises a `Fault` or gives poison, which is NaN in every float type and out of ra
 An instruction is a row of `table.ROWS`, added by `arithmetic`, `accesses`, `warps`,
 `matrices` or `bulk`.
 """
-
-from tests.ptx.driver import CARDS, install, simulated
-from tests.ptx.table import Fault
-
-__all__ = ["CARDS", "Fault", "install", "simulated"]

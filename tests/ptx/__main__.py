@@ -4,10 +4,11 @@ import runpy
 import sys
 from pathlib import Path
 
-from tests.ptx import CARDS, install
+from tests.ptx.device import install
+from tests.ptx.driver import MODELS
 
 if len(sys.argv) < 3:
-    sys.exit(f"usage: python -m tests.ptx {'|'.join(CARDS)} (script.py | -m module) [arguments]")
+    sys.exit(f"usage: python -m tests.ptx {'|'.join(MODELS)} (script.py | -m module) [arguments]")
 install(sys.argv[1])
 if sys.argv[2] == "-m":
     del sys.argv[:3]

@@ -282,6 +282,8 @@ def _arithmetic(name, ftz, sat, kind, require, rounding=None):
     if kind in ("f16", "f32", "f64") and not (ftz or sat or rounding):
         return alike(_NEAREST[name], kind, 2)
     function = (_EXACT if rounding or "bf" in kind else _NEAREST)[name]
+    if rounding == "rm" and name != "mul":  # Terms that cancel give -0.
+        return floating(lambda a, b: -function(-a, -b), kind, 2, rounding, ftz, sat)
     return floating(function, kind, 2, rounding, ftz, sat)
 
 

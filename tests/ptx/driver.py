@@ -19,19 +19,14 @@ from typing import NamedTuple
 import numpy as np
 from cuda.bindings import driver as api
 
-from jitcore.backends import devices
-from jitcore.backends.cuda import device as cuda_device
-from jitcore.backends.interface import JitBackend
-from jitcore.backends.memory import PADDING
 from tests.ptx.bulk import TensorMap
-from tests.ptx.machine import Launch
-from tests.ptx.memory import SHARED_START, Global
+from tests.ptx.machine import Card, Launch
+from tests.ptx.memory import SHARED_START
 from tests.ptx.parsing import Module
 from tests.ptx.table import Fault
-from tests.ptx.visibility import Writes
 
 
-class Card(NamedTuple):
+class Model(NamedTuple):
     capability: int
     block_shared: int  # In KiB: the most for one block,
     shared: int  # and all of a processor.
@@ -39,22 +34,22 @@ class Card(NamedTuple):
     specific: bool = False  # Whether `wgmma` may be used.
 
 
-CARDS = {
-    "sm_60": Card(60, 48, 64, 2048),
-    "sm_70": Card(70, 96, 96, 2048),
-    "sm_75": Card(75, 64, 64, 1024),
-    "sm_80": Card(80, 163, 164, 2048),
-    "sm_86": Card(86, 99, 100, 1536),
-    "sm_89": Card(89, 99, 100, 1536),
-    "sm_90": Card(90, 227, 228, 2048),
-    "sm_90a": Card(90, 227, 228, 2048, specific=True),
-    "sm_120": Card(120, 99, 100, 1536),
+MODELS = {
+    "sm_60": Model(60, 48, 64, 2048),
+    "sm_70": Model(70, 96, 96, 2048),
+    "sm_75": Model(75, 64, 64, 1024),
+    "sm_80": Model(80, 163, 164, 2048),
+    "sm_86": Model(86, 99, 100, 1536),
+    "sm_89": Model(89, 99, 100, 1536),
+    "sm_90": Model(90, 227, 228, 2048),
+    "sm_90a": Model(90, 227, 228, 2048, specific=True),
+    "sm_120": Model(120, 99, 100, 1536),
 }
 
 PROCESSORS = int(os.environ.get("JITCORE_TEST_PROCESSORS", 2))
 _MAX_RESIDENT = 2  # Blocks on a processor. With few, small launches already take several rounds.
 _VERSION = 12089  # CUDA 12.8. No real driver has this number, so none shares our cached kernels.
-_MEMORY_BYTES = 8 << 30
+_MEMORY_BYTES = 2 << 30
 _SUCCESS = api.CUresult.CUDA_SUCCESS
 
 
@@ -72,11 +67,10 @@ class Driver:
     """Its methods `cu...` take the driver's arguments, and give the results without a status."""
 
     def __init__(self, name):
-        if name not in CARDS:
-            raise ValueError(f"expected one of {', '.join(CARDS)}, got {name!r}")
-        self.name, self.card, self.memory = name, CARDS[name], Global(_MEMORY_BYTES)
-        self.writes = Writes(_MEMORY_BYTES)
-        self.device = None  # jitcore's, once it has started.
+        if name not in MODELS:
+            raise ValueError(f"expected one of {', '.join(MODELS)}, got {name!r}")
+        self.name, self.model, self.card = name, MODELS[name], Card(_MEMORY_BYTES)
+        self.memory = self.card.memory
         self.compiled = lambda text: None  # Called with the PTX of each new kernel.
         self.lock, self._text = threading.RLock(), threading.local()
 
@@ -128,11 +122,11 @@ class Driver:
 
     def cuDeviceGetAttribute(self, attribute, device):
         return {
-            "COMPUTE_CAPABILITY_MAJOR": self.card.capability // 10,
-            "COMPUTE_CAPABILITY_MINOR": self.card.capability % 10,
-            "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": self.card.block_shared << 10,
-            "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": self.card.shared << 10,
-            "MAX_THREADS_PER_MULTIPROCESSOR": self.card.threads,
+            "COMPUTE_CAPABILITY_MAJOR": self.model.capability // 10,
+            "COMPUTE_CAPABILITY_MINOR": self.model.capability % 10,
+            "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": self.model.block_shared << 10,
+            "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": self.model.shared << 10,
+            "MAX_THREADS_PER_MULTIPROCESSOR": self.model.threads,
             "MULTIPROCESSOR_COUNT": PROCESSORS,
             "L2_CACHE_SIZE": 4 << 20,
             "PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES": 0,
@@ -223,7 +217,7 @@ class Driver:
         with _shown(text):
             module = Module(text)
             sm, specific = module.architecture
-            if sm > self.card.capability or specific > (self.card.specific and sm == 90):
+            if sm > self.model.capability or specific > (self.model.specific and sm == 90):
                 raise Fault(f"{self.name} cannot run code for sm_{sm}{'a' * specific}")
             if module.sizes["param"] > 4096 or module.sizes["const"] > 64 << 10:
                 raise Fault("a kernel has 4 KiB of parameters and 64 KiB of constants at most")
@@ -234,17 +228,19 @@ class Driver:
 
     def cuFuncSetAttribute(self, function, attribute, value):
         if attribute.name.endswith("MAX_DYNAMIC_SHARED_SIZE_BYTES"):
-            if function.static_bytes + value > self.card.block_shared << 10:
+            if function.static_bytes + value > self.model.block_shared << 10:
                 return api.CUresult.CUDA_ERROR_INVALID_VALUE
             function.shared_limit = value
         return None
 
     def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, shared_bytes):
         reserved = (
-            (self.card.shared - self.card.block_shared) << 10 if self.card.capability >= 80 else 0
+            (self.model.shared - self.model.block_shared) << 10
+            if self.model.capability >= 80
+            else 0
         )
         each = max(1, function.static_bytes + shared_bytes + reserved)
-        return min(_MAX_RESIDENT, self.card.threads // threads, (self.card.shared << 10) // each)
+        return min(_MAX_RESIDENT, self.model.threads // threads, (self.model.shared << 10) // each)
 
     def cuLaunchKernel(self, function, *args):
         grid, block, (shared_bytes, _, pointers, *_) = args[:3], args[3:6], args[6:]
@@ -265,8 +261,7 @@ class Driver:
             launch = Launch(
                 module,
                 function.code,
-                self.memory,
-                self.writes,
+                self.card,
                 grid,
                 block,
                 shared_bytes,
@@ -287,73 +282,3 @@ def _shown(text):
         path = Path(tempfile.gettempdir(), f"jitcore-{zlib.crc32(text.encode()):08x}.ptx")
         path.write_text(text)
         raise Fault(f"{fault}\n  in {path}") from fault.__cause__
-
-
-class _Bounded:
-    """A launcher whose kernel may not touch the padding that the pool adds to its buffers."""
-
-    def __init__(self, driver, launcher):
-        self._driver, self._launcher = driver, launcher
-
-    def __getattr__(self, name):
-        return getattr(self._launcher, name)
-
-    def __call__(self, lanes, buffers, arguments):
-        ends = [(x.address + x.nbytes, -x.nbytes % PADDING) for x in buffers if x.owner is None]
-        with self._driver.lock:
-            self._driver.memory.paddings = sorted({(end, end + more) for end, more in ends})
-            try:
-                self._launcher(lanes, buffers, arguments)
-            finally:
-                self._driver.memory.paddings = []
-
-
-def _start(driver):
-    """jitcore's device, made to tell the driver what only it knows: where each array lies."""
-    # Unlike an H100, the card sm_90 is held to the instructions that later ones have too.
-    with _replaced(os.environ, {"JITCORE_CUDA_TARGET": "sm_90"} if driver.name == "sm_90" else {}):
-        device = cuda_device.start()
-    load, allocate = device.load, device.pool.allocate
-
-    def poisoned(*args):
-        """Or recycled memory may hold the very result that a kernel fails to write."""
-        buffer = allocate(*args)
-        driver.memory.poison(buffer.address, buffer.nbytes)
-        return buffer
-
-    device.load, device.pool.allocate = lambda *args: _Bounded(driver, load(*args)), poisoned
-    return device
-
-
-driver_of = functools.cache(Driver)
-_installed = contextlib.ExitStack()
-
-
-@contextlib.contextmanager
-def _replaced(table, entries):
-    before = {key: table[key] for key in entries if key in table}
-    table.update(entries)
-    try:
-        yield
-    finally:
-        for key in entries:
-            del table[key]
-        table.update(before)
-
-
-@contextlib.contextmanager
-def simulated(name):
-    """Within the block, the arrays of `jitcore.cuda` are on a simulated card. Gives its driver."""
-    driver, cuda = driver_of(name), JitBackend.CUDA
-    with _replaced(vars(api), driver.functions()):
-        driver.device = driver.device or _start(driver)
-        with (
-            _replaced(devices.started, {(cuda, 0): driver.device}),
-            _replaced(devices.current, {cuda: driver.device}),
-        ):
-            yield driver
-
-
-def install(name):
-    """Simulate a card for the rest of the process."""
-    return _installed.enter_context(simulated(name))

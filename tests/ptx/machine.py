@@ -6,21 +6,36 @@ memory, lets the others run. If none can, the kernel would hang.
 """
 
 import functools
+import math
 import random
 import re
 
 import numpy as np
 
 from tests.ptx import accesses, arithmetic, bulk, matrices, warps  # noqa: F401 (They add the rows.)
-from tests.ptx.memory import SHARED_START, Divided
+from tests.ptx.memory import SHARED_START, Divided, Global
 from tests.ptx.numbers import POISON, PRED, U32, from_bits, literal, unsigned
 from tests.ptx.races import Races
-from tests.ptx.table import Fault, row
-from tests.ptx.visibility import Visibility
+from tests.ptx.table import Exhausted, Fault, row
+from tests.ptx.visibility import Visibility, Writes
 
 _MAX_THREADS = 1 << 14  # That run together, unless more have to be resident.
 _MAX_BYTES = 64 << 20  # Of their registers and local memory.
+_THREADS_PER_UNIT = 2048  # For so many, NumPy takes as long over an instruction as Python does.
 _MAX_POLLS = 2000  # In a row, while no thread writes to memory.
+
+
+class Card:
+    """What outlasts a launch."""
+
+    def __init__(self, nbytes):
+        self.memory, self.writes = Global(nbytes), Writes(nbytes)
+        self.allowance = math.inf  # In instructions on few threads, of about 10 microseconds each.
+
+    def spend(self, work):
+        self.allowance -= work
+        if self.allowance < 0:
+            raise Exhausted
 
 
 class Groups:
@@ -53,9 +68,6 @@ class Groups:
 class Machine:
     """Some blocks of a launch. Their threads are numbered through, in whole warps."""
 
-    budget = None
-    """If set, the number of backward jumps after which blocks are taken to hang."""
-
     def __init__(self, launch, numbers):
         self.launch, self.module, self.numbers = launch, launch.module, np.array(numbers)
         self.blocks, self.warps = len(numbers), -(-int(np.prod(launch.block)) // 32)
@@ -69,7 +81,7 @@ class Machine:
         self.visibility = Visibility(self)
         self.state = {}  # Whatever else rows keep, each under a key of its own.
         self.polled = False  # Whether a thread has read what another may be about to write.
-        self.stores = self._jumps = 0
+        self.stores = 0
         self._instruction, self._history = None, {}
 
     @functools.cached_property
@@ -77,7 +89,7 @@ class Machine:
         module, launch, one = self.module, self.launch, np.zeros(self.size, int)
         shared = module.sizes["shared"] + launch.shared_bytes
         return {
-            "global": launch.memory,
+            "global": launch.card.memory,
             "shared": Divided("shared", SHARED_START, shared, self.block_of),
             "local": Divided("local", 0, module.sizes["local"], self.threads),
             "const": Divided("const", 0, module.sizes["const"], one, module.constants),
@@ -207,7 +219,8 @@ class Machine:
                 if not running or fruitless > _MAX_POLLS:
                     self._hang(waiting or running)
             position = min(running)
-            self._run_group(position, running.pop(position), running, waiting)
+            stop = self._run_group(position, running.pop(position), running, waiting)
+            self.launch.card.spend((stop - position) * (1 + self.size / _THREADS_PER_UNIT))
 
     def _resume(self, running, waiting):
         """Let those threads go on that need not wait any longer."""
@@ -240,7 +253,7 @@ class Machine:
         return self._simplest(self.full(mask) & (ready | ~self.full(active)))
 
     def _run_group(self, position, mask, running, waiting):
-        """Run until the group branches, waits or meets another."""
+        """Run until the group branches, waits or meets another. Says where that is."""
         code = self.function.code
         stop = min(running, default=len(code))
         while position < stop:
@@ -251,7 +264,7 @@ class Machine:
                 passing = self._ready(instruction, mask)
                 if passing is False:
                     waiting[position] = mask
-                    return
+                    return position
                 if passing is not mask and np.count_nonzero(
                     rest := self.full(mask) ^ self.full(passing)
                 ):
@@ -271,15 +284,13 @@ class Machine:
                 self._join(waiting if spins else running, target, active)
             elif self.function is self.launch.function:
                 self.alive = self.alive & ~self.full(active)
-            return
+            return position
         if position < len(code):
             self._join(running, position, mask)
+        return position
 
     def _loops(self):
-        """Note a backward jump. Says whether its loop seems to wait for another thread's write."""
-        self._jumps += 1
-        if self.budget and self._jumps > self.budget:
-            raise Fault(f"the kernel is still running after {self.budget} turns of loops")
+        """Whether the loop of a backward jump seems to wait for another thread's write."""
         spins = self.polled and self.state.get("stores") == self.stores
         self.polled, self.state["stores"] = False, self.stores
         return spins
@@ -306,9 +317,9 @@ def _call():
 
 
 class Launch:
-    def __init__(self, module, function, memory, writes, grid, block, shared_bytes, parameters):
-        self.module, self.function, self.memory, self.writes = module, function, memory, writes
-        self.first_name, self.has_written = writes.advance(int(np.prod(grid))), False
+    def __init__(self, module, function, card, grid, block, shared_bytes, parameters):
+        self.module, self.function, self.card = module, function, card
+        self.first_name, self.has_written = card.writes.advance(int(np.prod(grid))), False
         self.publishes = any(map(accesses.publishes, module.opcodes))
         self.grid, self.block = grid, block
         self.shared_bytes, self.parameters = shared_bytes, parameters

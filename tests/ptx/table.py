@@ -16,6 +16,10 @@ class Fault(AssertionError):
     """A kernel did what PTX forbids or leaves undefined, or what the interpreter does not know."""
 
 
+class Exhausted(BaseException):
+    """A card has done all the work that it was allowed."""
+
+
 class Address(NamedTuple):
     base: str
     offset: int

@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pytest
 
-from tests.ptx import Fault
-from tests.ptx.driver import simulated
+from tests.ptx.device import simulated
 from tests.ptx.support import launch, source
+from tests.ptx.table import Fault
 
 WRITE, READ = "st.shared.b32 [mine], t;", "ld.shared.b32 %r1, [%r0];"
 NEXT_LANE, NEXT_WARP = "xor.b32 %r0, mine, 4;", "xor.b32 %r0, mine, 128;"

@@ -9,7 +9,8 @@ import pytest
 
 import jitcore as jc
 from jitcore.backends import devices
-from tests.ptx.driver import api, simulated
+from tests.ptx.device import simulated
+from tests.ptx.driver import api
 from tests.ptx.numbers import TYPES, decode, encode
 from tests.ptx.support import launch, source
 

@@ -29,7 +29,7 @@ class Writes:
 class Visibility:
     def __init__(self, machine):
         launch, self.machine = machine.launch, machine
-        self.writes, self.first = launch.writes, launch.first_name
+        self.writes, self.first = launch.card.writes, launch.first_name
         self.names = (self.first + machine.numbers).astype(np.int32)[machine.block_of]
         self.acquired, self.barriers = np.zeros((2, machine.blocks), np.int32)
         self._unpublished = []
