@@ -43,7 +43,7 @@ def _architecture(text):
     return name if int(sm) >= 75 else "sm_75"
 
 
-def _report(text, optimization=0):
+def report_on(text, optimization=0):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(text)
         options = ["-v", f"-O{optimization}", "-arch", _architecture(text), "kernel.ptx"]
@@ -56,7 +56,7 @@ def assemble(kernel, target, optimization=0):
     """Generate PTX and assemble it. Returns the text, its facts, and the assembler's report."""
     text, facts = emitter.generate(kernel, target)
     assert facts["shared"] <= target.shared_bytes
-    return text, facts, _report(text, optimization)
+    return text, facts, report_on(text, optimization)
 
 
 def _assemble_if_new(text):
@@ -64,7 +64,7 @@ def _assemble_if_new(text):
     forms = {x for x in _NUMBER.sub("0", text).splitlines() if not x.lstrip().startswith(".")}
     seen = _seen[_architecture(text)]
     if find_ptxas() and (_EVERYTHING or (text.count("\n") <= 4000 and not forms <= seen)):
-        _report(text)
+        report_on(text)
         seen |= forms
 
 
