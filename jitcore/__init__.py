@@ -9,46 +9,46 @@ import typing as _typing
 
 from jitcore import coop, cuda, llvm, nn, opt
 from jitcore import pickling as _pickling  # noqa: F401  Teaches the classes to pickle.
-from jitcore.array import types as _types
-from jitcore.array.interop import ufuncs as _ufuncs  # noqa: F401  Teaches them NumPy's functions.
+from jitcore import catalog as _types
+from jitcore.interop import ufuncs as _ufuncs  # noqa: F401  Teaches them NumPy's functions.
 from jitcore.backends import devices as _devices
 from jitcore.array.base import ArrayBase, VarState
-from jitcore.array.creation import zeros, ones, full, empty, opaque, zeros_like
-from jitcore.array.ranges import arange, linspace, meshgrid
+from jitcore.ops.creation import zeros, ones, full, empty, opaque, zeros_like
+from jitcore.ops.ranges import arange, linspace, meshgrid
 from jitcore.array.derivatives import (
     enable_grad, disable_grad, grad_enabled, grad, set_grad, accum_grad, clear_grad, replace_grad,
     detach, backward, backward_from, backward_to, forward, forward_from, forward_to, suspend_grad,
     resume_grad, ADFlag,
 )  # fmt: skip
-from jitcore.array.closeness import allclose
-from jitcore.array.evaluation import eval, schedule, make_opaque
-from jitcore.array.interop.exchange import from_dlpack
-from jitcore.array.geometry import dot, cross, norm, squared_norm, normalize, det, trace
-from jitcore.array.inspection.graphs import whos, graphviz, set_label
-from jitcore.array.linear.functions import matmul, grouped_matmul
-from jitcore.array.mathematics import (
+from jitcore.ops.closeness import allclose
+from jitcore.trees.evaluation import eval, schedule, make_opaque
+from jitcore.interop.exchange import from_dlpack
+from jitcore.geometry.functions import dot, cross, norm, squared_norm, normalize, det, trace
+from jitcore.debug.graphs import whos, graphviz, set_label
+from jitcore.linalg.functions import matmul, grouped_matmul
+from jitcore.ops.mathematics import (
     fma, abs, minimum, maximum, fmin, fmax, clip, select, sqrt, cbrt, rcp, rsqrt, square, floor,
     ceil, round, trunc, sign, copysign, step, lerp, hypot, power, exp, exp2, log, log2, sin, cos,
     sincos, tan, asin, acos, atan, atan2, sinh, cosh, tanh, asinh, acosh, atanh, erf, erfinv,
     lgamma, safe_sqrt, safe_acos, safe_asin, isnan, isinf, isfinite, pi, two_pi, inv_pi, inf, nan,
     popcnt, lzcnt, tzcnt, brev, mul_hi, reinterpret_array,
 )  # fmt: skip
-from jitcore.array.memory import (
+from jitcore.ops.gather_scatter import (
     gather, scatter, scatter_add, scatter_reduce, scatter_inc, ReduceMode,
 )  # fmt: skip
-from jitcore.array.inspection.printing import print, assert_true
-from jitcore.array.random.generator import rng
-from jitcore.array.parallel.reductions import sum, prod, min, max, mean, all, any, none, count
-from jitcore.array.parallel.scans import compress, prefix_sum, cumsum, block_sum
-from jitcore.array.parallel.segments import segment_reduce
-from jitcore.array.shapes import (
+from jitcore.debug.printing import print, assert_true
+from jitcore.random.generator import rng
+from jitcore.ops.reductions import sum, prod, min, max, mean, all, any, none, count
+from jitcore.ops.scans import compress, prefix_sum, cumsum, block_sum
+from jitcore.ops.segments import segment_reduce
+from jitcore.ops.shapes import (
     width, shape, ravel, unravel, reshape, concat, stack, squeeze, expand_dims, transpose, moveaxis,
     copy,
 )  # fmt: skip
-from jitcore.array.rearranging import tile, repeat, pad, roll, diff, flip
-from jitcore.array.parallel.sorting import argmin, argmax, sort, argsort
-from jitcore.array.textures import FilterMode, WrapMode
-from jitcore.array.traits import (
+from jitcore.ops.rearranging import tile, repeat, pad, roll, diff, flip
+from jitcore.ops.sorting import argmin, argmax, sort, argsort
+from jitcore.textures.texture import FilterMode, WrapMode
+from jitcore.ops.traits import (
     backend_v, type_v, value_t, mask_t, array_t, tensor_t, uint32_array_t, int32_array_t,
     float32_array_t, is_array_v, is_float_v,
 )  # fmt: skip
@@ -63,16 +63,16 @@ from jitcore.runtime.history import kernel_history, kernel_history_clear, Kernel
 from jitcore.runtime.hooks import launch_hooks
 from jitcore.tracing.flags import set_flag, flag, scoped_set_flag, JitFlag
 from jitcore.transforms.checkpointing import checkpoint
-from jitcore.transforms.control.branches import if_stmt, switch
+from jitcore.control.branches import if_stmt, switch
 from jitcore.transforms.custom_ops import CustomOp, custom
-from jitcore.transforms.frameworks import wrap
-from jitcore.transforms.fragments import fragment
+from jitcore.interop.frameworks import wrap
+from jitcore.freezing.fragment import fragment
 from jitcore.transforms.functional import vjp, jvp, value_and_grad
-from jitcore.transforms.freezing.frozen import freeze
-from jitcore.transforms.control.local import alloc_local, Local
-from jitcore.transforms.control.loops import while_loop
-from jitcore.transforms.rewriting.rewriter import syntax, hint
-from jitcore.transforms.control.search import binary_search
+from jitcore.freezing.frozen import freeze
+from jitcore.control.local import alloc_local, Local
+from jitcore.control.loops import while_loop
+from jitcore.rewriting.rewriter import syntax, hint
+from jitcore.control.search import binary_search
 
 __version__ = "0.1.0"
 

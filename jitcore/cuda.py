@@ -2,9 +2,9 @@
 
 import operator as _operator
 
-from jitcore.array.types import TYPES, types_of
 from jitcore.backends import devices as _devices
 from jitcore.backends.interface import JitBackend
+from jitcore.catalog import TYPES, types_of
 
 __all__ = [*TYPES, "set_device"]
 

@@ -1,7 +1,7 @@
 """The array types of the CPU."""
 
-from jitcore.array.types import TYPES, types_of
 from jitcore.backends.interface import JitBackend
+from jitcore.catalog import TYPES, types_of
 
 __all__ = list(TYPES)
 

@@ -10,21 +10,24 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jitcore import nn, opt
-from jitcore.array import derivatives, evaluation, textures
+from jitcore.array import derivatives
 from jitcore.array.base import Typed, array_type
 from jitcore.array.flat import FlatArray
-from jitcore.array.nested import algebras, matrices, vectors
+from jitcore.array.nested import vectors
 from jitcore.array.nested.components import Components
-from jitcore.array.random.generator import Generator
-from jitcore.array.random.pcg import PCG32
 from jitcore.array.tensor import Tensor
 from jitcore.backends.devices import has_backend
 from jitcore.backends.interface import JitBackend
 from jitcore.coop import CoopVec, MatrixView
+from jitcore.geometry import algebras, matrices
 from jitcore.ir.dtypes import LABELLED
 from jitcore.opt import binding
 from jitcore.opt.parameter import Parameter
 from jitcore.opt.state import Rate
+from jitcore.random.generator import Generator
+from jitcore.random.pcg import PCG32
+from jitcore.textures import texture
+from jitcore.trees import evaluation
 
 VERSION = 2
 Fields = dict[str, Any]
@@ -32,7 +35,7 @@ Fields = dict[str, Any]
 _KINDS: dict[str, type[Typed]] = {
     "Flat": FlatArray, "Tensor": Tensor, "CoopVec": CoopVec, "PCG32": PCG32,
     "ArrayX": vectors.ArrayX, "Complex2": algebras.Complex2, "Quaternion4": algebras.Quaternion4,
-    "Texture1": textures.Texture1, "Texture2": textures.Texture2, "Texture3": textures.Texture3,
+    "Texture1": texture.Texture1, "Texture2": texture.Texture2, "Texture3": texture.Texture3,
     **{f"Array{n}": kind for n, kind in vectors.VECTORS.items()},
     **{f"Array{n}{n}": kind for n, kind in vectors.SQUARES.items()},
     **{f"Matrix{n}": kind for n, kind in matrices.MATRICES.items()},
@@ -95,14 +98,14 @@ def _from_components(fields: Fields) -> object:
     return CoopVec(*parts) if cls._kind is CoopVec else cls._join(parts, len(parts))
 
 
-def _texture(x: textures.Texture) -> Fields:
+def _texture(x: texture.Texture) -> Fields:
     (tensor,), (accel, filtering, wrap, writable) = x._split()
     modes = {"filter": filtering.name, "wrap": wrap.name, "use_accel": accel, "writable": writable}
     return _type_fields(x) | {"tensor": tensor} | modes
 
 
 def _from_texture(fields: Fields) -> object:
-    modes = textures.FilterMode[fields["filter"]], textures.WrapMode[fields["wrap"]]
+    modes = texture.FilterMode[fields["filter"]], texture.WrapMode[fields["wrap"]]
     extra = fields["use_accel"], *modes, fields["writable"]
     return _type(fields)._join([fields["tensor"]], extra)
 
@@ -179,7 +182,7 @@ _FORMS = {
     "type": _Form((), _type_fields, _type),
     "values": _Form((FlatArray, Tensor), _values, _from_values),
     "components": _Form((Components, CoopVec), _components, _from_components),
-    "texture": _Form((textures.Texture,), _texture, _from_texture),
+    "texture": _Form((texture.Texture,), _texture, _from_texture),
     "pcg32": _Form((PCG32,), lambda x: _type_fields(x) | _attributes("state", "inc")(x), _from_pcg),
     "generator": _Form((Generator,), _attributes("_seed", "_counter"), _from_generator),
     "view": _Form(

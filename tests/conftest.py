@@ -16,9 +16,9 @@ _cache = tempfile.TemporaryDirectory(prefix="jitcore-tests-")
 os.environ["JITCORE_CACHE_DIR"] = _cache.name
 
 import jitcore as jc  # noqa: E402
-from jitcore.array import fragments  # noqa: E402
-from jitcore.array.types import types_of  # noqa: E402
 from jitcore.backends import devices  # noqa: E402
+from jitcore.catalog import types_of  # noqa: E402
+from jitcore.ops import fragments  # noqa: E402
 from jitcore.runtime import commands  # noqa: E402
 from jitcore.tracing import node, regions  # noqa: E402
 from tests.assembling import assemble_for_the_gpu, assembling, compiled  # noqa: E402, F401
@@ -74,6 +74,16 @@ def t(request):
 def native(request):
     """Like `t`, for the back ends that generate code."""
     yield from _types(request)
+
+
+@pytest.fixture(params=["symbolic", "evaluated"])
+def mode(request):
+    """Each mode in turn, as the default of all control flow."""
+    flags = jc.JitFlag.SymbolicLoops, jc.JitFlag.SymbolicConditionals, jc.JitFlag.SymbolicCalls
+    with contextlib.ExitStack() as stack:
+        for flag in flags:
+            stack.enter_context(jc.scoped_set_flag(flag, request.param == "symbolic"))
+        yield request.param
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import jitcore as jc
-from jitcore.array.types import TYPES
+from jitcore.catalog import TYPES
 
 ROOT = Path(__file__).parent.parent
 

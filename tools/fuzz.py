@@ -33,7 +33,7 @@ from typing import NamedTuple
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import jitcore as jc
-from jitcore.array.types import types_of
+from jitcore.catalog import types_of
 from jitcore.runtime import disk
 from tests.programs import check
 from tests.programs.generator import MIXES, SIZE, Program, generate, shrink

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import jitcore
-from jitcore.array.types import TYPES
+from jitcore.catalog import TYPES
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 HEAD = """# Reference

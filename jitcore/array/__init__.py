@@ -1,1 +1,1 @@
-"""The array types, and the functions on them."""
+"""The array types and their indexing."""

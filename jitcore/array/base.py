@@ -9,15 +9,15 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from jitcore.array import derivatives, elements
+from jitcore.array import derivatives, elements, text
 from jitcore.array.elements import Element
-from jitcore.array.inspection import graphs, text
 from jitcore.array.kinds import Rank
 from jitcore.array.promotion import exceeds_half, on_host
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.backends import devices
 from jitcore.backends.interface import Device, JitBackend
+from jitcore.debug import graphs
 from jitcore.ir.dtypes import NDArray, Symbol, VarType
 from jitcore.ir.operators import Operators
 from jitcore.ir.ops import Op

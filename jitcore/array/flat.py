@@ -7,12 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from jitcore.array import derivatives, elements, host, promotion
+from jitcore.array import derivatives, dlpack, elements, host, imports, promotion, text
 from jitcore.array.base import ArrayBase, VarState, array_type, leader
 from jitcore.array.elements import Element
 from jitcore.array.indexing import access, layout, selection, subscripts, temporaries
-from jitcore.array.inspection import text
-from jitcore.array.interop import dlpack, imports
 from jitcore.array.kinds import Rank, is_tensor, unshaped
 from jitcore.autodiff import primitives
 from jitcore.autodiff.primitives import arithmetic

@@ -8,8 +8,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from jitcore.array import elements
-from jitcore.array.interop import dlpack
+from jitcore.array import dlpack, elements
 from jitcore.backends.interface import Device
 from jitcore.ir.dtypes import NDArray, VarType, from_numpy, kind_of, to_bits
 from jitcore.ir.semantics import cast

@@ -8,18 +8,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from jitcore.array import elements, host, promotion
+from jitcore.array import elements, host, imports, promotion, text
 from jitcore.array.base import ArrayBase, VarState, array_type, compute, is_operand, leader
 from jitcore.array.flat import FlatArray, flat_type
 from jitcore.array.indexing import access, layout, selection, subscripts, temporaries
 from jitcore.array.indexing.layout import Shape
-from jitcore.array.inspection import text
-from jitcore.array.interop import imports
 from jitcore.array.kinds import Rank, unshaped
-from jitcore.array.linear import products
 from jitcore.ir.dtypes import NDArray, VarType, from_numpy
 from jitcore.ir.operators import BINARY
 from jitcore.ir.ops import Op
+from jitcore.linalg import products
 from jitcore.tracing import views
 
 _new = object.__new__

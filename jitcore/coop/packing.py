@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from jitcore.array import evaluation
 from jitcore.array.base import ArrayBase, compute
 from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.indexing.layout import lanes
@@ -15,7 +14,7 @@ from jitcore.coop.views import PACKED_LAYOUTS, ROW_MAJOR, MatrixView, Viewable, 
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import TILE, Op
 from jitcore.tracing.node import common_device
-from jitcore.trees import branch
+from jitcore.trees import branch, evaluation
 
 
 def _map_matrices(function: Callable[[Viewable], object], tree: object) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Self, SupportsIndex
 
 import numpy as np
 
-from jitcore.array import evaluation, promotion
+from jitcore.array import promotion
 from jitcore.array.base import ArrayBase, VarState, array_type, common_state, leader
 from jitcore.array.flat import FlatArray, flat_type, wrap
 from jitcore.array.indexing.layout import checked_index
@@ -18,7 +18,7 @@ from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.ops import Access, Op
-from jitcore.trees import branch
+from jitcore.trees import branch, evaluation
 
 MAX_LENGTH = 1024
 _SCALARS, _OPERANDS = (FlatArray, int, float), (Variable, int, float)

@@ -6,8 +6,8 @@ from typing import cast
 
 from jitcore.array.derivatives import detach
 from jitcore.array.hints import A, Mask, Operand
-from jitcore.array.mathematics import exp, exp2, log, maximum, select, tanh
 from jitcore.nn.module import Module
+from jitcore.ops.mathematics import exp, exp2, log, maximum, select, tanh
 
 
 def _choose(condition: Mask, a: A, b: A | float) -> A:

@@ -6,14 +6,14 @@ import math
 import operator
 from typing import Self
 
-from jitcore.array import mathematics
 from jitcore.array.flat import FlatArray
-from jitcore.array.fragments import traced_once
-from jitcore.array.random.generator import Generator
 from jitcore.array.tensor import Tensor
 from jitcore.coop import CoopVec, cast
 from jitcore.nn.layers import Features, on_vectors
 from jitcore.nn.module import Module
+from jitcore.ops import mathematics
+from jitcore.ops.fragments import traced_once
+from jitcore.random.generator import Generator
 
 
 def _centred(phase: FlatArray) -> FlatArray:

@@ -8,16 +8,12 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
-from jitcore.array import evaluation
 from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.derivatives import detach, grad_enabled
 from jitcore.array.flat import FlatArray, flat_type, wrap
-from jitcore.array.fragments import traced_once
 from jitcore.array.hints import Mask, Operand
 from jitcore.array.kinds import is_subtype
-from jitcore.array.mathematics import cos, floor, fma, select
 from jitcore.array.nested.vectors import ArrayX
-from jitcore.array.random.generator import Generator
 from jitcore.array.tensor import Tensor
 from jitcore.autodiff import primitives
 from jitcore.coop import CoopVec
@@ -25,6 +21,10 @@ from jitcore.ir.dtypes import VarType
 from jitcore.nn.layers import on_vectors
 from jitcore.nn.levels import Layout, Level, levels
 from jitcore.nn.module import Module, generator_or
+from jitcore.ops.fragments import traced_once
+from jitcore.ops.mathematics import cos, floor, fma, select
+from jitcore.random.generator import Generator
+from jitcore.trees import evaluation
 
 # The customary multipliers, one for each axis. Stored tables depend on them.
 _PRIMES = (1, 2654435761, 805459861, 3674653429, 2097192037, 1434869437, 2165219737)

@@ -10,16 +10,17 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from jitcore import coop
-from jitcore.array import creation, evaluation, shapes
 from jitcore.array.base import ArrayBase, VarState
-from jitcore.array.fragments import traced_once
 from jitcore.array.hints import A, Operand
 from jitcore.array.kinds import is_subtype
-from jitcore.array.linear import functions
-from jitcore.array.random.generator import Generator
 from jitcore.array.tensor import Tensor, shaped, tensor_type
 from jitcore.coop import CoopVec
+from jitcore.linalg import functions
 from jitcore.nn.module import Module
+from jitcore.ops import creation, shapes
+from jitcore.ops.fragments import traced_once
+from jitcore.random.generator import Generator
+from jitcore.trees import evaluation
 
 Features = TypeVar("Features", CoopVec, Tensor)
 

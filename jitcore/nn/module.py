@@ -14,11 +14,11 @@ from typing import Any, Self
 from jitcore import trees
 from jitcore.array.base import ArrayBase
 from jitcore.array.kinds import is_subtype, is_tensor
-from jitcore.array.random.generator import Generator
 from jitcore.array.tensor import Tensor
-from jitcore.array.textures import Texture
 from jitcore.coop import MatrixView
 from jitcore.parameters import assignment, files, links, places, storage
+from jitcore.random.generator import Generator
+from jitcore.textures.texture import Texture
 
 # Not 0, so that weights are independent of inputs that come from a default generator.
 _WEIGHT_SEED = 1 << 32

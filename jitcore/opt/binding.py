@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from jitcore.array import creation, derivatives, evaluation
+from jitcore.array import derivatives
 from jitcore.array.base import ArrayBase
 from jitcore.coop.views import ROW_MAJOR, MatrixView
+from jitcore.ops import creation
 from jitcore.opt.parameter import Parameter, precise
 from jitcore.parameters import assignment, links, places
 from jitcore.parameters.links import Link
+from jitcore.trees import evaluation
 
 if TYPE_CHECKING:
     from jitcore.opt.optimizer import Optimizer

@@ -12,14 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitcore import trees
-from jitcore.array import evaluation
 from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.nested.vectors import ArrayX
-from jitcore.array.random.generator import Generator
-from jitcore.array.random.pcg import PCG32
 from jitcore.array.tensor import Tensor
-from jitcore.array.textures import Texture
 from jitcore.coop import MatrixView
 from jitcore.ir.dtypes import NDArray, from_numpy
 from jitcore.opt import binding
@@ -30,7 +26,10 @@ from jitcore.opt.state import Rate
 from jitcore.parameters import files, links, places, storage
 from jitcore.parameters.files import PARTS_KEY, VERSION_KEY, Contents, FilePath
 from jitcore.parameters.storage import Change
-from jitcore.trees import Place
+from jitcore.random.generator import Generator
+from jitcore.random.pcg import PCG32
+from jitcore.textures.texture import Texture
+from jitcore.trees import Place, evaluation
 
 
 class _Stored(NamedTuple):

@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
-from jitcore.array import creation, derivatives, evaluation
+from jitcore.array import derivatives
 from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.flat import FlatArray, flat_type
-from jitcore.array.fragments import traced_once
-from jitcore.array.mathematics import select
 from jitcore.array.nested.vectors import Nested
-from jitcore.array.parallel import reductions
 from jitcore.array.tensor import Tensor
 from jitcore.ir.dtypes import VarType
+from jitcore.ops import creation, reductions
+from jitcore.ops.fragments import traced_once
+from jitcore.ops.mathematics import select
 from jitcore.opt import binding, rounds
 from jitcore.opt.parameter import Arrays, Parameter, precise
 from jitcore.opt.state import Rate, Stateful, aligned, shaped_like
 from jitcore.parameters import links
 from jitcore.parameters.links import Link
+from jitcore.trees import evaluation
 
 State = dict[str, Any]
 

@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary, ref
 
 from jitcore.array import derivatives
 from jitcore.array.base import ArrayBase
-from jitcore.array.mathematics import select
 from jitcore.autodiff import tape
 from jitcore.autodiff.tape import Handle, Mark
+from jitcore.ops.mathematics import select
 from jitcore.opt.state import Rate, combined, elements
 from jitcore.parameters import links
 from jitcore.parameters.links import Link

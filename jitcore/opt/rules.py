@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from jitcore.array.mathematics import maximum, sqrt
-from jitcore.array.parallel import reductions
+from jitcore.ops import reductions
+from jitcore.ops.mathematics import maximum, sqrt
 from jitcore.opt.optimizer import Optimizer, State, StateNames
 from jitcore.opt.state import not_negative
 

@@ -8,17 +8,16 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Self
 
-from jitcore.array import creation, evaluation
 from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.flat import FlatArray
-from jitcore.array.fragments import traced_once
-from jitcore.array.mathematics import isfinite, minimum, select
-from jitcore.array.parallel import reductions
 from jitcore.ir.dtypes import VarType
+from jitcore.ops import creation, reductions
+from jitcore.ops.fragments import traced_once
+from jitcore.ops.mathematics import isfinite, minimum, select
 from jitcore.opt.optimizer import Optimizer
 from jitcore.opt.rounds import Ledger
 from jitcore.opt.state import Stateful, as_array, not_negative
-from jitcore.trees import map_tree, variables
+from jitcore.trees import evaluation, map_tree, variables
 
 # A factor of 0 or infinity could never recover.
 _SMALLEST, _LARGEST = 2.0**-64, 2.0**64

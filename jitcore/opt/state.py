@@ -9,15 +9,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from jitcore.array import creation, derivatives, evaluation
+from jitcore.array import derivatives
 from jitcore.array.base import ArrayBase, VarState, array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.indexing import layout
 from jitcore.array.nested.vectors import ArrayX
 from jitcore.array.tensor import Tensor
 from jitcore.ir.dtypes import VarType
+from jitcore.ops import creation
 from jitcore.runtime import commands
-from jitcore.trees import map_tree, variables
+from jitcore.trees import evaluation, map_tree, variables
 
 
 class Stateful:

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jitcore.array import derivatives, shapes
+from jitcore.array import derivatives
 from jitcore.array.flat import FlatArray
 from jitcore.array.tensor import Tensor, tensor_type
 from jitcore.coop import MatrixView
 from jitcore.ir.dtypes import NDArray, from_numpy, kind_of
 from jitcore.ir.semantics import cast
+from jitcore.ops import shapes
 from jitcore.parameters import links, places
 from jitcore.parameters.places import Group, Network
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar, cast
 from jitcore import trees
 from jitcore.array import derivatives
 from jitcore.array.base import ArrayBase
-from jitcore.array.random.generator import Generator
-from jitcore.array.random.pcg import PCG32
-from jitcore.array.textures import Texture
 from jitcore.coop import CoopVec, MatrixView
+from jitcore.random.generator import Generator
+from jitcore.random.pcg import PCG32
+from jitcore.textures.texture import Texture
 from jitcore.trees import Place, Role
 
 PACKED_NAME = "weights"

@@ -12,14 +12,14 @@ from jitcore import trees
 from jitcore.array import derivatives
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import flat_type
-from jitcore.array.interop.exchange import as_tensor
-from jitcore.array.random.generator import Generator
-from jitcore.array.random.pcg import PCG32
 from jitcore.coop import CoopVec, MatrixView
+from jitcore.interop.exchange import as_tensor
 from jitcore.ir.dtypes import LABELLED, NDArray, from_numpy
 from jitcore.parameters import assignment, links, places
 from jitcore.parameters.files import NAMES, PARTS_KEY, VERSION_KEY, Contents
 from jitcore.parameters.places import Group, Network
+from jitcore.random.generator import Generator
+from jitcore.random.pcg import PCG32
 from jitcore.trees import Place
 
 ENLARGED_KEY = "jitcore.enlarged_levels."

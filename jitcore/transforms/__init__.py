@@ -1,1 +1,1 @@
-"""What takes a Python function: loops, branches and their syntax."""
+"""Transformations of functions: `vjp`, `jvp`, `checkpoint` and custom derivatives."""

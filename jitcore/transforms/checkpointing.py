@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from jitcore.array.evaluation import eval, schedule
 from jitcore.autodiff import tape, traversal
 from jitcore.autodiff.spans import Span
 from jitcore.autodiff.sweep import Sweep
@@ -20,6 +19,7 @@ from jitcore.runtime import commands, scheduler
 from jitcore.tracing import regions
 from jitcore.tracing.flags import Setting, flags
 from jitcore.transforms.rewinding import State, reached
+from jitcore.trees.evaluation import eval, schedule
 
 __all__ = ["checkpoint"]
 

@@ -14,11 +14,11 @@ import numpy as np
 
 from jitcore.array.derivatives import gradients_among, paired, with_arrays
 from jitcore.array.kinds import is_array
-from jitcore.array.mathematics import is_float
 from jitcore.autodiff import tape
 from jitcore.autodiff.spans import Given, Span
 from jitcore.autodiff.terms import Partial, constant
 from jitcore.autodiff.variable import Variable
+from jitcore.ops.mathematics import is_float
 from jitcore.trees import Role, branch, kind_of, map_tree, variables
 
 __all__ = ["jvp", "value_and_grad", "vjp"]

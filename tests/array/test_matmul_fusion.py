@@ -7,8 +7,8 @@ from scipy.special import erf
 
 import jitcore as jc
 from jitcore import nn
-from tests.array.test_matmul import whole
 from tests.autodiff.support import leaf
+from tests.linalg.test_matmul import whole
 
 
 def uploaded(kind, *arrays):

@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16
 
 import jitcore as jc
 from jitcore import coop
-from jitcore.array.types import types_of
+from jitcore.catalog import types_of
 from tests.coop.support import noise, to_tensor, to_vector
 
 SEEDS = range(round(9 * float(os.environ.get("JITCORE_FUZZ", 1))))

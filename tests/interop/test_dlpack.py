@@ -10,9 +10,9 @@ import pytest
 
 import jitcore as jc
 from jitcore import llvm
+from jitcore.array import dlpack, imports
 from jitcore.array.flat import FlatArray
-from jitcore.array.interop import dlpack, imports
-from jitcore.array.types import types_of
+from jitcore.catalog import types_of
 from jitcore.ir.dtypes import VarType
 
 GRID = np.arange(24, dtype=np.float32).reshape(4, 6)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jitcore as jc
-from jitcore.array.interop import counterparts
+from jitcore.interop import counterparts
 
 pytestmark = pytest.mark.parametrize("t", ["reference"], indirect=True)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import jitcore as jc
-from jitcore.array.interop import ufuncs
+from jitcore.interop import ufuncs
 
 A = np.float32([0.25, -0.5, 0, 1.5, np.nan, np.inf, -2.5])
 B = np.float32([2, 3, -1, 0.5, 1, 2, 0])

@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jitcore as jc
 from jitcore import coop, nn
-from jitcore.array.types import types_of
 from jitcore.backends.cuda import emitter, targets
+from jitcore.catalog import types_of
 from jitcore.ir.ops import Op, Vote
 from jitcore.ir.passes.rolling import roll
 from jitcore.runtime import cache

@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
-from jitcore.array import fragments
 from jitcore.autodiff.slopes import SLOPES, same
 from jitcore.backends.cuda import arithmetic as ptx
 from jitcore.backends.llvm import arithmetic
 from jitcore.ir.ops import Op
 from jitcore.lowering.cpu import sinks
+from jitcore.ops import fragments
 from jitcore.runtime import scheduler
 from tests.programs import check, generator
 from tests.programs.generator import generate, shrink, size

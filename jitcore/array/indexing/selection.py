@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from jitcore.array import algorithms
 from jitcore.array.base import ArrayBase
 from jitcore.array.indexing import layout
 from jitcore.array.kinds import unshaped
-from jitcore.array.parallel import algorithms
 from jitcore.tracing import regions
 
 _OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from jitcore.array import algorithms, dlpack
 from jitcore.array.base import ArrayBase
 from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
-from jitcore.array.interop import dlpack
 from jitcore.array.kinds import unshaped
-from jitcore.array.parallel import algorithms
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.ops import Fault, Op
 from jitcore.tracing import memory, views

@@ -1,1 +1,1 @@
-"""Arrays of a few components in each lane: vectors, matrices, complex numbers and quaternions."""
+"""Arrays of a few components in each lane."""

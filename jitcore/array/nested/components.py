@@ -9,12 +9,10 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from jitcore.array import evaluation, promotion
+from jitcore.array import dlpack, promotion, text
 from jitcore.array.base import ArrayBase, VarState, array_type, common_state, compute
 from jitcore.array.flat import FlatArray
 from jitcore.array.indexing import selection, temporaries
-from jitcore.array.inspection import text
-from jitcore.array.interop import dlpack
 from jitcore.array.kinds import Rank, is_tensor
 from jitcore.array.tensor import tensor_type
 from jitcore.autodiff import primitives
@@ -22,6 +20,7 @@ from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.operators import BINARY
 from jitcore.ir.ops import Op
 from jitcore.tracing.node import common_width
+from jitcore.trees import evaluation
 
 _SCALARS = (FlatArray, int, float, complex, np.generic)
 _SHARED = FlatArray, int, float  # The scalars that need no converting.

@@ -16,6 +16,8 @@ from weakref import ref
 
 from jitcore.array.base import ArrayBase
 
+_ARRAY_CODE = "jitcore.array.", "jitcore.geometry."
+
 
 class _Displaced(NamedTuple):
     part: ref[ArrayBase]
@@ -47,7 +49,7 @@ def _later_stores(code: CodeType, offset: int) -> range:
 
 def _statement() -> FrameType:
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("jitcore.array."):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_ARRAY_CODE):
         frame = frame.f_back
     return frame
 

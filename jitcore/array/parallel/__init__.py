@@ -1,1 +1,0 @@
-"""What looks across lanes: reductions, scans and sorting."""

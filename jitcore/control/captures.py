@@ -1,0 +1,186 @@
+"""Captured arrays that a body replaces: `total = total + x`, for a `total` outside its state.
+
+A symbolic body runs once, so Python would count one iteration, in all lanes. Such a variable,
+attribute or item joins the state instead, and the body is traced again. After an evaluated body,
+the lanes that were off get their old value back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from jitcore import trees
+from jitcore.array.base import ArrayBase
+from jitcore.autodiff.variable import Variable
+from jitcore.control.assignments import PARAMETERS, Assignments, address, is_idle
+from jitcore.control.bodies import choose, zero_like
+from jitcore.control.consistency import Comparison, fit_tensors
+from jitcore.control.parts import Part, is_written, leaves, same
+from jitcore.control.state import Inputs
+from jitcore.trees import Place
+
+_IDLE: AbstractContextManager[list[Any]] = contextlib.nullcontext([])
+
+
+class Retrace(Exception):
+    """A body changed something that was thought to be constant."""
+
+
+def _is_usable(part: Part) -> bool:
+    """Whether it has arrays, and none that an earlier body left behind."""
+    values = [leaf.value for leaf in leaves([part])]
+    escaped = (x._node.scope and x._node.scope.refusal and not is_written(x) for x in values)
+    return bool(values) and not any(escaped)
+
+
+def _is_same(old: Part, new: Part) -> bool:
+    before, after = leaves([old]), leaves([new])
+    return len(before) == len(after) and all(same(a.value, b.value) for a, b in zip(before, after))
+
+
+def _is_symbolic(part: Part) -> bool:
+    return any(leaf.value._node.scope is not None for leaf in leaves([part]))
+
+
+def _widths_combine(parts: Sequence[Part], lanes: int = 1) -> bool:
+    return all(
+        len({1, lanes, *(leaf.value._node.width for leaf in column)}) <= 2
+        for column in zip(*(leaves([part]) for part in parts))
+    )
+
+
+def _sides(place: Place) -> tuple[Part, Part]:
+    """What a place held and what it holds. A number that became an array counts as one."""
+    old, new = place.value, place.get()
+    if isinstance(old, int | float | np.number | np.ndarray) and isinstance(new, ArrayBase):
+        old = type(new)(old)  # type: ignore[call-arg]
+    return Part(old, place.label), Part(new, place.label)
+
+
+def _mask_parameter(mask: Variable | None, old: Any, new: Any) -> None:
+    """Undo a change to an optimizer or a module in the lanes that are off, if it has such lanes."""
+    widths = [x._node.width for x in (mask, old, new) if isinstance(x, Variable)]
+    if mask is not None and widths == [mask._node.width] * 3 and old._node.dtype is new._node.dtype:
+        new._node = choose(mask, new, old)._node
+
+
+class Captures:
+    """The places that the bodies of one loop or branch have been seen to assign."""
+
+    def __init__(
+        self,
+        name: str,
+        functions: Sequence[Any],
+        ignored: Collection[str] = (),
+        are_blocks: bool = False,
+    ) -> None:
+        self.name, self.search = name, (functions, ignored, are_blocks)
+        self.is_idle = all([is_idle(function, ignored, are_blocks) for function in functions])  # noqa: C419
+        self.places: list[Place] = []  # These are the last entries of the state.
+        self.joining: list[tuple[str, Any]] = []  # The labels and values that it still lacks.
+        self.filled: dict[tuple[int, Any], Any] = {}  # Got a first array in a body, under a mask.
+
+    def split(self, state: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        count = len(state) - len(self.places)
+        return state[:count], state[count:]
+
+    def extend(self, inputs: Inputs, condition: ArrayBase) -> None:
+        """Add the places that a body was just seen to assign to the inputs of the next attempt."""
+        labels, values = [label for label, _ in self.joining], [x for _, x in self.joining]
+        more, self.joining = Inputs(values, labels, condition), []
+        inputs.parts += more.parts
+        inputs.leaves += more.leaves
+
+    def store(self, state: Sequence[Any]) -> Sequence[Any]:
+        """Give the places their final values, and return the rest of the state."""
+        if not self.places:
+            return state
+        own, values = self.split(state)
+        for place, value in zip(self.places, values):
+            place.set(value)
+        return own
+
+    def _snapshot(self) -> Assignments:
+        assignments = Assignments(*self.search)
+        self.is_idle = not (assignments.assigned or self.places)
+        return assignments
+
+    def traced(self, values: Sequence[Any], is_loop: bool) -> AbstractContextManager[list[Any]]:
+        """Lend the places to a symbolic body. Afterwards, the list has what it left in them."""
+        return _IDLE if self.is_idle else self._traced(values, is_loop)
+
+    @contextlib.contextmanager
+    def _traced(self, values: Sequence[Any], is_loop: bool) -> Iterator[list[Any]]:
+        assignments, results = self._snapshot(), list[Any]()
+        before = [place.get() for place in self.places]
+        try:
+            for place, value in zip(self.places, values):
+                place.set(value)
+            yield results
+            results += [place.get() for place in self.places]
+        finally:
+            for place, value in zip(self.places, before):
+                place.set(value)
+            earlier, changed = set(self.filled), list(assignments.changed())
+            again = [self._take(place, address(place) in earlier, is_loop) for place in changed]
+        if any(again):
+            raise Retrace
+
+    def _take(self, place: Place, known: bool, is_loop: bool) -> bool:
+        """Deal with a place that a symbolic body has assigned. Returns whether to trace again."""
+        old, new = _sides(place)
+        if _is_same(old, new) or (address(place) == (id(place.owner), None) and not is_loop):
+            return False  # The latter: an arm has appended to a list.
+        if place.kind is PARAMETERS:
+            raise RuntimeError(
+                f"{self.name}: the body replaces a parameter of the captured '{place.label}', "
+                "which a symbolic body would do once for all lanes. Make it part of the state"
+            )
+        if known and is_loop and not _is_symbolic(new):
+            raise RuntimeError(
+                f"{self.name}: the body changes '{place.label}' in every iteration, but it has no "
+                "array to start from. Give it one before the loop, such as Float(0)"
+            )
+        if known and not is_loop:  # Each arm gives it its first value.
+            initial = trees.map_tree(lambda x: x._like(zero_like(x)), new.build())
+        elif (
+            known or not _is_usable(old) or (_is_symbolic(new) and not _widths_combine([old, new]))
+        ):
+            # It may be a cache, or scratch space. A second call tells them from a sum.
+            self.filled[address(place)] = None
+            return is_loop and bool(leaves([new])) and not _is_symbolic(new)
+        else:
+            initial = old.source
+        place.set(place.value)
+        self.places.append(place)
+        self.joining.append((place.label, initial))
+        return True
+
+    @contextlib.contextmanager
+    def masked(self, mask: Variable | None, shape: tuple[int, ...]) -> Iterator[list[Any]]:
+        """Restrict an evaluated body's assignments to a mask. The list then has their values."""
+        assignments, results = self._snapshot(), list[Any]()
+        yield results
+        for place in list(assignments.changed()):
+            old, new = _sides(place)
+            if not place.can_set:
+                _mask_parameter(mask, place.value, place.get())
+                continue
+            alike = len(leaves([old])) == len(leaves([new]))
+            entered = self.filled.pop(address(place), None)
+            if not _is_usable(old):
+                self.filled[address(place)] = mask
+            elif mask is not None and alike and _widths_combine([old, new], mask._node.width):
+                Comparison(self.name, ("before the body", "after it"), False).check(old, new)
+                for before, after in zip(leaves([old]), leaves([new])):
+                    if entered is not None:  # It was no table, and had no value in other lanes.
+                        before.value = choose(entered, before.value, zero_like(before.value))
+                    after.value = choose(mask, after.value, before.value)
+                fit_tensors([new], shape)
+                place.set(new.build())
+            results.append(place.get())

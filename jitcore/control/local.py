@@ -1,0 +1,163 @@
+"""Local memory: small arrays that each lane has to itself, and indexes as it likes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from jitcore.array.base import ArrayBase
+from jitcore.array.flat import FlatArray, wrap
+from jitcore.array.kinds import is_subtype
+from jitcore.autodiff import primitives
+from jitcore.autodiff.variable import Variable
+from jitcore.control import bodies
+from jitcore.control.consistency import Comparison
+from jitcore.control.parts import (
+    Part,
+    leaves,
+    overwrite,
+)
+from jitcore.ir.dtypes import VarType
+from jitcore.ops import creation
+from jitcore.tracing import regions
+from jitcore.tracing.node import checked_width
+
+__all__ = ["alloc_local", "Local"]
+
+T = TypeVar("T")
+
+
+def alloc_local(dtype: type[T], size: int, value: T | None = None) -> Local[T]:
+    """`size` elements of an array type or a dataclass in each lane. They start as `value`, or 0."""
+    if value is None:
+        return Local._allocate(creation.zeros(dtype), size)
+    return Local._allocate(_as_element(dtype, value), size)
+
+
+def _as_element(dtype: Any, value: Any) -> Any:
+    return dtype(value) if is_subtype(dtype, ArrayBase) and type(value) is not dtype else value
+
+
+class Local(Generic[T]):
+    """What `alloc_local` returns. `Local(other)` makes a copy.
+
+    Unlike an array, it may be read and written in the same symbolic loop or branch, which can
+    capture it or take it as state. An index out of range raises IndexError when the kernel has run.
+    """
+
+    _element: Part  # Of zeros.
+    _size: int
+
+    def __init__(self, source: Local[T]) -> None:
+        self._element, self._size = source._element, source._size
+        self._buffers = [primitives.Local(self._size, zero) for zero in self._zeros()]
+
+        def copy(index: FlatArray) -> None:
+            self.write(source.read(index), index)
+
+        self._for_each(copy)
+
+    @classmethod
+    def _allocate(cls, value: T, size: int) -> Local[T]:
+        local = object.__new__(cls)
+        local._size = operator.index(size)
+        element = Part(value, "value")
+        arrays = leaves([element])
+        if not arrays or not all(isinstance(leaf.source, FlatArray) for leaf in arrays):
+            raise TypeError(
+                "alloc_local: expected an array type or a dataclass of them, "
+                f"got {type(value).__name__}"
+            )
+        local._buffers = [primitives.Local(local._size, leaf.value) for leaf in arrays]
+        # The template of an element must not keep values alive, least of all symbolic ones.
+        for leaf in arrays:
+            leaf.value = type(leaf.source)(0)
+        local._element = Part(element.build(), "value")
+        return local
+
+    def _zeros(self) -> list[Variable]:
+        return [leaf.value for leaf in leaves([self._element])]
+
+    def _address(self, index: Any, active: Any) -> tuple[FlatArray, FlatArray]:
+        like = wrap(self._zeros()[0])
+        if not isinstance(index, FlatArray):
+            if not 0 <= operator.index(index) < self._size:
+                raise IndexError(
+                    f"index {index} is out of range for local memory of size {self._size}"
+                )
+            index = like._as(VarType.UInt32)(operator.index(index))
+        if not index._dtype.is_integer:
+            raise TypeError(f"local memory needs an integer index, got {type(index).__name__}")
+        return index, like._as(VarType.Bool)(active)
+
+    def read(self, index: Any, active: Any = True) -> T:
+        """The element at `index`, and zero where `active` is false."""
+        address = self._address(index, active)
+        element: T = self._element.build()
+        for leaf, buffer in zip(leaves([Part(element, "")]), self._buffers):
+            overwrite(leaf.source, buffer.read(*address))
+        bodies.report_growth(self)
+        return element
+
+    def write(self, value: T, index: Any, active: Any = True) -> None:
+        """Store `value` at `index` where `active` holds."""
+        address = self._address(index, active)
+        element = Part(_as_element(type(self._element.source), value), "value")
+        sides = "when allocated", "in this write"
+        Comparison("local memory", sides, strict=False).check(self._element, element)
+        for leaf, buffer in zip(leaves([element]), self._buffers):
+            buffer.write(leaf.value, *address)
+        bodies.report_growth(self)
+
+    def __getitem__(self, index: Any) -> T:
+        return self.read(index)
+
+    def __setitem__(self, index: Any, value: T) -> None:
+        self.write(value, index)
+
+    def __copy__(self) -> Local[T]:
+        return Local(self)
+
+    def __deepcopy__(self, memo: Any) -> Local[T]:
+        return Local(self)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __repr__(self) -> str:
+        return f"Local[{type(self._element.source).__name__}, {self._size}]"
+
+    def _for_each(self, action: Callable[[FlatArray], None]) -> None:
+        """Trace a loop over all positions."""
+        start = wrap(self._zeros()[0])._as(VarType.UInt32)(0)
+
+        def body(params: list[Variable]) -> tuple[list[Variable], Variable]:
+            index = wrap(params[0])
+            action(index)
+            return [index + 1], index + 1 < self._size
+
+        with regions.unmasked():
+            primitives.region(start == 0, [start], body)
+
+    def _checkpoint(self) -> None:
+        """Put the contents into an array and start again from there, forgetting all accesses."""
+        self._buffers = list(map(self._restart, self._buffers, self._zeros()))
+
+    def _restart(self, buffer: primitives.Local, zero: Variable) -> primitives.Local:
+        first, always = self._address(0, True)
+        with regions.unmasked():
+            lanes = buffer.read(first, always)._node.width
+        lane = wrap(primitives.lane(zero._node.device, lanes))
+        saved = wrap(primitives.broadcast(zero, checked_width(lanes * self._size)))
+        restarted = primitives.Local(self._size, zero)
+
+        def save(index: FlatArray) -> None:
+            primitives.scatter(saved, [(buffer.read(index, always), index * lanes + lane)], always)
+
+        def load(index: FlatArray) -> None:
+            restarted.write(primitives.gather(saved, index * lanes + lane, always), index, always)
+
+        self._for_each(save)
+        self._for_each(load)
+        return restarted

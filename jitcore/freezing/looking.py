@@ -1,0 +1,156 @@
+"""The sight of each type that is no value. One in C that has no row here is unknown."""
+
+from __future__ import annotations
+
+import array
+import collections
+import enum
+import functools
+import gc
+import hashlib
+import logging
+import operator
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitcore.autodiff.variable import Variable
+from jitcore.freezing.purity import Origin, is_native, is_reflective, origin_of_class
+from jitcore.freezing.scopes import (
+    WRAPPERS,
+    Cell,
+    Class,
+    Function,
+    Globals,
+    Module,
+    Table,
+)
+from jitcore.freezing.sights import (
+    Array,
+    Fixed,
+    Instance,
+    Link,
+    Sight,
+    Unknown,
+    container_of,
+)
+from jitcore.freezing.usage import Usage
+from jitcore.tracing.memory import LocalMemory
+from jitcore.trees.kinds import remembered
+
+_MAX_COPIED_BYTES = 1 << 16
+_QUIET = {"debug", "info", "warning", "error", "log", "isEnabledFor", "getEffectiveLevel"}
+_MEMORY = {"__array_interface__", "__cuda_array_interface__", "__array_struct__"}
+
+
+class Weak(Sight):
+    def __init__(self, item: Any) -> None:
+        super().__init__(item)
+        self._links = [Link("{}()", "()", item())]
+
+
+class Logger(Sight):
+    """Pure, as long as it has nothing to say."""
+
+    def __init__(self, item: Any) -> None:
+        super().__init__(item, lambda x: (x.getEffectiveLevel(), x.disabled, x.manager.disable))
+
+    def links(self, usage: Usage) -> list[Link]:
+        ran = (code.co_qualname.partition(".") for code in [*usage.codes.values()])
+        self.is_unknown = any(owner == "Logger" and name not in _QUIET for owner, _, name in ran)
+        return []
+
+
+class Cache(Fixed):
+    """A function under `functools.cache`, with all that it has kept."""
+
+    def __init__(self, item: Any) -> None:
+        super().__init__(item, lambda cache: cache.cache_info().misses)
+        self._links = [
+            Link("kept({})", "cache", kept(item)),
+            Link(None, "__func__", item.__wrapped__),
+        ]
+
+
+def kept(cache: Any) -> list[Any]:
+    """The keys and results in a cache, which only the garbage collector is told of."""
+    own = {*map(id, (cache.__wrapped__, vars(cache), type(cache), type(cache.cache_info())))}
+
+    def is_index(x: Any) -> bool:
+        return type(x) is dict and type(next(iter(x.values()), 0)).__name__ == "_lru_list_elem"
+
+    return [x for x in gc.get_referents(cache) if id(x) not in own and not is_index(x)]
+
+
+def _digest(item: Any) -> Any:
+    values = np.asarray(item)
+    data = values.tobytes()
+    small = len(data) <= _MAX_COPIED_BYTES
+    return values.dtype, values.shape, data if small else hashlib.sha256(data).digest()
+
+
+def _ndarray(item: Any) -> Sight:
+    is_plain = type(item) is np.ndarray and not item.dtype.hasobject
+    return Sight(item, _digest) if is_plain else Unknown(item)
+
+
+def _builtin(item: Any) -> Sight:
+    if isinstance(item.__self__, types.ModuleType | None):
+        return Unknown(item)
+    return Sight(item, operator.attrgetter("__name__"), "__self__")
+
+
+def _row(sight: type[Sight], describe: Any, *fields: str) -> Callable[[Any], Sight]:
+    return lambda item: sight(item, describe, *fields)
+
+
+# The first row that matches counts.
+_SIGHTS: list[tuple[Any, Callable[[Any], Sight]]] = [
+    (Variable, Array),
+    (LocalMemory, Unknown),
+    (Table, Globals),
+    (types.CellType, Cell),
+    (types.ModuleType, Module),
+    (type, lambda item: Unknown(item) if is_native(item) else Class(item)),
+    (types.MethodType, _row(Sight, None, "__func__", "__self__")),
+    (types.BuiltinMethodType | types.MethodWrapperType, _builtin),
+    (functools.partial, _row(Sight, None, "func", "args", "keywords")),
+    *((kinds, _row(Sight, None, *names)) for kinds, names in WRAPPERS),
+    (type(functools.cache(abs)), Cache),
+    (slice, _row(Sight, None, "start", "stop", "step")),
+    (weakref.ref, Weak),
+    (np.ndarray, _ndarray),
+    (bytearray | memoryview | array.array, _row(Sight, _digest)),
+    (logging.Logger, Logger),
+    (collections.deque, _row(Instance, operator.attrgetter("maxlen"))),
+    (collections.defaultdict, _row(Instance, None, "default_factory")),
+    (enum.Enum, _row(Instance, id, "_value_")),
+    (types.SimpleNamespace, Instance),
+]
+
+
+@remembered
+def _sight_of(kind: type) -> Callable[[Any], Sight]:
+    # A class of ours that has a cache lists the attributes that are none.
+    if origin_of_class(kind) is Origin.OURS and hasattr(kind, "_depends_on"):
+        return _row(Sight, None, *kind._depends_on)
+    for kinds, sight in _SIGHTS:
+        if issubclass(kind, kinds):
+            return sight
+    bases = (base for base in kind.__mro__[:-1] if base.__module__ != "typing")
+    if any(map(is_native, bases)):
+        return Instance if container_of(kind) else Unknown
+    is_ours = any(origin_of_class(base) is Origin.OURS for base in kind.__mro__)
+    return Instance if is_ours or _MEMORY.isdisjoint(dir(kind)) else Unknown
+
+
+def look(item: Any, table: Callable[[dict[str, Any]], Table]) -> Sight:
+    """`table` gives the one Table for a dict."""
+    if is_reflective(item) and not isinstance(getattr(item, "__self__", None), str):
+        return Fixed(item)
+    if type(item) is types.FunctionType:
+        return Function(item, table)
+    return _sight_of(type(item))(item)

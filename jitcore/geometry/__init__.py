@@ -1,0 +1,1 @@
+"""Matrices, complex numbers and quaternions in each lane, and functions of vectors."""

@@ -1,0 +1,148 @@
+"""Products and lengths of vectors, and the invariants of matrices."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from types import EllipsisType
+from typing import Any, cast
+
+import numpy as np
+
+from jitcore.array.base import ArrayBase, leader
+from jitcore.array.flat import FlatArray
+from jitcore.array.hints import Axes, Numeric
+from jitcore.array.kinds import is_tensor
+from jitcore.array.nested.components import total
+from jitcore.array.nested.vectors import Nested
+from jitcore.array.promotion import arithmetic_dtype
+from jitcore.array.tensor import Tensor
+from jitcore.geometry.matrices import Matrix, determinant
+from jitcore.ir.dtypes import VarType
+from jitcore.ops import mathematics, reductions
+from jitcore.ops.creation import zeros
+from jitcore.ops.elementwise import over_trees
+from jitcore.trees import branch, map_tree
+
+
+def _factor(value: object) -> Any:
+    """An array whose `*` works on each element, in a type that is wide enough for their sum."""
+    if isinstance(value, Nested):
+        value = value.array
+    if isinstance(value, ArrayBase) and value._dtype.is_half:
+        return value._astype(value._dtype.wide)
+    if isinstance(value, ArrayBase) and value._dtype.bits < 32:
+        return value._astype(VarType.UInt32 if value._dtype.kind == "b" else VarType.Int64)
+    return value
+
+
+def _real(tree: object) -> object:
+    """Floats in place of integers, whose squares would wrap."""
+    arrays = ArrayBase, np.ndarray
+    return map_tree(lambda x: x if mathematics.is_float(x) else x / 1, tree, arrays)
+
+
+def _narrowed(result: Any, *operands: object) -> Any:
+    """A result in 16 bits again, if only `_factor` made it wider."""
+    dtype = arithmetic_dtype([x._dtype for x in operands if isinstance(x, ArrayBase)])
+    return result._astype(dtype) if dtype.is_half and result._dtype is dtype.wide else result
+
+
+def _sum(
+    value: object, axis: Axes | EllipsisType, mode: str | None = None, keepdims: bool = False
+) -> Any:
+    """`reductions.sum`, which a vector of floats does not need."""
+    whole = axis in (0, ...) and not keepdims
+    if whole and isinstance(value, Nested) and value._dtype.is_float and len(value) > 1:
+        return total(value._parts)
+    return reductions.sum(value, axis, mode, keepdims)
+
+
+def dot(a: Numeric, b: Numeric, /) -> Any:
+    """The sum of `a[i] * b[i]`: over the components of vectors, or the lanes of flat arrays."""
+    chief = leader((a, b))
+    if not isinstance(chief, FlatArray | Nested | Tensor):
+        a, b = (x if branch(x) else list(cast(Iterable[object], x)) for x in (a, b))
+        return reductions.sum(over_trees(operator.mul)(a, b), 0)
+    return _narrowed(_sum(_factor(a) * _factor(b), 0), a, b)
+
+
+def _sum_of_squares(
+    value: object, axis: Axes | EllipsisType, mode: str | None, keepdims: bool
+) -> Any:
+    factor = _factor(value)
+    squares = factor * factor if isinstance(factor, ArrayBase) else mathematics.square(factor)
+    return _sum(squares, axis, mode, keepdims)
+
+
+def squared_norm(
+    value: Numeric, axis: Axes | EllipsisType = ..., mode: str | None = None, keepdims: bool = False
+) -> Any:
+    """The sum of the squares, along the axes that `sum` takes."""
+    return _narrowed(_sum_of_squares(value, axis, mode, keepdims), value)
+
+
+def norm(
+    value: Numeric, axis: Axes | EllipsisType = ..., mode: str | None = None, keepdims: bool = False
+) -> Any:
+    """The Euclidean length, along the axes that `sum` takes."""
+    squares = _sum_of_squares(_real(value), axis, mode, keepdims)
+    return _narrowed(mathematics.sqrt(squares), value)
+
+
+def normalize(arg: Any, /) -> Any:
+    """`arg / norm(arg)`. A vector of length 0 gives NaN."""
+    if not isinstance(arg, ArrayBase) and branch(arg):
+        length = norm(arg)
+        return over_trees(lambda x: x / length)(arg)
+    if isinstance(arg, Matrix):
+        return type(arg)(normalize(arg.array))
+    squares = _sum_of_squares(_real(arg), ..., None, False)
+    return _narrowed(arg * mathematics.rsqrt(squares), arg)
+
+
+@over_trees
+def cross(a: Any, b: Any, /) -> Any:
+    """The cross product of two vectors of three components."""
+    chief = leader((a, b))
+    # Other libraries' arrays are known by their strides.
+    vectors = [x for x in (a, b) if isinstance(x, Nested | list | tuple) or hasattr(x, "strides")]
+    if not isinstance(chief, Nested) or [len(x) for x in vectors] != [3, 3] or chief._depth > 1:
+        raise TypeError(
+            "cross: expected nested arrays of three components, got "
+            f"{type(a).__name__} and {type(b).__name__}"
+        )
+    (x, y, z), (u, v, w) = a, b
+    return chief._adopt([y * w - z * v, z * u - x * w, x * v - y * u])
+
+
+def _square_matrix(function: str, arg: object) -> Nested:
+    if not isinstance(arg, Nested) or arg._depth != 2:
+        raise TypeError(f"{function}: expected a matrix such as Matrix3f, got {type(arg).__name__}")
+    return arg
+
+
+@over_trees
+def det(arg: Numeric, /) -> Any:
+    """The determinant of a `Matrix2f`, `Matrix3f` or `Matrix4f`."""
+    return determinant(_square_matrix("det", arg))
+
+
+@over_trees
+def trace(arg: Any, /, offset: int = 0) -> Any:
+    """The sum of a diagonal: the main one, or that `offset` places above it.
+
+    A tensor's matrices lie along its last two axes.
+    """
+    if is_tensor(arg):
+        if arg.ndim < 2:
+            raise ValueError(f"trace: expected at least two axes, got the shape {arg.shape}")
+        *batch, rows, cols = arg.shape
+        row, col = max(-offset, 0), max(offset, 0)
+        count = max(min(rows - row, cols - col), 0)
+        first = row * cols + col
+        lines = type(arg)(arg.array, (*batch, rows * cols))
+        return reductions.sum(lines[..., first : first + count * (cols + 1) : cols + 1], axis=-1)
+    span = range(len(_square_matrix("trace", arg)))
+    diagonal = [arg[row, row + offset] for row in span if row + offset in span]
+    return +total(diagonal) if diagonal else zeros(type(arg[0, 0]), arg.shape[-1])

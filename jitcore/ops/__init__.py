@@ -1,0 +1,1 @@
+"""Functions on arrays: creation, mathematics, gathers, shapes, reductions and sorting."""

@@ -1,0 +1,1 @@
+"""Textures: filtered look-ups in a tensor."""
