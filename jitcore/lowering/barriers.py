@@ -36,14 +36,12 @@ class _Effects(NamedTuple):
     barrier: int  # The widest that every way through it passes.
 
 
-def _hazard(earlier: Touch, later: Touch) -> int:
-    """The barrier that must lie between two accesses."""
+def conflict(earlier: Touch, later: Touch) -> bool:
+    """Whether the order of two accesses matters."""
     (a, was), (b, mode) = earlier, later
     overlap = a.allocation == b.allocation and a.start < b.stop and b.start < a.stop
     both_write = was in _WRITES and mode in (Mode.WRITE, Mode.COPY)
-    if not overlap or was not in _WAITS_FOR[mode] or (both_write and a.view == b.view):
-        return _NONE
-    return int(max(a.owner.value, b.owner.value))
+    return overlap and was in _WAITS_FOR[mode] and not (both_write and a.view == b.view)
 
 
 def _joined(near: _Accesses, barrier: int, far: _Accesses) -> _Accesses:
@@ -94,7 +92,8 @@ class _Placer:
             barrier = self.barriers.get(position, _NONE)
             for earlier, since in last.items():
                 for later, until in effects.first.items():
-                    if (needed := _hazard(earlier, later)) > max(since, until, barrier):
+                    needed = max(earlier.area.owner.value, later.area.owner.value)
+                    if needed > max(since, until, barrier) and conflict(earlier, later):
                         assert needed <= together, f"{earlier} and {later} race in divergent code"
                         barrier = self.barriers[position] = needed
             first = _joined(first, passed := max(passed, barrier), effects.first)

@@ -10,8 +10,10 @@ from jitcore.backends.cuda.ptx import PREFIXES, Assembly, Registers, braces, kin
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op, Vote
-from jitcore.lowering.code import Function, Shuffle, touches
+from jitcore.lowering.barriers import place_barriers
+from jitcore.lowering.code import Function, Shuffle, touches, without_dead
 from jitcore.lowering.gpu.block import ALL_LANES, Block, Step
+from jitcore.lowering.gpu.waits import place_waits
 from jitcore.lowering.memory import Mode, Space
 
 MAX_LOCAL_BYTES = 500 << 10  # Of 512 KiB; the assembler needs some for spills.
@@ -31,6 +33,7 @@ _STEPS = {
     Step.AWAIT_COPIES: "cp.async.wait_group",
     Step.OPEN_PRODUCTS: "wgmma.fence.sync.aligned",
     Step.COMMIT_PRODUCTS: "wgmma.commit_group.sync.aligned",
+    Step.RELEASE_PRODUCTS: "wgmma.commit_group.sync.aligned",
     Step.AWAIT_PRODUCTS: "wgmma.wait_group.sync.aligned",
 }
 _SHUFFLES = {Shuffle.FROM: "idx", Shuffle.UP: "up", Shuffle.DOWN: "down", Shuffle.XOR: "bfly"}
@@ -334,6 +337,7 @@ RULES: dict[Op, Callable[..., Registers | None]] = {
     Op.FETCH_TILES: Emitter._tiles,
     Op.PUT_TILES: Emitter._tiles,
     Op.COPY: Emitter._copy,
+    Op.PREFETCH: lambda asm, instr, x: asm.do("prefetch.global.L2", asm._at(x, instr.attr.offset)),
     Op.SYNC: Emitter._sync,
     Op.BARRIER: Emitter._barrier,
     Op.PRESENT: lambda asm, instr: [asm.make("b32", "activemask.b32")],
@@ -366,7 +370,8 @@ RULES: dict[Op, Callable[..., Registers | None]] = {
 
 def render(block: Block) -> tuple[str, dict[str, int]]:
     """The PTX of a program, and the facts that its launcher needs."""
-    (emitter := Emitter(block)).write(instrs := block.finish_program())
+    instrs = place_barriers(place_waits(without_dead(block.instrs)))
+    (emitter := Emitter(block)).write(instrs)
     # Told that a block has a processor to itself, the assembler spends no time on saving registers.
     alone = 2 * block.shared_bytes > block.target.shared_bytes
     blocks = 1 if alone else block.blocks_wanted

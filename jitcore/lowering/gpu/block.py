@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 from jitcore.ir.builder import Value
 from jitcore.ir.dtypes import Symbol, VarType
-from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op, Vote
 from jitcore.ir.passes import Supports
-from jitcore.lowering.barriers import place_barriers
-from jitcore.lowering.code import U32, Index, Shuffle, without_dead
+from jitcore.lowering.code import U32, Index, Shuffle
 from jitcore.lowering.gpu.target import WARP, Target
 from jitcore.lowering.gpu.words import COUNTERS, LANES, Words
 from jitcore.lowering.memory import Area, Mode, Pointer, Space, Touch
@@ -30,6 +28,7 @@ class Step(Symbol):
     OPEN_PRODUCTS = 3  # Registers are ready for an MMA_ASYNC.
     COMMIT_PRODUCTS = 4
     AWAIT_PRODUCTS = 5
+    RELEASE_PRODUCTS = 6  # Commits them, and leaves it to a pass to await them.
 
 
 class Sync(NamedTuple):
@@ -84,7 +83,7 @@ class Block(Warps):
         return self.word(self.words.argument(position), dtype)
 
     def shared(self, dtype: VarType, count: int, alignment: int = 128) -> Pointer:
-        """New shared memory. Barriers between its accesses are placed by `finish`."""
+        """New shared memory. Barriers between its accesses are placed by a pass."""
         start = -(-self.shared_bytes // alignment) * alignment
         self.shared_bytes = start + -(-count * dtype.itemsize // 128) * 128
         area = Area.new(count * dtype.itemsize)
@@ -168,6 +167,3 @@ class Block(Warps):
     def commit_copies(self) -> None:
         if self.target.sm >= 80:
             self.sync(Step.COMMIT_COPIES)
-
-    def finish_program(self) -> list[Instr]:
-        return place_barriers(without_dead(self.instrs))

@@ -89,9 +89,10 @@ class _Lowering:
             else:
                 HANDLERS.get(instr.op, _Lowering._value)(self, value, instr)
             if value in plan.arena.residents:
-                self.outer.settle(value)
+                self.vectors.defer(functools.partial(self.outer.settle, value))
             elif value in plan.spilled:
                 self.vectors.spill(value)
+        self.vectors.catch_up()
 
     def _value(self, value: int, instr: Instr) -> None:
         if not instr.length:
@@ -203,7 +204,9 @@ HANDLERS: dict[Op, Callable[[_Lowering, int, Instr], None]] = {
     Op.EXTRACT: _Lowering._extract,
     Op.VECTOR: lambda lowering, value, instr: lowering.staging.vector(value, instr),
     Op.MATVEC: lambda lowering, value, instr: lowering.products.matvec(value, instr),
-    Op.OUTER: lambda lowering, value, instr: lowering.outer.add(value, instr),
+    Op.OUTER: lambda lowering, value, instr: lowering.vectors.defer(
+        functools.partial(lowering.outer.add, value, instr)
+    ),
     Op.UNIT: lambda lowering, value, instr: lowering.outer.unit(value, instr),
 }
 """The other ops are element-wise, or in the table of `scalars.py`."""

@@ -77,6 +77,7 @@ class _Product:
             self._by_warpgroup(staged, totals)
         else:
             self._by_warp(staged, totals, first, count)
+        self.vectors.catch_up()
         sums = [total.value for total in totals]
         blocks = (self.block.pack([x[4 * n : 4 * n + 4] for x in sums]) for n in range(count))
         return [block.cast(self.instr.dtype) for block in blocks]
@@ -117,6 +118,6 @@ class _Product:
                 for i in range(0, size, 2)
                 for half, total in enumerate(totals)
             ]  # fmt: skip
-            with mma.warpgroup(block):
+            with mma.in_background(block):
                 for step in steps:
                     mma.add_async(*step)

@@ -175,6 +175,14 @@ def warpgroup(block: Block, but: int | None = 0) -> Iterator[None]:
         block.sync(Step.AWAIT_PRODUCTS, but)
 
 
+@contextlib.contextmanager
+def in_background(block: Block) -> Iterator[None]:
+    """A group of `add_async` that is awaited only where `waits.py` finds that it has to be."""
+    block.sync(Step.OPEN_PRODUCTS)
+    yield
+    block.sync(Step.RELEASE_PRODUCTS)
+
+
 def add_async(total: Variable, a: Value | Descriptor, b: Descriptor, adds: bool = True) -> None:
     """`total += A B^T` for 64 rows of A and 32 bytes along k. Unless it `adds`, it overwrites.
 

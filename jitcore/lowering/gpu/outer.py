@@ -170,7 +170,7 @@ class OuterProducts:
         rows = sources[0].step(0 - self.context.warp % 4, 2 * BLOCK)  # Those of the first warp.
         factors = [mma.Descriptor.of(x, tile, 2 * BLOCK, True) for x in (rows, sources[1])]
         looped = panel.sums >= _MIN_LOOPED
-        with mma.warpgroup(block), block.count(0, turns if looped else 1) as turn:
+        with mma.in_background(block), block.count(0, turns if looped else 1) as turn:
             if looped:
                 block.sync(Step.OPEN_PRODUCTS)
             a, b = (x.moved(turn * step) for x in factors)

@@ -109,6 +109,7 @@ class Resources:
     paired: bool = False  # Two blocks share a processor: one's products hide the other's loads.
     postponed: list[int] = field(default_factory=list)  # REGIONs. See `postponing.py`.
     products: bool = False
+    overlaps: bool = False  # Whether other work goes on while a product is under way.
     longest: int = _LONGEST_WITHOUT_TENSOR_CORES  # Of the vectors that are held in registers.
     span: int = 0  # The blocks of an outer product's operand that are parked at a time.
     staged: list[Weights] = field(default_factory=list)  # The others stay in global memory.
@@ -257,6 +258,8 @@ def allot(kernel: Kernel, placement: Placement, target: Target, lanes: int) -> R
         plan.paired = _is_lean(kernel, placement, lives, plan, itemsize)
     elif plan is plans[0] and fits_twice(plans[1], _SUM_REGISTERS[-1]):
         plan = plans[1]
+    together = all(mma.by_warpgroups(target, plan.warps, dtype) for dtype in dtypes)
+    plan.overlaps = together and all(instr.length <= longest for instr in instrs)
     plan.postponed, left = postponed, room(plan)
     if left < needed:
         plan.stage_bytes = min(max(chunks, default=0), max(left - biases, 0) // 128 * 128)

@@ -48,6 +48,9 @@ class Vectors:
         # Long vectors that wait for their loop. The first may be a product, made in chunks.
         self._waiting: list[int] = []
         self._product: tuple[Producer, int] | None = None
+        self._deferred: list[Callable[[], None]] = []
+        outers = [self.instrs[value] for value in context.kernel.find(Op.OUTER)]
+        self._factors = Counter(arg for outer in outers for arg in outer.args[2:4])
         size = context.resources.arena.nbytes
         self.arenas = self.code.shared(VarType.UInt8, self.code.warps * size)
         self.arena = self.arenas.step(context.warp, size).owned_by(Vote.WARP)
@@ -55,6 +58,17 @@ class Vectors:
 
     def is_long(self, value: int) -> bool:
         return self.instrs[value].length > self.context.resources.longest
+
+    def defer(self, action: Callable[[], None]) -> None:
+        """Leave work on the arena until the next product has been started, so that they overlap."""
+        self._deferred.append(action)
+        if not self.context.resources.overlaps:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        actions, self._deferred = self._deferred, []
+        for action in actions:
+            action()
 
     def chunks(self, value: int, size: int) -> Iterator[tuple[Index, int]]:
         """The first block and the number of blocks of each chunk of a vector. For a long one, the
@@ -167,11 +181,16 @@ class Vectors:
             if self._waiting and self.instrs[self._waiting[0]].length != instr.length:
                 self.flush()
             self._waiting.append(value)
-        elif self._compares_halves(instr):  # A select will not need it.
+        elif self._compares_halves(instr) or self._only_parked(value):  # Neither needs registers.
             self.loaders[value] = lambda j: self._compute(value, j)
         else:
             blocks = [self._compute(value, j) for j in range(blocks_in(instr.length))]
             self.define(value, self.layouts[value], blocks)
+
+    def _only_parked(self, value: int) -> bool:
+        """Whether only outer products read a vector, and none of them reads what it is made of."""
+        fresh = not any(self._factors[x] or x in self.loaders for x in self.instrs[value].args)
+        return fresh and self._factors[value] == self._memory.uses[value]
 
     def _compares_halves(self, instr: Instr) -> bool:
         return instr.op.comparison and self.instrs[instr.args[0]].dtype.is_half
@@ -240,6 +259,7 @@ class Vectors:
 
     def carry(self, state: list[tuple[int, int]]) -> Carried:
         """Give a region's parameters, each listed with its next value, a place of their own."""
+        self.catch_up()
         self.flush()
         carried = Carried(self, state)
         for param, _ in state:
