@@ -110,12 +110,28 @@ class Builder:
             return args[0]
         if op is Op.AND and (args[0].index == args[1].index or self._contains(args[0], args[1])):
             return args[0]
+        if op is Op.CAST and dtype.is_half and args[0].instr.op is Op.SELECT:
+            condition, *arms = map(self.value, args[0].instr.args)
+            narrow = [self.narrowed(arm, dtype) for arm in arms]
+            if narrow[0] is not None and narrow[1] is not None:
+                return select(condition, narrow[0], narrow[1])
         bits = [arg.bits for arg in args]
         known = [(arg.dtype, b) for arg, b in zip(args, bits) if b is not None]
         if op.exact and len(known) == len(args):
             return self.emit(Op.LITERAL, dtype, attr=compute_bits(op, dtype, known))
         position = surviving_operand(op, dtype, bits) if known else None
         return None if position is None else args[position]
+
+    def narrowed(self, value: Value, dtype: VarType) -> Value | None:
+        """A float as a 16-bit one, if it was widened from that or is a number that it holds."""
+        if not value.dtype.is_float or value.dtype.is_half:
+            return None
+        if value.bits is not None:
+            return (
+                short if (short := value.cast(dtype)).cast(value.dtype).bits == value.bits else None
+            )
+        source = self.value(value.instr.args[0]) if value.instr.op is Op.CAST else value
+        return source if source.dtype is dtype else None
 
     @staticmethod
     def _contains(conjunction: Value, term: Value) -> bool:

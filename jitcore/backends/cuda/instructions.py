@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from jitcore.backends.cuda import arithmetic
+from jitcore.backends.cuda.hiding import hidden_operands
 from jitcore.backends.cuda.ptx import PREFIXES, Assembly, Registers, braces, kind, kind_of, suffix
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr
@@ -60,11 +61,14 @@ class Emitter(Assembly):
         self._fences = self._written = False
 
     def write(self, instrs: Sequence[Instr]) -> None:
-        self._instrs, values = instrs, list[Registers]()
+        self._instrs, values, hidden = instrs, list[Registers](), hidden_operands(instrs)
         self._uses = Counter([arg for instr in instrs for arg in instr.args])
         self._fences |= any(instr.op is Op.MMA_ASYNC for instr in instrs)
         for self._value, instr in enumerate(instrs):
             args = [values[arg] for arg in instr.args]
+            for position in hidden.get(self._value, ()):
+                once = {register: self.hide(register) for register in dict.fromkeys(args[position])}
+                args[position] = [once[register] for register in args[position]]
             if instr.op.elementwise:
                 values.append(arithmetic.compute(self, instr, self._operands(instr), args))
                 continue
@@ -351,6 +355,7 @@ RULES: dict[Op, Callable[..., Registers | None]] = {
     ],
     Op.MMA: Emitter._mma,
     Op.MMA_ASYNC: Emitter._wgmma,
+    Op.RECIPROCAL: lambda asm, instr, x: [asm.make("b32", "rcp.approx.ftz.f32", e) for e in x],
     Op.BLEND: Emitter._blend,
     Op.REGROUP: Emitter._regroup,
     Op.OPAQUE: lambda asm, instr, value: [

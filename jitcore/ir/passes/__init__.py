@@ -21,11 +21,12 @@ from jitcore.ir.verifier import verify
 __all__ = ["Supports", "Voting", "lower"]
 
 
-def lower(kernel: Kernel, supports: Supports, voting: Voting) -> Kernel:
+def lower(kernel: Kernel, supports: Supports, voting: Voting, vectors: bool = True) -> Kernel:
     """Run all passes for a target.
 
-    Afterwards the target supports every element-wise op, every index is a UInt32 within range, and
-    every mask excludes the lanes that are past the end or outside the region.
+    Afterwards the target supports every element-wise op, on `vectors` too if that is asked for.
+    Every index is a UInt32 within range, and every mask excludes the lanes that are past the end
+    or outside the region.
     """
     passes: list[Callable[[Kernel], Kernel]] = [
         contract,
@@ -36,7 +37,7 @@ def lower(kernel: Kernel, supports: Supports, voting: Voting) -> Kernel:
         roll,
         partial(apply_scales, voting=voting),
         check_bounds,
-        partial(decompose, supports=supports),
+        partial(decompose, supports=supports, vectors=vectors),
         eliminate_dead,
         partial(predicate, voting=voting),
         eliminate_dead,

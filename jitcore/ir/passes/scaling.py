@@ -22,7 +22,8 @@ def _early(kernel: Kernel) -> Kernel:
     times: list[tuple[int, int]] = []
     for value, (op, _, _, _, args) in enumerate(kernel.instrs):
         latest = max((times[arg][0] for arg in args), default=-1)
-        times.append((latest if op is Op.OUTER or op in _SAME_EVERYWHERE else value, value))
+        moves = op is Op.OUTER or op in _SAME_EVERYWHERE or (op is Op.PACK and latest < 0)
+        times.append((latest if moves else value, value))
     return renumbered(kernel, [value for _, value in sorted(times)])
 
 

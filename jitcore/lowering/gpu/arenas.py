@@ -5,14 +5,13 @@ Each warp has an *arena*. Its start serves changes of layout, and the rest holds
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import TILE, Op
-from jitcore.ir.placement import PROLOGUE, ROOT, Placement
+from jitcore.ir.placement import Placement
+from jitcore.lowering.gpu.lifetimes import Lifetimes
 from jitcore.lowering.gpu.panels import blocks_in
 from jitcore.lowering.gpu.target import WARP
 
@@ -44,30 +43,6 @@ class Arena(NamedTuple):
 NO_ARENA = Arena(0, {}, {}, set(), {})
 
 
-class Lifetimes:
-    """`times` counts values in the order of their code. `ends` has when each is last needed, or if
-    that is in a region, when the outermost one ends."""
-
-    def __init__(self, kernel: Kernel, placement: Placement) -> None:
-        def in_order(scope: int) -> Iterator[int]:
-            for value in placement.blocks[scope]:
-                if kernel.instrs[value].op is Op.REGION:
-                    yield from in_order(kernel.instrs[value].args[0])
-                yield value
-
-        self.times = {v: time for time, v in enumerate((*in_order(PROLOGUE), *in_order(ROOT)))}
-        regions = {kernel.instrs[value].args[0]: value for value in kernel.find(Op.REGION)}
-        self.ends: dict[int, int] = {}
-        for value, (op, *_, args) in reversed(list(enumerate(kernel.instrs))):
-            scope = placement.scopes[value]
-            end = self.times[regions[placement.ancestry(scope)[-1]] if scope >= 0 else value]
-            # A comparison is computed where it is used, and a pin is the value itself.
-            if op.comparison or op is Op.PIN:
-                end = max(end, self.ends.get(value, 0))
-            for arg in args:
-                self.ends[arg] = max(self.ends.get(arg, 0), end)
-
-
 def fill(
     kernel: Kernel, placement: Placement, lives: Lifetimes, stay: Stay, span: int, longest: int
 ) -> Arena:
@@ -77,27 +52,29 @@ def fill(
     """
     instrs, scopes, times = kernel.instrs, placement.scopes, lives.times
     keys: dict[tuple[int, int], tuple[int, ...]] = {}
-    spans: dict[tuple[int, ...], list[int]] = {}
+    spans: dict[tuple[int, ...], list[float]] = {}
     homes: dict[int, tuple[int, ...]] = {}
     arrivals: dict[tuple[int, int], bool] = {}
     staying: set[int] = set()
     key: tuple[int, ...]
-    for outer, side in itertools.product(kernel.find(Op.OUTER), (1, 0)):
+    uses = [(g, x, side) for g in lives.groups.values() for x in g for side in (1, 0)]
+    for group, outer, side in uses:
         vector, mask = instrs[outer].args[2 + side], instrs[outer].args[-1]
         stays = stay is not Stay.BRIEFLY and instrs[vector].length <= min(TILE * span, longest)
-        key = keys[outer, side] = (
-            (vector, mask, scopes[outer]) if stays else (vector, outer, side, 0)
-        )
+        own = outer if side else group[0], side, 0
+        key = keys[outer, side] = (vector, mask, scopes[outer]) if stays else (vector, *own)
         if key not in spans:
             is_own = stays and scopes[vector] == scopes[outer] and instrs[vector].op not in ALIASES
             settles = stay is Stay.ALWAYS and is_own and homes.setdefault(vector, key) == key
             arrivals[outer, side] = settles
-            spans[key] = [times[vector if settles else outer]] * 2
+            spans[key] = [
+                times[vector] + 0.5 if settles else times[group[0]]
+            ] * 2  # Once it is made.
         # Unless the mask spoils some of its lanes, a vector is read from there to the last.
         is_whole = stays and instrs[mask].op is Op.ACTIVE
-        spans[key][1] = lives.ends[vector] if is_whole else times[outer]
+        spans[key][1] = max(lives.ends[vector] if is_whole else 0, times[group[-1]])
         staying |= {vector} if stays else set()
-    taken: list[tuple[int, int, int]] = []
+    taken: list[tuple[int, int, float]] = []
     offsets, nbytes = {}, SCRATCH_BYTES
     for key, (start, end) in sorted(spans.items(), key=lambda item: item[1]):
         taken, (_, dtype, length, *_) = [each for each in taken if each[2] >= start], instrs[key[0]]

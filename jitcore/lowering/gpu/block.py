@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import operator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jitcore.ir.builder import Value
+from jitcore.ir.builder import Body, Value, select
 from jitcore.ir.dtypes import Symbol, VarType
 from jitcore.ir.ops import Op, Vote
 from jitcore.ir.passes import Supports
 from jitcore.lowering.code import U32, Index, Shuffle
+from jitcore.lowering.gpu.division import divide
 from jitcore.lowering.gpu.target import WARP, Target
 from jitcore.lowering.gpu.words import COUNTERS, LANES, Words
 from jitcore.lowering.memory import Area, Mode, Pointer, Space, Touch
@@ -134,6 +137,33 @@ class Block(Warps):
         if among.value <= Vote.THREAD.value:
             return condition
         return self.emit(Op.ANY, VarType.Bool, (condition,), among)
+
+    def _has(self, op: Op, source: VarType, dtype: VarType, length: int) -> bool:
+        divides = length and (op, dtype) == (Op.DIV, VarType.Float32)
+        return not divides and super()._has(op, source, dtype, length)
+
+    def _expand(
+        self, op: Op, dtype: VarType, args: Sequence[Value], attr: object, length: int
+    ) -> Value:
+        if (op, dtype) != (Op.DIV, VarType.Float32):
+            return super()._expand(op, dtype, args, attr, length)
+        return divide(self, *args)
+
+    def rarely(
+        self, condition: Value, function: Body, inputs: Sequence[Value], usual: Sequence[Value]
+    ) -> list[Value]:
+        """A vector takes one branch. In it, its elements take turns at the first position."""
+        length, results = condition.length, [self.variable(x) for x in usual]
+        with self.when(functools.reduce(operator.or_, condition), rare=True):
+            waiting = [self.variable(x) for x in (condition, *inputs)]
+            with self.count(0, max(length, 1), together=Vote.THREAD):
+                olds = [variable.value for variable in (*results, *waiting)]
+                firsts, count = [old[0] for old in olds], len(results)
+                chosen = zip(function(*firsts[count + 1 :]), firsts)
+                firsts[:count] = [select(firsts[count], new, old) for new, old in chosen]
+                for variable, old, first in zip((*results, *waiting), olds, firsts):
+                    variable.value = self.pack((old[1:], first)) if old.length > 1 else first
+        return [result.value for result in results]
 
     def opaque(self, value: Value) -> Value:
         return self.emit(Op.OPAQUE, value.dtype, (value,), None, value.length)

@@ -116,7 +116,7 @@ class _Lowering:
         for lane in range(1 if uniform else per_thread):
             if instr.op.elementwise:
                 results.append(
-                    context.compute(instr, [context.scalars[x][lane] for x in instr.args])
+                    self.block.copy(instr, [context.scalars[x][lane] for x in instr.args])
                 )
                 continue
             args = [self._operand(arg, lane) for arg in instr.args[instr.op.ordered :]]
@@ -182,7 +182,7 @@ class _Lowering:
                 for variable, item in zip(
                     variables.get(param, ()), context.scalars.get(following, ())
                 ):
-                    variable.value = context.carried(following, item)
+                    variable.value = item
         read()
 
     def _pack(self, value: int, instr: Instr) -> None:
@@ -205,7 +205,7 @@ HANDLERS: dict[Op, Callable[[_Lowering, int, Instr], None]] = {
     Op.VECTOR: lambda lowering, value, instr: lowering.staging.vector(value, instr),
     Op.MATVEC: lambda lowering, value, instr: lowering.products.matvec(value, instr),
     Op.OUTER: lambda lowering, value, instr: lowering.vectors.defer(
-        functools.partial(lowering.outer.add, value, instr)
+        functools.partial(lowering.outer.add, value)
     ),
     Op.UNIT: lambda lowering, value, instr: lowering.outer.unit(value, instr),
 }
@@ -221,9 +221,9 @@ def _voting(products: bool, lanes: int, kernel: Kernel, instr: Instr) -> Vote | 
 
 
 def prepare(kernel: Kernel, supports: Supports) -> Kernel:
-    """A kernel after the passes."""
+    """A kernel after the passes. Ops on vectors are expanded later, a block at a time."""
     products, lanes = bool(kernel.find(Op.MATVEC, Op.OUTER)), resources.lanes_per_thread(kernel)
-    return lower(kernel, supports, functools.partial(_voting, products, lanes))
+    return lower(kernel, supports, functools.partial(_voting, products, lanes), vectors=False)
 
 
 def program(kernel: Kernel, target: Target, supports: Supports) -> Block:

@@ -126,18 +126,21 @@ class OuterProducts:
             warp //= share.ways
         return starts, warp
 
-    def add(self, value: int, instr: Instr) -> None:
-        vectors, span, (a, b) = self.vectors, self.context.resources.span, instr.args[2:4]
-        vectors.flush()
-        if is_whole := self.context.instrs[b].length <= TILE * span:
-            self._prepare(value, 1, 0, blocks_in(self.context.instrs[b].length))
-        for rows in vectors.chunks(a, span):
-            self._prepare(value, 0, *rows)
-            for cols in vectors.chunks(b, span):
-                if not is_whole:
-                    self._prepare(value, 1, *cols)
-                vectors.release()
-                self._add_slices(value, instr, rows, cols)
+    def add(self, last: int) -> None:
+        """A group of OUTERs, given its last one."""
+        context, vectors, span = self.context, self.vectors, self.context.resources.span
+        seconds = {x: context.instrs[x].args[3] for x in context.lives.groups.get(last, ())}
+        whole = [x for x, b in seconds.items() if context.instrs[b].length <= TILE * span]
+        for outer in whole:
+            self._prepare(outer, 1, 0, blocks_in(context.instrs[seconds[outer]].length))
+        for rows in vectors.chunks(context.instrs[last].args[2], span) if seconds else ():
+            self._prepare(min(seconds), 0, *rows)
+            for outer, b in seconds.items():
+                for cols in vectors.chunks(b, span):
+                    if outer not in whole:
+                        self._prepare(outer, 1, *cols)
+                    vectors.release()
+                    self._add_slices(outer, context.instrs[outer], rows, cols)
 
     def _add_slices(self, value: int, instr: Instr, *slices: tuple[Index, int]) -> None:
         context, block, arena = self.context, self.block, self.context.resources.arena

@@ -14,7 +14,8 @@ from jitcore.ir.ops import TILE, Matrix, Op, Vote
 from jitcore.ir.placement import ROOT, Placement
 from jitcore.lowering.code import Index
 from jitcore.lowering.gpu import arenas, mma
-from jitcore.lowering.gpu.arenas import ALIASES, Arena, Lifetimes, Stay
+from jitcore.lowering.gpu.arenas import ALIASES, Arena, Stay
+from jitcore.lowering.gpu.lifetimes import Lifetimes
 from jitcore.lowering.gpu.neighbours import reach
 from jitcore.lowering.gpu.panels import Panel, blocks_in, panels
 from jitcore.lowering.gpu.target import WARP, Target
@@ -23,6 +24,7 @@ from jitcore.lowering.gpu.words import private_candidates
 _CACHED_BYTES = 16 << 20  # A gradient beyond this pushes its table out of the cache.
 _EARLY_REGISTERS = 24
 _VECTOR_REGISTERS = 224  # Of a thread, for vectors and for sums of their outer products.
+_OPERAND_REGISTERS = 24  # For the tiles that `mma` needs in registers, unlike `wgmma`.
 _SUM_REGISTERS, _PAIRED_SUM_REGISTERS = range(16, 129), 32
 _CHUNK_BYTES = 256  # Of a vector in registers, and of the sums of a product.
 _LONGEST_WITHOUT_TENSOR_CORES = 16
@@ -146,10 +148,13 @@ def _sums(kernel: Kernel, target: Target, plan: Resources) -> Iterator[Sum | Non
                 yield Sum.of(origins[value], outer, (top, left), panel)
 
 
-def _fill_registers(kernel: Kernel, target: Target, plan: Resources, itemsize: int) -> None:
+def _fill_registers(
+    kernel: Kernel, lives: Lifetimes, target: Target, plan: Resources, itemsize: int
+) -> None:
     """A product needs three vectors. Sums get the rest, and then the operands that have to wait."""
     instrs, longest = kernel.instrs, min(max(instr.length for instr in kernel.instrs), plan.longest)
     left = _VECTOR_REGISTERS - 3 * longest * itemsize // 4
+    left -= 0 if target.wgmma else _OPERAND_REGISTERS
     budget = left = min(max(left, _SUM_REGISTERS[0]), _SUM_REGISTERS[-1])
     for key in _sums(kernel, target, plan):
         if key and key not in plan.lasting:
@@ -158,32 +163,34 @@ def _fill_registers(kernel: Kernel, target: Target, plan: Resources, itemsize: i
                 left -= registers
                 plan.lasting.append(key)
         plan.flushes |= key not in plan.lasting
-    products = kernel.find(Op.MATVEC)
-    operands = ((outer, instrs[outer].args[2 + side]) for outer, side in plan.arena.arrivals)
-    waiting = {
-        vector
-        for outer, vector in operands
-        if instrs[vector].op not in ALIASES
-        and instrs[vector].length <= plan.longest
-        and vector not in plan.arena.residents
-        and bisect.bisect(products, outer) - bisect.bisect(products, vector) > 1
-    }
-    if sum(instrs[vector].length * itemsize // 4 for vector in waiting) > left + budget // 4:
-        plan.spilled = waiting
+    waiting = _waiting(kernel, lives, plan, 2)
+    if _most_bytes(kernel, waiting) > 4 * left + budget:
+        plan.spilled = {x for found in waiting for x in found if instrs[x].op not in ALIASES}
 
 
-def _is_lean(
-    kernel: Kernel, placement: Placement, lives: Lifetimes, plan: Resources, itemsize: int
-) -> bool:
+def _waiting(kernel: Kernel, lives: Lifetimes, plan: Resources, least: int) -> list[list[int]]:
+    """For each product, the vectors in registers that outlast it, and so many products in all."""
+    products = sorted(lives.times[value] for value in kernel.find(Op.MATVEC))
+    found: list[list[int]] = [[] for _ in products]
+    for value, end in lives.ends.items():
+        op, _, length, *_ = kernel.instrs[value]
+        elsewhere = value in lives.lazy or value in plan.arena.residents or op is Op.VECTOR
+        first, stop = bisect.bisect(products, lives.times[value]), bisect.bisect_left(products, end)
+        if length <= plan.longest and not elsewhere and stop - first >= least:
+            for vectors in found[first:stop]:
+                vectors.append(value)
+    return found
+
+
+def _most_bytes(kernel: Kernel, groups: list[list[int]]) -> int:
+    vectors = ([kernel.instrs[value] for value in group] for group in groups)
+    return max((sum(x.length * x.dtype.itemsize for x in group) for group in vectors), default=0)
+
+
+def _is_lean(kernel: Kernel, lives: Lifetimes, plan: Resources, itemsize: int) -> bool:
     """Whether half of the registers will do: vectors are short, and few wait during a product."""
-    products = [lives.times[v] for v in kernel.find(Op.MATVEC) if placement.scopes[v] == ROOT]
-    held = [
-        (lives.times[value], lives.ends.get(value, 0), instr.length)
-        for value, instr in enumerate(kernel.instrs)
-        if instr.length and instr.op is not Op.VECTOR and value not in plan.arena.residents
-    ]
-    waiting = (sum(length for start, end, length in held if start < p < end) for p in products)
-    return max(*waiting, *(instr.length for instr in kernel.instrs)) * itemsize <= _CHUNK_BYTES // 2
+    longest = max(instr.length for instr in kernel.instrs) * itemsize
+    return max(longest, _most_bytes(kernel, _waiting(kernel, lives, plan, 1))) <= _CHUNK_BYTES // 2
 
 
 def _to_postpone(kernel: Kernel, placement: Placement) -> list[int]:
@@ -203,7 +210,9 @@ def _to_postpone(kernel: Kernel, placement: Placement) -> list[int]:
     return found if largest > _CACHED_BYTES else []
 
 
-def allot(kernel: Kernel, placement: Placement, target: Target, lanes: int) -> Resources:
+def allot(
+    kernel: Kernel, placement: Placement, lives: Lifetimes, target: Target, lanes: int
+) -> Resources:
     """Shrink the block and its slices until everything fits, and else stream weights."""
     instrs, matvecs, outers = kernel.instrs, kernel.find(Op.MATVEC), kernel.find(Op.OUTER)
     dtypes = {instrs[instrs[value].args[2]].dtype for value in matvecs + outers}
@@ -215,7 +224,7 @@ def allot(kernel: Kernel, placement: Placement, target: Target, lanes: int) -> R
         longest = _LONGEST_WITHOUT_TENSOR_CORES
     weights = list(dict.fromkeys(Weights.of(instrs[v]) for v in kernel.find(Op.VECTOR) + matvecs))
     needed, postponed = sum(each.nbytes for each in weights), _to_postpone(kernel, placement)
-    lives, spans = Lifetimes(kernel, placement), [whole // TILE >> i for i in range(3)]
+    spans = [whole // TILE >> i for i in range(3)]
     ways = [(spans[0], stay) for stay in Stay] + [(span, Stay.BRIEFLY) for span in spans[1:]]
     filled = [
         (span, arenas.fill(kernel, placement, lives, stay, span, longest)) for span, stay in ways
@@ -253,9 +262,9 @@ def allot(kernel: Kernel, placement: Placement, target: Target, lanes: int) -> R
         if plan.span >= span and plan.threads >= threads and room(plan) >= nbytes
     )
     for candidate in [plan, plans[1]] if plan is plans[0] else [plan]:
-        _fill_registers(kernel, target, candidate, itemsize)
+        _fill_registers(kernel, lives, target, candidate, itemsize)
     if not outers or fits_twice(plan, _PAIRED_SUM_REGISTERS):
-        plan.paired = _is_lean(kernel, placement, lives, plan, itemsize)
+        plan.paired = _is_lean(kernel, lives, plan, itemsize)
     elif plan is plans[0] and fits_twice(plans[1], _SUM_REGISTERS[-1]):
         plan = plans[1]
     together = all(mma.by_warpgroups(target, plan.warps, dtype) for dtype in dtypes)

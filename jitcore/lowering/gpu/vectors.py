@@ -7,6 +7,7 @@ A vector is a list of *blocks* of eight elements. A thread holds a block in one 
   whose rows are the warp's lanes. Elements past the end of the vector hold anything.
 
 Element-wise ops work in either, so a network stays in FRAGMENTS from its first layer to its last.
+Consecutive ones are all computed on one block before the next, which takes few registers.
 
 A *long* vector would overflow the registers, and take the assembler minutes. It lies in the
 thread's private memory, and a product shares one loop with the element-wise ops that follow it.
@@ -15,7 +16,6 @@ thread's private memory, and a product shares one loop with the element-wise ops
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 
 from jitcore.ir.builder import Value
@@ -34,7 +34,7 @@ LANES, FRAGMENTS = False, True
 Producer = Callable[[Index, int], list[Value]]
 """Computes some blocks of a vector, given the first and their number."""
 
-_SHARING = {Op.PIN, Op.RESULT, Op.CHECK, Op.PARAM, Op.REGION}  # Their vectors outlive their uses.
+_SHARING = {Op.RESULT, Op.CHECK, Op.PARAM, Op.REGION}  # Their vectors outlive their uses.
 
 
 class Vectors:
@@ -44,13 +44,11 @@ class Vectors:
         # Vectors that need no registers, with a function that loads or computes a block.
         self.loaders: dict[int, Callable[[Index], Value]] = {}
         self._blocks: dict[tuple[int, bool, Index], Value] = {}
-        self._memory = _Memory(context)
-        # Long vectors that wait for their loop. The first may be a product, made in chunks.
+        self._memory, self._lives = _Memory(context), context.lives
+        # Vectors that wait to be computed together. The first may be a long product.
         self._waiting: list[int] = []
         self._product: tuple[Producer, int] | None = None
         self._deferred: list[Callable[[], None]] = []
-        outers = [self.instrs[value] for value in context.kernel.find(Op.OUTER)]
-        self._factors = Counter(arg for outer in outers for arg in outer.args[2:4])
         size = context.resources.arena.nbytes
         self.arenas = self.code.shared(VarType.UInt8, self.code.warps * size)
         self.arena = self.arenas.step(context.warp, size).owned_by(Vote.WARP)
@@ -66,6 +64,7 @@ class Vectors:
             self.catch_up()
 
     def catch_up(self) -> None:
+        self.flush()
         actions, self._deferred = self._deferred, []
         for action in actions:
             action()
@@ -89,9 +88,15 @@ class Vectors:
             self._blocks.update({(value, layout, j): block for j, block in enumerate(blocks)})
 
     def define_elements(self, value: int, elements: list[Value]) -> None:
-        blocks = [self.code.pack(elements[i : i + TILE]) for i in range(0, len(elements), TILE)]
-        hides = self.instrs[value].dtype.is_half  # See `hiding.py`.
-        self.define(value, LANES, [self.code.opaque(x) if hides else x for x in blocks])
+        def block(j: int) -> Value:
+            packed = self.code.pack(elements[TILE * j :][:TILE])
+            # The assembler gets a sign wrong in a product of pairs of which it knows one half.
+            return self.code.opaque(packed) if packed.dtype.is_half else packed
+
+        if value in self._lives.lazy:
+            self.layouts[value], self.loaders[value] = LANES, lambda _: block(0)
+        else:
+            self.define(value, LANES, list(map(block, range(blocks_in(len(elements))))))
 
     def define_product(self, value: int, producer: Producer, size: int) -> None:
         """A vector that is computed in chunks of so many blocks."""
@@ -177,36 +182,25 @@ class Vectors:
     def map(self, value: int, instr: Instr) -> None:
         """An element-wise op."""
         self.layouts[value] = any(self.layouts.get(arg, LANES) for arg in instr.args)
-        if self.is_long(value):
-            if self._waiting and self.instrs[self._waiting[0]].length != instr.length:
-                self.flush()
-            self._waiting.append(value)
-        elif self._compares_halves(instr) or self._only_parked(value):  # Neither needs registers.
+        if value in self._lives.lazy:
             self.loaders[value] = lambda j: self._compute(value, j)
-        else:
-            blocks = [self._compute(value, j) for j in range(blocks_in(instr.length))]
-            self.define(value, self.layouts[value], blocks)
-
-    def _only_parked(self, value: int) -> bool:
-        """Whether only outer products read a vector, and none of them reads what it is made of."""
-        fresh = not any(self._factors[x] or x in self.loaders for x in self.instrs[value].args)
-        return fresh and self._factors[value] == self._memory.uses[value]
-
-    def _compares_halves(self, instr: Instr) -> bool:
-        return instr.op.comparison and self.instrs[instr.args[0]].dtype.is_half
+            return
+        if self._waiting and self.instrs[self._waiting[0]].length != instr.length:
+            self.flush()
+        self._waiting.append(value)
 
     def _compute(self, value: int, j: Index) -> Value:
-        code, instr, layout = self.code, self.instrs[value], self.layouts[value]
-        count = TILE if layout or isinstance(j, Value) else min(TILE, instr.length - TILE * j)
-        first = self.instrs[instr.args[0]]
-        blends = instr.op is Op.SELECT and instr.dtype.bits == 16 and self._compares_halves(first)
-        if blends and first.length and not self.is_long(value):
-            # Comparing again, to a mask of bits, spares splitting the pairs and joining them.
-            operands = (self.block(x, layout, j)[:count] for x in (*first.args, *instr.args[1:]))
-            args = [code.splat(x, count) for x in operands]
-            return code.emit(Op.BLEND, instr.dtype, args, first.op, count)
-        args = [self.block(arg, layout, j)[:count] for arg in instr.args]
-        return self.context.compute(instr, args, count)
+        code, (op, dtype, length, attr, args) = self.code, self.instrs[value]
+        layout, first = self.layouts[value], self.instrs[args[0]]
+        count = TILE if layout or isinstance(j, Value) else min(TILE, length - TILE * j)
+        if op is Op.SELECT and dtype.bits == 16 and first.op.comparison and first.length:
+            compared = self.instrs[first.args[0]].dtype
+            if compared.is_half and code.supports(first.op, compared, first.dtype, False):
+                # Comparing to a mask of bits spares splitting the pairs and joining them.
+                operands = (self.block(x, layout, j)[:count] for x in (*first.args, *args[1:]))
+                spread = [code.splat(operand, count) for operand in operands]
+                return code.emit(Op.BLEND, dtype, spread, first.op, count)
+        return code.emit(op, dtype, [self.block(x, layout, j)[:count] for x in args], attr, count)
 
     def _allocate(self, value: int, now: int) -> Pointer:
         return self._lies_in(value, self._memory.allocate(value, now))
@@ -228,31 +222,30 @@ class Vectors:
         self._write(self._lies_in(value, memory), 0, blocks)
 
     def flush(self) -> None:
-        """Compute the long vectors that wait. Only those that something else reads are stored."""
+        """Compute the vectors that wait. Long ones are stored only if something else reads them."""
         group, product, self._waiting, self._product = self._waiting, self._product, [], None
         if not group:
             return
-        inside = Counter(arg for value in group for arg in self.instrs[value].args)
-        kept = [value for value in group if self._memory.uses[value] > inside[value]]
-        places = [self._allocate(value, group[0]) for value in kept]
+        long, places = self.is_long(group[0]), {}
+        for value in group if long else ():
+            if not self._lives.readers[value].issubset(group):
+                places[value] = self._allocate(value, group[0])
         for first, count in self.chunks(group[0], product[1] if product else 2):
-            with self.scope():
+            with self.scope() if long else contextlib.nullcontext():
                 made = product[0](first, count) if product else []
-                for i in range(count):
-                    j = first + i
+                for i, j in enumerate([first + i for i in range(count)]):
                     for value in group:
                         block = made[i] if made and value == group[0] else self._compute(value, j)
                         self._blocks[value, self.layouts[value], j] = block
-                    for value, memory in zip(kept, places):
-                        block = self._blocks[value, self.layouts[value], j]
-                        self._write(memory + i * TILE, first, [block])
+                        if value in places:
+                            self._write(places[value] + i * TILE, first, [block])
 
     def alias(self, value: int, source: int) -> None:
         layout = self.layouts[value] = self.layouts[source]
         if self.instrs[value].op is Op.PIN:  # `block` sees through it.
             return
+        self.flush()
         if self.is_long(value):
-            self.flush()
             self.loaders[value] = lambda j: self.block(source, layout, j)
         else:
             self.define(value, layout, self.blocks(source, layout))
@@ -260,7 +253,6 @@ class Vectors:
     def carry(self, state: list[tuple[int, int]]) -> Carried:
         """Give a region's parameters, each listed with its next value, a place of their own."""
         self.catch_up()
-        self.flush()
         carried = Carried(self, state)
         for param, _ in state:
             initial, products = self.instrs[param].args[1], self.context.resources.products
@@ -302,7 +294,7 @@ class Carried:
             layout, (_, dtype, length, *_) = vectors.layouts[param], vectors.instrs[param]
             if param in self.variables:
                 for variable, x in zip(self.variables[param], vectors._trimmed(following, layout)):
-                    variable.value = vectors.context.carried(following, x)
+                    variable.value = x
             else:
                 copy = vectors.code.private(dtype, TILE * blocks_in(length))
                 vectors._copy(copy, following, layout)
@@ -317,17 +309,9 @@ class _Memory:
     can hold, so it is used again."""
 
     def __init__(self, context: Context) -> None:
-        self.context, self.uses = context, context.kernel.uses()
+        self.context = context
         self.places: dict[int, Pointer] = {}
-        instrs, scopes = context.instrs, context.placement.scopes
-        self._last_uses = {arg: user for user, instr in enumerate(instrs) for arg in instr.args}
         self._reusable: list[int] = []  # Vectors whose memory is free after their last use.
-        self._lasting = {
-            arg
-            for user, instr in enumerate(instrs)
-            for arg in (*instr.args, user)
-            if instr.op in _SHARING or scopes[arg] != scopes[user]
-        }
 
     def _kind(self, value: int) -> tuple[VarType, int, int]:
         _, dtype, length, *_ = self.context.instrs[value]
@@ -336,9 +320,10 @@ class _Memory:
     def allocate(self, value: int, now: int) -> Pointer:
         """Find memory for a vector. The instructions of its scope before `now` have run."""
         dtype, length, _ = kind = self._kind(value)
-        free = (x for x in self._reusable if self._kind(x) == kind and self._last_uses[x] < now)
-        old = next(free, None)
-        if value not in self._lasting:
+        instrs, lives = self.context.instrs, self.context.lives
+        free = (x for x in self._reusable if lives.ends[x] < lives.times[now])
+        old = next((x for x in free if self._kind(x) == kind), None)
+        if not any(instrs[each].op in _SHARING for each in (value, *lives.readers[value])):
             self._reusable.append(value)
         if old is None:
             return self.context.block.private(dtype, TILE * blocks_in(length))

@@ -1,0 +1,60 @@
+"""Which cooperative vectors have to be kept, and for how long."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from jitcore.ir.kernel import Kernel
+from jitcore.ir.ops import TILE, Op
+from jitcore.ir.placement import PROLOGUE, ROOT, Placement
+
+
+class Lifetimes:
+    """A *lazy* vector is computed where it is used: a comparison, a pin, a few constants, or a
+    factor that is scaled just for outer products. Its `readers` count as those of its operands.
+
+    Adjacent OUTERs that have the same first factor and mask, as for a matrix and its bias, are one
+    of the `groups`, which are listed under their last member.
+
+    `times` counts values in the order of their code. `ends` has when each vector is last read, or
+    if that is in a loop or a branch that it was made outside of, when that ends.
+    """
+
+    def __init__(self, kernel: Kernel, placement: Placement) -> None:
+        instrs, scopes = kernel.instrs, placement.scopes
+
+        def in_order(scope: int) -> Iterator[int]:
+            for value in placement.blocks[scope]:
+                if instrs[value].op is Op.REGION:
+                    yield from in_order(instrs[value].args[0])
+                yield value
+
+        self.times = {v: time for time, v in enumerate((*in_order(PROLOGUE), *in_order(ROOT)))}
+        regions = {instrs[value].args[0]: value for value in kernel.find(Op.REGION)}
+        self.groups: dict[int, list[int]] = {}
+        for outer in kernel.find(Op.OUTER):
+            shared = ({instrs[x].args[i] for x in (outer - 1, outer)} for i in (2, -1))
+            joins = outer - 1 in self.groups and all(len(found) == 1 for found in shared)
+            self.groups[outer] = [*(self.groups.pop(outer - 1) if joins else ()), outer]
+        self.lazy: set[int] = set()
+        self.readers: dict[int, set[int]] = defaultdict(set)
+        self.ends: dict[int, int] = {}
+        for value in reversed(range(len(instrs))):
+            op, _, length, _, args = instrs[value]
+            if length:
+                readers, around = self.readers[value], placement.ancestry(scopes[value])
+                parked = op is Op.MUL and all(instrs[each].op is Op.OUTER for each in readers)
+                constant = (
+                    op is Op.PACK and length <= TILE and {scopes[x] for x in args} == {PROLOGUE}
+                )
+                if op.comparison or op is Op.PIN or parked or constant:
+                    self.lazy.add(value)
+                self.ends[value] = self.times[value]
+                for reader in readers:
+                    inner = [x for x in placement.ancestry(scopes[reader]) if x not in around]
+                    end = self.times[regions[inner[-1]] if inner else reader]
+                    self.ends[value] = max(self.ends[value], end)
+            for arg in args:
+                if instrs[arg].length:
+                    self.readers[arg] |= self.readers[value] if value in self.lazy else {value}
