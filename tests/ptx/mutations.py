@@ -70,7 +70,7 @@ MUTATIONS = {
     "copies are not committed": Mutation(
         gpu("block"), "self.sync(Step.COMMIT_COPIES)", "pass", "float16 network"),
     "products are not awaited": Mutation(
-        gpu("mma"), "AWAIT_PRODUCTS, but)", "AWAIT_PRODUCTS, but + 1)", "float16 matmul", "sm_90a"),
+        gpu("waits"), "AWAIT_PRODUCTS, sum(", "AWAIT_PRODUCTS, 1 + sum(", "wide network", "sm_90a"),
     "a scan trusts the order of blocks": Mutation(
         gpu("scans"), "self.context.number = number.load()", "pass", "scans"),
     # Lanes
