@@ -19,8 +19,7 @@ from jitcore.array.tensor import Tensor
 from jitcore.backends import devices
 from jitcore.backends.interface import JitBackend
 from jitcore.ir.dtypes import VarType, sized
-from jitcore.ops import gather_scatter
-from jitcore.ops import mathematics, reductions, sorting
+from jitcore.ops import gather_scatter, mathematics, reductions, sorting
 from jitcore.ops.creation import Shape, checked_shape, outer_sizes
 from jitcore.ops.ranges import arange
 from jitcore.random.pcg import advance, first_state, unit_float

@@ -18,8 +18,7 @@ from jitcore.array.tensor import Tensor
 from jitcore.autodiff import primitives
 from jitcore.geometry.matrices import MATRICES
 from jitcore.ir.dtypes import Symbol, VarType
-from jitcore.ops import gather_scatter
-from jitcore.ops import mathematics
+from jitcore.ops import gather_scatter, mathematics
 from jitcore.ops.creation import checked_shape, zeros
 from jitcore.ops.fragments import traced_once
 from jitcore.trees import variables
