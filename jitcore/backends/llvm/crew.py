@@ -47,7 +47,7 @@ def _runtime() -> tuple[Any, Any, engine.Library]:
         NAP=_YIELD if windows else _NAP,
         PAUSE="call void @llvm.x86.sse2.pause()" if target.is_x86 else "fence seq_cst",
     )
-    library = engine.Library(engine.assemble(text, target), target)
+    library = engine.Library(engine.assemble(text, target, effort=0), target)
     # These are called with the GIL, and ctypes raises what a signal handler left behind.
     hire = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64)
     launch = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)

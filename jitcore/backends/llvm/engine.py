@@ -25,23 +25,23 @@ def host() -> Target:
     return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-def _new_machine(target: Target) -> Any:
+def _new_machine(target: Target, effort: int = 2) -> Any:
     if target.triple != llvm.get_process_triple():
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
     # Without this, LLVM would branch for each lane of an AVX2 gather on most processors.
     features = target.features + ",+fast-gather" * target.gathers
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, features, opt=2, jit=True
+        target.cpu, features, opt=effort, jit=True
     )
 
 
 _shared_machine = functools.cache(_new_machine)
 
 
-def assemble(text: str, target: Target) -> bytes:
+def assemble(text: str, target: Target, effort: int = 2) -> bytes:
     """An object file. No IR passes run: they are slow, they leak, and the text needs none."""
-    machine = _shared_machine(target)
+    machine = _shared_machine(target, effort)
     # A context keeps every constant that it has seen, so each module gets its own.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = target.triple, str(machine.target_data)

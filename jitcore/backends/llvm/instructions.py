@@ -192,14 +192,17 @@ class Emitter(Function):
     def _atomic(self, instr: Instr, address: Reg, mask: Reg, *values: Reg) -> Reg | None:
         op, dtype, address = instr.attr.detail, instr.dtype, self._address(instr, address)
 
+        kind = values[0].kind
+        order = "seq_cst" if instr.attr.space is Space.VOLATILE else "monotonic"
+
         def update() -> Reg:
             if op is None:
-                bits = (x.to("bitcast", f"i{dtype.bits}") for x in values)
-                return address.exchange(*bits).to("bitcast", values[0].kind)
+                old, new = (x.to("bitcast", f"i{dtype.bits}") for x in values)
+                text = f"cmpxchg {address}, {old}, {new} {order} {order}"
+                pair = self.assign(f"{{{new.kind}, i1}}", 0, text)
+                return self.assign(new.kind, 0, f"extractvalue {pair}, 0").to("bitcast", kind)
             name = _ATOMICS.get((op, dtype.kind), op.name.lower())
-            return self.assign(
-                values[0].kind, 0, f"atomicrmw {name} {address}, {values[0]} monotonic"
-            )
+            return self.assign(kind, 0, f"atomicrmw {name} {address}, {values[0]} {order}")
 
         return self._guarded(mask, update)
 

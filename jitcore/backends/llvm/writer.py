@@ -133,12 +133,6 @@ class Reg:
             "ptr", self.width or index.width, f"getelementptr {kind}, {self}, {index}"
         )
 
-    def exchange(self, expected: Reg, new: Reg) -> Reg:
-        """Atomically store `new` if `expected` is there. Gives what was there."""
-        text = f"cmpxchg {self}, {expected}, {new} monotonic monotonic"
-        pair = self.code.assign(f"{{{new.kind}, i1}}", 0, text)
-        return self.code.assign(new.kind, 0, f"extractvalue {pair}, 0")
-
 
 Operand = Reg | int | float
 

@@ -15,6 +15,7 @@ from jitcore.lowering.code import U32, Arm
 from jitcore.lowering.cpu import copies, lanewise, patterns
 from jitcore.lowering.cpu.fields import fields_of, interleave
 from jitcore.lowering.cpu.job import Field
+from jitcore.lowering.cpu.lanewise import Action
 from jitcore.lowering.cpu.patterns import Pattern
 from jitcore.lowering.cpu.plan import Plan
 from jitcore.lowering.cpu.sinks import store_packet
@@ -43,7 +44,8 @@ def _gather(code: Worker, base: Pointer, index: Value, mask: Value, count: int =
     size = base.dtype.itemsize * count
     word = base.dtype if count == 1 else sized("u", 8 * size)
     if not code.target.gathers:
-        return lanewise.gather(code, base, index, mask, word)
+        read, alone = Action(None, 1, writes=False, reads=True), code.literal(VarType.Bool, True)
+        return lanewise.access(code, read, base, index, code.literal(word, 0), mask, alone)
     if size >= 4:
         return (base + index).view(word).load(code.width, mask)
     # Fetch the aligned word around the element, which lies in the same page.
@@ -205,10 +207,8 @@ class Accesses:
         self._fields[value] = _to_stored(data)
         if value < max(record):
             return
-        fields, op = (
-            [self._fields.pop(part) for part in record],
-            copies.operation(instr.attr.combine, instr.dtype),
-        )
+        fields = [self._fields.pop(part) for part in record]
+        op = copies.operation(instr.attr.combine, instr.dtype)
         if self.plan.origin(value).op is Op.LOCAL and not index.length:
             row = self._row(value, index, mask)
             row.store(select(mask, fields[0], row.load(code.width)))
@@ -216,27 +216,31 @@ class Accesses:
         base, index = self._locate(value, index - record.index(value))
         step, exclusive = self._step(value), self._exclusive(value)
 
+        is_uniform = len(fields) == 1 and not data.length
+
         def in_turn(write: Write) -> None:
-            data = interleave(code, write.values)
-            lanewise.write(code, op, exclusive, base, index, data, write.mask)
+            packed = interleave(code, write.values)
+            # The merged runs of a uniform value need a function of their own, which can be short.
+            action = Action(
+                op, packed.length // code.width, dense=is_uniform != bool(packed.length)
+            )
+            lanewise.access(code, action, base, index, packed, write.mask, exclusive)
 
         def scattered() -> None:
             write = Write(index, fields, mask)
             if not (op and self._merges):
                 return in_turn(write)
             followers = code.followers(write)
+            merged = partial(code.merged, op, write, followers)
             code.either(
-                code.merging_pays(followers),
-                lambda: in_turn(code.merged(op, write, followers)),
-                lambda: in_turn(write),
+                code.merging_pays(followers), lambda: in_turn(merged()), lambda: in_turn(write)
             )
 
-        def alike(element: Value) -> None:
+        def alike(op: Op, element: Value) -> None:
             """All lanes name one element, so that one write does for them all."""
             neutral = code.full(
                 base.dtype, code.width, copies.neutral(instr.attr.combine, instr.dtype)
             )
-            assert op
             totals = [code.fold(op, select(mask, field, neutral)) for field in fields]
             record = code.pack(totals) if len(totals) > 1 else totals[0]
             code.call(lanewise.update, op, base + element, record, exclusive)
@@ -246,10 +250,10 @@ class Accesses:
         with code.when(code.any(mask)) if may_be_idle else nullcontext():
             cases: list[tuple[Value, Arm]] = []
             if op and not index.length:
-                return alike(index)
+                return alike(op, index)
             if op and step == 0:
                 (pattern,) = patterns.among_active(code, index, 0, mask)
-                cases = [(pattern.holds, partial(alike, *pattern.starts))]
+                cases = [(pattern.holds, partial(alike, op, *pattern.starts))]
             elif index.length and step in (1, len(fields)):
                 cases = self._at_once(value, base, index, mask, fields, step)
                 cases = [(holds & exclusive if op else holds, arm) for holds, arm in cases]
@@ -265,8 +269,9 @@ class Accesses:
         span = step * (code.width - 1) + len(fields)
         is_global = self.plan.origin(access).op is Op.OPEN
 
+        packets = [interleave(code, fields)] if step > 1 else fields
+
         def write(start: Value, when: Value | bool) -> None:
-            packets = [interleave(code, fields)] if step > 1 else fields
             for i, packet in enumerate(code.splat(x, step * code.width) for x in packets):
                 if when is True and not op and len(packets) == 1 and is_global:
                     store_packet(code, self.plan, base + start, packet, aligned=False)
@@ -281,14 +286,26 @@ class Accesses:
                 write(start, code.splat(part, code.width))
 
         whole = self._inside(access, found[0], span) & code.all(mask)
-        cases: list[tuple[Value, Arm]] = [(whole, partial(write, *found[0].starts, True))]
+        cases: list[tuple[Value, Arm]] = [(whole, partial(write, found[0].starts[0], True))]
         if step == 1 and self._shortcuts and code.target.masks(base.dtype.itemsize):
             cases.append((self._inside(access, found[-1], span), partial(partly, found[-1])))
         return cases
 
     def increment(self, value: int, instr: Instr, _: None, index: Value, mask: Value) -> Value:
         base, index = self._locate(value, index)
-        return lanewise.increment(self.code, self._exclusive(value), base, index, mask)
+        code, exclusive, ones = self.code, self._exclusive(value), mask.cast(instr.dtype)
+        if index.length:
+            return lanewise.access(
+                code, Action(Op.ADD, 1, reads=True), base, index, ones, mask, exclusive
+            )
+        # One counter for all lanes: threads contend for it once in a packet.
+        counts = code.warp_scan(code.splat(ones, code.width))
+        (first,) = code.either(
+            counts[-1] != 0,
+            lambda: [lanewise.update(code, Op.ADD, base + index, counts[-1], exclusive)],
+            lambda: [counts[-1]],
+        )
+        return select(mask, first + counts - 1, 0)
 
     def _exclusive(self, access: int) -> Value:
         """Whether no other thread writes to the memory of an access."""

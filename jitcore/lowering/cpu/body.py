@@ -165,7 +165,11 @@ class Body:
         with code.when(code.any(failed), rare=True):
             record = code.pointer(Field.FAULT, VarType.Int64)
             zero, number = (code.literal(VarType.Int64, x) for x in (0, instr.attr.code))
-            with code.when(record.compare_and_swap(zero, number) == 0):
-                lane = code.ballot(failed).apply(Op.TZCNT)
-                record[1], record[2] = (code.shuffle(x, Shuffle.FROM, lane) for x in (a, b))
+            is_first = record.compare_and_swap(zero, number) == 0
+            lane = code.ballot(failed).apply(Op.TZCNT)
+            # Widening a whole packet would take long to compile.
+            narrow = [code.value(x.instr.args[0]) if x.instr.op is Op.CAST else x for x in (a, b)]
+            numbers = [code.shuffle(x, Shuffle.FROM, lane).cast(VarType.Int64) for x in narrow]
+            with code.when(is_first):
+                record[1], record[2] = numbers
         return result

@@ -23,7 +23,6 @@ def interleave(code: Worker, fields: Sequence[Value]) -> Value:
     if len(fields) == 1:
         return fields[0]
     width, count = code.width, len(fields)
-    joined = code.pack([code.splat(field, width) for field in fields])
-    return code.permute(
-        joined, joined, [i % count * width + i // count for i in range(joined.length)]
-    )
+    padded = [code.splat(x, width) for x in [*fields, *fields][: 1 << (count - 1).bit_length()]]
+    halves = code.pack(padded[: len(padded) // 2]), code.pack(padded[len(padded) // 2 :])
+    return code.permute(*halves, [i % count * width + i // count for i in range(count * width)])

@@ -10,7 +10,7 @@ from jitcore.ir.placement import ROOT
 from jitcore.lowering.code import U32
 from jitcore.lowering.cpu import copies
 from jitcore.lowering.cpu.axes import reduce_axis
-from jitcore.lowering.cpu.body import Body
+from jitcore.lowering.cpu.body import Body, Rule
 from jitcore.lowering.cpu.job import Field
 from jitcore.lowering.cpu.plan import Plan
 from jitcore.lowering.cpu.sinks import Reduction, Scan, Total, store_packet
@@ -43,7 +43,7 @@ def _packets(body: Body, chunk: Chunk, totals: dict[int, Total]) -> None:
 
     with code.count(chunk.start, chunk.stop, code.width) as start:
         active = start.cast(U32) + code.lane < code.word(Field.LANES, U32)
-        rules = {Op.LOAD: load, Op.STORE: store, Op.REDUCE: add, Op.SCAN: add}
+        rules: dict[Op, Rule] = {Op.LOAD: load, Op.STORE: store, Op.REDUCE: add, Op.SCAN: add}
         body.packet(start.cast(U32), active, rules)
         code.spend(plan.cost(ROOT))
 

@@ -34,6 +34,10 @@ def held_as(dtype: VarType) -> VarType:
     return dtype.wide if dtype.is_half else dtype
 
 
+def _for_width(code: Worker, width: int, body: Callable[..., object], *args: Hashable) -> None:
+    body(code, *args)
+
+
 class Chunk(NamedTuple):
     """Whole packets, or else the one at the end of a launch that is partly filled."""
 
@@ -162,9 +166,10 @@ class Worker(Warps):
     def _ask(self, service: Post, *args: Value) -> None:
         self.effect(Op.SERVICE, (self._crew[service], self._crew.address, self.thread, *args))
 
-    def call(self, body: Callable[..., None], *args: Hashable) -> None:
+    def call(self, body: Callable[..., object], *args: Hashable) -> None:
         """Pointers that differ only in their offsets share one function."""
-        super().call(body, *[self.flat(x) if isinstance(x, Pointer) else x for x in args])
+        flat = [self.flat(x) if isinstance(x, Pointer) else x for x in args]
+        super().call(_for_width, self.width, body, *flat)
 
     def flat(self, pointer: Pointer) -> Pointer:
         """The same pointer, with all of its offset in its address."""
