@@ -10,7 +10,7 @@ from jitcore.ir.builder import Value, select
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
-from jitcore.ir.records import MAX_STRIDE, find_records
+from jitcore.ir.records import MAX_STRIDE, find_records, split_index, stride_of
 from jitcore.lowering.code import U32, Arm
 from jitcore.lowering.cpu import copies, lanewise, patterns
 from jitcore.lowering.cpu.fields import fields_of, interleave
@@ -18,7 +18,7 @@ from jitcore.lowering.cpu.job import Field
 from jitcore.lowering.cpu.lanewise import Action
 from jitcore.lowering.cpu.patterns import Pattern
 from jitcore.lowering.cpu.plan import Plan
-from jitcore.lowering.cpu.sinks import store_packet
+from jitcore.lowering.cpu.sinks import store_packets
 from jitcore.lowering.cpu.worker import BYTE, Worker
 from jitcore.lowering.memory import Pointer
 from jitcore.lowering.warps import Write
@@ -45,7 +45,7 @@ def _gather(code: Worker, base: Pointer, index: Value, mask: Value, count: int =
     word = base.dtype if count == 1 else sized("u", 8 * size)
     if not code.target.gathers:
         read, alone = Action(None, 1, writes=False, reads=True), code.literal(VarType.Bool, True)
-        return lanewise.access(code, read, base, index, code.literal(word, 0), mask, alone)
+        return lanewise.access(code, read, base, index, [code.literal(word, 0)], mask, alone)
     if size >= 4:
         return (base + index).view(word).load(code.width, mask)
     # Fetch the aligned word around the element, which lies in the same page.
@@ -216,15 +216,16 @@ class Accesses:
         base, index = self._locate(value, index - record.index(value))
         step, exclusive = self._step(value), self._exclusive(value)
 
-        is_uniform = len(fields) == 1 and not data.length
+        root, offset = split_index(self.plan.kernel, self.plan.kernel.instrs[record[0]].args[-2])
+        odd = (stride_of(self.plan.kernel, root) | offset | len(fields)) % 2
+        action = Action(op, len(fields), paired=instr.dtype is VarType.Float32 and not odd)
 
         def in_turn(write: Write) -> None:
-            packed = interleave(code, write.values)
-            # The merged runs of a uniform value need a function of their own, which can be short.
-            action = Action(
-                op, packed.length // code.width, dense=is_uniform != bool(packed.length)
-            )
-            lanewise.access(code, action, base, index, packed, write.mask, exclusive)
+            chosen = action
+            if len(fields) == 1 and not data.length:  # Only merged runs have a value for each lane.
+                chosen = Action(op, 1, dense=False) if write.values[0].length else Action(op, 0)
+            packets = interleave(code, write.values)
+            lanewise.access(code, chosen, base, index, packets, write.mask, exclusive)
 
         def scattered() -> None:
             write = Write(index, fields, mask)
@@ -269,14 +270,14 @@ class Accesses:
         span = step * (code.width - 1) + len(fields)
         is_global = self.plan.origin(access).op is Op.OPEN
 
-        packets = [interleave(code, fields)] if step > 1 else fields
+        packets = interleave(code, fields) if step > 1 else fields
 
         def write(start: Value, when: Value | bool) -> None:
-            for i, packet in enumerate(code.splat(x, step * code.width) for x in packets):
-                if when is True and not op and len(packets) == 1 and is_global:
-                    store_packet(code, self.plan, base + start, packet, aligned=False)
-                else:
-                    lanewise.plainly(op, base + start + i, packet, when)
+            if when is True and not op and len(fields) == step and is_global:
+                return store_packets(code, self.plan, base + start, packets, aligned=False)
+            for i, packet in enumerate(packets):
+                place = base + start + i * (code.width if step > 1 else 1)
+                lanewise.plainly(op, place, code.splat(packet, code.width), when)
 
         def partly(pattern: Pattern) -> None:
             parts = (
@@ -296,7 +297,7 @@ class Accesses:
         code, exclusive, ones = self.code, self._exclusive(value), mask.cast(instr.dtype)
         if index.length:
             return lanewise.access(
-                code, Action(Op.ADD, 1, reads=True), base, index, ones, mask, exclusive
+                code, Action(Op.ADD, 1, reads=True), base, index, [ones], mask, exclusive
             )
         # One counter for all lanes: threads contend for it once in a packet.
         counts = code.warp_scan(code.splat(ones, code.width))

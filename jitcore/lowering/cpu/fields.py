@@ -18,11 +18,13 @@ def fields_of(code: Worker, records: Value, count: int) -> list[Value]:
     return [code.permute(records, records, range(i, records.length, count)) for i in range(count)]
 
 
-def interleave(code: Worker, fields: Sequence[Value]) -> Value:
-    """The inverse of `fields_of`. A single field may stay a scalar."""
+def interleave(code: Worker, fields: Sequence[Value]) -> list[Value]:
+    """The inverse of `fields_of`, in packets, since LLVM takes apart a vector of an odd length that
+    leaves its block. A single field may stay a scalar."""
     if len(fields) == 1:
-        return fields[0]
+        return list(fields)
     width, count = code.width, len(fields)
     padded = [code.splat(x, width) for x in [*fields, *fields][: 1 << (count - 1).bit_length()]]
     halves = code.pack(padded[: len(padded) // 2]), code.pack(padded[len(padded) // 2 :])
-    return code.permute(*halves, [i % count * width + i // count for i in range(count * width)])
+    positions = [i % count * width + i // count for i in range(count * width)]
+    return [code.permute(*halves, positions[i : i + width]) for i in range(0, count * width, width)]

@@ -13,7 +13,7 @@ from jitcore.lowering.cpu.axes import reduce_axis
 from jitcore.lowering.cpu.body import Body, Rule
 from jitcore.lowering.cpu.job import Field
 from jitcore.lowering.cpu.plan import Plan
-from jitcore.lowering.cpu.sinks import Reduction, Scan, Total, store_packet
+from jitcore.lowering.cpu.sinks import Reduction, Scan, Total, store_packets
 from jitcore.lowering.cpu.target import Target
 from jitcore.lowering.cpu.worker import Chunk, Worker
 
@@ -36,7 +36,7 @@ def _packets(body: Body, chunk: Chunk, totals: dict[int, Total]) -> None:
         return place.load(code.width)
 
     def store(value: int, instr: Instr, packet: Value) -> None:
-        store_packet(code, plan, code.buffer(instr.attr, instr.dtype) + start, packet)
+        store_packets(code, plan, code.buffer(instr.attr, instr.dtype) + start, [packet])
 
     def add(value: int, instr: Instr, packet: Value) -> None:
         totals[value].add(packet, start, active)

@@ -29,6 +29,7 @@ class Action(NamedTuple):
     writes: bool = True
     reads: bool = False  # Whether it gets what was there.
     dense: bool = True  # Whether it is common that all lanes are active.
+    paired: bool = False  # Whether the fields are Float32 in aligned pairs.
 
 
 def plainly(op: Op | None, place: Pointer, value: Value, when: Value | bool = True) -> Value:
@@ -38,32 +39,27 @@ def plainly(op: Op | None, place: Pointer, value: Value, when: Value | bool = Tr
     return old
 
 
-def _atomically(code: Worker, op: Op, place: Pointer, record: Value) -> Value:
-    """Gives what was there, but only for the sum of one integer."""
-    always = code.literal(VarType.Bool, True)
-
-    def swap(parts: list[Value]) -> None:
-        for i, part in enumerate(parts):
-            combine_by_swapping(code, place + i * (part.length or 1), op, part, always)
-
-    if op is not Op.MUL and not record.dtype.is_float:
-        olds = [(place + i).atomic(op, field) for i, field in enumerate(record)]
-        return record if record.length else olds[0]
-    if record.dtype is VarType.Float32 and record.length and record.length % 2 == 0:
-        pairs = [record[i : i + 2] for i in range(0, record.length, 2)]
-        code.either(code.flat(place).address % 8 == 0, lambda: swap(pairs), lambda: swap([*record]))
+def _atomically(code: Worker, op: Op, place: Pointer, record: Value, paired: bool = False) -> Value:
+    """Gives what was there, but only for the sum of one number."""
+    if paired:  # Floats have no atomics of their own, so that two cost as much as one.
+        parts = {i: record[i : i + 2] for i in range(0, record.length, 2)}
     else:
-        swap([*record])
-    return record
+        parts = dict(enumerate(record))
+    for i, part in parts.items():
+        if paired or op is Op.MUL or (record.dtype.is_float and op is not Op.ADD):
+            combine_by_swapping(code, place + i, op, part, code.literal(VarType.Bool, True))
+        else:
+            part = (place + i).atomic(op, part)
+    return record if record.length else part
 
 
 def update(code: Worker, op: Op, place: Pointer, record: Value, exclusive: Value) -> Value:
     """Combine one record into memory, which other threads may write to unless `exclusive`."""
-    return code.either(
-        exclusive,
-        lambda: [plainly(op, place, record)],
-        lambda: [_atomically(code, op, place, record)],
-    )[0]
+    alone, shared = (
+        partial(plainly, op, place, record),
+        partial(_atomically, code, op, place, record),
+    )
+    return code.either(exclusive, lambda: [alone()], lambda: [shared()])[0]
 
 
 @contextmanager
@@ -114,7 +110,11 @@ def _lanes(
         with _each(code, active) as lane:  # Atomics would wait for one miss after the other.
             code.prefetch(base + indices[lane])
         with _each(code, active) as lane:
-            visit(base + indices[lane], values.step(lane, fields), partial(_atomically, code))
+            visit(
+                base + indices[lane],
+                values.step(lane, fields),
+                partial(_atomically, code, paired=action.paired),
+            )
 
     code.either(exclusive | (op is None), alone, shared)
 
@@ -124,14 +124,15 @@ def access(
     action: Action,
     base: Pointer,
     index: Value,
-    data: Value,
+    data: list[Value],
     mask: Value,
     exclusive: Value,
 ) -> Value:
     """`data` has the fields of one lane after the other. Gives what the lanes have read."""
     indices = code.temporary(U32, code.width * (1 + 2 * max(action.fields, 1)))
-    values = (indices + code.width).view(data.dtype)
+    values = (indices + code.width).view(data[0].dtype)
     indices.store(code.splat(index, code.width))
-    values.store(code.splat(data, action.fields * code.width))
+    for i, packet in enumerate(data):
+        (values + i * code.width).store(code.splat(packet, code.width * bool(action.fields)))
     code.call(_lanes, action, base, indices, values, code.ballot(mask), exclusive)
     return values.load(code.width)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from jitcore.ir.builder import Value, select
 from jitcore.ir.dtypes import VarType
@@ -18,17 +19,21 @@ _CACHED_BYTES = 16 << 20
 _MAX_STREAMS = 64  # Each takes a branch, and more of those are slow to compile.
 
 
-def store_packet(
-    code: Worker, plan: Plan, place: Pointer, packet: Value, aligned: bool = True
+def store_packets(
+    code: Worker, plan: Plan, place: Pointer, packets: list[Value], aligned: bool = True
 ) -> None:
-    """Where the caches would overflow this bypasses them, and saves a read."""
-    packet = code.splat(packet, packet.length or code.width)
-    if plan.stores > _MAX_STREAMS or packet.length * packet.dtype.itemsize % LINE:
-        return place.store(packet)
+    """Store them in a row. Where the caches would overflow this bypasses them, and saves a read."""
+
+    def store(how: Callable[[Pointer, Value], None]) -> None:
+        for i, packet in enumerate(packets):
+            how(place + i * code.width, code.splat(packet, code.width))
+
+    if plan.stores > _MAX_STREAMS or code.width * place.dtype.itemsize % LINE:
+        return store(Pointer.store)
     bypass = code.word(Field.LANES) > _CACHED_BYTES // max(plan.lane_bytes, 1)
     if not aligned:
         bypass &= code.flat(place).address % LINE == 0
-    code.either(bypass, lambda: code.stream(place, packet), lambda: place.store(packet))
+    code.either(bypass, lambda: store(code.stream), lambda: store(Pointer.store))
 
 
 class Total(ABC):
@@ -110,6 +115,6 @@ class Scan(Total):
         before = self._combined(number)
         with code.count(0, stop - start, code.width) as position:
             sums = (self._spool + position).load(code.width) + before
-            store_packet(
-                code, plan, self._result + (start + position), sums.cast(self._result.dtype)
+            store_packets(
+                code, plan, self._result + (start + position), [sums.cast(self._result.dtype)]
             )
