@@ -14,10 +14,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jitcore.backends.interface import Binary, Device, Launcher
+from jitcore.ir.fragments import inline
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op, Precision
 from jitcore.runtime import diagnostics, disk, plans
-from jitcore.runtime.walk import Code, instructions, number_types
+from jitcore.runtime.walk import Code
 from jitcore.tracing.flags import flags
 from jitcore.tracing.node import lock
 
@@ -61,8 +62,17 @@ _entries: dict[tuple[Any, ...], _Entry] = {}
 _clock = itertools.count()
 
 
+def _numbers(code: Code) -> list[int]:
+    return [value for value, instr in enumerate(code.instrs) if instr.op is Op.LITERAL]
+
+
 def _specialize(code: Code, numbers: list[int], arguments: dict[int, int], buffers: int) -> Kernel:
-    instrs = instructions(code, numbers, arguments)
+    """The numbers become literals, but for those whose positions `arguments` has."""
+    instrs = [*code.instrs]
+    for i, value in enumerate(_numbers(code)):
+        op, attr = (Op.ARGUMENT, arguments[i]) if i in arguments else (Op.LITERAL, numbers[i])
+        instrs[value] = instrs[value]._replace(op=op, attr=attr)
+    instrs = inline(instrs)
     for value, instr in enumerate(() if flags.contract else instrs):
         if instr.op is Op.MUL and instr.dtype.is_float:
             instrs[value] = instr._replace(attr=Precision.UNFUSED)
@@ -118,10 +128,11 @@ def _arguments(entry: _Entry, code: Code, numbers: list[int]) -> dict[int, int]:
     """For the positions of the numbers that are no longer compiled in, their arguments."""
     first, last = entry.numbers, entry.compilations + 1 >= MAX_COMPILATIONS
     earlier = {i for i, source in enumerate(entry.sources) if source != i}
+    dtypes = [code.instrs[value].dtype for value in _numbers(code)]
     groups: dict[Any, int] = {}
     return {
         i: groups.setdefault(i if entry.general else (dtype, old, new), len(groups))
-        for i, (dtype, old, new) in enumerate(zip(number_types(code), first, numbers))
+        for i, (dtype, old, new) in enumerate(zip(dtypes, first, numbers))
         if dtype.is_float or new != old or i in earlier or (last and dtype.is_integer)
     }
 

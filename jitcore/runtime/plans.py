@@ -5,7 +5,6 @@ Such an evaluation takes one look at each node, and then only launches.
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -15,16 +14,16 @@ from jitcore.ir.ops import Op
 from jitcore.runtime import recomputation
 from jitcore.runtime.planning import extent, operands, plan
 from jitcore.runtime.recomputation import KEEP
-from jitcore.runtime.walk import Code, Walk
+from jitcore.runtime.walk import Code, Walk, code_of
 from jitcore.tracing.node import FREE, LITERAL, LOAD, Node
 
 CAPACITY, MAX_NODES = 1024, 1 << 20
 """The most plans that are kept, and the most nodes in all of them but the latest."""
 
-_REGION, _CALLS = Op.REGION, {Op.CALL, Op.CALL_WRITES}
+_REGION = Op.REGION
 _SINKS = {Op.REDUCE, Op.REDUCE_AXIS, Op.SCAN, Op.COMMIT}
-# The operands of these say what their type is, and the op how many there are.
-_ARITHMETIC = {op for op in Op if op.elementwise} - {Op.CAST, Op.BITCAST, Op.BROADCAST}
+# The op, the attribute and the operands of these say what their type is.
+_IMPLIED = {op for op in Op if op.elementwise} - {Op.CAST, Op.BITCAST, Op.BROADCAST} | {Op.CALL}
 
 _Picker = Callable[[list[Any]], list[Any]]
 
@@ -49,31 +48,6 @@ class _Plan(NamedTuple):
 
 
 _plans: dict[tuple[Any, ...], _Plan] = {}  # The oldest first.
-_codes: dict[Code, Code] = {}  # Equal ones are one object, which the kernel cache finds faster.
-
-
-def _followed(node: Node) -> tuple[Node, ...]:
-    return (*operands(node), *node.attr.siblings()) if node.op is _REGION else node.args
-
-
-def _number_places(roots: list[Node]) -> dict[tuple[Node, int], int]:
-    """For each operand of a node that is a number, how many `prepare` meets before it."""
-    places: dict[tuple[Node, int], int] = {}
-    passed: dict[Node, int] = {}  # To calls, all of which together have each number once.
-    count, seen, todo = itertools.count(), set(), [(root, root, 0) for root in roots]
-    while todo:
-        node, user, position = todo.pop()
-        if node.op is LITERAL:
-            places[user, position] = next(count)
-        elif node not in seen:
-            seen.add(node)
-            for i, arg in enumerate(_followed(node)):
-                if node.op in _CALLS and arg.op is LITERAL:
-                    places[node, i] = passed[arg] if arg in passed else next(count)
-                    passed[arg] = places[node, i]
-                else:
-                    todo.append((arg, node, i))
-    return places
 
 
 def _picker(places: list[int]) -> _Picker:
@@ -86,7 +60,7 @@ def _picker(places: list[int]) -> _Picker:
 
 def _make(roots: list[Node], order: dict[Node, int]) -> _Plan:
     steps: list[Step] = []
-    numbers = _number_places(roots)
+    numbers = {node: i for i, node in enumerate(x for x in order if x.op is LITERAL)}
     stored: set[Node] = set()
     places: dict[Node, int] = {}
     last_uses: dict[int, Step] = {}
@@ -94,8 +68,7 @@ def _make(roots: list[Node], order: dict[Node, int]) -> _Plan:
         if not (sinks := [node for node in group if node not in stored]):
             continue
         walk = Walk(sinks, stored)
-        own = _picker([numbers[operand] for operand in walk.numbers])
-        step = Step(_codes.setdefault(walk.code, walk.code), own, [], [], [], [])
+        step = Step(walk.code, _picker([numbers[node] for node in walk.numbers]), [], [], [], [])
         for node in (*walk.buffers, *walk.outputs):
             last_uses[places.setdefault(node, len(places))] = step
         written = set(walk.outputs.values())
@@ -116,14 +89,12 @@ def _keep(key: tuple[Any, ...], made: _Plan) -> None:
     total = sum(kept.size for kept in _plans.values())
     while _plans and (len(_plans) >= CAPACITY or total > MAX_NODES):
         total -= _plans.pop(next(iter(_plans))).size
-    if len(_codes) > CAPACITY:
-        _codes.clear()
     _plans[key] = made
 
 
 def forget() -> None:
     _plans.clear()
-    _codes.clear()
+    code_of.cache_clear()
 
 
 def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], list[int], list[ref[Node]]]:
@@ -132,58 +103,48 @@ def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], list[int], list[r
     Last come the suspects of `recomputation`. The list of roots is emptied.
     """
     key: list[Any] = []
-    for node in roots:
-        key.append(node.device)
     order: dict[Node, int] = {}
+    for node in roots:
+        key += node.device, order.setdefault(node, len(order))
     widths: dict[Hashable, int] = {1: 0}  # A plan depends only on which of them are equal.
-    numbers, repeats, width = [], [], 1
-    todo = roots.copy()
-    while todo:
-        node = todo.pop()
-        op = node.op
+    nodes, edges, numbers, repeats, width = [*order], [], [], [], 1
+    for node in nodes:  # Which grows on the way.
+        op, args = node.op, node.args
         if op is LITERAL:
             key.append(node.dtype)
             numbers.append(node.attr)
-        elif node in order:
-            key.append(order[node])
+            continue
+        if node.width != width:  # Most nodes are as wide as the one before.
+            width = node.width
+            key.append(widths.setdefault(width, len(widths)))
+        if op is LOAD:
+            key += op, node.dtype
+            continue
+        if not node.runs:
+            node.runs = 1
+        elif node.runs != FREE and args:
+            repeats.append(node)
+            if node.runs == KEEP:
+                key.append(None)
+        if op in _IMPLIED:
+            key += op, node.attr
         else:
-            order[node] = len(order)
-            if node.width != width:  # Most nodes are as wide as the one before.
-                width = node.width
-                key.append(~widths.setdefault(width, len(widths)))
-            if not node.runs:
-                node.runs = 1
-            elif node.runs != FREE and node.args:
-                repeats.append(node)
-                if node.runs == KEEP:
-                    key.append(None)
-            if op in _ARITHMETIC:
-                key += op, node.attr
-                todo += node.args
-            elif op is LOAD:
-                key += op, node.dtype
-            elif op in _CALLS:  # It may have hundreds of operands, and shares most with others.
-                key += op, node.attr
-                for arg in itertools.filterfalse(order.__contains__, node.args):
-                    if arg.op is LITERAL:
-                        order[arg] = len(order)
-                        key.append(arg.dtype)
-                        numbers.append(arg.attr)
-                    else:
-                        todo.append(arg)
-                key.append((*map(order.get, node.args),))
-            else:
-                attr, args = node.attr, node.args
-                if op is _REGION:
-                    attr, args = (attr.count, len(attr.siblings())), _followed(node)
-                elif op in _SINKS:
-                    attr = attr, widths.setdefault(extent(node), len(widths))
-                key += op, node.dtype, node.length, attr, len(args)
-                todo += args
+            attr = node.attr
+            if op is _REGION:
+                siblings = attr.siblings()
+                attr, args = (attr.count, len(siblings)), (*operands(node), *siblings)
+            elif op in _SINKS:
+                attr = attr, widths.setdefault(extent(node), len(widths))
+            key += op, node.dtype, node.length, attr, len(args)
+        edges += args
+        for arg in args:
+            if arg not in order:
+                order[arg] = len(nodes)
+                nodes.append(arg)
+    key.append((*map(order.get, edges),))
     found = _plans.get(structure := tuple(key))
     if found is None:
         _keep(structure, found := _make(roots, order))
     roots.clear()
-    nodes = [*order]
     suspects = recomputation.suspects(nodes, repeats) if repeats else []
     return found.steps, found.held(nodes), numbers, suspects

@@ -21,7 +21,7 @@ from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
 from jitcore.runtime import cache, commands
 from jitcore.runtime.planning import operands
-from jitcore.runtime.walk import Code
+from jitcore.runtime.walk import code_of
 from jitcore.tracing.indices import views_of
 from jitcore.tracing.node import FREE, LITERAL, LOAD, Node, fresh
 from jitcore.tracing.views import View
@@ -161,51 +161,55 @@ class _Listing:
 
     def __init__(self, job: Job, dtype: VarType, factors: Sequence[Node]) -> None:
         self.job, self.dtype, self.factors = job, dtype, factors
-        self.code: list[Any] = [_MATMUL, dtype, 0, None, 0]
+        self.instrs: list[Instr] = []
         self.numbers: list[int] = []
         self.buffers = [factors[0].buffer, factors[1].buffer]
         self.views: list[View | None] = []
         self._values: dict[Node, int] = {}
 
-    def add(self, node: Node) -> None:
-        op, code = node.op, self.code
-        if op is LITERAL:
-            code.append(node.dtype)
+    def _emit(self, op: Op, dtype: VarType, attr: Any = None, *args: int) -> int:
+        self.instrs.append(Instr(op, dtype, 0, attr, args))
+        return len(self.instrs) - 1
+
+    def _cast(self, value: int, dtype: VarType) -> int:
+        return value if self.instrs[value].dtype is dtype else self._emit(_CAST, dtype, None, value)
+
+    def add(self, node: Node) -> int:
+        if node.op is LITERAL:
             self.numbers.append(node.attr)
-        elif (position := self._values.setdefault(node, len(code))) != len(code):
-            code.append(position)
-        elif op is _MATMUL:
-            self.add_product(node.dtype)
-        elif op is LOAD:
-            self._read(node, None)
-        elif op is _GATHER:
-            self._read(node.args[0].args[0], views_of[node.args[1]])
+            return self._emit(LITERAL, node.dtype)
+        if node in self._values:
+            return self._values[node]
+        if node.op is _MATMUL:
+            value = self.add_product(node.dtype)
+        elif node.op is LOAD:
+            value = self._read(node, None)
+        elif node.op is _GATHER:
+            value = self._read(node.args[0].args[0], views_of[node.args[1]])
         else:
-            code += op, node.dtype, 0, node.attr, len(node.args)
-            for arg in node.args[::-1]:
-                self.add(arg)
+            value = self._emit(node.op, node.dtype, node.attr, *map(self.add, node.args))
+        return self._values.setdefault(node, value)
 
-    def add_product(self, dtype: VarType) -> None:
-        code, wide = self.code, self.dtype.wide
-        code += (_CAST, dtype, 0, None, 1) * (dtype is not wide)
+    def add_product(self, dtype: VarType) -> int:
+        value = self._emit(Op.INPUT, wide := self.dtype.wide)
         if len(self.factors) > 2:
-            code += Op.ADD, wide, 0, None, 2, *(_CAST, wide, 0, None, 1) * (self.dtype is not wide)
-            self._read(self.factors[2], self.job.bias)
-        code += Op.INPUT, wide, 0, None, 0
+            bias = self._cast(self._read(self.factors[2], self.job.bias), wide)
+            value = self._emit(Op.ADD, wide, None, value, bias)
+        return self._cast(value, dtype)
 
-    def _read(self, node: Node, view: View | None) -> None:
+    def _read(self, node: Node, view: View | None) -> int:
         view = SCALAR if view is None and node.width == 1 else view
         varies = view is None or self.job.across(view)
-        self.code += LOAD if varies else Op.UNIFORM, node.dtype, 0, len(self.buffers), 0
         self.buffers.append(node.buffer)
         self.views.append(view)
+        return self._emit(LOAD if varies else Op.UNIFORM, node.dtype, len(self.buffers) - 1)
 
-    def launch(self, device: Device, results: int, buffers: list[Buffer]) -> None:
+    def launch(self, device: Device, results: list[int], buffers: list[Buffer]) -> None:
         """Run it on the operands and results of all groups."""
-        gemm = Gemm(self.job.form, len(self.buffers), results)
-        self.code[3:5] = gemm, results
+        gemm = Gemm(self.job.form, len(self.buffers), len(results))
+        self._emit(_MATMUL, self.dtype, gemm, *results)
         table = commands.constant(device, (self.job, *self.views), _table)
-        found = cache.lookup(device, Code(self.code), self.numbers, 1 + len(buffers))
+        found = cache.lookup(device, code_of(tuple(self.instrs)), self.numbers, 1 + len(buffers))
         commands.launch(device, found, table.size // column(gemm.operands + 1), [table, *buffers])
 
 
@@ -219,11 +223,9 @@ def _table(key: tuple[Any, ...]) -> NDArray:
 
 def _store(node: Node, outputs: list[Node]) -> None:
     device, listing = node.device, _Listing(node.attr, node.args[0].dtype, node.args)
-    results: list[Buffer] = []
-    for output in outputs[::-1]:
-        listing.add(output)
-        results.insert(0, commands.allocate(device, output.dtype, node.width))
-    listing.launch(device, len(results), listing.buffers + results)
+    values = [*map(listing.add, outputs)]
+    results = [commands.allocate(device, output.dtype, node.width) for output in outputs]
+    listing.launch(device, values, listing.buffers + results)
     for output, buffer in zip(outputs, results):
         output.become(buffer)
     if node.op is LOAD:
@@ -235,12 +237,12 @@ def multiply_groups(job: Job, factors: Sequence[Node], sizes: Sequence[int]) -> 
     device, dtype, count = factors[0].device, factors[0].dtype, len(factors) // len(sizes)
     results = [commands.allocate(device, dtype, size) for size in sizes]
     if any(sizes):
-        (listing := _Listing(job, dtype, factors[:count])).add_product(dtype)
+        value = (listing := _Listing(job, dtype, factors[:count])).add_product(dtype)
         # The kernel depends on the number of buffers, so that grows in large steps.
         room = 1 if len(sizes) == 1 else 2 << (max(len(sizes) - 1, 4).bit_length() & ~1)
         buffers, used = results[:1] * ((count + 1) * room), (count + 1) * len(sizes)
         for slot in range(count):
             buffers[slot : used : count + 1] = [node.buffer for node in factors[slot::count]]
         buffers[count : used : count + 1] = results
-        listing.launch(device, 1, buffers)
+        listing.launch(device, [value], buffers)
     return results

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from jitcore.backends.interface import Device
 from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import VarType
-from jitcore.ir.kernel import Routine
+from jitcore.ir.kernel import Instr, Routine
 from jitcore.ir.ops import Op
 from jitcore.runtime import cache, commands, scheduler
-from jitcore.runtime.walk import Code
+from jitcore.runtime.walk import code_of
 from jitcore.tracing.node import LOAD, Node
 
 
@@ -36,6 +36,6 @@ def launch(
 
     Each `attr` has a program of its own, while the unsigned 64-bit `arguments` may vary.
     """
-    code = Code((op, dtype, 0, attr, 0))
+    code = code_of((Instr(op, dtype, 0, attr, ()),))
     program, _, source = cache.lookup(device, code, [], len(buffers), len(arguments))
     commands.launch(device, cache.Found(program, list(arguments), source), lanes, buffers)
