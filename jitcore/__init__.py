@@ -8,9 +8,9 @@ The array types in this module are those of the GPU if there is one, else of the
 import typing as _typing
 
 from jitcore import coop, cuda, llvm, nn, opt
-from jitcore import pickling as _pickling  # noqa: F401  Teaches the classes to pickle.
+from jitcore import pickling as _pickling  # noqa: F401  Registers its handlers.
 from jitcore import catalog as _types
-from jitcore.interop import ufuncs as _ufuncs  # noqa: F401  Teaches them NumPy's functions.
+from jitcore.interop import ufuncs as _ufuncs  # noqa: F401  Likewise.
 from jitcore.backends import devices as _devices
 from jitcore.array.base import ArrayBase, VarState
 from jitcore.ops.creation import zeros, ones, full, empty, opaque, zeros_like
@@ -24,7 +24,8 @@ from jitcore.ops.closeness import allclose
 from jitcore.trees.evaluation import eval, schedule, make_opaque
 from jitcore.interop.exchange import from_dlpack
 from jitcore.geometry.functions import dot, cross, norm, squared_norm, normalize, det, trace
-from jitcore.debug.graphs import whos, graphviz, set_label
+from jitcore.debug.graphs import whos, graphviz
+from jitcore.array.labels import set_label
 from jitcore.linalg.functions import matmul, grouped_matmul
 from jitcore.ops.mathematics import (
     fma, abs, minimum, maximum, fmin, fmax, clip, select, sqrt, cbrt, rcp, rsqrt, square, floor,

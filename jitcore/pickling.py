@@ -15,6 +15,7 @@ from jitcore.array.base import Typed, array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.nested import vectors
 from jitcore.array.nested.components import Components
+from jitcore.array.protocols import implements
 from jitcore.array.tensor import Tensor
 from jitcore.backends.devices import has_backend
 from jitcore.backends.interface import JitBackend
@@ -208,33 +209,16 @@ def restore(version: int, form: str, fields: Fields) -> object:
     return _FORMS[form].read(fields)
 
 
-def _reducer(form: str) -> Callable[[object], tuple[object, ...]]:
-    return lambda x: (restore, (VERSION, form, _FORMS[form].write(x)))
+@implements("__reduce__")
+def _reduce(x: object) -> tuple[object, ...]:
+    form = next(name for name, form in _FORMS.items() if isinstance(x, form.classes))
+    return restore, (VERSION, form, _FORMS[form].write(x))
 
 
-def _shallow_copy(x: object) -> object:
-    result = object.__new__(type(x))
-    vars(result).update(vars(x))
-    return result
-
-
+@implements("Module.__deepcopy__")
 def _copy_of_module(module: nn.Module, memo: dict[int, object]) -> object:
     """Like a pickled module, the copy has no derivatives that would go to the original."""
     result = _from_object(copy.deepcopy(_object(module), memo))
     derivatives.disable_grad(result)
     binding.rejoin_module(result)
     return result
-
-
-def _install() -> None:
-    for name, form in _FORMS.items():
-        for cls in form.classes:
-            cls.__reduce__ = _reducer(name)
-    # `copy.copy` would go through `__reduce__`, which evaluates and detaches.
-    for name in "object", "rate", "parameter":
-        for cls in _FORMS[name].classes:
-            cls.__copy__ = _shallow_copy
-    nn.Module.__deepcopy__ = _copy_of_module  # type: ignore[attr-defined]
-
-
-_install()

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
 
-from jitcore.array.base import compute
+from jitcore.array.base import Flat, compute
 from jitcore.array.indexing import layout
 from jitcore.autodiff import primitives, rearranging
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Access, ReduceOp
-from jitcore.runtime import commands, scheduler
 from jitcore.tracing import reindexing, views
-
-if TYPE_CHECKING:
-    from jitcore.array.flat import FlatArray
 
 _UNROLLED = 4  # So few elements are combined as slices, and then fuse with what comes next.
 _ROWS = 8  # The rows that one lane scans.
@@ -29,7 +24,7 @@ def _slices(shape: layout.Shape) -> list[views.View]:
     ]
 
 
-def reduce(combine: ReduceOp, array: FlatArray, shape: layout.Shape, dtype: VarType) -> FlatArray:
+def reduce(combine: ReduceOp, array: Flat, shape: layout.Shape, dtype: VarType) -> Flat:
     """Reduce the middle axis of (outer, size, inner), computing in `dtype`."""
     kind = array._as(dtype)
     # Pairwise extrema would not share their derivative equally among ties.
@@ -43,7 +38,7 @@ def reduce(combine: ReduceOp, array: FlatArray, shape: layout.Shape, dtype: VarT
     )
 
 
-def scan(array: FlatArray, shape: layout.Shape, exclusive: bool) -> FlatArray:
+def scan(array: Flat, shape: layout.Shape, exclusive: bool) -> Flat:
     """The running sums along the middle axis of (outer, size, inner).
 
     Each lane scans a group of rows, and adds the scanned totals of the groups before it.
@@ -73,20 +68,3 @@ def scan(array: FlatArray, shape: layout.Shape, exclusive: bool) -> FlatArray:
             complete = row + _ROWS <= size
             primitives.scatter(result, entries[whole:], complete, unchecked, distinct=True)
     return result
-
-
-def compress(mask: FlatArray) -> FlatArray:
-    """The positions at which a Bool array is true. It has to evaluate the array to count them."""
-    lane = layout.lanes(mask, len(mask))
-    commands.forgo_replay("compress or x[mask] makes a width depend on the data. Use select")
-    with layout.own_lanes(mask, "compress"):
-        ranks = lane._like(primitives.scan(type(lane)(mask), exclusive=False))
-        # Two kernels read the mask, and must agree on it whatever they round differently.
-        scheduler.evaluate((mask._node, ranks._node))
-        count = ranks[-1] if len(mask) else 0
-        if count == len(mask):
-            return lane
-        result = layout.unfilled(lane, count)
-        if count:
-            layout.put(result, lane, ranks - 1, mask)
-        return result

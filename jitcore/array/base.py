@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from jitcore.array import derivatives, elements, text
+from jitcore.array import derivatives, elements, labels, text
 from jitcore.array.elements import Element
 from jitcore.array.kinds import Rank
 from jitcore.array.promotion import exceeds_half, on_host
+from jitcore.array.protocols import Exportable, NumPyOverrides, Pickled
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.backends import devices
 from jitcore.backends.interface import Device, JitBackend
-from jitcore.debug import graphs
 from jitcore.ir.dtypes import NDArray, Symbol, VarType
 from jitcore.ir.operators import Operators
 from jitcore.ir.ops import Op
@@ -39,7 +39,7 @@ def _in_place(name: str) -> Callable[[Any, Any], Any]:
     return lambda self, other: self._update(name, other)
 
 
-class Typed:
+class Typed(Pickled):
     """A class that has a concrete type for each element type and back end: see `array_type`."""
 
     __slots__ = ()
@@ -63,7 +63,7 @@ class Typed:
         return devices.device(cls._backend)
 
 
-class ArrayBase(Typed, Operators):
+class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
     """The base of flat arrays, nested arrays, tensors and cooperative vectors.
 
     A *kind* of array is a subclass without an element type or a back end. `array_type` derives the
@@ -73,15 +73,14 @@ class ArrayBase(Typed, Operators):
     __slots__ = ()
     __array_priority__ = 100  # `ndarray + array` is ours to compute.
 
-    # These need the kinds of arrays, so `interop/` supplies them.
-    __array__: ClassVar[Callable[..., NDArray]]
-    __array_function__: ClassVar[Callable[..., Any]]
-    __array_ufunc__: ClassVar[Callable[..., Any]]
-    __dlpack__: ClassVar[Callable[..., Any]]
-    __dlpack_device__: ClassVar[Callable[[Any], tuple[int, int]]]
-    __cuda_array_interface__: ClassVar[Any]
-
     _rank: ClassVar[Rank]
+
+    if TYPE_CHECKING:  # Every kind has these.
+
+        def __init__(self, *args: object) -> None: ...
+        def __len__(self) -> int: ...
+        def __iter__(self) -> Iterator[Any]: ...
+        def __getitem__(self, key: Any) -> Any: ...
 
     def _lift(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
         """Line up the operands, among which `self` ranks highest, and map a function of flat
@@ -156,11 +155,11 @@ class ArrayBase(Typed, Operators):
     @property
     def label(self) -> str | None:
         """The name that `jitcore.set_label` gave it. Assigning to it does the same."""
-        return graphs.label_of(self)
+        return labels.label_of(self)
 
     @label.setter
     def label(self, label: str | None) -> None:
-        graphs.set_label(self, label)
+        labels.set_label(self, label)
 
     def numpy(self) -> NDArray:
         """Evaluate, and copy to a NumPy array."""
@@ -228,6 +227,21 @@ class ArrayBase(Typed, Operators):
     __ilshift__, __irshift__ = map(_in_place, ("__lshift__", "__rshift__"))
 
 
+class FlatBase(Variable, ArrayBase):
+    """What `indexing/` needs of a flat array. `FlatArray`, which is built on that, has the rest."""
+
+    __slots__ = ("_origin", "_selection")  # See `temporaries.py` and `selection.py` there.
+    _rank = Rank.FLAT
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self._node.width,)
+
+    def __len__(self) -> int:
+        return self._node.width
+
+
+Flat = TypeVar("Flat", bound=FlatBase)
 A = TypeVar("A", bound=Typed)
 _types: dict[tuple[type[Typed], VarType, JitBackend], Any] = {}
 

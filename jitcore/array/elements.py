@@ -16,6 +16,7 @@ from weakref import ref
 
 import numpy as np
 
+from jitcore.array.protocols import NumPyOverrides
 from jitcore.autodiff import primitives, tape
 from jitcore.autodiff.tape import Handle, Mark, Vertex
 from jitcore.autodiff.variable import Variable
@@ -90,15 +91,11 @@ def _method(name: str, reflected: bool = False) -> Function:
     return method
 
 
-class Element(float):
+class Element(float, NumPyOverrides):
     """A float that has a derivative until a traversal clears it. `float(...)` drops that."""
 
     __slots__ = ("_function", "_operands", "_sources")
     __module__ = "jitcore"  # It is no inner class of ours, whose attributes say all about it.
-
-    # `interop/` supplies these.
-    __array_ufunc__: ClassVar[Function]
-    __array_function__: ClassVar[Function]
 
     _function: Function | None  # None if it was read, at the position `_operands[0]`.
     _operands: tuple[Any, ...]

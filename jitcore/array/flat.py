@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from jitcore.array import derivatives, dlpack, elements, host, imports, promotion, text
-from jitcore.array.base import ArrayBase, VarState, array_type, leader
+from jitcore.array.base import ArrayBase, FlatBase, VarState, array_type, leader
 from jitcore.array.elements import Element
 from jitcore.array.indexing import access, layout, selection, subscripts, temporaries
 from jitcore.array.kinds import Rank, is_tensor, unshaped
@@ -19,7 +19,7 @@ from jitcore.autodiff.tape import tracked
 from jitcore.autodiff.variable import Variable
 from jitcore.backends import devices
 from jitcore.ir.dtypes import NDArray, VarType
-from jitcore.ir.operators import BINARY
+from jitcore.ir.operators import BINARY, binary_operators
 from jitcore.ir.ops import Op
 from jitcore.runtime import scheduler
 from jitcore.tracing.node import (
@@ -37,15 +37,84 @@ _STATES = {Op.LITERAL: VarState.Literal, Op.LOAD: VarState.Evaluated, Op.COMMIT:
 _NUMBERS, _new, _VECTOR = (int, float), object.__new__, Rank.VECTOR
 
 
-class FlatArray(Variable, ArrayBase):
+def _otherwise(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+    """The operator for operands that need promotion or lining up."""
+    mirrored = next(other for other, meaning in BINARY.items() if meaning == (op, not reflected))
+
+    def operator(self: Any, other: Any) -> Any:
+        if isinstance(other, ArrayBase) and other._rank is _VECTOR:
+            return getattr(other, mirrored)(self)
+        return self._apply(op, other, self) if reflected else self._apply(op, self, other)
+
+    return operator
+
+
+def _arithmetic(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+    """Most of a trace needs no promotion, and takes this shortcut."""
+    plain = {dtype for dtype in VarType if dtype.kind in op.kinds}
+    floats, numbers = {dtype for dtype in plain if dtype.is_float}, plain - {BOOL}
+    is_smooth, otherwise = any(SLOPES.get(op, ())), _otherwise(op, reflected)
+
+    def operator(self: Any, other: Any) -> Any:
+        a, x, kind = self._node, self._vertex, type(other)
+        if kind is type(self) and a.dtype in plain:
+            b, y = other._node, other._vertex
+            if is_smooth and (x is not None or y is not None):
+                if reflected:
+                    return arithmetic(kind, op, b, a, y, x)
+                return arithmetic(kind, op, a, b, x, y)
+            node = binary(op, b, a) if reflected else binary(op, a, b)
+        elif not (
+            (kind is float and a.dtype in floats) or (kind is int and a.dtype in numbers)
+        ) or (a.dtype.narrow_range and promotion.exceeds_half(other)):
+            return otherwise(self, other)
+        elif x is None or not is_smooth:
+            node = with_number(op, a, other, reflected)
+        elif reflected:
+            return arithmetic(type(self), op, literal(a.device, a.dtype, other), a, None, x)
+        else:
+            return arithmetic(type(self), op, a, literal(a.device, a.dtype, other), x, None)
+        result = _new(type(self))
+        result._node, result._vertex = node, None
+        return result
+
+    return operator
+
+
+def _comparison(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+    """The same shortcut, for a number that the array's type can hold."""
+
+    def operator(self: Any, other: Any) -> Any:
+        node, kind = self._node, type(other)
+        dtype, (low, high) = node.dtype, node.dtype.limits
+        fits = (kind is float and dtype.is_float) or (kind is int and low <= other <= high)
+        if fits and not (dtype.narrow_range and promotion.exceeds_half(other)):
+            right = literal(node.device, dtype, other)
+        elif kind is type(self):
+            right = other._node
+        else:
+            return self._apply(op, other, self) if reflected else self._apply(op, self, other)
+        mask = binary(op, right, node) if reflected else binary(op, node, right)
+        return array_type(FlatArray, BOOL, self._backend)._of(mask)
+
+    return operator
+
+
+def _operator(name: str, op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+    if op is Op.POW:
+        return getattr(ArrayBase, name)
+    return (_comparison if op.comparison else _arithmetic)(op, reflected)
+
+
+@binary_operators(_operator)
+class FlatArray(FlatBase):
     """A lazy one-dimensional array. One of width 1 broadcasts against any other.
 
     `Float(1, 2, 3)`, `Float([1, 2, 3])`, `Float(ndarray)` and `Float(other_array)` all copy,
     and convert the elements.
     """
 
-    __slots__ = ("_origin", "_selection")  # See `temporaries.py` and `selection.py` in `indexing/`.
-    _rank = Rank.FLAT
+    __slots__ = ()
 
     def __init__(self, *args: Any) -> None:
         source: Any = args[0] if len(args) == 1 else args
@@ -123,10 +192,6 @@ class FlatArray(Variable, ArrayBase):
         self._rebind(source)
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return (self._node.width,)
-
-    @property
     def array(self) -> Self:
         """The array itself, so that code for tensors takes flat arrays too."""
         return self
@@ -144,9 +209,6 @@ class FlatArray(Variable, ArrayBase):
 
     def numpy(self) -> NDArray:
         return scheduler.read(self._node)
-
-    def __len__(self) -> int:
-        return self._node.width
 
     def __iter__(self) -> Iterator[Any]:
         values, read = self.numpy().tolist(), elements.reader(self)
@@ -217,74 +279,6 @@ class FlatArray(Variable, ArrayBase):
         if self.state is VarState.Symbolic:
             return f"<symbolic {type(self).__name__} of width {len(self)}>"
         return text.array_text(self)
-
-
-def _otherwise(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
-    """The operator for operands that need promotion or lining up."""
-    mirrored = next(other for other, meaning in BINARY.items() if meaning == (op, not reflected))
-
-    def operator(self: Any, other: Any) -> Any:
-        if isinstance(other, ArrayBase) and other._rank is _VECTOR:
-            return getattr(other, mirrored)(self)
-        return self._apply(op, other, self) if reflected else self._apply(op, self, other)
-
-    return operator
-
-
-def _arithmetic(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
-    """Most of a trace needs no promotion, and takes this shortcut."""
-    plain = {dtype for dtype in VarType if dtype.kind in op.kinds}
-    floats, numbers = {dtype for dtype in plain if dtype.is_float}, plain - {BOOL}
-    is_smooth, otherwise = any(SLOPES.get(op, ())), _otherwise(op, reflected)
-
-    def operator(self: Any, other: Any) -> Any:
-        a, x, kind = self._node, self._vertex, type(other)
-        if kind is type(self) and a.dtype in plain:
-            b, y = other._node, other._vertex
-            if is_smooth and (x is not None or y is not None):
-                if reflected:
-                    return arithmetic(kind, op, b, a, y, x)
-                return arithmetic(kind, op, a, b, x, y)
-            node = binary(op, b, a) if reflected else binary(op, a, b)
-        elif not (
-            (kind is float and a.dtype in floats) or (kind is int and a.dtype in numbers)
-        ) or (a.dtype.narrow_range and promotion.exceeds_half(other)):
-            return otherwise(self, other)
-        elif x is None or not is_smooth:
-            node = with_number(op, a, other, reflected)
-        elif reflected:
-            return arithmetic(type(self), op, literal(a.device, a.dtype, other), a, None, x)
-        else:
-            return arithmetic(type(self), op, a, literal(a.device, a.dtype, other), x, None)
-        result = _new(type(self))
-        result._node, result._vertex = node, None
-        return result
-
-    return operator
-
-
-def _comparison(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
-    """The same shortcut, for a number that the array's type can hold."""
-
-    def operator(self: Any, other: Any) -> Any:
-        node, kind = self._node, type(other)
-        dtype, (low, high) = node.dtype, node.dtype.limits
-        fits = (kind is float and dtype.is_float) or (kind is int and low <= other <= high)
-        if fits and not (dtype.narrow_range and promotion.exceeds_half(other)):
-            right = literal(node.device, dtype, other)
-        elif kind is type(self):
-            right = other._node
-        else:
-            return self._apply(op, other, self) if reflected else self._apply(op, self, other)
-        mask = binary(op, right, node) if reflected else binary(op, node, right)
-        return array_type(FlatArray, BOOL, self._backend)._of(mask)
-
-    return operator
-
-
-for _name, (_op, _reflected) in BINARY.items():
-    if _op is not Op.POW:
-        setattr(FlatArray, _name, (_comparison if _op.comparison else _arithmetic)(_op, _reflected))
 
 
 def flat_type(like: Any) -> type[FlatArray]:

@@ -14,15 +14,40 @@ from jitcore.array.flat import FlatArray, flat_type
 from jitcore.array.indexing import access, layout, selection, subscripts, temporaries
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.kinds import Rank, unshaped
+from jitcore.array.protocols import HANDLERS
 from jitcore.ir.dtypes import NDArray, VarType, from_numpy
-from jitcore.ir.operators import BINARY
+from jitcore.ir.operators import binary_operators
 from jitcore.ir.ops import Op
-from jitcore.linalg import products
 from jitcore.tracing import views
 
 _new = object.__new__
 
 
+def _elementwise(name: str, op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+    """An operator, with a shortcut for a number, a tensor of the same shape, or one of none."""
+    operate = getattr(FlatArray, name)
+
+    def method(self: Any, other: Any) -> Any:
+        array, shape, kind = self._array, self._shape, type(other)
+        fits = array._node.width == math.prod(shape)
+        if kind is type(self):
+            theirs, other_shape = other._array, other._shape
+            fits = fits and theirs._node.width == math.prod(other_shape)
+            fits = fits and (shape == other_shape or not (shape and other_shape))
+            shape = shape or other_shape
+        else:
+            theirs, fits = other, fits and (kind is float or kind is int)
+        if not fits:
+            return self._apply(op, other, self) if reflected else self._apply(op, self, other)
+        values = operate(array, theirs)
+        tensor = _new(type(self) if type(values) is type(array) else tensor_type(values))
+        tensor._array, tensor._shape = values, shape
+        return tensor
+
+    return method
+
+
+@binary_operators(_elementwise)
 class Tensor(ArrayBase):
     """An n-dimensional array, stored in row-major order in the flat array `.array`.
 
@@ -148,7 +173,8 @@ class Tensor(ArrayBase):
     def _product(self, *operands: Any) -> Any:
         if not all(map(is_factor, operands)):
             return NotImplemented
-        return shaped(*products.multiply([self._operand(operand) for operand in operands]))
+        multiply = HANDLERS["matmul"]  # In `linalg/products.py`.
+        return shaped(*multiply([self._operand(operand) for operand in operands]))
 
     def __matmul__(self, other: Any) -> Any:
         return self._product(self, other)
@@ -205,34 +231,6 @@ class Tensor(ArrayBase):
         if self.state is VarState.Symbolic:
             return f"<symbolic {type(self).__name__} of shape {self._shape}>"
         return text.array_text(self)
-
-
-def _elementwise(name: str, op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
-    """An operator, with a shortcut for a number, a tensor of the same shape, or one of none."""
-    operate = getattr(FlatArray, name)
-
-    def method(self: Any, other: Any) -> Any:
-        array, shape, kind = self._array, self._shape, type(other)
-        fits = array._node.width == math.prod(shape)
-        if kind is type(self):
-            theirs, other_shape = other._array, other._shape
-            fits = fits and theirs._node.width == math.prod(other_shape)
-            fits = fits and (shape == other_shape or not (shape and other_shape))
-            shape = shape or other_shape
-        else:
-            theirs, fits = other, fits and (kind is float or kind is int)
-        if not fits:
-            return self._apply(op, other, self) if reflected else self._apply(op, self, other)
-        values = operate(array, theirs)
-        tensor = _new(type(self) if type(values) is type(array) else tensor_type(values))
-        tensor._array, tensor._shape = values, shape
-        return tensor
-
-    return method
-
-
-for _name, _meaning in BINARY.items():
-    setattr(Tensor, _name, _elementwise(_name, *_meaning))
 
 
 def tensor_type(like: Any) -> type[Tensor]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from typing import Any, Self
+from weakref import ref
 
-from jitcore.tracing.node import Node
+from jitcore.tracing.node import Node, data
 
 _new = object.__new__
 
@@ -46,3 +47,17 @@ class Variable:
         if watch.callback is not None:
             watch.callback(self)
         self._node, self._vertex = source._node, source._vertex
+
+
+def isolate(*owners: Variable) -> bool:
+    """Whether only these variables hold their evaluated node: it dies if they let go of it."""
+    weak = ref(owners[0]._node)
+    twin = data(owners[0]._node.device, owners[0]._node.buffer)
+    try:
+        for owner in owners:
+            owner._node = twin
+    finally:  # After Ctrl-C too, no two nodes may share a buffer.
+        node = weak() or twin
+        for owner in owners:
+            owner._node = node
+    return node is twin

@@ -98,7 +98,10 @@ class Device(ABC):
         """`synchronize`, without a `reclaim`."""
 
     def reclaim(self, eagerly: bool = True) -> None:  # noqa: B027
-        """Drop what is parked, once that is safe. Unless `eagerly`, only if it is much."""
+        """Release the memory that was shared with other libraries, once no kernel uses it.
+
+        Without `eagerly` it does nothing until much has piled up, since it may have to wait.
+        """
 
     def timestamp(self) -> Any:
         """Mark the moment at which the commands so far will have finished."""

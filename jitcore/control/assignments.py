@@ -12,7 +12,16 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jitcore.trees import ABSENT, Kind, Place, Role, kind_of, variables
-from jitcore.trees.kinds import FUNCTION, SEALED, TUPLE, Global, cells_of, global_names, remembered
+from jitcore.trees.kinds import (
+    FUNCTION,
+    NAMESPACE,
+    SEALED,
+    TUPLE,
+    Global,
+    cells_of,
+    global_names,
+    remembered,
+)
 from jitcore.trees.origins import is_inert, is_library
 
 _ITEMS, _ANYTHING = "[]", "*"
@@ -22,7 +31,6 @@ _BY_CALL = {
     **dict.fromkeys(("append", "appendleft", "extend", "insert", "pop"), _ITEMS),
     **dict.fromkeys(("setattr", "__setattr__", "__dict__", "vars", "globals"), _ANYTHING),
 }
-_NAMESPACE = Kind(Role.OBJECT, lambda owner: dict(vars(owner)), ".{}", setattr, delattr)
 PARAMETERS = Kind(Role.SEALED, lambda owner: dict(enumerate(variables(owner))), "")
 """The arrays of an optimizer or a module, which only its own methods can replace."""
 _WRAPPERS = {property: ("fget", "fset"), staticmethod: ("__func__",), classmethod: ("__func__",)}
@@ -154,7 +162,7 @@ class Assignments:
         elif isinstance(item, type):
             self._enter_class(item, constructs=True)
         elif isinstance(item, types.ModuleType):
-            self._add(label, _NAMESPACE, item)
+            self._add(label, NAMESPACE, item)
         else:
             self.todo += [(label, getattr(item, name)) for name in _wrapped(type(item))]
 
@@ -166,7 +174,7 @@ class Assignments:
         for name in self.waiting.keys() & mentioned:
             self.todo += self.waiting.pop(name)
         if vars(function):
-            self._add(function.__name__, _NAMESPACE, function)
+            self._add(function.__name__, NAMESPACE, function)
         entries = FUNCTION.entries(function)
         self.owners.append(("", FUNCTION, function, entries))
         for key, value in entries.items():
@@ -181,7 +189,7 @@ class Assignments:
                 self.todo.append(("", vars(base)["__init__"]))
             if base not in self.classes:
                 self.classes.add(base)
-                self._add(base.__name__, _NAMESPACE, base)
+                self._add(base.__name__, NAMESPACE, base)
 
     def _add(self, label: str, kind: Kind, owner: Any) -> None:
         entries = kind.entries(owner)

@@ -6,6 +6,7 @@ import numpy as np
 
 from jitcore.array.flat import FlatArray
 from jitcore.array.hints import Mask
+from jitcore.array.protocols import implements
 from jitcore.array.tensor import tensor_type
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
@@ -56,6 +57,7 @@ def _column(name: str, role: str, found: MatrixView, length: int) -> Matrix:
     return matrix if cols == 1 else matrix.transposed()
 
 
+@implements("matvec")
 def matvec(
     A: Viewable | NDArray,
     x: CoopVec,

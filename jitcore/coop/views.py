@@ -10,6 +10,7 @@ from typing import Any, SupportsIndex
 from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.indexing.layout import always, checked_index, lanes
 from jitcore.array.kinds import unshaped
+from jitcore.array.protocols import HANDLERS, Pickled
 from jitcore.array.tensor import Tensor, tensor_type
 from jitcore.autodiff import primitives
 from jitcore.coop.vector import CoopVec
@@ -26,7 +27,7 @@ def padded(size: int) -> int:
 
 
 @dataclass(eq=False, slots=True)
-class MatrixView:
+class MatrixView(Pickled):
     """A matrix, or a vector as a matrix of one column, inside the flat array `buffer`.
 
     `view` and `pack` make them. `layout` is "row_major", or "inference" or "training", which both
@@ -62,9 +63,8 @@ class MatrixView:
         return replace(self, buffer=self.buffer.grad)
 
     def __matmul__(self, x: CoopVec, /) -> CoopVec:
-        from jitcore.coop.products import matvec  # Which is written in terms of this class.
-
-        return matvec(self, x)
+        product: CoopVec = HANDLERS["matvec"](self, x)  # In `products.py`.
+        return product
 
     def numpy(self) -> NDArray:
         """The matrix that the view stands for, as a NumPy array."""

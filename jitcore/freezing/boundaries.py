@@ -9,15 +9,14 @@ from __future__ import annotations
 import collections
 from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
-from weakref import ref
 
 from jitcore.autodiff import tape, traversal
 from jitcore.autodiff.tape import Handle, Mark, Vertex
-from jitcore.autodiff.variable import Variable
+from jitcore.autodiff.variable import Variable, isolate
 from jitcore.freezing.guards import Guard
 from jitcore.ir.ops import Op
 from jitcore.runtime.script import Script, listed
-from jitcore.tracing.node import LOAD, Node, data, make
+from jitcore.tracing.node import LOAD, Node, make
 from jitcore.trees.evaluation import eval, make_opaque
 
 _REPLAYED = (
@@ -61,21 +60,6 @@ def _settle(variables: Iterable[Variable]) -> None:
 def _parts(node: Node) -> tuple[Node, ...]:
     """The nodes that hold the buffers of a value."""
     return node.args if node.length else (node,)
-
-
-def _isolate(*owners: Any) -> bool:
-    """Whether the node of these arrays dies when they let go of it for a moment."""
-    node = owners[0]._node
-    weak, twin = ref(node), data(node.device, node.buffer)
-    try:
-        node = None
-        for owner in owners:
-            owner._node = None
-    finally:
-        node = weak() or twin
-        for owner in owners:
-            owner._node = node
-    return node is twin
 
 
 def _vector(*parts: Node) -> Node:
@@ -187,7 +171,7 @@ class Boundary:
     def spare(self, guard: Guard, node: Node) -> str | None:
         """An expression for whether nobody holds an input but arrays that the call changes."""
         owners = [guard.names[id(x)] for x in self.changed() if self._inputs[id(x)].node is node]
-        return guard.call(_isolate, *owners) if owners else None
+        return guard.call(isolate, *owners) if owners else None
 
     def _fresh(self, arrays: Iterable[Variable]) -> dict[Any, Variable]:
         """One array for each new handle, oldest first."""

@@ -10,13 +10,15 @@ from jitcore.array import dlpack, imports
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray
 from jitcore.array.kinds import unshaped
+from jitcore.array.protocols import implements
 from jitcore.array.tensor import Tensor, shaped, tensor_type
+from jitcore.autodiff.variable import Variable, isolate
 from jitcore.backends import devices
 from jitcore.backends.interface import Device, JitBackend
 from jitcore.backends.memory import Buffer
 from jitcore.geometry.algebras import Complex2
 from jitcore.runtime import commands, scheduler
-from jitcore.tracing.node import Node, data, lock
+from jitcore.tracing.node import data, lock
 
 _HOST = dlpack.HOST
 
@@ -81,30 +83,14 @@ def imported(
     return shaped(take(foreign, FlatArray, device), foreign.shape)
 
 
-class _Claim:
-    """All consumers' hold on a node, for whose sake a write to its array goes to a copy."""
-
-    node: Node
+class _Export(Variable):
+    """Holds a node for the libraries that read it, so that a write to its array goes to a copy."""
 
 
-_claims: weakref.WeakValueDictionary[Buffer, _Claim] = weakref.WeakValueDictionary()
+_exports: weakref.WeakValueDictionary[Buffer, _Export] = weakref.WeakValueDictionary()
 
 
-def _is_alone(array: FlatArray) -> bool:
-    """Whether only this array and consumers hold its node, which shows when they let go of it."""
-    weak, claim = weakref.ref(array._node), _claims.get(array._node.buffer, _Claim())
-    stand_in = data(array._node.device, array._node.buffer)
-    try:
-        array._node = claim.node = stand_in
-        survivor = weak()
-    except BaseException:  # After Ctrl-C too, no two nodes may share a buffer.
-        array._node = claim.node = weak() or stand_in
-        raise
-    array._node = claim.node = survivor or stand_in
-    return survivor is None
-
-
-def _claim(array: FlatArray, copy: bool | None, versioned: bool) -> _Claim:
+def _export(array: FlatArray, copy: bool | None, versioned: bool) -> _Export:
     """Put an array into memory in which a consumer's write changes no other value."""
     with lock:
         label = array.label
@@ -116,13 +102,14 @@ def _claim(array: FlatArray, copy: bool | None, versioned: bool) -> _Claim:
         loan: Any = buffer.owner
         if copy is False and not versioned and loan is not None and not loan.writable:
             raise dlpack.NeedsCopy("read-only memory must be copied for a consumer before DLPack 1")
-        if not (_is_alone(array) if loan is None else loan.writable or copy is False):
+        owners = array, _exports.get(buffer, array)
+        if not (isolate(*owners) if loan is None else loan.writable or copy is False):
             array._node = data(device, commands.writable(device, buffer, reuse=False))
-        claim = _claims.setdefault(array._node.buffer, _Claim())
-        array.label, claim.node = label, array._node
+        export = _exports.setdefault(array._node.buffer, _Export())
+        array.label, export._node = label, array._node
         if device.backend is not JitBackend.CUDA:
             commands.synchronize(device, buffer)  # This is a read-back, which reports faults.
-        return claim
+        return export
 
 
 def as_tensor(array: ArrayBase) -> Tensor:
@@ -135,7 +122,7 @@ def as_tensor(array: ArrayBase) -> Tensor:
 
 def _lend(
     array: ArrayBase, copy: bool | None = None, versioned: bool = False
-) -> tuple[dlpack.Interface, _Claim]:
+) -> tuple[dlpack.Interface, _Export]:
     """The array interface of an array's elements, and what keeps them in place."""
     shape, typestr = array.shape, array._dtype.numpy.str
     if isinstance(array, Complex2):
@@ -145,27 +132,34 @@ def _lend(
         flat = as_tensor(array).array
     else:
         flat = unshaped(array)
-    claim = _claim(flat, copy, versioned)
-    if copy and claim.node.buffer.owner is not None:
+    export = _export(flat, copy, versioned)
+    if copy and export._node.buffer.owner is not None:
         with lock:
-            device, buffer, claim = claim.node.device, claim.node.buffer, _Claim()
-            claim.node = data(device, commands.writable(device, buffer, reuse=False))
-    buffer = claim.node.buffer
+            device, buffer, export = export._node.device, export._node.buffer, _Export()
+            export._node = data(device, commands.writable(device, buffer, reuse=False))
+    buffer = export._node.buffer
     where = buffer.address, not getattr(buffer.owner, "writable", True)
-    return {"shape": shape, "typestr": typestr, "data": where, "strides": None, "version": 3}, claim
+    return {
+        "shape": shape,
+        "typestr": typestr,
+        "data": where,
+        "strides": None,
+        "version": 3,
+    }, export
 
 
-def _loan(claim: _Claim, stream: int | None) -> dlpack.Loan:
+def _loan(export: _Export, stream: int | None) -> dlpack.Loan:
     """A consumer's `stream` may be destroyed at any time, unless it is the default or ours."""
-    device: Any = claim.node.device
+    device: Any = export._node.device
     if device.backend is JitBackend.CUDA and stream not in (
         dlpack.LEGACY_STREAM,
         int(device.stream),
     ):
-        device.pool.retire(claim.node.buffer)
-    return dlpack.Loan(device, claim, claim.node.buffer.nbytes, exported=True)
+        device.pool.retire(export._node.buffer)
+    return dlpack.Loan(device, export, export._node.buffer.nbytes, exported=True)
 
 
+@implements("__dlpack_device__")
 def _dlpack_device(array: Any) -> tuple[int, int]:
     """The DLPack type and the number of the device that holds this array."""
     if array._backend is not JitBackend.CUDA:
@@ -175,13 +169,13 @@ def _dlpack_device(array: Any) -> tuple[int, int]:
     return dlpack.CUDA, (array._node.device if hasattr(array, "_node") else array._device()).index
 
 
+@implements("__dlpack__")
 def _dlpack(
     array: ArrayBase,
-    stream: int | None = None,
-    *,
-    max_version: tuple[int, int] | None = None,
-    dl_device: tuple[int, int] | None = None,
-    copy: bool | None = None,
+    stream: int | None,
+    max_version: tuple[int, int] | None,
+    dl_device: tuple[int, int] | None,
+    copy: bool | None,
 ) -> object:
     """Evaluate, and make a DLPack capsule whose contents are ready for work on `stream`."""
     place, versioned = _dlpack_device(array), max_version is not None and max_version[0] >= 1
@@ -203,34 +197,30 @@ def _dlpack(
         raise dlpack.NeedsCopy(
             f"a {type(array).__name__} must be copied to be in one piece of memory"
         )
-    interface, claim = _lend(array, copy, versioned)
+    interface, export = _lend(array, copy, versioned)
     stream = stream or dlpack.LEGACY_STREAM
     if place != _HOST and stream != -1:
-        gpu: Any = claim.node.device
+        gpu: Any = export._node.device
         gpu.order(gpu.stream, stream)
     return dlpack.make_capsule(
-        interface, _loan(claim, stream), place, versioned, bool(copy) or not whole
+        interface, _loan(export, stream), place, versioned, bool(copy) or not whole
     )
 
 
-_interface_loans: dict[int, dict[_Claim, dlpack.Loan]] = {}  # By the id of the array.
+_interface_loans: dict[int, dict[_Export, dlpack.Loan]] = {}  # By the id of the array.
 
 
+@implements("__cuda_array_interface__")
 def _cuda_array_interface(array: ArrayBase) -> dlpack.Interface:
     """Evaluate, wait, and describe memory that stays valid as long as this array lives."""
     if array._backend is not JitBackend.CUDA:
         raise AttributeError("an array in host memory has no __cuda_array_interface__")
-    interface, claim = _lend(array)
+    interface, export = _lend(array)
     if id(array) not in _interface_loans:
         weakref.finalize(array, _interface_loans.pop, id(array), None).atexit = False
     loans = _interface_loans.setdefault(id(array), {})
-    if claim not in loans:
-        loans[claim] = _loan(claim, None)
+    if export not in loans:
+        loans[export] = _loan(export, None)
     with lock:  # Not every consumer heeds `stream`, and those that do wait on the host too.
-        commands.synchronize(claim.node.device, claim.node.buffer)
-    return interface | {"stream": None} | ({} if claim.node.width else {"data": (0, False)})
-
-
-ArrayBase.__dlpack__ = _dlpack
-ArrayBase.__dlpack_device__ = _dlpack_device
-ArrayBase.__cuda_array_interface__ = property(_cuda_array_interface)
+        commands.synchronize(export._node.device, export._node.buffer)
+    return interface | {"stream": None} | ({} if export._node.width else {"data": (0, False)})

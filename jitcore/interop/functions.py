@@ -16,12 +16,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from jitcore.array import elements
+from jitcore.array import elements, protocols
 from jitcore.array.base import ArrayBase, leader
 from jitcore.array.derivatives import detach
 from jitcore.array.elements import Element
 from jitcore.array.flat import flat_type
 from jitcore.array.nested.vectors import Nested
+from jitcore.array.protocols import implements
 from jitcore.array.tensor import Tensor, shaped
 from jitcore.geometry.algebras import Complex2
 from jitcore.interop.counterparts import TABLE
@@ -31,13 +32,13 @@ from jitcore.ops.axes import like_kind
 from jitcore.trees import variables
 
 # These look at values or shapes, convert as `asarray` does, or have the derivative zero.
-_LOOKING = """
+_NO_DERIVATIVE = """
     shape ndim size allclose isclose array_equal array_equiv array2string array_repr array_str
     save savez savez_compressed savetxt histogram histogram2d histogramdd histogram_bin_edges
     zeros_like ones_like empty_like round around fix result_type iscomplexobj isrealobj imag
     require asarray_chkfinite
 """
-_HARMLESS = frozenset(_LOOKING.split())
+_HARMLESS = frozenset(_NO_DERIVATIVE.split())
 _OBSERVERS = (
     "numpy.testing", "_pytest", "matplotlib", "mpl_toolkits", "seaborn", "plotly", "pandas", "PIL",
     "imageio", "wandb", "tensorboard",
@@ -88,13 +89,13 @@ def for_numpy(value: object) -> Any:
     return _mapped(widened, constants(value))
 
 
-def _is_watching(frame: FrameType | None) -> bool:
+def _only_displays(frame: FrameType | None) -> bool:
     """Whether the code that calls NumPy only shows or compares values."""
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
         if module.startswith(_OBSERVERS):
             return True
-        if not module.startswith(("numpy.", __package__)):
+        if not module.startswith(("numpy.", __package__, protocols.__name__)):
             break
         frame = frame.f_back
     return False
@@ -103,7 +104,7 @@ def _is_watching(frame: FrameType | None) -> bool:
 def at_stake(arguments: object) -> Tracked:
     """The arrays and the Elements among some arguments whose derivatives have to be kept."""
     found = list(filter(_varies, _leaves(arguments)))
-    return [] if found and _is_watching(sys._getframe()) else found
+    return [] if found and _only_displays(sys._getframe()) else found
 
 
 def are_numbers(args: Sequence[object]) -> bool:
@@ -170,8 +171,8 @@ def lifted(function: Callable[..., object], /, *args: object, **kwargs: object) 
     return like_kind(result, chief) if chief is not None and is_vector else result
 
 
+@implements("__array_function__")
 def _array_function(
-    _: object,
     function: Callable[..., object],
     types: Sequence[type],
     args: Sequence[object],
@@ -191,23 +192,18 @@ def _array_function(
     return checked(name, result, tracked) if tracked else result
 
 
-def _array(
-    self: ArrayBase, dtype: npt.DTypeLike | None = None, copy: bool | None = None
-) -> NDArray:
+@implements("__array__")
+def _array(array: ArrayBase, dtype: npt.DTypeLike | None, copy: bool | None) -> NDArray:
     """`np.asarray` takes values out. NumPy's functions also use it, on the arrays in a list."""
     if copy is False:
         raise ValueError("converting to NumPy always copies")
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(2)  # The caller of `__array__`.
     called = None
     while frame is not None and frame.f_globals.get("__name__", "").startswith("numpy."):
         called, frame = frame.f_code.co_name, frame.f_back
-    if called and called not in _HARMLESS and at_stake(self):
+    if called and called not in _HARMLESS and at_stake(array):
         raise TypeError(
             f"numpy.{called} would lose the derivative of an array that it converts. Join a list "
             "of arrays with jitcore.stack, or pass x.numpy()"
         )
-    return np.asarray(plain(self.numpy()) if called else self.numpy(), dtype)
-
-
-ArrayBase.__array__ = _array
-ArrayBase.__array_function__ = Element.__array_function__ = _array_function
+    return np.asarray(plain(array.numpy()) if called else array.numpy(), dtype)

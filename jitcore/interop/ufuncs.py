@@ -12,8 +12,8 @@ import numpy as np
 from jitcore.array import elements
 from jitcore.array.base import ArrayBase, is_operand, leader
 from jitcore.array.derivatives import detach
-from jitcore.array.elements import Element
 from jitcore.array.kinds import is_tensor
+from jitcore.array.protocols import implements
 from jitcore.array.tensor import shaped
 from jitcore.geometry.algebras import Algebra
 from jitcore.interop import functions
@@ -132,7 +132,10 @@ def _beside_numpy(value: Any) -> Any:
     return shaped(elements.as_array(value), ()) if elements.is_varying(value) else value
 
 
-def _array_ufunc(_: object, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> object:
+@implements("__array_ufunc__")
+def _array_ufunc(
+    ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]
+) -> object:
     plain, ours = method == "__call__" and not kwargs, leader(inputs) is not None
     if plain and ours and (result := _lazily(ufunc, inputs)) is not NotImplemented:
         return result
@@ -157,6 +160,3 @@ def _array_ufunc(_: object, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs
         raise TypeError(functions.refusal(ufunc.__name__))
     result = compute(*map(_on_host, inputs), **{key: _on_host(x) for key, x in kwargs.items()})
     return functions.checked(ufunc.__name__, result, tracked) if tracked else result
-
-
-ArrayBase.__array_ufunc__ = Element.__array_ufunc__ = _array_ufunc

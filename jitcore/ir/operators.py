@@ -67,3 +67,17 @@ BINARY = {
     name: _meanings[x] for name, x in vars(Operators).items() if callable(x) and x in _meanings
 }
 """For each method with two operands, its op and whether `self` is the second."""
+
+
+def binary_operators(
+    make: Callable[[str, Op, bool], Callable[..., object]],
+) -> Callable[[type[S]], type[S]]:
+    """Give a class `make(name, op, reflected)` as each binary operator that it does not define."""
+
+    def decorate(cls: type[S]) -> type[S]:
+        for name, meaning in BINARY.items():
+            if name not in vars(cls):
+                setattr(cls, name, make(name, *meaning))
+        return cls
+
+    return decorate

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from jitcore.array import algorithms, promotion
 from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
+from jitcore.array.protocols import implements
 from jitcore.autodiff import bodies, tape
 from jitcore.autodiff.sweep import Sweep
 from jitcore.autodiff.terms import Partial, Term, total
@@ -64,6 +65,7 @@ def machine(like: Node, approximate: bool = False) -> Machine:
     return Machine(like.device, like.dtype, fast and like.dtype is VarType.Float32)
 
 
+@implements("matmul")
 def multiply(
     operands: Sequence[tuple[Any, Shape]],
     At: bool = False,

@@ -14,6 +14,7 @@ from typing import Any, Self
 from jitcore import trees
 from jitcore.array.base import ArrayBase
 from jitcore.array.kinds import is_subtype, is_tensor
+from jitcore.array.protocols import HANDLERS, PickledObject
 from jitcore.array.tensor import Tensor
 from jitcore.coop import MatrixView
 from jitcore.parameters import assignment, files, links, places, storage
@@ -26,7 +27,7 @@ _WEIGHT_SEED = 1 << 32
 Extra = tuple[tuple[str, ...], places.Ties]
 
 
-class Module(MutableMapping[str, Any]):
+class Module(PickledObject, MutableMapping[str, Any]):
     """A function from one `CoopVec` to another, and a mapping of its parameters by dotted name.
 
     A subclass defines `__call__`. Its parameters are the float arrays in its attributes, and in
@@ -158,6 +159,9 @@ class Module(MutableMapping[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         return iter(places.named(self))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
+        return HANDLERS["Module.__deepcopy__"](self, memo)  # In `pickling.py`.
 
     def __len__(self) -> int:
         return len(places.named(self))

@@ -101,6 +101,6 @@ def compress(mask: Any, /) -> Any:
     def positions(array: ArrayBase) -> FlatArray:
         if array._dtype is not VarType.Bool or isinstance(array, Nested):
             raise TypeError(f"expected a flat Bool array or a tensor, got {type(array).__name__}")
-        return algorithms.compress(as_tensor(array).array)
+        return layout.compress(as_tensor(array).array)
 
     return map_arrays(positions, mask)

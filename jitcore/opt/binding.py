@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 from jitcore.array import derivatives
@@ -15,8 +15,14 @@ from jitcore.parameters import assignment, links, places
 from jitcore.parameters.links import Link
 from jitcore.trees import evaluation
 
-if TYPE_CHECKING:
-    from jitcore.opt.optimizer import Optimizer
+
+class Owner(Protocol):
+    """What this file needs of an optimizer."""
+
+    _parameters: dict[str, Parameter]
+
+    def _current(self, key: str) -> Parameter: ...
+    def _assign(self, key: str, value: Any) -> None: ...
 
 
 class Entry(NamedTuple):
@@ -25,7 +31,7 @@ class Entry(NamedTuple):
     links: tuple[Link, ...] | None  # None keeps those that the key has.
 
 
-def _keys_by_link(opt: Optimizer) -> dict[Link, str]:
+def _keys_by_link(opt: Owner) -> dict[Link, str]:
     return {link: key for key, parameter in opt._parameters.items() for link in parameter.links}
 
 
@@ -37,7 +43,7 @@ def _is_unused(held: Sequence[Link], module: Any = None) -> bool:
     )
 
 
-def entries(opt: Optimizer, params: Any, arrays: Mapping[str, Any]) -> list[Entry]:
+def entries(opt: Owner, params: Any, arrays: Mapping[str, Any]) -> list[Entry]:
     """What the arguments of `opt.update` assign."""
     if params is None or places.is_module(params):
         items = [] if params is None else [("", params)]
@@ -81,7 +87,7 @@ def entries(opt: Optimizer, params: Any, arrays: Mapping[str, Any]) -> list[Entr
     return result
 
 
-def serve(opt: Optimizer, module: Any) -> None:
+def serve(opt: Owner, module: Any) -> None:
     """Give a module the optimizer's values. It goes on getting those that no other module does."""
     follow_packing(opt)
     parameters = {key: opt._current(key) for key in opt._parameters}
@@ -97,7 +103,7 @@ def serve(opt: Optimizer, module: Any) -> None:
             opt._assign(key, parameters[key].value)
 
 
-def _match(opt: Optimizer, module: Any, parameters: dict[str, Parameter]) -> list[str]:
+def _match(opt: Owner, module: Any, parameters: dict[str, Parameter]) -> list[str]:
     """The keys that are linked to a module, by now or before. It gets copies of the others."""
     keys, own = _keys_by_link(opt), places.with_aliases(module)
     settled: dict[str, str] = {}
@@ -133,7 +139,7 @@ def _suits(name: str, parameter: Parameter, group: places.Group) -> bool:
     return type(parameter.value) is type(group.array) and parameter.value.shape == group.array.shape
 
 
-def refuse_idle(opt: Optimizer) -> None:
+def refuse_idle(opt: Owner) -> None:
     """Raise if there is no gradient, and it is plain that the optimizer trains the wrong thing."""
     parameters = opt._parameters.values()
     if any(each.has_gradient() or each.displaced for each in parameters):
@@ -149,7 +155,7 @@ def refuse_idle(opt: Optimizer) -> None:
         )
 
 
-def follow_packing(opt: Optimizer) -> None:
+def follow_packing(opt: Owner) -> None:
     """After `net = nn.pack(net)`, make one parameter of the matrices that now share a buffer."""
     if not links.packed:
         return
@@ -163,7 +169,7 @@ def follow_packing(opt: Optimizer) -> None:
         _merge(opt, module, views)
 
 
-def _merge(opt: Optimizer, module: Any, views: dict[str, Any]) -> None:
+def _merge(opt: Owner, module: Any, views: dict[str, Any]) -> None:
     buffer = next(iter(views.values())).buffer
     name, group = next(x for x in places.with_aliases(module).items() if x[1].array is buffer)
     parts = {key: opt._current(key) for key in views}
@@ -172,7 +178,7 @@ def _merge(opt: Optimizer, module: Any, views: dict[str, Any]) -> None:
     if not _keys_by_link(opt).keys().isdisjoint(held):  # `opt.update(net)` has added it.
         return
     stored = sum(g.array is buffer for g in places.named(module, by_buffer=False).values())
-    is_whole = len(parts) == stored and (name in parts or name not in opt)
+    is_whole = len(parts) == stored and (name in parts or name not in opt._parameters)
     if not is_whole or any(part.rate is not None for part in parts.values()):
         raise RuntimeError(
             "the network was packed after its optimizer was made, which gives its matrices rates "
@@ -207,7 +213,7 @@ _restored: WeakValueDictionary[int, Parameter] = WeakValueDictionary()
 """Parameters from pickles and deep copies, by the ids of the values that they came with."""
 
 
-def rejoin_optimizer(opt: Optimizer) -> None:
+def rejoin_optimizer(opt: Owner) -> None:
     """Link a restored optimizer to the modules that were restored with it, and before it."""
     parameters = getattr(opt, "_parameters", {}).values()
     holders = links.holders([parameter.value for parameter in parameters])

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary, ref
 
 from jitcore.array import derivatives
 from jitcore.array.base import ArrayBase
+from jitcore.array.protocols import PickledObject
 from jitcore.autodiff import tape
 from jitcore.autodiff.tape import Handle, Mark
 from jitcore.ops.mathematics import select
@@ -52,7 +53,7 @@ def _has_gradient(tree: Any) -> bool:
 
 
 @dataclass(eq=False)
-class Parameter:
+class Parameter(PickledObject):
     """The `Arrays`, and what goes with them. A copy as a tree is linked to no module."""
 
     value: Any

@@ -14,6 +14,7 @@ from jitcore.array.base import ArrayBase, VarState, array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.indexing import layout
 from jitcore.array.nested.vectors import ArrayX
+from jitcore.array.protocols import PickledObject
 from jitcore.array.tensor import Tensor
 from jitcore.ir.dtypes import VarType
 from jitcore.ops import creation
@@ -21,7 +22,7 @@ from jitcore.runtime import commands
 from jitcore.trees import evaluation, map_tree, variables
 
 
-class Stateful:
+class Stateful(PickledObject):
     """An object that is a tree of its attributes, but for those that no copy has."""
 
     _transient: tuple[str, ...] = ()
@@ -122,7 +123,7 @@ def aligned(what: str, given: Any, name: str, value: Any) -> Any:
 
 
 @dataclass(eq=False)
-class Rate:
+class Rate(PickledObject):
     """A learning rate. In an array it is data, to the compiler and to `freeze` alike."""
 
     value: Any

@@ -15,6 +15,7 @@ from jitcore.array.hints import Operand
 from jitcore.array.indexing.layout import checked_axis
 from jitcore.array.kinds import is_subtype, is_tensor
 from jitcore.array.nested.vectors import Nested
+from jitcore.array.protocols import Pickled
 from jitcore.array.tensor import Tensor
 from jitcore.backends import devices
 from jitcore.backends.interface import JitBackend
@@ -100,7 +101,7 @@ def _as_result(dtype: type[R], values: ArrayBase) -> R:
     return make(values if issubclass(dtype, ArrayBase) else values.item())
 
 
-class Generator:
+class Generator(Pickled):
     """A counter-based random number generator for arrays of any type and shape. See `rng`.
 
     Its state is two UInt64 arrays. Until it meets a back end they are Python integers.

@@ -10,25 +10,19 @@ from typing import Any
 import numpy as np
 
 from jitcore.autodiff.variable import Variable
-from jitcore.trees import Kind, Role, kind_of
+from jitcore.trees import Kind, kind_of
+from jitcore.trees.kinds import NAMESPACE
 from jitcore.trees.origins import is_inert, is_library
 
 _MAX_COPIED = 1 << 16  # The bytes of a NumPy array. Larger ones are data sets rather than settings.
-_NAMESPACE = Kind(
-    Role.OBJECT,
-    lambda item: {name: x for name, x in vars(item).items() if not name.startswith("_abc_")},
-    ".{}",
-    setattr,
-    delattr,
-)
 
 
 def _kind(item: Any) -> Kind | None:
     """As in trees, but the user's classes and modules have entries, and our functions none."""
     if isinstance(item, type):
-        return None if is_library(item.__module__) else _NAMESPACE
+        return None if is_library(item.__module__) else NAMESPACE
     if isinstance(item, types.ModuleType):
-        return None if is_library(item.__name__) else _NAMESPACE
+        return None if is_library(item.__name__) else NAMESPACE
     if isinstance(item, types.FunctionType) and is_inert(item.__globals__.get("__name__")):
         return None
     return kind_of(type(item))

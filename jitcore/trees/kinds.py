@@ -213,6 +213,10 @@ def _release(function: types.FunctionType, key: Any) -> None:
         del cells_of(function)[key].cell_contents
 
 
+def _namespace(item: object) -> Entries:
+    return {name: x for name, x in vars(item).items() if not name.startswith("_abc_")}
+
+
 def _by_position(sequence: Any) -> Entries:
     return dict(enumerate(sequence))
 
@@ -244,6 +248,8 @@ OBJECT = Kind(Role.OBJECT, _state, ".{}", _set_attribute, object.__delattr__)
 RECORD = OBJECT._replace(role=Role.CONTAINER)
 SEALED = OBJECT._replace(role=Role.SEALED)
 FUNCTION = Kind(Role.CODE, _captured, ".{}", _capture, _release)
+NAMESPACE = Kind(Role.OBJECT, _namespace, ".{}", setattr, delattr)
+"""A class or a module. To a tree these are leaves, but code can assign to them."""
 
 _CONTAINERS: list[tuple[Any, Kind]] = [
     (tuple, TUPLE),

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from jitcore.array.base import compute
+from jitcore.array.base import Flat, compute
 from jitcore.array.indexing import layout, temporaries
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.indexing.subscripts import Indices, parse
@@ -17,15 +17,12 @@ from jitcore.ir.ops import MAX_LANES, Access, Op
 from jitcore.tracing import regions, reindexing, views
 from jitcore.tracing.views import Piece, View
 
-if TYPE_CHECKING:
-    from jitcore.array.flat import FlatArray
-
 _SPARSE = 4  # A write to less than one in so many elements of a stored array goes in place.
 _LINE = 16  # Elements in a line of the cache.
 _LARGE = 1 << 16  # Elements that take longer to copy than a small kernel takes to launch.
 
 
-def read(array: FlatArray, shape: Shape, key: Any) -> tuple[FlatArray, Shape]:
+def read(array: Flat, shape: Shape, key: Any) -> tuple[Flat, Shape]:
     """The elements and the shape of `tensor[key]`."""
     window, arrays = parse(array, shape, key)
     if view := window.view:
@@ -53,7 +50,7 @@ def _footprint(view: View) -> int:
     return view.size * min(max(steps, default=1), _LINE)
 
 
-def _should_blend(array: FlatArray, value: FlatArray, view: View) -> bool:
+def _should_blend(array: Flat, value: Flat, view: View) -> bool:
     """Whether to compute all elements anew, which fuses, rather than write to some of them."""
     if regions.is_symbolic() or regions.stack.masks:
         return False
@@ -63,7 +60,7 @@ def _should_blend(array: FlatArray, value: FlatArray, view: View) -> bool:
     return None not in (reindexing.cost_of(array._node), reindexing.cost_of(value._node))
 
 
-def _apart(array: FlatArray, value: FlatArray, size: int) -> FlatArray:
+def _apart(array: Flat, value: Flat, size: int) -> Flat:
     """A value for `size` elements of a large array, stored first if it reads that array.
 
     Otherwise the kernel would need the old elements, and write to a copy of them all.
@@ -75,7 +72,7 @@ def _apart(array: FlatArray, value: FlatArray, size: int) -> FlatArray:
     return value._of(reindexing.through_memory(value._node), value._vertex)
 
 
-def write(array: FlatArray, shape: Shape, key: Any, value: FlatArray, own: Shape) -> None:
+def write(array: Flat, shape: Shape, key: Any, value: Flat, own: Shape) -> None:
     """`tensor[key] = value`, for a value of shape `own`."""
     window, arrays = parse(array, shape, key)
     own, view = _fitted(own, window.shape), window.view
@@ -97,7 +94,7 @@ def write(array: FlatArray, shape: Shape, key: Any, value: FlatArray, own: Shape
         primitives.scatter(array, [entry], array._as(VarType.Bool)(valid), Access(checked))
 
 
-def write_masked(array: FlatArray, shape: Shape, mask: FlatArray, value: Any, own: Shape) -> None:
+def write_masked(array: Flat, shape: Shape, mask: Flat, value: Any, own: Shape) -> None:
     """`tensor[mask] = value`, with a value for each element or for each true one."""
     if len(value) == 1 or own == shape:
         array._rebind(compute(Op.SELECT, mask, value, array))
@@ -115,7 +112,7 @@ def _placing(own: Shape, axis: int, start: int, size: int) -> View:
     return views.mapping(own, maps)
 
 
-def concatenated(parts: Sequence[tuple[FlatArray, Shape]], axis: int) -> tuple[FlatArray, Shape]:
+def concatenated(parts: Sequence[tuple[Flat, Shape]], axis: int) -> tuple[Flat, Shape]:
     """Tensors of one type, which agree on all other axes, joined along one."""
     (like, first), size = parts[0], sum([own[axis] for _, own in parts])
     arrays, placings, start = [], [], 0

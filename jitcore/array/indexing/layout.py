@@ -10,21 +10,20 @@ import contextlib
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.exceptions import AxisError
 
+from jitcore.array.base import Flat
 from jitcore.array.kinds import is_array
 from jitcore.autodiff import bodies, primitives
 from jitcore.autodiff.rearranging import viewed
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Access, Op
+from jitcore.runtime import commands, scheduler
 from jitcore.tracing import indices, regions, views
 from jitcore.tracing.node import blank
-
-if TYPE_CHECKING:
-    from jitcore.array.flat import FlatArray
 
 Shape = tuple[int, ...]
 _WRAP = 2**32
@@ -122,32 +121,32 @@ def strides_of(shape: Shape) -> list[int]:
     return [math.prod(shape[axis + 1 :]) if size != 1 else 0 for axis, size in enumerate(shape)]
 
 
-def always(like: FlatArray) -> FlatArray:
+def always(like: Flat) -> Flat:
     """A mask that holds in every lane."""
     return like._as(VarType.Bool)(True)
 
 
-def lanes(like: FlatArray, width: int) -> FlatArray:
+def lanes(like: Flat, width: int) -> Flat:
     """The UInt32 numbers below `width`, on the device of `like`."""
     return like._as(VarType.UInt32)._like(primitives.lane(like._node.device, width))
 
 
-def widened(array: FlatArray, width: int) -> FlatArray:
+def widened(array: Flat, width: int) -> Flat:
     """A copy of an array, at `width` if its own is 1."""
     return array._like(array if len(array) == width else primitives.broadcast(array, width))
 
 
-def filled(like: FlatArray, value: Any, width: int) -> FlatArray:
+def filled(like: Flat, value: Any, width: int) -> Flat:
     """An array of the type of `like` whose elements are all `value`."""
     return widened(type(like)(value), width)
 
 
-def unfilled(like: FlatArray, width: int) -> FlatArray:
+def unfilled(like: Flat, width: int) -> Flat:
     """An array of the type of `like`, every element of which is going to be overwritten."""
     return like._of(blank(like._node.device, like._dtype, width))
 
 
-def take(array: FlatArray, index: FlatArray, mask: Any = True) -> FlatArray:
+def take(array: Flat, index: Flat, mask: Any = True) -> Flat:
     """`array[index]` for indices that are in range wherever `mask` holds, and 0 elsewhere."""
     active = array._as(VarType.Bool)(mask)
     if not (len(array) and len(index)):
@@ -155,20 +154,20 @@ def take(array: FlatArray, index: FlatArray, mask: Any = True) -> FlatArray:
     return array._like(primitives.gather(array, index, active, checked=False))
 
 
-def in_range(index: FlatArray, size: int, active: FlatArray) -> FlatArray:
+def in_range(index: Flat, size: int, active: Flat) -> Flat:
     """The active lanes whose index is in `range(size)`. Any other active lane is reported."""
     # A checked gather from a literal is the check alone, and reads no memory.
     return active._like(primitives.gather(widened(always(active), size), index, active))
 
 
-def put(target: FlatArray, value: FlatArray, index: FlatArray, mask: Any = True) -> None:
+def put(target: Flat, value: Flat, index: Flat, mask: Any = True) -> None:
     """`target[index] = value` for indices that are in range wherever `mask` holds."""
     active = target._as(VarType.Bool)(mask)
     primitives.scatter(target, [(value, index)], active, Access(checked=False))
 
 
 @contextlib.contextmanager
-def own_lanes(array: FlatArray, purpose: str) -> Iterator[None]:
+def own_lanes(array: Flat, purpose: str) -> Iterator[None]:
     """Step out of the surrounding control flow, for work across all elements of `array`."""
     regions.require_concrete(array._node, purpose)
     frames = regions.stack.frames, bodies.stack.frames
@@ -180,7 +179,7 @@ def own_lanes(array: FlatArray, purpose: str) -> Iterator[None]:
         regions.stack.frames, bodies.stack.frames = frames
 
 
-def quotient(index: FlatArray, divisor: int, bound: int) -> FlatArray:
+def quotient(index: Flat, divisor: int, bound: int) -> Flat:
     """`index // divisor`, for indices below `bound`."""
     if divisor >= bound:
         return index * 0
@@ -190,55 +189,53 @@ def quotient(index: FlatArray, divisor: int, bound: int) -> FlatArray:
     return index._like(primitives.elementwise(Op.MULHI, index, type(index)(factor))) >> shift
 
 
-def remainder(index: FlatArray, divisor: int, bound: int) -> FlatArray:
+def remainder(index: Flat, divisor: int, bound: int) -> Flat:
     """`index % divisor`, for indices below `bound`."""
     return index - quotient(index, divisor, bound) * divisor
 
 
-def shifted(index: FlatArray, offset: int) -> FlatArray:
+def shifted(index: Flat, offset: int) -> Flat:
     """`index + offset`, in two steps: an offset of 0 would fold away, and need its own kernel."""
     return index + 2**31 + (offset + 2**31) % _WRAP
 
 
-def positions(like: FlatArray, shape: Shape, strides: Sequence[int]) -> FlatArray:
+def positions(like: Flat, shape: Shape, strides: Sequence[int]) -> Flat:
     """The sum of coordinate times stride, for each element of a tensor of this shape."""
     node = indices.linear(like._node.device, math.prod(shape), zip(shape[::-1], strides[::-1]))
     return like._as(VarType.UInt32)._of(node)
 
 
-def coordinate(like: FlatArray, shape: Shape, axis: int) -> FlatArray:
+def coordinate(like: Flat, shape: Shape, axis: int) -> Flat:
     """The position along one axis of each element of a tensor of this shape."""
     return positions(like, shape, [int(other == axis) for other in range(len(shape))])
 
 
-def stretched(array: FlatArray, shape: Shape, target: Shape) -> FlatArray:
+def stretched(array: Flat, shape: Shape, target: Shape) -> Flat:
     """A tensor's elements, broadcast to another shape."""
     if len(array) in (1, size := math.prod(target)):
         return array._like(primitives.broadcast(array, size))
     return viewed(array, views.broadcasting(shape, target))
 
 
-def permuted(array: FlatArray, shape: Shape, axes: Sequence[int]) -> tuple[FlatArray, Shape]:
+def permuted(array: Flat, shape: Shape, axes: Sequence[int]) -> tuple[Flat, Shape]:
     """A tensor's elements and shape, with its axes in another order."""
     moved = viewed(array, views.transposing(shape, tuple(axes)))
     return moved, tuple([shape[axis] for axis in axes])
 
 
-def along_rows(
-    function: Callable[[FlatArray, int], FlatArray], array: FlatArray, shape: Shape, axis: int
-) -> FlatArray:
+def along_rows(function: Callable[[Flat, int], Flat], array: Flat, shape: Shape, axis: int) -> Flat:
     """Apply `function(elements, row length)`, which works along the last axis, along any."""
     rows, turned = permuted(array, around(shape, axis), (0, 2, 1))
     return permuted(function(rows, shape[axis]), turned, (0, 2, 1))[0]
 
 
 def remapped(
-    array: FlatArray,
+    array: Flat,
     shape: Shape,
     axis: int,
     size: int,
-    source: Callable[[FlatArray], FlatArray],
-) -> FlatArray:
+    source: Callable[[Flat], Flat],
+) -> Flat:
     """A tensor with `size` entries along an axis, whose entry `c` is this one's `source(c)`."""
     outer, before, inner = around(shape, axis)
     result = outer, size, inner
@@ -246,3 +243,20 @@ def remapped(
     if len(index) and len(array):
         index = index + source(coordinate(array, result, 1)) * inner
     return take(array, index)
+
+
+def compress(mask: Flat) -> Flat:
+    """The positions at which a Bool array is true. It has to evaluate the array to count them."""
+    lane = lanes(mask, len(mask))
+    commands.forgo_replay("compress or x[mask] makes a width depend on the data. Use select")
+    with own_lanes(mask, "compress"):
+        ranks = lane._like(primitives.scan(type(lane)(mask), exclusive=False))
+        # Two kernels read the mask, and must agree on it whatever they round differently.
+        scheduler.evaluate((mask._node, ranks._node))
+        count = ranks[-1] if len(mask) else 0
+        if count == len(mask):
+            return lane
+        result = unfilled(lane, count)
+        if count:
+            put(result, lane, ranks - 1, mask)
+        return result

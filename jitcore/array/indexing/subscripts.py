@@ -6,12 +6,12 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitcore.array import algorithms, dlpack
-from jitcore.array.base import ArrayBase
+from jitcore.array import dlpack
+from jitcore.array.base import ArrayBase, FlatBase
 from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.kinds import unshaped
@@ -21,9 +21,6 @@ from jitcore.tracing import memory, views
 from jitcore.tracing.node import binary, cast, elementwise, literal, with_number
 from jitcore.tracing.views import View
 
-if TYPE_CHECKING:
-    from jitcore.array.flat import FlatArray
-
 _ON_HOST = list, tuple, range, np.ndarray, bool, np.bool_
 _BOUNDS = {int, type(None)}
 
@@ -31,7 +28,7 @@ _BOUNDS = {int, type(None)}
 class Indices(NamedTuple):
     """An array of integers or Booleans within a subscript."""
 
-    values: FlatArray
+    values: FlatBase
     shape: Shape
     extremes: tuple[int, ...] | None = None  # If the host knows them.
 
@@ -66,7 +63,7 @@ class Window(NamedTuple):
     lookups: tuple[_Lookup, ...]
     trailing: int  # The number of axes after those that the lookups make.
 
-    def locate(self, like: FlatArray, arrays: Sequence[Indices]) -> tuple[FlatArray, Any]:
+    def locate(self, like: FlatBase, arrays: Sequence[Indices]) -> tuple[FlatBase, Any]:
         """The position of each element, and whether it is in range. If not, that is reported."""
         index, valid = layout.positions(like, self.shape, self.strides), True
         if self.offset or self.view:
@@ -81,7 +78,7 @@ class Window(NamedTuple):
         return index, valid
 
 
-def _normalized(index: FlatArray, size: int, trusted: bool) -> tuple[FlatArray, Any]:
+def _normalized(index: FlatBase, size: int, trusted: bool) -> tuple[FlatBase, Any]:
     """Indices that may count from the end as UInt32 positions, and which of them are in range."""
     given, fault = index._node, Fault.UNSIGNED_INDEX
     node = cast(given, VarType.Int64 if size >= 2**31 else given.dtype.wide)
@@ -104,7 +101,7 @@ def _position(index: int, axis: int, size: int) -> int:
     return layout.checked_index(index, size, f"axis {axis} of size {{}}")
 
 
-def as_entry(like: FlatArray, key: Any) -> Any:
+def as_entry(like: FlatBase, key: Any) -> Any:
     """One part of a subscript as None, Ellipsis, a slice, an integer or Indices."""
     if key is None or key is Ellipsis or isinstance(key, slice | Indices):
         return key
@@ -191,7 +188,7 @@ def _window(shape: Shape, *parts: Any) -> Window:
     return Window(tuple(sizes), None, tuple(strides), offset, tuple(lookups), trailing)
 
 
-def parse(like: FlatArray, shape: Shape, key: Any) -> tuple[Window, list[Indices]]:
+def parse(like: FlatBase, shape: Shape, key: Any) -> tuple[Window, list[Indices]]:
     """The elements that `key` selects from a tensor of this shape, and its index arrays."""
     parts, arrays = [], []
     for part in key if type(key) is tuple else (key,):
@@ -203,7 +200,7 @@ def parse(like: FlatArray, shape: Shape, key: Any) -> tuple[Window, list[Indices
         elif type(part) is not int and isinstance(part := as_entry(like, part), Indices):
             mask = part.shape if part.is_mask else None
             if part.is_mask:
-                part = Indices(found := algorithms.compress(part.values), found.shape, ())
+                part = Indices(found := layout.compress(part.values), found.shape, ())
             arrays.append(part)
             part = _Array(part.shape, mask)
         parts.append(part)

@@ -12,20 +12,17 @@ import opcode
 import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 from weakref import ref
 
 from jitcore import trees
-from jitcore.array.base import ArrayBase
+from jitcore.array.base import ArrayBase, FlatBase
 from jitcore.array.indexing import layout
 from jitcore.array.kinds import is_tensor
 from jitcore.autodiff.rearranging import viewed
 from jitcore.tracing import regions
 from jitcore.tracing.node import Node
 from jitcore.tracing.views import View
-
-if TYPE_CHECKING:
-    from jitcore.array.flat import FlatArray
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -35,15 +32,15 @@ _BORROWS = sys.version_info >= (3, 14)  # Python's stack does not count the valu
 _METADATA = "grad", "label"
 
 
-_Step = tuple["ref[FlatArray]", "ref[Node]", View | None]
+_Step = tuple["ref[FlatBase]", "ref[Node]", View | None]
 """The array from which another was taken, its value then, and the view if it is no copy."""
 
 
-def _steps(array: FlatArray) -> tuple[_Step, ...]:
+def _steps(array: FlatBase) -> tuple[_Step, ...]:
     return getattr(array, "_origin", ())
 
 
-def taken_from(source: FlatArray, part: FlatArray, view: View | None = None) -> FlatArray:
+def taken_from(source: FlatBase, part: FlatBase, view: View | None = None) -> FlatBase:
     """`part`, noted as a view of `source` that has none of its elements twice."""
     step = ref(source), ref(source._node), view
     part._origin = step, *_steps(source)[:_MAX_STEPS]  # type: ignore[attr-defined]
@@ -53,7 +50,7 @@ def taken_from(source: FlatArray, part: FlatArray, view: View | None = None) -> 
 def copied_from(sources: Any, copies: Any) -> Any:
     """`copies`, noted as those of the arrays in another tree."""
     for source, copy in zip(trees.variables(sources), trees.variables(copies)):
-        taken_from(cast("FlatArray", source), cast("FlatArray", copy))
+        taken_from(cast("FlatBase", source), cast("FlatBase", copy))
     return copies
 
 
@@ -64,7 +61,7 @@ def _refuse(target: ArrayBase, reason: str) -> None:
     )
 
 
-def _write_back(target: ArrayBase, leaf: FlatArray) -> None:
+def _write_back(target: ArrayBase, leaf: FlatBase) -> None:
     """Pass the elements of one of a temporary's arrays on to the nearest source that is alive."""
     views: list[View] = []
     for weak, before, view in _steps(leaf):  # noqa: B007
@@ -103,7 +100,7 @@ def _unnamed(target: Any) -> list[ArrayBase]:
 def _pass_on(targets: list[ArrayBase], needed: bool = True) -> None:
     """Save the writes to temporaries. Unless they are `needed`, only those to slices."""
     for target in targets:
-        for leaf in cast("Iterable[FlatArray]", trees.variables(target)):
+        for leaf in cast("Iterable[FlatBase]", trees.variables(target)):
             if needed or _steps(leaf):
                 _write_back(target, leaf)
 

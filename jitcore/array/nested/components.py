@@ -17,7 +17,7 @@ from jitcore.array.kinds import Rank, is_tensor
 from jitcore.array.tensor import tensor_type
 from jitcore.autodiff import primitives
 from jitcore.ir.dtypes import NDArray, VarType
-from jitcore.ir.operators import BINARY
+from jitcore.ir.operators import BINARY, binary_operators
 from jitcore.ir.ops import Op
 from jitcore.tracing.node import common_width
 from jitcore.trees import evaluation
@@ -28,6 +28,29 @@ _width_of = operator.attrgetter("_node.width")
 set_slot, _new = object.__setattr__, object.__new__
 
 
+def _componentwise(name: str, op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+    """An operator, with a shortcut for operands that need no lining up."""
+    swapped = reflected and not op.comparison
+    operate = getattr(operator, name.replace("r", "", 1) if swapped else name)
+
+    def method(self: Any, other: Any) -> Any:
+        own, cls, parts = self._parts, type(self), []
+        if type(other) is cls and name in cls._paired and len(other._parts) == len(own) > 0:
+            rows = (other._parts, own) if swapped else (own, other._parts)
+            parts += map(operate, *rows)
+        elif isinstance(other, _SHARED) and name in cls._scaling and own:
+            for part in own:
+                parts.append(operate(other, part) if swapped else operate(part, other))
+        else:
+            return self._apply(op, other, self) if reflected else self._apply(op, self, other)
+        result = _new(cls if type(parts[0]) is type(own[0]) else cls._as(parts[0]._dtype))
+        _set_parts(result, parts)
+        return result
+
+    return method
+
+
+@binary_operators(_componentwise)
 class Components(ArrayBase):
     """An array whose components, in `_parts`, are flat arrays or nested arrays of one type.
 
@@ -270,32 +293,6 @@ class Components(ArrayBase):
 
 
 _set_parts = Components._parts.__set__  # type: ignore[attr-defined,misc]
-
-
-def _componentwise(name: str, op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
-    """An operator, with a shortcut for operands that need no lining up."""
-    swapped = reflected and not op.comparison
-    operate = getattr(operator, name.replace("r", "", 1) if swapped else name)
-
-    def method(self: Any, other: Any) -> Any:
-        own, cls, parts = self._parts, type(self), []
-        if type(other) is cls and name in cls._paired and len(other._parts) == len(own) > 0:
-            rows = (other._parts, own) if swapped else (own, other._parts)
-            parts += map(operate, *rows)
-        elif isinstance(other, _SHARED) and name in cls._scaling and own:
-            for part in own:
-                parts.append(operate(other, part) if swapped else operate(part, other))
-        else:
-            return self._apply(op, other, self) if reflected else self._apply(op, self, other)
-        result = _new(cls if type(parts[0]) is type(own[0]) else cls._as(parts[0]._dtype))
-        _set_parts(result, parts)
-        return result
-
-    return method
-
-
-for _name, _meaning in BINARY.items():
-    setattr(Components, _name, _componentwise(_name, *_meaning))
 
 
 def components_of(value: Any, depth: int, flip_axes: bool = False) -> Sequence[Any] | None:

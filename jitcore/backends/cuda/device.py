@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from jitcore.backends.cuda import driver, reports, targets
 from jitcore.backends.cuda.driver import Relaxed, api, checked
 from jitcore.backends.cuda.emitter import generate, lower_for
-from jitcore.backends.cuda.launcher import Launcher
-from jitcore.backends.interface import Binary, Device, JitBackend, Unavailable
+from jitcore.backends.cuda.launcher import Gpu, Launcher
+from jitcore.backends.interface import Binary, JitBackend, Unavailable
 from jitcore.backends.memory import Buffer, Pool
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.kernel import Kernel
@@ -24,7 +23,6 @@ from jitcore.lowering.gpu.target import Target
 _MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
 _MAX_PARKED, _MAX_PARKED_BYTES = 256, 256 << 20
 _LEGACY_STREAM = 1
-Result = TypeVar("Result")
 
 
 class _Event:
@@ -50,7 +48,7 @@ def _target(version: int, capability: int, shared_bytes: int) -> Target:
     return older._replace(shared_bytes=min(shared_bytes, older.shared_bytes), wgmma=False)
 
 
-class CudaDevice(Device):
+class CudaDevice(Gpu):
     backend = JitBackend.CUDA
 
     def __init__(self, index: int, version: int) -> None:
@@ -73,7 +71,7 @@ class CudaDevice(Device):
         )
         self.fingerprint = f"cuda {version} {capability} {self.target!r}"
         self.pool = Pool(self._acquire, self._release, self.name)
-        self.retired: list[Any] = []  # Modules to unload.
+        self.retired = []
         self.parked = []
         self._reclaiming = threading.Lock()
         self.context = driver.PrimaryContext(handle, default=index == 0)
@@ -99,15 +97,6 @@ class CudaDevice(Device):
             with Relaxed(self.context):
                 checked(api.cuStreamSynchronize(self.stream))
                 checked(api.cuMemFree(address))
-
-    def with_room(self, function: Callable[..., Result], *args: Any) -> Result:
-        """Make a call in which the driver allocates, as it does for code and for local memory."""
-        try:
-            return function(*args)
-        except MemoryError:
-            self.reclaim()
-            self.pool.flush()
-        return function(*args)
 
     def lower(self, kernel: Kernel) -> Kernel:
         return lower_for(kernel, self.target)

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jitcore.backends import faults
+from jitcore.backends.cuda import driver
 from jitcore.backends.cuda.driver import api, checked
-from jitcore.backends.interface import Binary
+from jitcore.backends.cuda.reports import Reports
+from jitcore.backends.interface import Binary, Device
 from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op
+from jitcore.lowering.gpu.target import Target
 from jitcore.lowering.gpu.words import NOT_PRIVATE, RECORD_WORDS, SCRATCH, Words
-
-if TYPE_CHECKING:
-    from jitcore.backends.cuda.device import CudaDevice
 
 MAX_ROUNDS = 256
 """Per block. This bounds the terms in a thread's float32 sums, at any number of lanes."""
@@ -31,11 +31,34 @@ product uses for one round only."""
 _PRIVATE_BYTES = 64 << 10
 _PRIVATE_ENTRIES = 256  # Copies of a tiny target multiply up to this, to spread the contention.
 
+Result = TypeVar("Result")
+
+
+class Gpu(Device):
+    """What a launch needs of its device."""
+
+    target: Target
+    processors: int
+    context: driver.PrimaryContext
+    stream: Any
+    reports: Reports
+    counters_address: int
+    retired: list[object]  # Modules to unload.
+
+    def with_room(self, function: Callable[..., Result], *args: object) -> Result:
+        """Make a call in which the driver allocates, as it does for code and for local memory."""
+        try:
+            return function(*args)
+        except MemoryError:
+            self.reclaim()
+            self.pool.flush()
+        return function(*args)
+
 
 class Launcher:
     """A loaded kernel with its argument block. The device's context is current when it is made."""
 
-    def __init__(self, device: CudaDevice, kernel: Kernel, binary: Binary) -> None:
+    def __init__(self, device: Gpu, kernel: Kernel, binary: Binary) -> None:
         facts, self._device = binary.facts, device
         self._threads, self._round, self._shared = facts["threads"], facts["round"], facts["shared"]
         self._scans = facts["scans"]
