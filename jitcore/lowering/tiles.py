@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from jitcore.ir.builder import Value
 from jitcore.ir.dtypes import VarType
@@ -13,10 +13,7 @@ from jitcore.ir.ops import Op
 from jitcore.ir.passes.contraction import contract
 from jitcore.lowering.code import U32
 from jitcore.lowering.memory import Pointer, Space
-
-if TYPE_CHECKING:
-    from jitcore.lowering.cpu.worker import Worker
-    from jitcore.lowering.gpu.block import Block
+from jitcore.lowering.warps import Warps
 
 
 class Strided(NamedTuple):
@@ -34,7 +31,7 @@ class Strided(NamedTuple):
 class Tile:
     """One row of the table."""
 
-    def __init__(self, code: Block | Worker, kernel: Kernel, number: Value) -> None:
+    def __init__(self, code: Warps, kernel: Kernel, number: Value) -> None:
         self._code, self._instrs = code, contract(kernel).instrs
         *_, gemm, results = self._instrs[-1]
         self.gemm: Gemm = gemm
@@ -64,7 +61,7 @@ class Tile:
 class Epilogue(NamedTuple):
     """The element-wise code of a tile, with the matrices that its instructions read and write."""
 
-    code: Block | Worker
+    code: Warps
     kernel: Kernel
     reads: dict[int, Strided]
     writes: list[tuple[int, Strided]]

@@ -9,7 +9,7 @@ from jitcore.ir.builder import Value, select
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.ops import MAX_LANES, Op
 from jitcore.lowering.code import U32, Code, Index, Shuffle
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.memory import Pointer, Space
 
 
 class Write(NamedTuple):
@@ -24,6 +24,14 @@ class Warps(Code, ABC):
     """A program whose lanes exchange values. `members` has a bit for each lane that takes part."""
 
     width: int
+
+    def buffer(self, slot: Index, dtype: VarType, space: Space = Space.GLOBAL) -> Pointer:
+        """The start of one of the launch's buffers."""
+        raise NotImplementedError
+
+    def argument(self, position: int, dtype: VarType) -> Value:
+        """One of the launch's scalar arguments."""
+        raise NotImplementedError
 
     @property
     @abstractmethod
