@@ -270,7 +270,7 @@ def common_state(parts: Iterable[Any]) -> VarState:
     return states.pop() if len(states) == 1 else VarState.Mixed
 
 
-def leader(operands: Sequence[Any]) -> ArrayBase | None:
+def highest_ranked(operands: Sequence[Any]) -> ArrayBase | None:
     """The first array of the highest rank."""
     best = None
     for operand in operands:
@@ -301,21 +301,21 @@ def compute(op: Op, *operands: Any) -> Any:
     found = _unpromoted(op, *map(type, operands))
     if found and not (found[2] and any(map(exceeds_half, map(operands.__getitem__, found[2])))):
         return primitives.apply(found[0], op, operands, operands[found[1]]._node)
-    chief = leader(operands)
+    highest = highest_ranked(operands)
     if elements.sources and elements.holds_any(operands):
-        return _with_elements(op, operands, chief)
-    return on_host(op, operands) if chief is None else chief._compute(op, operands)
+        return _with_elements(op, operands, highest)
+    return on_host(op, operands) if highest is None else highest._compute(op, operands)
 
 
-def _with_elements(op: Op, operands: Sequence[Any], chief: ArrayBase | None) -> Any:
+def _with_elements(op: Op, operands: Sequence[Any], highest: ArrayBase | None) -> Any:
     """`compute`, where some numbers have derivatives."""
-    if chief is None:
+    if highest is None:
         return elements.derived(on_host(op, operands), functools.partial(compute, op), operands)
-    dtype = chief._dtype if chief._dtype.is_float else VarType.Float32
+    dtype = highest._dtype if highest._dtype.is_float else VarType.Float32
 
     def lifted(x: Any) -> Any:
-        if chief._rank is Rank.TENSOR and type(x) is not Element and elements.holds_any(x):
-            return chief.array._as(dtype)(x)  # type: ignore[attr-defined]
+        if highest._rank is Rank.TENSOR and type(x) is not Element and elements.holds_any(x):
+            return highest.array._as(dtype)(x)  # type: ignore[attr-defined]
         return elements.beside(x, dtype)
 
-    return chief._compute(op, list(map(lifted, operands)))
+    return highest._compute(op, list(map(lifted, operands)))

@@ -132,8 +132,8 @@ def replace_grad(value: Any, derivative: Any, /) -> Any:
     """An array with the values of the first argument and the derivative of the second."""
     derivative = with_arrays(derivative)
     if is_array(derivative) or is_array(value):
-        chief = derivative if is_array(derivative) else value
-        result = detach(chief._apply(Op.SELECT, True, value, derivative))
+        highest = derivative if is_array(derivative) else value
+        result = detach(highest._apply(Op.SELECT, True, value, derivative))
         if not result._dtype.is_float:
             raise TypeError(f"replace_grad: expected float arrays, got {type(result).__name__}")
     else:

@@ -8,13 +8,13 @@ from typing import Any, Self
 import numpy as np
 
 from jitcore.array import derivatives, dlpack, elements, host, imports, promotion, text
-from jitcore.array.base import ArrayBase, FlatBase, VarState, array_type, leader
+from jitcore.array.base import ArrayBase, FlatBase, VarState, array_type, highest_ranked
 from jitcore.array.elements import Element
 from jitcore.array.indexing import access, layout, selection, subscripts, temporaries
 from jitcore.array.kinds import Rank, is_tensor, unshaped
 from jitcore.autodiff import primitives
+from jitcore.autodiff.derivatives import DERIVATIVES
 from jitcore.autodiff.primitives import arithmetic
-from jitcore.autodiff.slopes import SLOPES
 from jitcore.autodiff.tape import tracked
 from jitcore.autodiff.variable import Variable
 from jitcore.backends import devices
@@ -53,7 +53,7 @@ def _arithmetic(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
     """Most of a trace needs no promotion, and takes this shortcut."""
     plain = {dtype for dtype in VarType if dtype.kind in op.kinds}
     floats, numbers = {dtype for dtype in plain if dtype.is_float}, plain - {BOOL}
-    is_smooth, otherwise = any(SLOPES.get(op, ())), _otherwise(op, reflected)
+    is_smooth, otherwise = any(DERIVATIVES.get(op, ())), _otherwise(op, reflected)
 
     def operator(self: Any, other: Any) -> Any:
         a, x, kind = self._node, self._vertex, type(other)
@@ -149,7 +149,7 @@ class FlatArray(FlatBase):
         """The values of a sequence, a NumPy array, or an array on another device."""
         shape = source.shape if isinstance(source, ArrayBase) else ()
         if len(shape) <= 1:
-            ours = leader(source if isinstance(source, list | tuple) else (source,))
+            ours = highest_ranked(source if isinstance(source, list | tuple) else (source,))
             if ours is not None and cls._dtype.is_float and derivatives.grad_enabled(source):
                 raise TypeError(
                     f"{cls.__name__} on {cls._device()} would take these values through the host "

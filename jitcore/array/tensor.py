@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from jitcore.array import elements, host, imports, promotion, text
-from jitcore.array.base import ArrayBase, VarState, array_type, compute, is_operand, leader
+from jitcore.array.base import ArrayBase, VarState, array_type, compute, highest_ranked, is_operand
 from jitcore.array.flat import FlatArray, flat_type
 from jitcore.array.indexing import access, layout, selection, subscripts, temporaries
 from jitcore.array.indexing.layout import Shape
@@ -89,8 +89,8 @@ class Tensor(ArrayBase):
             return value.array, value._shape
         if isinstance(value, FlatArray):
             return value, () if len(value) == 1 else value.shape
-        if (chief := first_array(value)) is not None:
-            return _elements(value, listed_type(chief, value))
+        if (highest := first_array(value)) is not None:
+            return _elements(value, listed_type(highest, value))
         shape = np.shape(value)
         if shape:
             value = np.ravel(value) if isinstance(value, np.ndarray) else np.ravel(value).tolist()
@@ -267,10 +267,10 @@ def first_array(source: Any) -> ArrayBase | None:
         return source if isinstance(source, ArrayBase) else None
     if set(map(type, source)) <= {bool, int, float}:
         return None
-    return leader([first_array(entry) for entry in source])
+    return highest_ranked([first_array(entry) for entry in source])
 
 
-def listed_type(chief: ArrayBase, source: Any) -> type[FlatArray]:
+def listed_type(highest: ArrayBase, source: Any) -> type[FlatArray]:
     """The flat type for an array, or for all arrays and numbers in nested lists."""
     entries = [source]
     while any(map(host.may_hold_arrays, entries)):
@@ -278,7 +278,7 @@ def listed_type(chief: ArrayBase, source: Any) -> type[FlatArray]:
     dtypes = {x._dtype for x in entries if isinstance(x, ArrayBase)}
     dtypes |= {from_numpy(x.dtype) for x in entries if isinstance(x, np.ndarray)}
     dtype = promotion.with_numbers(promotion.holding_dtype("a list", dtypes), entries)
-    return flat_type(chief)._as(dtype)
+    return flat_type(highest)._as(dtype)
 
 
 def _elements(source: Any, kind: type[FlatArray]) -> tuple[FlatArray, Shape]:

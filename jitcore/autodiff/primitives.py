@@ -1,7 +1,7 @@
 """Every way to compute a Variable from others. The layers above use nothing else to do so.
 
 Operands have been converted to the right types. Results are plain Variables. Each primitive puts
-what its rule in `slopes.py` or `transposes.py` needs on the tape.
+what its rule in `derivatives.py` or `transposes.py` needs on the tape.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 from weakref import ref
 
-from jitcore.autodiff import bodies, recording, slopes
+from jitcore.autodiff import bodies, derivatives, recording
 from jitcore.autodiff.bodies import Write, outer_vertex
 from jitcore.autodiff.tape import (
     EVERYTHING,
@@ -78,14 +78,14 @@ def apply(cls: type[V], op: Op, operands: Sequence[Any], like: Node) -> V:
     if not (on_tape and out.dtype.is_float):
         return cls._of(out)
     inputs = []
-    for operand, rule in zip(operands, slopes.SLOPES[op]):
+    for operand, rule in zip(operands, derivatives.DERIVATIVES[op]):
         inputs.append(tracked(operand) if rule and isinstance(operand, Variable) else None)
     if op is _SELECT and nodes[0].op is LITERAL:
         return record(Op.BROADCAST, out, [inputs[1 if nodes[0].attr else 2]], cls=cls)
     if op is _MAX and nodes[1].op is LITERAL:
         # The test gives the same on the result, which the next layer of a network holds anyway.
         nodes[0] = out
-    pick = slopes.saving(op, *map(bool, inputs))
+    pick = derivatives.saving(op, *map(bool, inputs))
     return record(op, out, inputs, pick((*nodes, out, None)) if pick else (), None, cls)
 
 
@@ -96,7 +96,7 @@ def arithmetic(cls: type[V], op: Op, a: Node, b: Node, x: Handle | None, y: Hand
         first, second = inputs = x and x.vertex, y and y.vertex
     else:
         first, second = inputs = visible(x), visible(y)
-    pick = slopes.saving(op, first is not None, second is not None)
+    pick = derivatives.saving(op, first is not None, second is not None)
     return record(op, out, inputs, pick((a, b, out, None)) if pick else (), None, cls)
 
 

@@ -11,9 +11,9 @@ import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from jitcore.autodiff import slopes, transposes
+from jitcore.autodiff import derivatives, transposes
 from jitcore.autodiff.bodies import Step
-from jitcore.autodiff.slopes import OUT
+from jitcore.autodiff.derivatives import OUT
 from jitcore.autodiff.sweep import Rule, Sweep
 from jitcore.autodiff.tape import Mark, Vertex
 from jitcore.autodiff.terms import Partial, Term, select, total
@@ -26,7 +26,7 @@ _GROWING = _COPIES | {Op.ADD, Op.SUB, Op.NEG, Op.MUL, Op.FMA, Op.POW, Op.SQRT}
 _SUMMING = _COPIES | {Op.ADD, Op.SELECT, Op.GATHER, Mark.VIEW, Op.WRITE, Op.RESULT}
 _DEPTH = 4
 _NEARBY = 64  # How many vertices behind an operand each call of a fragment looks at.
-_RATES: dict[Op | Mark, float] = {Op.EXP: 1, Op.EXP2: slopes.LN2}
+_RATES: dict[Op | Mark, float] = {Op.EXP: 1, Op.EXP2: derivatives.LN2}
 
 SKIPPED = frozenset({Op.ADD, Op.MUL, *_RATES})
 """The ops of the vertices that `SHORTCUTS` may pass by."""
@@ -236,7 +236,7 @@ def _shortcut(sweep: Sweep, vertex: Vertex) -> tuple[Vertex | None, Term, bool] 
         share = select(_finite(e), e.cast(wide) / b.cast(wide), 1)
         share = -share if position else share
     factor = sweep.linked(vertex, OUT, vertex).cast(wide) if position else 1
-    rate = _RATES[term.op] / (slopes.LN2 if vertex.op is Op.LOG2 else 1)
+    rate = _RATES[term.op] / (derivatives.LN2 if vertex.op is Op.LOG2 else 1)
     return u, share * factor * rate, numerator is not None
 
 

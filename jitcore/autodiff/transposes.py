@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from jitcore.autodiff import primitives, rearranging, slopes
+from jitcore.autodiff import derivatives, primitives, rearranging
 from jitcore.autodiff.primitives import (
     GATHER_INDEX,
     GATHER_MASK,
@@ -48,21 +48,21 @@ Tangents = list[Partial | None]
 def _chain(sweep: Sweep, vertex: Vertex, position: int, g: Partial) -> Partial:
     """`g` times the partial derivative of an element-wise op by one operand."""
     assert isinstance(vertex.op, Op)
-    slope, dtype = slopes.SLOPES[vertex.op][position], vertex.dtype.wide
+    rule, dtype = derivatives.DERIVATIVES[vertex.op][position], vertex.dtype.wide
     if g.scale is not None:
         g, dtype = (g, HALF) if vertex.dtype is HALF else (g.unscaled(), dtype)
-    assert slope is not None
-    if slope is slopes.same and g.value._node.dtype is dtype:
+    assert rule is not None
+    if rule is derivatives.same and g.value._node.dtype is dtype:
         return g
     saved = [
-        sweep.linked(vertex, i, vertex) if i == slopes.OUT else sweep.saved(vertex, i)
-        for i in slopes.needs(slope)
+        sweep.linked(vertex, i, vertex) if i == derivatives.OUT else sweep.saved(vertex, i)
+        for i in derivatives.needs(rule)
     ]
-    if slopes.is_gate(slope):
-        return g.holding(g.value.spread(vertex.width, vertex.length)).where(slope(*saved))
+    if derivatives.is_gate(rule):
+        return g.holding(g.value.spread(vertex.width, vertex.length)).where(rule(*saved))
     if saved:
         g = g.guarded()
-    return g.holding(slope(g.value.cast(dtype), *[term.cast(dtype) for term in saved]))
+    return g.holding(rule(g.value.cast(dtype), *[term.cast(dtype) for term in saved]))
 
 
 def _pull_map(sweep: Sweep, vertex: Vertex, g: Partial) -> None:
@@ -300,7 +300,7 @@ _OWN_RULE = Rule(
 )
 
 RULES: dict[Op | Mark, Rule] = {
-    **dict.fromkeys(slopes.SLOPES, Rule(_pull_map, _push_map)),
+    **dict.fromkeys(derivatives.DERIVATIVES, Rule(_pull_map, _push_map)),
     Op.GATHER: Rule(_pull_gather, _push_gather),
     Mark.VIEW: rearranging.RULE,
     Op.WRITE: Rule(_pull_write, _push_write, lanewise=False),

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jitcore.backends.memory import Buffer, Pool
 from jitcore.ir.dtypes import NDArray, Symbol, VarType
 from jitcore.ir.kernel import Kernel
-from jitcore.ir.sorting import Plan, Stage
+from jitcore.ir.sort import Plan, Stage
 
 
 class JitBackend(Symbol):

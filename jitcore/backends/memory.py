@@ -10,7 +10,7 @@ from types import MethodType
 from typing import Any
 
 from jitcore.backends.interrupts import Hold
-from jitcore.backends.stock import BARRED, Block, Stock
+from jitcore.backends.reserve import BARRED, Block, Reserve
 from jitcore.ir.dtypes import VarType
 
 PADDING = 1024
@@ -24,7 +24,7 @@ _new = object.__new__
 
 
 class _Retired(list[int]):
-    """A shelf from which nothing is taken again."""
+    """A free list from which nothing is taken again."""
 
 
 class Buffer:
@@ -53,16 +53,16 @@ class Buffer:
     @property
     def is_private(self) -> bool:
         """Whether no other library can be using the memory."""
-        return self.owner is None and type(self._shelf) is not _Retired
+        return self.owner is None and type(self._free_list) is not _Retired
 
     @property
-    def _shelf(self) -> list[int] | None:
+    def _free_list(self) -> list[int] | None:
         finalizer: Any = self.__del__
         return None if finalizer is tuple else finalizer.__func__.__self__
 
 
 class Pool:
-    """Keeps freed memory on shelves by size, since the system's allocators are slow.
+    """Keeps freed memory in free lists by size, since the system's allocators are slow.
 
     It does not wait for them to refuse: Windows spills into the host's memory instead, and Linux
     kills the process. Rather than grow past the peak of what was in use, plus an allowance, it cuts
@@ -74,9 +74,9 @@ class Pool:
     ) -> None:
         """`acquire(bytes)` gives an address or raises MemoryError; `release(address, bytes)`."""
         self._acquire, self._release, self._name = acquire, release, name
-        self._shelves: dict[int, list[int]] = defaultdict(list)
+        self._free_lists: dict[int, list[int]] = defaultdict(list)
         self._retired: dict[int, list[int]] = defaultdict(_Retired)
-        self._stock = Stock(self._free)
+        self._reserve = Reserve(self._free)
         self._misses: dict[tuple[int, int], None] = {}
         self._peak = self._unreviewed = 0
         self._tidied = time.monotonic()
@@ -84,7 +84,7 @@ class Pool:
 
     @property
     def idle(self) -> int:
-        return _bytes(self._shelves) + _bytes(self._retired) + self._stock.nbytes
+        return _bytes(self._free_lists) + _bytes(self._retired) + self._reserve.nbytes
 
     @property
     def used(self) -> int:
@@ -92,30 +92,30 @@ class Pool:
 
     def allocate(self, dtype: VarType, size: int) -> Buffer:
         nbytes = size * dtype.itemsize
-        # Rounding up by at most 1/16 lets similar sizes share a shelf.
+        # Rounding up by at most 1/16 lets similar sizes share a free list.
         step = PADDING if nbytes < 32 * PADDING else 1 << nbytes.bit_length() - 5
         capacity = -(-nbytes // step) * step or PADDING
-        shelf = self._shelves[capacity]
+        free_list = self._free_lists[capacity]
         try:
-            address = shelf.pop()
+            address = free_list.pop()
         except IndexError:
             address = self._find(capacity)
         buffer = _new(Buffer)  # Calling `__init__` would add a third to the time.
-        buffer.__del__ = MethodType(shelf.append, address)
+        buffer.__del__ = MethodType(free_list.append, address)
         buffer.address, buffer.dtype, buffer.size = address, dtype, size
         buffer.owner, buffer.reports = None, ()
         return buffer
 
     def retire(self, buffer: Buffer) -> None:
         """Never reuse a buffer's memory. Only the system knows when all work on it has ended."""
-        own = buffer._shelf
-        for capacity, shelf in list(self._shelves.items()):
-            if shelf is own:
+        own = buffer._free_list
+        for capacity, free_list in list(self._free_lists.items()):
+            if free_list is own:
                 buffer.__del__ = MethodType(self._retired[capacity].append, buffer.address)
 
     def _find(self, capacity: int) -> int:
-        """A block of a size whose shelf is empty."""
-        address = self._stock.take(capacity)
+        """A block of a size whose free list is empty."""
+        address = self._reserve.take(capacity)
         if address is None and self._unreviewed + capacity >= _REVIEW_BYTES:
             address = self._review(capacity)
         return self._grow(capacity) if address is None else address
@@ -127,11 +127,11 @@ class Pool:
         excess = self.reserved + capacity - self._peak - max(_IDLE_ALLOWANCE, self._peak // 4)
         if excess > 0:
             with Hold():  # A handler could allocate as well.
-                self._clear_shelves()
-                if (address := self._stock.cut(capacity)) is not None:
+                self._clear_free_lists()
+                if (address := self._reserve.cut(capacity)) is not None:
                     return address
                 repeats = self._repeats(capacity, used)
-                self._stock.release(excess, before=0 if repeats else math.inf)
+                self._reserve.release(excess, before=0 if repeats else math.inf)
         self._unreviewed = -capacity
         return None
 
@@ -164,12 +164,12 @@ class Pool:
         self.reserved -= nbytes
         self._release(address, nbytes)
 
-    def _clear_shelves(self) -> None:
+    def _clear_free_lists(self) -> None:
         """Blocks get their date only here, so that dropping a buffer needs no clock."""
-        for shelves, date in (self._shelves, time.monotonic()), (self._retired, BARRED):
-            for capacity, shelf in list(shelves.items()):
-                while shelf:
-                    self._stock.add(Block(date, shelf.pop(), capacity))
+        for free_lists, date in (self._free_lists, time.monotonic()), (self._retired, BARRED):
+            for capacity, free_list in list(free_lists.items()):
+                while free_list:
+                    self._reserve.add(Block(date, free_list.pop(), capacity))
 
     def tidy(self) -> None:
         """Release what has long been idle, beyond the allowance. This is cheap to call often."""
@@ -185,10 +185,10 @@ class Pool:
 
     def _shrink(self, nbytes: float, before: float) -> None:
         with Hold():
-            self._clear_shelves()
-            self._stock.release(nbytes, before)
+            self._clear_free_lists()
+            self._reserve.release(nbytes, before)
         self._peak = min(self._peak, self.reserved)
 
 
-def _bytes(shelves: dict[int, list[int]]) -> int:
-    return sum([capacity * len(shelf) for capacity, shelf in list(shelves.items())])
+def _bytes(free_lists: dict[int, list[int]]) -> int:
+    return sum([capacity * len(free_list) for capacity, free_list in list(free_lists.items())])

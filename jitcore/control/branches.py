@@ -11,9 +11,9 @@ from jitcore.array.flat import FlatArray, wrap
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.control import bodies
-from jitcore.control.arms import UNDEFINED, Arm, Branch, Labelled, per_lane
 from jitcore.control.bodies import Mode, zero_like
 from jitcore.control.captures import Captures
+from jitcore.control.cases import UNDEFINED, Branch, Case, Labelled, per_lane
 from jitcore.control.parts import (
     Part,
     is_written,
@@ -92,21 +92,21 @@ def switch(index: Any, targets: Sequence[Callable[..., Any]], *args: Any, **kwar
         raise ValueError(f"{name}: expected at least one target")
     inputs = Inputs(values, labels, index)
 
-    def arm(position: int, target: Callable[..., Any]) -> Arm:
+    def case(position: int, target: Callable[..., Any]) -> Case:
         def call(*given: Any) -> Any:
             return target(*given[:count], **dict(zip(kwargs, given[count:])))
 
         taken = (index == position) & active
-        return Arm(f"target {position}", taken, _with_changes(name, inputs, call))
+        return Case(f"target {position}", taken, _with_changes(name, inputs, call))
 
     active = _checked(index, len(targets), index._as(VarType.Bool)(mask))
-    arms = [arm(position, target) for position, target in enumerate(targets)]
-    arms.append(Arm("inactive lanes", ~active, _with_changes(name, inputs, lambda *_: UNDEFINED)))
+    cases = [case(position, target) for position, target in enumerate(targets)]
+    cases.append(Case("inactive lanes", ~active, _with_changes(name, inputs, lambda *_: UNDEFINED)))
     evaluated = bodies.is_evaluated(mode, JitFlag.SymbolicCalls)
     branch = Branch(name, inputs, True, index, Captures(name, (*targets, *values)))
     with inputs.exclusive(evaluated):
         before = {leaf: leaf.value for leaf in inputs.leaves}
-        outputs = branch.run(arms, evaluated)
+        outputs = branch.run(cases, evaluated)
         written = {leaf for leaf, old in before.items() if leaf.value is not old or is_written(old)}
         _own_result(outputs[0], active, written)
         return branch.finish(outputs)[0]

@@ -135,7 +135,7 @@ class Captures:
         """Deal with a place that a symbolic body has assigned. Returns whether to trace again."""
         old, new = _sides(place)
         if _is_same(old, new) or (address(place) == (id(place.owner), None) and not is_loop):
-            return False  # The latter: an arm has appended to a list.
+            return False  # The latter: a case has appended to a list.
         if place.kind is PARAMETERS:
             raise RuntimeError(
                 f"{self.name}: the body replaces a parameter of the captured '{place.label}', "
@@ -146,7 +146,7 @@ class Captures:
                 f"{self.name}: the body changes '{place.label}' in every iteration, but it has no "
                 "array to start from. Give it one before the loop, such as Float(0)"
             )
-        if known and not is_loop:  # Each arm gives it its first value.
+        if known and not is_loop:  # Each case gives it its first value.
             initial = trees.map_tree(lambda x: x._like(zero_like(x)), new.build())
         elif (
             known or not _is_usable(old) or (_is_symbolic(new) and not _widths_combine([old, new]))

@@ -1,4 +1,4 @@
-"""Checking that iterations, or the arms of a branch, agree on everything but values."""
+"""Checking that iterations, or the cases of a branch, agree on everything but values."""
 
 from __future__ import annotations
 

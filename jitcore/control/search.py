@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from jitcore.array.base import ArrayBase, compute, leader
+from jitcore.array.base import ArrayBase, compute, highest_ranked
 from jitcore.array.flat import FlatArray
 from jitcore.array.indexing import layout
 from jitcore.array.kinds import unshaped
@@ -53,7 +53,7 @@ def binary_search(start: Any, end: Any, pred: Callable[[Any], Any]) -> Any:
     range. The bounds are Python integers or integer arrays. With Python integers, `pred` gets one
     of those first, and the result is an Int32 array as soon as `pred` returns an array.
     """
-    if leader((start, end)) is not None:
+    if highest_ranked((start, end)) is not None:
         low, high = compute(Op.SELECT, True, start, end), compute(Op.SELECT, False, start, end)
         if not low._dtype.is_integer:
             raise TypeError(f"expected integer bounds, got {type(low).__name__}")

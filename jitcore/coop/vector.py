@@ -9,7 +9,7 @@ from typing import Any, Self, SupportsIndex
 import numpy as np
 
 from jitcore.array import promotion
-from jitcore.array.base import ArrayBase, VarState, array_type, common_state, leader
+from jitcore.array.base import ArrayBase, VarState, array_type, common_state, highest_ranked
 from jitcore.array.flat import FlatArray, flat_type, wrap
 from jitcore.array.indexing.layout import checked_index
 from jitcore.array.kinds import Rank, is_subtype
@@ -58,7 +58,7 @@ def _elements(source: object) -> Iterator[object]:
 def _packed(elements: Sequence[object], like: ArrayBase | None = None) -> Variable:
     """The elements in their common type. `like` gives the type of numbers that stand alone."""
     checked_length(len(elements))
-    first = leader(elements)
+    first = highest_ranked(elements)
     first = like if first is None else first
     if first is None:
         raise TypeError("CoopVec: at least one element must be an array, to give the type")

@@ -24,7 +24,7 @@ from jitcore.freezing import recordings
 from jitcore.freezing.guards import Guard, Miss
 from jitcore.freezing.purity import is_value, same
 from jitcore.freezing.reach import Image, Reach
-from jitcore.freezing.sights import items_of
+from jitcore.freezing.snapshots import items_of
 from jitcore.freezing.usage import Usage
 from jitcore.freezing.watching import Watch
 from jitcore.ops.fragments import Operands, Trace
@@ -123,7 +123,7 @@ class Fragment(Generic[P, T]):
         operands, me = Operands(image.variables), threading.current_thread()
         if any(thread is not me and thread.is_alive() for thread in list(pending.tracers)):
             return "another thread that may use its arrays is running", operands
-        if any(isinstance(sight.item, Local) for sight in image.sights.values()):
+        if any(isinstance(snapshot.item, Local) for snapshot in image.snapshots.values()):
             return "it reaches local memory that it has not allocated", operands
 
         def body(params: list[Variable]) -> Any:
@@ -180,8 +180,8 @@ def _is_alike(first: Trace, second: Trace | str) -> bool:
 def _gap(reach: Reach, watch: Watch) -> str | None:
     """What the call has used, and no guard can compare."""
     for used in reach.used.values():
-        if used.sight.is_unknown and not used.sight.is_fixed:
-            return f"{used.label}, of type {used.sight.kind.__qualname__}, cannot be compared"
+        if used.snapshot.is_unknown and not used.snapshot.is_fixed:
+            return f"{used.label}, of type {used.snapshot.kind.__qualname__}, cannot be compared"
     return recordings.gap(reach, watch)
 
 
@@ -215,14 +215,14 @@ class _Contents:
 def _without_effects(image: Image, forecast: Usage) -> tuple[Reach, bool]:
     """What a call could reach, less the Python values that it has changed, such as a counter, and
     whether there are any."""
-    sights = [used.sight for used in Reach(image, forecast).used.values()]
-    flat = [x for x in sights if x.container and not trees.holds_arrays(x.item)]
+    snapshots = [used.snapshot for used in Reach(image, forecast).used.values()]
+    flat = [x for x in snapshots if x.container and not trees.holds_arrays(x.item)]
     logs = [x.item for x in flat if _differ(x.items, items_of(x.container, x.item))]
     reach = Reach(Image(image.roots, forecast, logs), forecast)
     has_effects = bool(logs)
     for key, used in reach.used.items():
-        before = image.sights.get(key, used.sight).attributes
-        for name, now in used.sight.attributes.items():
+        before = image.snapshots.get(key, used.snapshot).attributes
+        for name, now in used.snapshot.attributes.items():
             if is_value(now) and not same(now, before.get(name, trees.ABSENT)):
                 has_effects |= used.attributes.pop(name, None) is not None
     return reach, has_effects

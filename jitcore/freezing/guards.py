@@ -10,11 +10,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from jitcore.autodiff.variable import Variable
-from jitcore.freezing.looking import kept
 from jitcore.freezing.purity import is_value, same, same_items
 from jitcore.freezing.reach import Reach, Used, label_of_link
 from jitcore.freezing.scopes import Cell, Function, Globals
-from jitcore.freezing.sights import Sight, Use, items_of
+from jitcore.freezing.snapshot_types import kept
+from jitcore.freezing.snapshots import Snapshot, Use, items_of
 from jitcore.runtime.script import Script, listed
 from jitcore.trees.kinds import slots
 
@@ -59,14 +59,19 @@ class Guard(Script):
         alike = collections.defaultdict(list)
         while self._todo:
             used = self._todo.popleft()
-            sight, name = used.sight, self.names[id(used.sight.item)]
-            if id(sight.item) in widths:  # Early, as this tells most recordings apart.
-                self.refuse(f"{name}._node.width != {widths[id(sight.item)]}", used.label)
+            snapshot, name = used.snapshot, self.names[id(used.snapshot.item)]
+            if id(snapshot.item) in widths:  # Early, as this tells most recordings apart.
+                self.refuse(f"{name}._node.width != {widths[id(snapshot.item)]}", used.label)
             self._contents(reach, used, name)
-            is_told_by_node = id(sight.item) in widths
-            if not (sight.is_fixed or sight.is_unknown or is_told_by_node or sight.kind is tuple):
-                is_function = isinstance(sight, Function)
-                alike[sight.detail if is_function else sight.kind].append(f"id({name})")
+            is_told_by_node = id(snapshot.item) in widths
+            if not (
+                snapshot.is_fixed
+                or snapshot.is_unknown
+                or is_told_by_node
+                or snapshot.kind is tuple
+            ):
+                is_function = isinstance(snapshot, Function)
+                alike[snapshot.detail if is_function else snapshot.kind].append(f"id({name})")
         self.refuse_aliases([each for group in alike.values() if len(group) > 1 for each in group])
         # What is missing raises. So does a real error, which the next recording meets again.
         miss = self.constant(Miss("the structure of its state"))
@@ -85,13 +90,13 @@ class Guard(Script):
             return
         used, name = reach.used.get(id(item)), self.names.get(id(item))
         if name is None:
-            fixed = source is None or (used is not None and used.sight.is_fixed)
-            is_table = used is not None and isinstance(used.sight, Globals)
+            fixed = source is None or (used is not None and used.snapshot.is_fixed)
+            is_table = used is not None and isinstance(used.snapshot, Globals)
             name = self.constant(item.names if is_table else item) if fixed else f"{source}"
             self.names[id(item)] = name = name if name.isidentifier() else self.local(name)
             self._todo += [used] if used else []
             if not fixed:
-                kind = used.sight.kind if used and not isinstance(item, Variable) else type(item)
+                kind = used.snapshot.kind if used and not isinstance(item, Variable) else type(item)
                 if kind is not types.CellType:
                     self.refuse(f"type({name}) is not {self.constant(kind)}", label)
                 return
@@ -99,13 +104,13 @@ class Guard(Script):
             self.refuse(f"{source} is not {name}", label)
 
     def _contents(self, reach: Reach, used: Used, name: str) -> None:
-        sight = used.sight
-        if isinstance(sight, Function):
-            self.refuse(f"{name}.__code__ is not {self.constant(sight.detail)}", used.label)
-        elif sight.describe is not None:
-            detail = self.constant(sight.detail)
-            self.refuse(f"{self.call(sight.describe, name)} != {detail}", used.label)
-        if sight.container is not None:
+        snapshot = used.snapshot
+        if isinstance(snapshot, Function):
+            self.refuse(f"{name}.__code__ is not {self.constant(snapshot.detail)}", used.label)
+        elif snapshot.describe is not None:
+            detail = self.constant(snapshot.detail)
+            self.refuse(f"{self.call(snapshot.describe, name)} != {detail}", used.label)
+        if snapshot.container is not None:
             self._items(reach, used, name)
         self._attributes(reach, used, name)
         for link in used.links:
@@ -113,11 +118,11 @@ class Guard(Script):
             self._entry(reach, source, link.value, label_of_link(used, link))
 
     def _items(self, reach: Reach, used: Used, name: str) -> None:
-        sight, label = used.sight, used.label
-        keys, values = tuple(sight.items), tuple(sight.items.values())
-        is_mapping = issubclass(sight.kind, dict | types.MappingProxyType)
-        if sight.kind not in (tuple, list, dict):  # Past the methods of a subclass.
-            name = self.local(self.call(items_of, self.constant(sight.container), name))
+        snapshot, label = used.snapshot, used.label
+        keys, values = tuple(snapshot.items), tuple(snapshot.items.values())
+        is_mapping = issubclass(snapshot.kind, dict | types.MappingProxyType)
+        if snapshot.kind not in (tuple, list, dict):  # Past the methods of a subclass.
+            name = self.local(self.call(items_of, self.constant(snapshot.container), name))
             name = name if is_mapping else self.local(f"[*{name}.values()]")
         if is_mapping and all(type(key) is str for key in keys):
             self.refuse(f"(*{name},) != {self.constant(keys)}", label)
@@ -138,22 +143,22 @@ class Guard(Script):
                 self._entry(reach, name, item, own)
 
     def _attributes(self, reach: Reach, used: Used, name: str) -> None:
-        sight = used.sight
-        own = own_slots(sight)
-        absent = set(own if used.names is None else used.names) - sight.attributes.keys()
+        snapshot = used.snapshot
+        own = own_slots(snapshot)
+        absent = set(own if used.names is None else used.names) - snapshot.attributes.keys()
         for slot in absent.intersection(own):
             self.refuse(self.call(_has_slot, name, repr(slot)), used.label_of(slot))
-        table = table_of(self, sight, name)
+        table = table_of(self, snapshot, name)
         if table and (used.attributes or absent or used.names is None):
             table = table if table.isidentifier() else self.local(table)
             if used.names is None:
-                self.refuse(f"len({table}) != {len(sight.attributes.keys() - own)}", used.label)
+                self.refuse(f"len({table}) != {len(snapshot.attributes.keys() - own)}", used.label)
             elif absent:
                 test = f"{table}.keys().isdisjoint({self.constant(frozenset(absent))})"
                 self.refuse(f"not {test}", used.label)
         for key, use in used.attributes.items():
-            source = f"{table}[{key!r}]" if key not in own else self._slot(sight, name, key)
-            item = sight.attributes[key]
+            source = f"{table}[{key!r}]" if key not in own else self._slot(snapshot, name, key)
+            item = snapshot.attributes[key]
             if use is Use.TYPE:
                 self.refuse(
                     f"type({source}) is not {self.constant(type(item))}", used.label_of(key)
@@ -161,34 +166,34 @@ class Guard(Script):
             else:
                 self._entry(reach, source, item, used.label_of(key))
 
-    def _slot(self, sight: Sight, name: str, key: str) -> str:
-        if _is_intercepted(sight) or keyword.iskeyword(key):
+    def _slot(self, snapshot: Snapshot, name: str, key: str) -> str:
+        if _is_intercepted(snapshot) or keyword.iskeyword(key):
             return self.call(object.__getattribute__, name, repr(key))
         return f"{name}.{key}"
 
 
-def own_slots(sight: Sight) -> tuple[str, ...]:
+def own_slots(snapshot: Snapshot) -> tuple[str, ...]:
     """The attributes that are not in the object's table."""
-    if isinstance(sight, Cell):
+    if isinstance(snapshot, Cell):
         return ("cell_contents",)
-    return () if sight.is_fixed or isinstance(sight.item, Variable) else slots(sight.kind)
+    return () if snapshot.is_fixed or isinstance(snapshot.item, Variable) else slots(snapshot.kind)
 
 
-def table_of(script: Script, sight: Sight, name: str) -> str | None:
+def table_of(script: Script, snapshot: Snapshot, name: str) -> str | None:
     """An expression for the mapping in which an object keeps its attributes."""
-    if isinstance(sight, Globals):
+    if isinstance(snapshot, Globals):
         return name
-    if not sight.kind.__dictoffset__:
+    if not snapshot.kind.__dictoffset__:
         return None
-    if sight.is_fixed:
-        return script.constant(vars(sight.item)) if sight.attributes else None
-    if _is_intercepted(sight):
+    if snapshot.is_fixed:
+        return script.constant(vars(snapshot.item)) if snapshot.attributes else None
+    if _is_intercepted(snapshot):
         return script.call(object.__getattribute__, name, "'__dict__'")
     return f"{name}.__dict__"
 
 
-def _is_intercepted(sight: Sight) -> bool:
-    return type(sight.kind.__getattribute__) is types.FunctionType
+def _is_intercepted(snapshot: Snapshot) -> bool:
+    return type(snapshot.kind.__getattribute__) is types.FunctionType
 
 
 def _has_slot(item: Any, name: str) -> bool:

@@ -17,7 +17,7 @@ from jitcore.freezing.guards import Guard, own_slots, table_of
 from jitcore.freezing.purity import is_value, same
 from jitcore.freezing.reach import Image, Reach, Used
 from jitcore.freezing.scopes import Class, Function
-from jitcore.freezing.sights import Instance, Sight, items_of
+from jitcore.freezing.snapshots import Instance, Snapshot, items_of
 from jitcore.runtime.script import listed
 from jitcore.trees import ABSENT
 
@@ -54,44 +54,46 @@ class Outcome:
         yield from Image(image.roots, self._reach.usage, image.constants).variables
 
     def _edit(self, used: Used) -> None:
-        sight, target = used.sight, self._names[id(used.sight.item)]
-        item, is_plain = sight.item, not isinstance(sight.item, Variable)
-        if (is_plain and type(item) is not sight.kind) or (
-            sight.describe and sight.describe(item) != sight.detail
+        snapshot, target = used.snapshot, self._names[id(used.snapshot.item)]
+        item, is_plain = snapshot.item, not isinstance(snapshot.item, Variable)
+        if (is_plain and type(item) is not snapshot.kind) or (
+            snapshot.describe and snapshot.describe(item) != snapshot.detail
         ):
             raise Unrepeatable(f"it changes {used.label}, which is on the host")
-        if sight.container is not None:
+        if snapshot.container is not None:
             self._edit_items(
-                used.label, sight, target, sight.items, items_of(sight.container, item)
+                used.label, snapshot, target, snapshot.items, items_of(snapshot.container, item)
             )
-        before, after = sight.attributes, sight.stored()
+        before, after = snapshot.attributes, snapshot.stored()
         # What else differs is the work of another thread. A function has few attributes, or none.
-        named = None if isinstance(sight, Function) else used.names
+        named = None if isinstance(snapshot, Function) else used.names
         for name in before | after:
             if named is not None and name not in named and name not in used.attributes:
                 continue
             old, new = before.get(name, ABSENT), after.get(name, ABSENT)
             if _is_changed(old, new):
-                self._set_attribute(sight, target, name, new)
+                self._set_attribute(snapshot, target, name, new)
                 if is_value(new):
                     self.changes.add(used.label_of(name))
 
-    def _set_attribute(self, sight: Sight, target: str, name: str, value: Any) -> None:
-        script, is_class = self._guard, isinstance(sight, Class)
-        if is_class or name in own_slots(sight):
+    def _set_attribute(self, snapshot: Snapshot, target: str, name: str, value: Any) -> None:
+        script, is_class = self._guard, isinstance(snapshot, Class)
+        if is_class or name in own_slots(snapshot):
             base: Any = type if is_class else object
             if value is ABSENT:
                 line = script.call(base.__delattr__, target, repr(name))
             else:
                 line = script.call(base.__setattr__, target, repr(name), self.name(value))
         else:
-            entry = f"{table_of(script, sight, target)}[{name!r}]"
+            entry = f"{table_of(script, snapshot, target)}[{name!r}]"
             line = f"del {entry}" if value is ABSENT else f"{entry} = {self.name(value)}"
         script.lines.append(line)
 
-    def _edit_items(self, label: str, sight: Sight, target: str, before: Any, after: Any) -> None:
+    def _edit_items(
+        self, label: str, snapshot: Snapshot, target: str, before: Any, after: Any
+    ) -> None:
         """Past the methods of a subclass, whose effects are among those that are written."""
-        script, base = self._guard, _container_base(sight.kind)
+        script, base = self._guard, _container_base(snapshot.kind)
         if len(before) == len(after) and not any(map(_is_changed, before, after)):
             changed = [key for key in after if _is_changed(before[key], after[key])]
             if not changed:
@@ -104,7 +106,7 @@ class Outcome:
                         self.changes |= {label, f"{label}[{key!r}]" if is_value(key) else label}
                 return
         if base is None:
-            raise Unrepeatable(f"it changes {label}, a {sight.kind.__name__}")
+            raise Unrepeatable(f"it changes {label}, a {snapshot.kind.__name__}")
         self.changes.add(label)
         self._fill(base, target, after, is_new=False)
 
@@ -129,49 +131,54 @@ class Outcome:
         if is_value(item) or isinstance(item, enum.Enum):
             return script.constant(item)
         self._made.append(item)
-        sight = self._reach.image.look(item)
-        maker = self._maker(item, sight)
+        snapshot = self._reach.image.take_snapshot(item)
+        maker = self._maker(item, snapshot)
         if id(item) in self._names:  # It is part of a cycle, and was made on the way.
             return self._names[id(item)]
         self._names[id(item)] = name = script.local(maker)
         if isinstance(item, Variable):
             self.new_variables[name] = item
-        if sight.items and (base := _container_base(sight.kind)):
-            self._fill(base, name, sight.items, is_new=True)
-        for key, value in sight.attributes.items():
-            self._set_attribute(sight, name, key, value)
+        if snapshot.items and (base := _container_base(snapshot.kind)):
+            self._fill(base, name, snapshot.items, is_new=True)
+        for key, value in snapshot.attributes.items():
+            self._set_attribute(snapshot, name, key, value)
         return name
 
-    def _maker(self, item: Any, sight: Sight) -> str:
+    def _maker(self, item: Any, snapshot: Snapshot) -> str:
         """An expression for a new object like this one, still empty if it is mutable."""
         kind, call, constant = type(item), self._guard.call, self._guard.constant
         base = _container_base(kind)
         is_new_class = "<locals>" in kind.__qualname__ and id(kind) not in self._names
         if isinstance(item, Variable):
             return call(object.__new__, constant(kind))
-        if id(item) in self._reach.image.sights or (is_new_class and not is_value(kind)):
+        if id(item) in self._reach.image.snapshots or (is_new_class and not is_value(kind)):
             pass
-        elif isinstance(item, tuple | frozenset) and isinstance(sight, Instance):
+        elif isinstance(item, tuple | frozenset) and isinstance(snapshot, Instance):
             new = tuple.__new__ if isinstance(item, tuple) else frozenset.__new__
-            return call(new, constant(kind), listed(map(self.name, sight.items.values())))
+            return call(new, constant(kind), listed(map(self.name, snapshot.items.values())))
         elif kind is collections.deque:
             return call(kind, "()", constant(item.maxlen))
         elif kind is collections.defaultdict:
             return call(kind, self.name(item.default_factory))
         elif base and not isinstance(item, collections.deque | collections.defaultdict):
             return call(base.__new__, constant(kind))
-        elif isinstance(sight, Instance) and sight.container is None:
+        elif isinstance(snapshot, Instance) and snapshot.container is None:
             is_namespace = isinstance(item, types.SimpleNamespace)
             return call((types.SimpleNamespace if is_namespace else object).__new__, constant(kind))
         elif kind in (slice, weakref.ref, types.MethodType):
-            return call(kind, *(self.name(link.value) for link in sight.links(self._reach.usage)))
-        elif kind in (bytearray, np.ndarray) and not (sight.is_unknown or self._is_view(item)):
+            return call(
+                kind, *(self.name(link.value) for link in snapshot.links(self._reach.usage))
+            )
+        elif kind in (bytearray, np.ndarray) and not (snapshot.is_unknown or self._is_view(item)):
             return call(copy.copy, constant(copy.copy(item)))
         raise Unrepeatable(f"it returns or stores a {kind.__name__}, which no replay can make anew")
 
     def _is_view(self, item: Any) -> bool:
         """Whether a new array may share its memory with another that the caller can reach."""
-        others = [*self._made, *(sight.item for sight in self._reach.image.sights.values())]
+        others = [
+            *self._made,
+            *(snapshot.item for snapshot in self._reach.image.snapshots.values()),
+        ]
         arrays = (x for x in others if type(x) is np.ndarray and x is not item)
         return any(np.may_share_memory(item, other) for other in arrays)
 

@@ -17,10 +17,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jitcore.autodiff.variable import Variable
-from jitcore.freezing.looking import look
 from jitcore.freezing.purity import Origin, is_reflective, is_value
 from jitcore.freezing.scopes import Cell, Function, Table
-from jitcore.freezing.sights import Array, Fixed, Link, Sight, Use
+from jitcore.freezing.snapshot_types import take_snapshot
+from jitcore.freezing.snapshots import Array, Fixed, Link, Snapshot, Use
 from jitcore.freezing.usage import Usage, nested
 
 
@@ -28,15 +28,15 @@ from jitcore.freezing.usage import Usage, nested
 class Used:
     """What counts of one object."""
 
-    sight: Sight
+    snapshot: Snapshot
     label: str
     links: list[Link]
     attributes: dict[str, Use] = field(default_factory=dict)
-    names: set[str] | None = field(default_factory=set)  # As in `Asked`.
+    names: set[str] | None = field(default_factory=set)  # As in `Relevant`.
 
     def label_of(self, name: str) -> str:
         """What the user would call an attribute."""
-        if isinstance(self.sight, Cell):
+        if isinstance(self.snapshot, Cell):
             return self.label
         return f"{self.label}.{name}" if self.label else name
 
@@ -47,12 +47,12 @@ class Image:
     def __init__(self, roots: dict[str, Any], forecast: Usage, constants: Iterable[Any]) -> None:
         self.roots = roots
         self.constants: list[Any] = []
-        self.sights: dict[int, Sight] = {}
+        self.snapshots: dict[int, Snapshot] = {}
         self._tables: dict[int, Table] = {}
         self._declare(constants)
         reach = Reach(self, forecast, grows=True)
         # What another frozen function takes on trust holds for its caller too.
-        inner = [x.item for x in self.sights.values() if hasattr(x.kind, "_depends_on")]
+        inner = [x.item for x in self.snapshots.values() if hasattr(x.kind, "_depends_on")]
         if inherited := [item for each in inner for item in getattr(each, "_constants", ())]:
             self._declare(inherited)
             reach = Reach(self, forecast, grows=True)
@@ -65,10 +65,10 @@ class Image:
             item = item if isinstance(owner, types.ModuleType | None) else owner
             if not isinstance(item, Variable):
                 self.constants.append(item)
-                self.sights[id(item)] = Fixed(item)
+                self.snapshots[id(item)] = Fixed(item)
 
-    def look(self, item: Any) -> Sight:
-        return look(item, lambda names: self._tables.setdefault(id(names), Table(names)))
+    def take_snapshot(self, item: Any) -> Snapshot:
+        return take_snapshot(item, lambda names: self._tables.setdefault(id(names), Table(names)))
 
 
 class Reach:
@@ -81,8 +81,8 @@ class Reach:
         while size != usage.size():
             size = usage.size()
             self._explore()
-        sights = (used.sight for used in self.used.values())
-        self.variables: list[Variable] = [x.item for x in sights if isinstance(x, Array)]
+        snapshots = (used.snapshot for used in self.used.values())
+        self.variables: list[Variable] = [x.item for x in snapshots if isinstance(x, Array)]
 
     def _explore(self) -> None:
         self.used: dict[int, Used] = {}
@@ -97,59 +97,70 @@ class Reach:
                 continue
             if (used := self.used.get(id(item)) or self._add(item, label)) is None:
                 continue
-            sight = used.sight
-            visit = id(item), use, context if sight.is_fixed or isinstance(sight, Cell) else None
+            snapshot = used.snapshot
+            visit = (
+                id(item),
+                use,
+                context if snapshot.is_fixed or isinstance(snapshot, Cell) else None,
+            )
             if visit not in seen:
                 seen.add(visit)
                 todo += self._inside(used, context, use)
-                if sight.is_unknown and (use is Use.ACTIVE or isinstance(sight, Function)):
+                if snapshot.is_unknown and (use is Use.ACTIVE or isinstance(snapshot, Function)):
                     self.unknown = self.unknown or used
 
     def _add(self, item: Any, label: str) -> Used | None:
-        sight = self.image.sights.get(id(item))
-        if sight is None:
-            sight = self.image.look(item)
-            if not (self._grows or sight.is_unknown or _is_stateless(sight)):
+        snapshot = self.image.snapshots.get(id(item))
+        if snapshot is None:
+            snapshot = self.image.take_snapshot(item)
+            if not (self._grows or snapshot.is_unknown or _is_stateless(snapshot)):
                 self.missed = self.missed or label
                 return None
-            self.image.sights[id(item)] = sight
+            self.image.snapshots[id(item)] = snapshot
         self.usage.reflective |= is_reflective(item)
-        used = self.used[id(item)] = Used(sight, label, sight.links(self.usage))
+        used = self.used[id(item)] = Used(snapshot, label, snapshot.links(self.usage))
         return used
 
     def _inside(self, used: Used, context: Any, use: Use) -> Iterable[tuple[Any, str, Any, Use]]:
-        sight, label = used.sight, used.label
-        for key, value in () if sight.is_flat else sight.items.items():
+        snapshot, label = used.snapshot, used.label
+        for key, value in () if snapshot.is_flat else snapshot.items.items():
             if not is_value(key):
                 yield key, f"a key of {label}", None, use
             if not is_value(value):
                 yield value, f"{label}[{key!r}]" if is_value(key) else f"{label}[...]", None, use
-        uses, names = sight.asked(self.usage, context)
+        uses, names = snapshot.relevant(self.usage, context)
         used.names = None if names is None or used.names is None else used.names.union(names)
         for name, own in uses.items():
             used.attributes[name] = max(own, used.attributes.get(name, own))
-            own = own if name in self.usage.attributes or sight.is_fixed else min(own, use)
-            yield sight.attributes[name], used.label_of(name), sight.context_of(name, context), own
-        if isinstance(sight, Function):
-            use = Use.IDLE if sight.origin is Origin.OURS else Use.ACTIVE
+            own = own if name in self.usage.attributes or snapshot.is_fixed else min(own, use)
+            yield (
+                snapshot.attributes[name],
+                used.label_of(name),
+                snapshot.context_of(name, context),
+                own,
+            )
+        if isinstance(snapshot, Function):
+            use = Use.IDLE if snapshot.origin is Origin.OURS else Use.ACTIVE
         for link in used.links:
             yield link.value, label_of_link(used, link), link.context, use
 
-    def strangers(self, codes: Iterable[types.CodeType]) -> list[types.CodeType]:
+    def unreached(self, codes: Iterable[types.CodeType]) -> list[types.CodeType]:
         """Those of the `codes` that belong to no function in reach."""
-        functions = [used.sight for used in self.used.values() if isinstance(used.sight, Function)]
+        functions = [
+            used.snapshot for used in self.used.values() if isinstance(used.snapshot, Function)
+        ]
         own = {id(code) for function in functions for code in nested(function.detail)}
         return [code for code in codes if id(code) not in own]
 
 
 def label_of_link(used: Used, link: Link) -> str:
-    if isinstance(used.sight, Function) and link.name[:2] != "__":
+    if isinstance(used.snapshot, Function) and link.name[:2] != "__":
         return link.name
     if link.name == "__class__":
         return used.label if link.source else str(link.value.__name__)
     return used.label if link.name in ("__func__", "__self__") else used.label_of(link.name)
 
 
-def _is_stateless(sight: Sight) -> bool:
+def _is_stateless(snapshot: Snapshot) -> bool:
     """Whether a call can have changed nothing that matters about an object."""
-    return type(sight) is Fixed or (isinstance(sight, Function) and sight.is_fixed)
+    return type(snapshot) is Fixed or (isinstance(snapshot, Function) and snapshot.is_fixed)

@@ -14,11 +14,11 @@ from jitcore.autodiff import tape
 from jitcore.backends.interrupts import Hold
 from jitcore.freezing.boundaries import Boundary
 from jitcore.freezing.guards import Guard
-from jitcore.freezing.looking import Cache
 from jitcore.freezing.outcomes import Outcome, Unrepeatable
 from jitcore.freezing.purity import ESCAPES
 from jitcore.freezing.reach import Image, Reach, Used
 from jitcore.freezing.scopes import Globals, Module
+from jitcore.freezing.snapshot_types import Cache
 from jitcore.freezing.usage import Usage
 from jitcore.freezing.watching import Watch
 from jitcore.runtime import hooks, scheduler
@@ -134,7 +134,7 @@ def _impurity(reach: Reach) -> str | None:
 
 
 def _describe(unknown: Used) -> str:
-    item, label = unknown.sight.item, unknown.label
+    item, label = unknown.snapshot.item, unknown.label
     what = label if callable(item) else f"{label}, of type {type(item).__qualname__}"
     return (
         f"it uses {what}, which is not known to be pure. Do that outside and pass the result in, "
@@ -149,20 +149,20 @@ def gap(reach: Reach, watch: Watch) -> str | None:
     if reach.missed is not None:
         return f"it finds {reach.missed} only while it runs"
     for used in reach.used.values():
-        sight = used.sight
-        if isinstance(sight, Cache) and sight.item.cache_info().misses != sight.detail:
+        snapshot = used.snapshot
+        if isinstance(snapshot, Cache) and snapshot.item.cache_info().misses != snapshot.detail:
             return f"it fills the cache of {used.label}"
-        if isinstance(sight, Module | Globals):
-            now = sight.stored()
-            added = (now.keys() - sight.attributes.keys()) & (used.names or set())
+        if isinstance(snapshot, Module | Globals):
+            now = snapshot.stored()
+            added = (now.keys() - snapshot.attributes.keys()) & (used.names or set())
             if any(isinstance(now[name], types.ModuleType) for name in added):
                 return f"it imports {min(added)}"
-    strangers = reach.strangers(code for code, _ in watch.lines.values())
-    if strangers and reach.image.constants:
+    unreached = reach.unreached(code for code, _ in watch.lines.values())
+    if unreached and reach.image.constants:
         behind = Image({"constants": reach.image.constants}, watch.usage, ())
-        strangers = Reach(behind, watch.usage).strangers(strangers)
-    if strangers:
-        return f"it runs {strangers[0].co_qualname}, to which its variables do not lead"
+        unreached = Reach(behind, watch.usage).unreached(unreached)
+    if unreached:
+        return f"it runs {unreached[0].co_qualname}, to which its variables do not lead"
     return None
 
 

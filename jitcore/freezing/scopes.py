@@ -1,4 +1,4 @@
-"""The sights of code: functions, with their cells and globals, and classes and modules."""
+"""The snapshots of code: functions, with their cells and globals, and classes and modules."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from jitcore.freezing.purity import (
     origin_of_class,
     origin_of_code,
 )
-from jitcore.freezing.sights import Asked, Fixed, Link, Sight, Use
+from jitcore.freezing.snapshots import Fixed, Link, Relevant, Snapshot, Use
 from jitcore.freezing.usage import PROBES, Usage, imported
 from jitcore.trees.kinds import cells_of, global_names
 from jitcore.trees.origins import package_of
@@ -46,22 +46,22 @@ class Globals(Fixed):
     def stored(self) -> dict[str, Any]:
         return dict(self.item.names)
 
-    def asked(self, usage: Usage, context: Any) -> Asked:
-        return Asked({name: Use.ACTIVE for name in context if name in self.attributes}, context)
+    def relevant(self, usage: Usage, context: Any) -> Relevant:
+        return Relevant({name: Use.ACTIVE for name in context if name in self.attributes}, context)
 
     def context_of(self, name: str, context: Any) -> Any:
         return None if self.item.names is sys.modules else name
 
 
-class Cell(Sight):
+class Cell(Snapshot):
     def stored(self) -> dict[str, Any]:
         try:
             return {"cell_contents": self.item.cell_contents}
         except ValueError:  # Not assigned yet.
             return {}
 
-    def asked(self, usage: Usage, context: Any) -> Asked:
-        return Asked(dict.fromkeys(self.attributes, Use.ACTIVE), None)
+    def relevant(self, usage: Usage, context: Any) -> Relevant:
+        return Relevant(dict.fromkeys(self.attributes, Use.ACTIVE), None)
 
     def context_of(self, name: str, context: Any) -> Any:
         return context
@@ -71,7 +71,7 @@ class Module(Fixed):
     def stored(self) -> dict[str, Any]:
         return dict(vars(self.item))
 
-    def asked(self, usage: Usage, context: Any) -> Asked:
+    def relevant(self, usage: Usage, context: Any) -> Relevant:
         names, own = usage.followers(context), self.attributes.get("__name__")
         if usage.reflective and names is usage.attributes:  # It may have been given to getattr.
             if origin_of(own) is Origin.USER:
@@ -93,7 +93,7 @@ class Class(Fixed):
         )
         return [Link(None, "__class__", kind, "__class__") for kind in kinds]
 
-    def asked(self, usage: Usage, context: Any) -> Asked:
+    def relevant(self, usage: Usage, context: Any) -> Relevant:
         ours = any(package_of(base.__module__) == "jitcore" for base in self.item.__mro__)
         guesses = usage.forecast and origin_of_class(self.item) is Origin.USER
         unlikely = _PRESENTATION | _CONSTRUCTORS if context == "__class__" else _PRESENTATION
@@ -109,10 +109,10 @@ class Class(Fixed):
                 uses[name] = Use.IDLE
             if counts or name in usage.attributes:
                 uses[name] = Use.ACTIVE
-        return Asked(uses, usage.attributes)
+        return Relevant(uses, usage.attributes)
 
 
-class Function(Sight):
+class Function(Snapshot):
     """A function in Python. Unless it ran, only its code counts."""
 
     def __init__(self, item: Any, table: Callable[[dict[str, Any]], Table]) -> None:
@@ -125,9 +125,9 @@ class Function(Sight):
     def stored(self) -> dict[str, Any]:
         return dict(self.item.__dict__)
 
-    def asked(self, usage: Usage, context: Any) -> Asked:
+    def relevant(self, usage: Usage, context: Any) -> Relevant:
         if self.origin is not Origin.USER or not (self.attributes or usage.reflective):
-            return Asked({}, ())
+            return Relevant({}, ())
         return self._named(
             usage.attributes | (self.attributes.keys() if usage.reflective else set())
         )

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from jitcore.array.base import ArrayBase, leader
+from jitcore.array.base import ArrayBase, highest_ranked
 from jitcore.array.flat import FlatArray
 from jitcore.array.hints import Axes, Numeric
 from jitcore.array.kinds import is_tensor
@@ -60,8 +60,8 @@ def _sum(
 
 def dot(a: Numeric, b: Numeric, /) -> Any:
     """The sum of `a[i] * b[i]`: over the components of vectors, or the lanes of flat arrays."""
-    chief = leader((a, b))
-    if not isinstance(chief, FlatArray | Nested | Tensor):
+    highest = highest_ranked((a, b))
+    if not isinstance(highest, FlatArray | Nested | Tensor):
         a, b = (x if branch(x) else list(cast(Iterable[object], x)) for x in (a, b))
         return reductions.sum(over_trees(operator.mul)(a, b), 0)
     return _narrowed(_sum(_factor(a) * _factor(b), 0), a, b)
@@ -104,16 +104,16 @@ def normalize(arg: Any, /) -> Any:
 @over_trees
 def cross(a: Any, b: Any, /) -> Any:
     """The cross product of two vectors of three components."""
-    chief = leader((a, b))
+    highest = highest_ranked((a, b))
     # Other libraries' arrays are known by their strides.
     vectors = [x for x in (a, b) if isinstance(x, Nested | list | tuple) or hasattr(x, "strides")]
-    if not isinstance(chief, Nested) or [len(x) for x in vectors] != [3, 3] or chief._depth > 1:
+    if not isinstance(highest, Nested) or [len(x) for x in vectors] != [3, 3] or highest._depth > 1:
         raise TypeError(
             "cross: expected nested arrays of three components, got "
             f"{type(a).__name__} and {type(b).__name__}"
         )
     (x, y, z), (u, v, w) = a, b
-    return chief._adopt([y * w - z * v, z * u - x * w, x * v - y * u])
+    return highest._adopt([y * w - z * v, z * u - x * w, x * v - y * u])
 
 
 def _square_matrix(function: str, arg: object) -> Nested:

@@ -23,7 +23,7 @@ from jitcore.geometry import functions as geometry
 from jitcore.geometry.algebras import Algebra
 from jitcore.ops import mathematics as m
 from jitcore.ops import rearranging, reductions, scans, shapes, sorting
-from jitcore.ops.axes import as_tensor
+from jitcore.ops.lifting import as_tensor
 
 Function = Callable[..., object]
 _NORMS: dict[object, Function] = {1: reductions.sum, m.inf: reductions.max, -m.inf: reductions.min}

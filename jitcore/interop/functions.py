@@ -17,7 +17,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jitcore.array import elements, protocols
-from jitcore.array.base import ArrayBase, leader
+from jitcore.array.base import ArrayBase, highest_ranked
 from jitcore.array.derivatives import detach
 from jitcore.array.elements import Element
 from jitcore.array.flat import flat_type
@@ -28,7 +28,7 @@ from jitcore.geometry.algebras import Complex2
 from jitcore.interop.counterparts import TABLE
 from jitcore.ir.dtypes import NDArray, kind_of
 from jitcore.ir.semantics import plain
-from jitcore.ops.axes import like_kind
+from jitcore.ops.lifting import like_kind
 from jitcore.trees import variables
 
 # These look at values or shapes, convert as `asarray` does, or have the derivative zero.
@@ -101,7 +101,7 @@ def _only_displays(frame: FrameType | None) -> bool:
     return False
 
 
-def at_stake(arguments: object) -> Tracked:
+def tracked_among(arguments: object) -> Tracked:
     """The arrays and the Elements among some arguments whose derivatives have to be kept."""
     found = list(filter(_varies, _leaves(arguments)))
     return [] if found and _only_displays(sys._getframe()) else found
@@ -152,7 +152,7 @@ def _from_element(leaf: ArrayBase | Element) -> object:
 
 def lifted(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     """The result in the kind of array that the arguments have, or NotImplemented."""
-    chief = leader(arrays := list(_arrays((args, *kwargs.values()))))
+    highest = highest_ranked(arrays := list(_arrays((args, *kwargs.values()))))
     if any(isinstance(x, Complex2) for x in arrays):
         return NotImplemented  # NumPy reads these as complex numbers.
     args = _mapped(_from_element, args)
@@ -163,12 +163,12 @@ def lifted(function: Callable[..., object], /, *args: object, **kwargs: object) 
     except TypeError:
         return NotImplemented
     result = function(*args, **kwargs)
-    if not isinstance(result, Tensor) or isinstance(chief, Tensor):
+    if not isinstance(result, Tensor) or isinstance(highest, Tensor):
         return result
-    if result.ndim <= 1 and chief is not None:
+    if result.ndim <= 1 and highest is not None:
         return result.array
-    is_vector = isinstance(chief, Nested) and result.shape == chief.shape
-    return like_kind(result, chief) if chief is not None and is_vector else result
+    is_vector = isinstance(highest, Nested) and result.shape == highest.shape
+    return like_kind(result, highest) if highest is not None and is_vector else result
 
 
 @implements("__array_function__")
@@ -181,7 +181,7 @@ def _array_function(
     if not all(issubclass(kind, ArrayBase | Element | np.ndarray) for kind in types):
         return NotImplemented
     arguments, name = (args, *kwargs.values()), function.__name__
-    tracked = [] if name in _HARMLESS else at_stake(arguments)
+    tracked = [] if name in _HARMLESS else tracked_among(arguments)
     if tracked and are_numbers(args) and not kwargs:
         return on_numbers(function, args, tracked)
     own = TABLE.get(function) if tracked or _is_symbolic(arguments) else None
@@ -201,7 +201,7 @@ def _array(array: ArrayBase, dtype: npt.DTypeLike | None, copy: bool | None) -> 
     called = None
     while frame is not None and frame.f_globals.get("__name__", "").startswith("numpy."):
         called, frame = frame.f_code.co_name, frame.f_back
-    if called and called not in _HARMLESS and at_stake(array):
+    if called and called not in _HARMLESS and tracked_among(array):
         raise TypeError(
             f"numpy.{called} would lose the derivative of an array that it converts. Join a list "
             "of arrays with jitcore.stack, or pass x.numpy()"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jitcore.array import elements
-from jitcore.array.base import ArrayBase, is_operand, leader
+from jitcore.array.base import ArrayBase, highest_ranked, is_operand
 from jitcore.array.derivatives import detach
 from jitcore.array.kinds import is_tensor
 from jitcore.array.protocols import implements
@@ -136,7 +136,7 @@ def _beside_numpy(value: Any) -> Any:
 def _array_ufunc(
     ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> object:
-    plain, ours = method == "__call__" and not kwargs, leader(inputs) is not None
+    plain, ours = method == "__call__" and not kwargs, highest_ranked(inputs) is not None
     if plain and ours and (result := _lazily(ufunc, inputs)) is not NotImplemented:
         return result
     targets = inputs[:1] if method == "at" else kwargs.get("out", ())
@@ -145,7 +145,7 @@ def _array_ufunc(
             f"numpy.{ufunc.__name__} cannot write to a jitcore array. Assign its result, or use "
             "jitcore.scatter_reduce"
         )
-    tracked = functions.at_stake((inputs, *kwargs.values()))
+    tracked = functions.tracked_among((inputs, *kwargs.values()))
     if tracked and plain and not ours:
         if functions.are_numbers(inputs):
             return functions.on_numbers(ufunc, inputs, tracked)

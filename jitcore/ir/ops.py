@@ -159,7 +159,7 @@ class Op(Symbol):
     # The running sum. attr: (slot, exclusive); in the trace, whether it is exclusive.
     SCAN = "value", _NUMBERS, Trait.SINK
     MATMUL = "...", _NUMBERS, Trait.SINK | Trait.ROUTINE  # attr: Gemm. See `gemm.py`.
-    SORT = "", _ANY, Trait.SINK | Trait.ROUTINE  # attr: Sort. See `sorting.py`.
+    SORT = "", _ANY, Trait.SINK | Trait.ROUTINE  # attr: Sort. See `sort.py`.
     COMMIT = "token open", _ANY, Trait.SINK  # The memory after a chain of writes.
 
     # The lower level, which is what one thread does. `lowering/code.py` explains these.

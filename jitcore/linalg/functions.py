@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from jitcore.array.base import leader
+from jitcore.array.base import highest_ranked
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.tensor import Tensor, is_factor, shaped
 from jitcore.linalg import products
 from jitcore.linalg.contraction import Factor, contraction, groups
-from jitcore.ops.axes import as_tensor
+from jitcore.ops.lifting import as_tensor
 from jitcore.runtime import hooks, scheduler
 from jitcore.runtime.products import multiply_groups
 from jitcore.tracing.node import data, lock
@@ -36,12 +36,12 @@ def matmul(
     if isinstance(bias, bool):  # Dr.Jit has `At` in this position.
         raise TypeError(f"matmul: the third argument is a bias, got {bias}. Pass At by keyword")
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
-        chief = leader((a, b))
-        if isinstance(chief, Nested):
+        highest = highest_ranked((a, b))
+        if isinstance(highest, Nested):
             if At or Bt or Ct:
-                raise TypeError(f"matmul: At, Bt and Ct need tensors, got {type(chief).__name__}")
+                raise TypeError(f"matmul: At, Bt and Ct need tensors, got {type(highest).__name__}")
             return a @ b if bias is None else a @ b + bias
-        a, b = (_tensor("matmul", x, leader((a, b, bias))) for x in (a, b))
+        a, b = (_tensor("matmul", x, highest_ranked((a, b, bias))) for x in (a, b))
     operands = [(a.array, a._shape), (b.array, b._shape)]
     if bias is not None:
         operands.append(a._operand(bias))
@@ -66,7 +66,7 @@ def grouped_matmul(
         return []
     factors = inputs + others
     if not all(issubclass(kind, Tensor) for kind in set(map(type, factors))):
-        like = leader(factors + addends)
+        like = highest_ranked(factors + addends)
         factors = [_tensor("grouped_matmul", x, like) for x in factors]
     first, biased = factors[0], any(x is not None for x in addends)
     count, operands = 2 + biased, list[Any]()

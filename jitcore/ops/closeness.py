@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jitcore.array.base import ArrayBase, leader
+from jitcore.array.base import ArrayBase, highest_ranked
 from jitcore.array.flat import FlatArray
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
@@ -60,8 +60,8 @@ def allclose(
         return type(a) is type(b) and a == b
     defaults = _TOLERANCES[min(_float_size(a), _float_size(b))]
     limits = defaults[0] if rtol is None else rtol, defaults[1] if atol is None else atol
-    chief = leader((a, b))
-    if chief is None:
+    highest = highest_ranked((a, b))
+    if highest is None:
         return bool(np.allclose(a, b, *limits, equal_nan))
     masks: list[FlatArray] = []
 
@@ -69,7 +69,7 @@ def allclose(
         masks.append(_close(x, y, *limits, equal_nan))
         return masks[-1]
 
-    chief._lift(compare, (a, b))
+    highest._lift(compare, (a, b))
     verdicts = [_everywhere(mask) for mask in masks]
     eval(verdicts)
     return all(verdict.numpy().all() for verdict in verdicts)

@@ -8,17 +8,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from jitcore import trees
-from jitcore.array.base import ArrayBase, leader
+from jitcore.array.base import ArrayBase, highest_ranked
 
 F = TypeVar("F", bound=Callable[..., Any])
 _LEAVES = ArrayBase, int, float
 
 
-def _holds_own_arrays(sequence: Sequence[Any], chief: ArrayBase) -> bool:
-    """Whether a list is a tree beside `chief`, rather than elements or components of its kind."""
+def _holds_own_arrays(sequence: Sequence[Any], highest: ArrayBase) -> bool:
+    """Whether a list is a tree beside `highest`, rather than elements or components of its kind."""
     found: list[ArrayBase] = []
     trees.map_tree(found.append, list(sequence), ArrayBase)
-    return any(array._rank >= chief._rank for array in found)
+    return any(array._rank >= highest._rank for array in found)
 
 
 def aligned_children(name: str, operands: Sequence[Any]) -> tuple[trees.Branch, list[Any]] | None:
@@ -26,11 +26,11 @@ def aligned_children(name: str, operands: Sequence[Any]) -> tuple[trees.Branch, 
 
     None if no operand is a tree.
     """
-    chief = leader(operands)
+    highest = highest_ranked(operands)
     levels = [None if isinstance(x, _LEAVES) else trees.branch(x) for x in operands]
     branches = [(x, level) for x, level in zip(operands, levels) if level is not None]
     if not any(
-        chief is None or not isinstance(x, list | tuple) or _holds_own_arrays(x, chief)
+        highest is None or not isinstance(x, list | tuple) or _holds_own_arrays(x, highest)
         for x, _ in branches
     ):
         return None

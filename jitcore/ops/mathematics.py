@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from jitcore.array.base import ArrayBase, compute, leader
+from jitcore.array.base import ArrayBase, compute, highest_ranked
 from jitcore.array.hints import N, Numeric
 from jitcore.array.kinds import Rank, is_concrete_type
 from jitcore.autodiff import primitives
@@ -43,11 +43,11 @@ def _entrywise(function: F) -> F:
 
     @functools.wraps(function)
     def plain(*operands: object) -> object:
-        chief = leader(operands)
-        if chief is None or chief._rank is not Rank.MATRIX:
+        highest = highest_ranked(operands)
+        if highest is None or highest._rank is not Rank.MATRIX:
             return function(*operands)
         result: Any = function(*(getattr(x, "array", x) for x in operands))
-        return chief._as(result._dtype)(result)  # type: ignore[call-arg]
+        return highest._as(result._dtype)(result)  # type: ignore[call-arg]
 
     return cast(F, over_trees(plain))
 
@@ -158,7 +158,7 @@ def reinterpret_array(dtype: type[ArrayBase], value: Numeric, /) -> Any:
 @over_trees
 def select(condition: Numeric, a: object, b: object, /) -> Any:
     """`a` where `condition` holds, else `b`."""
-    if isinstance(condition, bool) and leader((a, b)) is None:
+    if isinstance(condition, bool) and highest_ranked((a, b)) is None:
         return a if condition else b
     if not isinstance(a, ArrayBase) and isinstance(a, str | None) and a == b:
         return a

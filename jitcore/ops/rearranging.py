@@ -23,8 +23,8 @@ from jitcore.autodiff import primitives
 from jitcore.autodiff.rearranging import domain, overlaid, viewed
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Access, Op, ReduceOp
-from jitcore.ops.axes import along, as_tensor, like_kind, map_arrays, map_leaves
 from jitcore.ops.creation import zeros
+from jitcore.ops.lifting import along, as_tensor, like_kind, map_arrays, map_leaves
 from jitcore.ops.shapes import concat
 from jitcore.tracing import views
 from jitcore.tracing.views import Map, Piece, View

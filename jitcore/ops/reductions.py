@@ -22,8 +22,8 @@ from jitcore.array.promotion import arithmetic_dtype, quotient_dtype, sum_dtype
 from jitcore.array.tensor import Tensor, shaped
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import ReduceOp
-from jitcore.ops.axes import as_tensor, at_common_width, vector
 from jitcore.ops.elementwise import aligned_children
+from jitcore.ops.lifting import as_tensor, at_common_width, vector
 
 
 class _Rule(NamedTuple):

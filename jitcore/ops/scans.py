@@ -17,9 +17,9 @@ from jitcore.array.tensor import Tensor, shaped
 from jitcore.autodiff import rearranging
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import ReduceOp
-from jitcore.ops.axes import across_components, along, as_tensor, map_arrays
 from jitcore.ops.creation import zeros_like
 from jitcore.ops.elementwise import over_trees
+from jitcore.ops.lifting import across_components, along, as_tensor, map_arrays
 from jitcore.ops.rearranging import flip
 from jitcore.tracing import views
 

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jitcore.array.base import compute, leader
+from jitcore.array.base import compute, highest_ranked
 from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
@@ -17,8 +17,8 @@ from jitcore.array.tensor import Tensor, shaped
 from jitcore.autodiff import primitives, tape
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.ops import Access, Op, ReduceOp
-from jitcore.ops.axes import as_tensor
 from jitcore.ops.fragments import traced_once
+from jitcore.ops.lifting import as_tensor
 from jitcore.runtime import scheduler
 
 
@@ -126,7 +126,7 @@ def segment_reduce(x: Any, index: Any, size: int, reductions: str | Sequence[str
     names = (reductions,) if isinstance(reductions, str) else tuple(reductions)
     if not names or any(name not in _REDUCTIONS for name in names):
         raise ValueError(f"segment_reduce: expected some of {list(_REDUCTIONS)}, got {names}")
-    like, size = leader((x, index)), operator.index(size)
+    like, size = highest_ranked((x, index)), operator.index(size)
     x, index = as_tensor(x, like), as_tensor(index, like)
     if x.ndim not in (1, 2) or index.shape != x.shape[:1] or size < 0:
         raise ValueError(

@@ -9,7 +9,7 @@ from typing import Any
 
 from jitcore import trees
 from jitcore.array import promotion
-from jitcore.array.base import ArrayBase, leader
+from jitcore.array.base import ArrayBase, highest_ranked
 from jitcore.array.flat import FlatArray
 from jitcore.array.indexing import access, layout
 from jitcore.array.indexing.layout import Shape
@@ -17,8 +17,15 @@ from jitcore.array.nested.vectors import Nested
 from jitcore.array.tensor import Tensor, shaped, tensor_type
 from jitcore.autodiff import primitives
 from jitcore.ir.ops import Access
-from jitcore.ops.axes import as_tensor, at_common_width, like_kind, map_arrays, map_leaves, vector
 from jitcore.ops.elementwise import aligned_children
+from jitcore.ops.lifting import (
+    as_tensor,
+    at_common_width,
+    like_kind,
+    map_arrays,
+    map_leaves,
+    vector,
+)
 from jitcore.tracing.node import common_width
 
 
@@ -155,8 +162,8 @@ def _promoted(arrays: Sequence[Any]) -> list[Tensor]:
     """Some arrays as tensors of their common type."""
     if not len(arrays):
         raise ValueError("expected at least one array to join, got none")
-    chief = leader(arrays)
-    tensors = [as_tensor(array, chief) for array in arrays]
+    highest = highest_ranked(arrays)
+    tensors = [as_tensor(array, highest) for array in arrays]
     if len({(type(tensor), tensor.array._node.device) for tensor in tensors}) == 1:
         return tensors
     dtype = promotion.holding_dtype("concat", {tensor._dtype for tensor in tensors})
@@ -178,7 +185,11 @@ def _join_trees(join: Any, entries: Sequence[Any], axis: int | None) -> Any:
 
 
 def _are_trees(entries: Sequence[Any]) -> bool:
-    return bool(entries) and leader(entries) is None and any(True for _ in trees.variables(entries))
+    return (
+        bool(entries)
+        and highest_ranked(entries) is None
+        and any(True for _ in trees.variables(entries))
+    )
 
 
 def _concat_nested(arrays: Sequence[Nested], axis: int) -> Any:
@@ -211,7 +222,11 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Any:
     if len({(len(own), layout.resized(own, at, 0)) for own in shapes}) > 1:
         raise ValueError(f"shapes must agree on all axes but {axis} to be joined, got {shapes}")
     joined = shaped(*access.concatenated([(x.array, x.shape) for x in tensors], at))
-    return like_kind(joined, chief) if isinstance(chief := leader(arrays), FlatArray) else joined
+    return (
+        like_kind(joined, highest)
+        if isinstance(highest := highest_ranked(arrays), FlatArray)
+        else joined
+    )
 
 
 def stack(arrays: Sequence[Any], /, axis: int = 0) -> Any:

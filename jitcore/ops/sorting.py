@@ -15,9 +15,9 @@ from jitcore.array.tensor import Tensor, shaped
 from jitcore.autodiff import primitives, tape
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.ops import Op, ReduceOp
-from jitcore.ops.axes import along, as_tensor, map_arrays, map_leaves, vector
+from jitcore.ops.lifting import along, as_tensor, map_arrays, map_leaves, vector
 from jitcore.runtime import scheduler
-from jitcore.runtime.sorting import sort_rows
+from jitcore.runtime.sort_stages import sort_rows
 from jitcore.tracing import regions
 
 

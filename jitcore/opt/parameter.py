@@ -124,7 +124,7 @@ class Parameter(PickledObject):
         return any(links.vertices(self.value))
 
     def is_edited(self) -> bool:
-        """Whether `value` was changed in place, or merged from the arms of a branch or a loop.
+        """Whether `value` was changed in place, or merged from the sides of a branch or a loop.
 
         Gradients would then pass through it, not stay.
         """

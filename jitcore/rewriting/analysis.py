@@ -153,8 +153,8 @@ class Liveness:
     def _statement(self, node: ast.stmt, live: Names, always: Names, head: Names) -> Names:
         if isinstance(node, ast.If):
             self.needed[node] = live
-            arms = [self._block(arm, live, always, head) for arm in (node.body, node.orelse)]
-            return reads([node.test]).union(*arms)
+            sides = [self._block(side, live, always, head) for side in (node.body, node.orelse)]
+            return reads([node.test]).union(*sides)
         if isinstance(node, _LOOPS):
             return self._loop(node, live, always, head)
         if isinstance(node, ast.Break | ast.Continue):

@@ -211,11 +211,11 @@ class _Decompiler:
         join = _join([test.then, test.otherwise], bounds)
         if not kept:
             first = min(
-                test[1:], key=lambda arm: (arm is join, arm is not bounds.after, arm.offset)
+                test[1:], key=lambda side: (side is join, side is not bounds.after, side.offset)
             )
             test = test.leading_to(first)
         inner = bounds._replace(end=join or bounds.end)
-        then, otherwise = (self.block(arm, inner, *machine.stack) for arm in test[1:])
+        then, otherwise = (self.block(side, inner, *machine.stack) for side in test[1:])
         if then.values and otherwise.values and not (then.statements or otherwise.statements):
             a, b = then.stack.pop(), otherwise.stack.pop()
             result: Any = ast.IfExp(test.value, a, b)
@@ -226,8 +226,8 @@ class _Decompiler:
             machine.stack = [*then.stack, located(result, step)]
             return join
         if join is not None and then.values:  # Two `return`s share the way out of a `with`.
-            for arm in then, otherwise:
-                arm.statements += self.block(join, bounds, *arm.stack).statements
+            for side in then, otherwise:
+                side.statements += self.block(join, bounds, *side.stack).statements
             join = None
         body, rest = then.statements, otherwise.statements
         if _assertion(rest) is not None:

@@ -10,9 +10,9 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from jitcore.control import bodies
-from jitcore.control.arms import Branch, Labelled
 from jitcore.control.bodies import Mode, is_evaluated
 from jitcore.control.captures import Captures
+from jitcore.control.cases import Branch, Labelled
 from jitcore.control.loops import Loop
 from jitcore.control.parts import (
     UNBOUND,
@@ -72,15 +72,15 @@ def run_if(
     def attempt(state: _State) -> None:
         kept = [place for place in state.places if place.label not in site.temporary]
 
-        def arm(block: FunctionType, *values: Any) -> Labelled:
+        def case(block: FunctionType, *values: Any) -> Labelled:
             with state.holding(values):
                 block()
                 return [(place.label, place.get()) for place in kept]
 
-        arms = [functools.partial(arm, block) for block in (then, otherwise)]
+        cases = [functools.partial(case, block) for block in (then, otherwise)]
         captures = _captures(name, site, (then, otherwise))
         branch = Branch(name, state.inputs(condition), hints.strict, condition, captures)
-        state.store(kept, branch.either(arms, ("one arm", "the other"), hints.mode))
+        state.store(kept, branch.either(cases, ("one branch", "the other"), hints.mode))
 
     _settle(attempt, site, (then, otherwise), evaluated, is_loop=False)
 

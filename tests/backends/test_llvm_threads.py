@@ -169,11 +169,11 @@ def test_a_signal_stops_an_endless_kernel_and_its_handler_may_launch_others():
 @posix
 def test_a_forked_child_has_workers_of_its_own():
     output = run_script("""
-        from jitcore.backends.llvm import crew
+        from jitcore.backends.llvm import thread_pool
         assert works()
         if os.fork() == 0:
-            assert not crew.idle
-            print(works(), crew.idle[0].size, flush=True)
+            assert not thread_pool.idle
+            print(works(), thread_pool.idle[0].size, flush=True)
             os._exit(0)
         print(os.wait()[1], works())
     """)
@@ -184,10 +184,10 @@ def test_a_forked_child_has_workers_of_its_own():
 def test_workers_that_yield_as_on_windows_keep_the_order_of_a_scan():
     output = run_script("""
         import ctypes
-        from jitcore.backends.llvm import crew, engine
+        from jitcore.backends.llvm import thread_pool, engine
         address = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
         engine.define("SwitchToThread", address)
-        crew._NAP = crew._YIELD
+        thread_pool._NAP = thread_pool._YIELD
         jc.set_thread_count(16)
         print(jc.cumsum(jc.arange(UInt32, 1 << 24) & 1)[-1])
     """)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from jitcore.autodiff.slopes import SLOPES, same
+from jitcore.autodiff.derivatives import SLOPES, same
 from jitcore.backends.cuda import arithmetic as ptx
 from jitcore.backends.llvm import arithmetic
 from jitcore.ir.ops import Op

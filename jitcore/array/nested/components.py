@@ -183,7 +183,7 @@ class Components(ArrayBase):
         return zip(*rows)
 
     def _each(self, operands: Sequence[Any], function: Callable[[Any, Any], Any]) -> Any:
-        """An array of `function(leader, operands)` for each component."""
+        """An array of `function(highest_ranked, operands)` for each component."""
         at = next(i for i, operand in enumerate(operands) if operand is self)
         return self._adopt([function(column[at], column) for column in self._line_up(operands)])
 

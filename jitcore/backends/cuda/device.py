@@ -16,7 +16,7 @@ from jitcore.backends.interface import Binary, JitBackend, Unavailable
 from jitcore.backends.memory import Buffer, Pool
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.kernel import Kernel
-from jitcore.ir.sorting import Plan
+from jitcore.ir.sort import Plan
 from jitcore.lowering.gpu import axes, sorting
 from jitcore.lowering.gpu.target import Target
 

@@ -12,7 +12,7 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Vote
 from jitcore.ir.passes import lower
-from jitcore.ir.sorting import Plan
+from jitcore.ir.sort import Plan
 from jitcore.lowering.cpu import axes, sorting
 from jitcore.lowering.cpu.kernels import program
 from jitcore.lowering.cpu.routines import ROUTINES

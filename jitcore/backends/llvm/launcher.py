@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from jitcore.backends import faults, interrupts
 from jitcore.backends.host import restored_on_failure
-from jitcore.backends.llvm import crew as crews
+from jitcore.backends.llvm import thread_pool
 from jitcore.backends.llvm.engine import Library
 from jitcore.backends.llvm.threads import thread_count
 from jitcore.backends.memory import PADDING, Buffer, Pool
@@ -96,19 +96,19 @@ class Launcher:
         known, chunk, chunks, rest = self._latest
         if lanes != known:
             _, chunk, chunks, rest = self._latest = self._cut(lanes)
-        crew = crews.idle.pop() if crews.idle else crews.Crew()
+        workers = thread_pool.idle.pop() if thread_pool.idle else thread_pool.ThreadPool()
         try:
             threads, stride, copies = 1, self._scratch + self._spooled * chunk, self._no_copies
             if lanes >= 2 * chunk:
-                threads = crew.hire(min(thread_count(), lanes // chunk))
+                threads = workers.spawn(min(thread_count(), lanes // chunk))
                 stride, copies = self._place_copies(stride, lanes, buffers, threads)
-            if threads * stride > crew.capacity:
-                crew.reserve(threads * stride)
+            if threads * stride > workers.capacity:
+                workers.reserve(threads * stride)
             borrowed = _borrowed(buffers, self._loaded) if rest else []
             tail = self._words if borrowed else _FIELDS
             words = [
-                self._code, self._record, lanes, chunk, chunks, threads, crew.scratch, stride, tail,
-                self._scratch, poll,
+                self._code, self._record, lanes, chunk, chunks, threads, workers.scratch,
+                stride, tail, self._scratch, poll,
             ]  # fmt: skip
             reported = False
             for buffer in buffers:
@@ -123,19 +123,19 @@ class Launcher:
             if borrowed:
                 tails = ctypes.create_string_buffer(PADDING * len(borrowed))
                 job += _padded_tails(buffers, borrowed, lanes - rest, ctypes.addressof(tails))
-            crew.launch(job)
+            workers.launch(job)
         except BaseException:
             self._fault[0] = 0
             raise
         finally:
-            crews.idle.append(crew)
+            thread_pool.idle.append(workers)
         if self._fault[0]:
             error, self._fault[0] = Fault.exception(*self._fault), 0
             faults.spread(buffers, self._written, (faults.Report().settle(error),))
         elif reported:
             faults.spread(buffers, self._written, ())
-        if crew.capacity > _KEPT_SCRATCH:
-            crew.reserve(0)
+        if workers.capacity > _KEPT_SCRATCH:
+            workers.reserve(0)
 
     def _place_copies(
         self, stride: int, lanes: int, buffers: Sequence[Buffer], threads: int

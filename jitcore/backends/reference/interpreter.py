@@ -15,7 +15,7 @@ from jitcore.ir.kernel import Instr, Kernel, Region
 from jitcore.ir.ops import Fault, Matrix, Op, ReduceOp
 from jitcore.ir.placement import PROLOGUE, ROOT, Placement
 from jitcore.ir.semantics import SEMANTICS, cast, compute
-from jitcore.ir.sorting import Argument, Slot
+from jitcore.ir.sort import Argument, Slot
 
 
 def _positions(matrix: Matrix, offset: NDArray) -> NDArray:

@@ -13,8 +13,8 @@ from jitcore.ir.placement import PROLOGUE, ROOT
 from jitcore.lowering.code import Shuffle
 from jitcore.lowering.cpu.accesses import Accesses
 from jitcore.lowering.cpu.job import Field
+from jitcore.lowering.cpu.matvec import Products
 from jitcore.lowering.cpu.plan import Plan
-from jitcore.lowering.cpu.products import Products
 from jitcore.lowering.cpu.vectors import Vectors
 from jitcore.lowering.cpu.worker import U64, Worker, held_as
 from jitcore.lowering.memory import Pointer

@@ -30,10 +30,10 @@ class Field(IntEnum):
 
 
 class Post(IntEnum):
-    """The words of a crew that its kernels use. The first is the next chunk that nobody has."""
+    """The words of a pool that its kernels use. The first is the next chunk that nobody has."""
 
-    POLL = 1  # The function (crew, thread), which tells whether to stop.
-    KEEP_ORDER = 2  # The function (crew, thread, chunk), which does too, after the chunks before.
+    POLL = 1  # The function (pool, thread), which tells whether to stop.
+    KEEP_ORDER = 2  # The function (pool, thread, chunk), which does too, after the chunks before.
     LOCKS = 3  # The address of the locks, each on a line of its own.
 
 

@@ -13,13 +13,13 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op
 from jitcore.ir.passes import Supports
-from jitcore.ir.sorting import DIGIT_BITS, DIGITS, Plan, Slot, Stage
+from jitcore.ir.sort import DIGIT_BITS, DIGITS, Plan, Slot, Stage
 from jitcore.lowering.code import U32, Shuffle, Variable
 from jitcore.lowering.cpu.blocks import transposed
 from jitcore.lowering.cpu.target import Target
 from jitcore.lowering.cpu.worker import U64, Worker
 from jitcore.lowering.memory import Pointer
-from jitcore.lowering.sorting import Keys
+from jitcore.lowering.sort_keys import Keys
 
 _LONGEST_COMPARED, _LONGEST_CACHED = 1 << 12, 1 << 16
 _TILE = 3 << 12  # Keys that a long row has sorted at a time. They are worth a thread's while.

@@ -15,8 +15,8 @@ from jitcore.ir.builder import Value, select
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr, Region
 from jitcore.ir.ops import Op
+from jitcore.lowering.cpu.matvec import Products
 from jitcore.lowering.cpu.plan import Plan
-from jitcore.lowering.cpu.products import Products
 from jitcore.lowering.cpu.worker import Worker, held_as
 from jitcore.lowering.memory import Pointer
 

@@ -59,8 +59,8 @@ class Worker(Warps):
         self._temporaries: dict[int, Pointer] = {}
         self._arguments = len(Field) + kernel.buffers
         self._sizes = self._arguments + kernel.arguments
-        crew, self.thread, self._first_chunk = (self.emit(Op.PARAMETER, U64) for _ in range(3))
-        self._crew = Pointer(crew, U64, Space.GLOBAL)
+        pool, self.thread, self._first_chunk = (self.emit(Op.PARAMETER, U64) for _ in range(3))
+        self._pool = Pointer(pool, U64, Space.GLOBAL)
         self.first_scratch = self.pointer(Field.SCRATCH, BYTE)
         self.own_scratch = self.first_scratch + self.thread * self.word(Field.STRIDE)
         self._fuel = self.private(VarType.Int64, 1)
@@ -126,7 +126,7 @@ class Worker(Warps):
             start = (number * size).apply(Op.MIN, whole)
             stop = select(start == whole, lanes, (start + size).apply(Op.MIN, whole))
             yield Chunk(number, start, stop, start == whole)
-            current.value = following = self._crew.atomic(Op.ADD, 1)
+            current.value = following = self._pool.atomic(Op.ADD, 1)
             again(following < self.word(Field.CHUNKS))
 
     @contextlib.contextmanager
@@ -153,8 +153,8 @@ class Worker(Warps):
 
     @contextlib.contextmanager
     def locked(self, number: Value) -> Iterator[None]:
-        """Hold one of the crew's locks, for a moment only: other threads spin meanwhile."""
-        locks = Pointer(self._crew[Post.LOCKS], U64, Space.VOLATILE)
+        """Hold one of the pool's locks, for a moment only: other threads spin meanwhile."""
+        locks = Pointer(self._pool[Post.LOCKS], U64, Space.VOLATILE)
         lock = locks.step(number % LOCKS, LINE // 8)
         with self.repeat() as again:
             with self.repeat() as still:
@@ -164,7 +164,7 @@ class Worker(Warps):
         lock.atomic(Op.AND, 0)
 
     def _ask(self, service: Post, *args: Value) -> None:
-        self.effect(Op.SERVICE, (self._crew[service], self._crew.address, self.thread, *args))
+        self.effect(Op.SERVICE, (self._pool[service], self._pool.address, self.thread, *args))
 
     def call(self, body: Callable[..., object], *args: Hashable) -> None:
         """Pointers that differ only in their offsets share one function."""

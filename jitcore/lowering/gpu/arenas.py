@@ -34,9 +34,9 @@ class Stay(Enum):
 class Arena(NamedTuple):
     nbytes: int
     places: dict[tuple[int, int], int]  # The offsets, by OUTER and the operand's position.
-    residents: dict[int, int]  # The offsets of vectors that go there as they are defined.
+    stored_at: dict[int, int]  # The offsets of vectors that go there as they are defined.
     staying: set[int]  # The vectors that are still there after an outer product.
-    # The first OUTER and operand to use each place, with whether that is its resident.
+    # The first OUTER and operand to use each place, and whether that is in `stored_at`.
     arrivals: dict[tuple[int, int], bool]
 
 

@@ -88,7 +88,7 @@ class _Lowering:
                 (self.records.write if instr.op is Op.WRITE else self.records.gather)(value, instr)
             else:
                 HANDLERS.get(instr.op, _Lowering._value)(self, value, instr)
-            if value in plan.arena.residents:
+            if value in plan.arena.stored_at:
                 self.vectors.defer(functools.partial(self.outer.settle, value))
             elif value in plan.spilled:
                 self.vectors.spill(value)

@@ -93,7 +93,7 @@ class OuterProducts:
 
     def settle(self, vector: int) -> None:
         """Park a vector that has just been defined. From now on it needs no registers."""
-        offset = self.context.resources.arena.residents[vector]
+        offset = self.context.resources.arena.stored_at[vector]
         self._park(vector, offset, 0, blocks_in(self.context.instrs[vector].length))
         self._load_from(vector, offset)
 

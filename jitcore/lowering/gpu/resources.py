@@ -174,7 +174,7 @@ def _waiting(kernel: Kernel, lives: Lifetimes, plan: Resources, least: int) -> l
     found: list[list[int]] = [[] for _ in products]
     for value, end in lives.ends.items():
         op, _, length, *_ = kernel.instrs[value]
-        elsewhere = value in lives.lazy or value in plan.arena.residents or op is Op.VECTOR
+        elsewhere = value in lives.lazy or value in plan.arena.stored_at or op is Op.VECTOR
         first, stop = bisect.bisect(products, lives.times[value]), bisect.bisect_left(products, end)
         if length <= plan.longest and not elsewhere and stop - first >= least:
             for vectors in found[first:stop]:

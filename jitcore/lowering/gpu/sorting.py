@@ -14,13 +14,13 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op, Vote
 from jitcore.ir.passes import Supports
-from jitcore.ir.sorting import DIGIT_BITS, DIGITS, Plan, Slot, Sort, Stage
+from jitcore.ir.sort import DIGIT_BITS, DIGITS, Plan, Slot, Sort, Stage
 from jitcore.lowering.code import U32, Shuffle
 from jitcore.lowering.gpu.block import Block
 from jitcore.lowering.gpu.target import WARP, Target
 from jitcore.lowering.gpu.words import Words
 from jitcore.lowering.memory import Pointer, Space
-from jitcore.lowering.sorting import Keys
+from jitcore.lowering.sort_keys import Keys
 
 _THREADS, _ITEMS = 512, 8
 _TILE = _THREADS * _ITEMS

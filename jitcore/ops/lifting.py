@@ -26,8 +26,8 @@ def as_tensor(value: Any, like: ArrayBase | None = None) -> Tensor:
         return value
     if isinstance(value, FlatArray):
         return shaped(value.__copy__(), value.shape)
-    if (chief := first_array(value)) is not None:
-        return tensor_type(listed_type(chief, value))(value)
+    if (highest := first_array(value)) is not None:
+        return tensor_type(listed_type(highest, value))(value)
     host = np.asarray(value)
     if kind_of(host.dtype) not in "biuf":
         raise TypeError(f"expected an array, got {type(value).__name__}")

@@ -29,17 +29,17 @@ class Link(NamedTuple):
     source: str | None  # The expression for it, with a gap for the owner. None if it is fixed.
     name: str
     value: Any
-    context: Any = None  # For its `Sight.asked`.
+    context: Any = None  # For its `Snapshot.relevant`.
 
 
-class Asked(NamedTuple):
+class Relevant(NamedTuple):
     """The attributes that count, and the names that must not appear. With None, no name must."""
 
     uses: dict[str, Use]
     names: Collection[str] | None
 
 
-class Sight:
+class Snapshot:
     """An object's items, attributes and links. `describe` gives a detail that they leave out."""
 
     is_fixed = False  # Whether only this very object will do.
@@ -63,27 +63,27 @@ class Sight:
     def links(self, usage: Usage) -> list[Link]:
         return self._links
 
-    def asked(self, usage: Usage, context: Any) -> Asked:
+    def relevant(self, usage: Usage, context: Any) -> Relevant:
         """`context` says by which name the object was reached, if by any."""
-        return Asked({}, ())
+        return Relevant({}, ())
 
     def context_of(self, name: str, context: Any) -> Any:
         """That of an attribute, given this object's own."""
         return f".{name}"
 
-    def _named(self, names: Collection[str]) -> Asked:
-        return Asked({name: Use.ACTIVE for name in self.attributes if name in names}, names)
+    def _named(self, names: Collection[str]) -> Relevant:
+        return Relevant({name: Use.ACTIVE for name in self.attributes if name in names}, names)
 
 
-class Fixed(Sight):
+class Fixed(Snapshot):
     is_fixed = True
 
 
-class Unknown(Sight):
+class Unknown(Snapshot):
     is_unknown = True
 
 
-class Instance(Sight):
+class Instance(Snapshot):
     """A container, or an object whose attributes are all that there is to it, or both."""
 
     def __init__(
@@ -97,17 +97,17 @@ class Instance(Sight):
     def stored(self) -> dict[str, Any]:
         return attributes(self.item)
 
-    def asked(self, usage: Usage, context: Any) -> Asked:
+    def relevant(self, usage: Usage, context: Any) -> Relevant:
         named, kind = self._named(usage.attributes), self.kind
         is_namespace = issubclass(kind, types.SimpleNamespace)
         if usage.reflective or (is_trusted(origin_of_class(kind)) and not is_namespace):
-            return Asked(dict.fromkeys(self.attributes, Use.ACTIVE), None)
+            return Relevant(dict.fromkeys(self.attributes, Use.ACTIVE), None)
         is_read = usage.variables & COMPARISONS if is_namespace else _is_read_whole(kind)
         if is_read or kind in usage.mapped:
-            return Asked(dict.fromkeys(self.attributes, Use.IDLE) | named.uses, None)
+            return Relevant(dict.fromkeys(self.attributes, Use.IDLE) | named.uses, None)
         if kind in usage.walked:
             uses = {name: Use(holds_arrays(value)) for name, value in self.attributes.items()}
-            return Asked(uses | named.uses, None)
+            return Relevant(uses | named.uses, None)
         return named
 
 

@@ -17,10 +17,10 @@ from typing import Any
 from jitcore.ir.operators import Operators
 from jitcore.ir.ops import Op
 
-Slope = Callable[..., Any]
+Rule = Callable[..., Any]
 
 
-def _function(op: Op) -> Slope:
+def _function(op: Op) -> Rule:
     def apply(*operands: Any) -> Any:
         return next(x for x in operands if isinstance(x, Operators))._apply(op, *operands)
 
@@ -51,7 +51,7 @@ def digamma(a: Any) -> Any:
 
 
 def _share(a: Any, length: Any) -> Any:
-    """The slope of a length by one coordinate."""
+    """The derivative of a length by one coordinate."""
     return select(length == 0, 0, select(abs(a) == math.inf, copysign(1, a), a / length))
 
 
@@ -59,9 +59,9 @@ def _wide(x: Any) -> Any:
     return x.cast(x._node.dtype.wide)
 
 
-def _times(g: Any, slope: Any) -> Any:
-    """For a slope that Float16 would compute badly, and that was given `_wide` operands."""
-    return (_wide(g) * slope).cast(g._node.dtype)
+def _times(g: Any, factor: Any) -> Any:
+    """For a derivative that Float16 would compute badly, and that was given `_wide` operands."""
+    return (_wide(g) * factor).cast(g._node.dtype)
 
 
 def _power(a: Any, b: Any) -> Any:
@@ -78,7 +78,7 @@ def _atan2(g: Any, a: Any, length: Any) -> Any:
 
 
 def _tanh(g: Any, a: Any, out: Any) -> Any:
-    """The slope `1 - out^2` would cancel as `out` nears 1. This form holds with either sign."""
+    """`1 - out^2` would cancel as `out` nears 1. This form holds with either sign."""
     sign = copysign(1, a)
     sech = (sign + out) * exp(-sign * a)
     return g * sech * sech
@@ -88,7 +88,7 @@ def same(g: Any) -> Any:
     return g
 
 
-SLOPES: dict[Op, tuple[Slope | None, ...]] = {
+DERIVATIVES: dict[Op, tuple[Rule | None, ...]] = {
     Op.BROADCAST: (same,),
     Op.CAST: (same,),
     Op.PIN: (same,),
@@ -152,22 +152,22 @@ OUT = 3
 
 
 @functools.cache
-def needs(slope: Slope) -> tuple[int, ...]:
+def needs(rule: Rule) -> tuple[int, ...]:
     """The positions of the saved nodes that a rule takes, after `g`."""
-    names = slope.__code__.co_varnames[: slope.__code__.co_argcount]
+    names = rule.__code__.co_varnames[: rule.__code__.co_argcount]
     return tuple(("a", "b", "c", "out").index(name) for name in names if name != "g")
 
 
 @functools.cache
 def saving(op: Op, *tracked: bool) -> Callable[[tuple[Any, ...]], tuple[Any, ...]] | None:
     """What picks the nodes that a vertex saves out of `(*operands, out, None)`, if it saves any."""
-    used = [slope for slope, is_tracked in zip(SLOPES[op], tracked) if slope and is_tracked]
-    needed = {position for slope in used for position in needs(slope)}
+    used = [rule for rule, is_tracked in zip(DERIVATIVES[op], tracked) if rule and is_tracked]
+    needed = {position for rule in used for position in needs(rule)}
     if not needed:
         return None
     places = [(-2 if i == OUT else i) if i in needed else -1 for i in range(max(1, *needed) + 1)]
     return operator.itemgetter(*places)
 
 
-def is_gate(slope: Slope) -> bool:
-    return slope.__code__.co_varnames[0] != "g"
+def is_gate(rule: Rule) -> bool:
+    return rule.__code__.co_varnames[0] != "g"

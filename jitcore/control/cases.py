@@ -1,6 +1,6 @@
-"""Tracing the arms of a branch, and merging what they give.
+"""Tracing the cases of a branch, and merging what they give.
 
-Each arm is a region of its own. One that is always entered surrounds them all, so that they share
+Each case is a region of its own. One that is always entered surrounds them all, so that they share
 a width, a kernel and their writes, and an exception undoes them all.
 """
 
@@ -35,12 +35,12 @@ from jitcore.tracing.flags import JitFlag
 from jitcore.tracing.node import innermost_scope
 
 UNDEFINED = object()
-"""An output for which an arm leaves the choice to the others."""
+"""An output for which a case leaves the choice to the others."""
 
 Labelled = list[tuple[str, Any]]
 
 
-class Arm(NamedTuple):
+class Case(NamedTuple):
     """A function from the inputs to labelled outputs, and the lanes that call it."""
 
     name: str
@@ -79,9 +79,9 @@ def _guarded(enter: Variable, body: Callable[[], list[Part]]) -> list[Part]:
 
 @dataclass
 class Branch:
-    """Arms with disjoint masks. Each lane keeps the outputs of its own.
+    """Cases with disjoint masks. Each lane keeps the outputs of its own.
 
-    An output that is UNBOUND in any arm is UNBOUND afterwards.
+    An output that is UNBOUND in any case is UNBOUND afterwards.
     """
 
     name: str
@@ -99,22 +99,22 @@ class Branch:
     ) -> Sequence[Any]:
         """The outputs of the first function where the condition holds, and else of the second."""
         mask = bodies.as_mask(self.name, self.condition)
-        arms = list(map(Arm, names, (mask, primitives.elementwise(Op.NOT, mask)), functions))
+        cases = list(map(Case, names, (mask, primitives.elementwise(Op.NOT, mask)), functions))
         evaluated = bodies.is_evaluated(mode, JitFlag.SymbolicConditionals)
         with self.inputs.exclusive(evaluated):
-            return self.finish(self.run(arms, evaluated))
+            return self.finish(self.run(cases, evaluated))
 
-    def run(self, arms: list[Arm], evaluated: bool) -> list[Part]:
+    def run(self, cases: list[Case], evaluated: bool) -> list[Part]:
         if evaluated:
             with regions.tallied():
-                return self._merge(arms, [self._evaluate(arm) for arm in arms])
+                return self._merge(cases, [self._evaluate(case) for case in cases])
 
         def trace() -> list[Part]:
-            enters = [bodies.within_masks(arm.mask) for arm in arms]
-            traces = [functools.partial(self._trace, arm) for arm in arms]
-            return self._merge(arms, list(map(_guarded, enters, traces)))
+            enters = [bodies.within_masks(case.mask) for case in cases]
+            traces = [functools.partial(self._trace, case) for case in cases]
+            return self._merge(cases, list(map(_guarded, enters, traces)))
 
-        always = primitives.literal(arms[0].mask._node.device, VarType.Bool, True)
+        always = primitives.literal(cases[0].mask._node.device, VarType.Bool, True)
         while True:
             with contextlib.suppress(Retrace), self.inputs.undoing_on_error():
                 return _guarded(always, trace)
@@ -125,18 +125,18 @@ class Branch:
         fit_tensors(outputs, self.condition.shape)
         return self.captures.store(finish(outputs))
 
-    def _traced_call(self, arm: Arm, copy: Copy) -> Labelled:
+    def _traced_call(self, case: Case, copy: Copy) -> Labelled:
         args, lent = self.captures.split(copy.trees)
         with self.captures.traced(lent, is_loop=False) as assigned:
-            outputs = arm.function(*args)
+            outputs = case.function(*args)
         for place, value in zip(self.captures.places, assigned):
             outputs.append((place.label, value))
         return outputs
 
-    def _evaluated_call(self, arm: Arm, copy: Copy) -> Labelled:
-        with self.captures.masked(arm.mask, self.condition.shape):
-            outputs = arm.function(*copy.trees)
-        bodies.settle_writes(self.name, arm.mask._node.width)
+    def _evaluated_call(self, case: Case, copy: Copy) -> Labelled:
+        with self.captures.masked(case.mask, self.condition.shape):
+            outputs = case.function(*copy.trees)
+        bodies.settle_writes(self.name, case.mask._node.width)
         return outputs
 
     def _snapshots(self, outputs: Labelled, copy: Copy, observer: Observer) -> list[Part]:
@@ -150,18 +150,18 @@ class Branch:
         self.passed.update(leaf for leaf in leaves(parts) if leaf.origin in unassigned)
         return parts
 
-    def _evaluate(self, arm: Arm) -> list[Part]:
+    def _evaluate(self, case: Case) -> list[Part]:
         copy = self.inputs.copy([leaf.value for leaf in self.inputs.leaves])
-        with regions.masked(arm.mask._node), Observer(self.name, copy, arm.mask) as observer:
-            parts = self._snapshots(self._evaluated_call(arm, copy), copy, observer)
+        with regions.masked(case.mask._node), Observer(self.name, copy, case.mask) as observer:
+            parts = self._snapshots(self._evaluated_call(case, copy), copy, observer)
         for variable in copy.variables:
             copy.hand_back(variable, observer.unassigned(variable))
-        self.inputs.refresh()  # The arm may have written to one that it had captured.
+        self.inputs.refresh()  # The case may have written to one that it had captured.
         return parts
 
-    def _trace(self, arm: Arm) -> list[Part]:
-        lanes, given = arm.mask._node.width, self.inputs.leaves
-        # What is computed from a pinned array stays in the arm. A table must remain an outer value.
+    def _trace(self, case: Case) -> list[Part]:
+        lanes, given = case.mask._node.width, self.inputs.leaves
+        # What is computed from a pinned array stays inside. A table must remain an outer value.
         pins = {
             leaf: primitives.pin(leaf.value)
             for leaf in per_lane(self.inputs.parts)
@@ -171,7 +171,7 @@ class Branch:
         unpinned = {identity(pin): leaf.value for leaf, pin in pins.items()}
         copy = self.inputs.copy([pins.get(leaf, leaf.value) for leaf in given])
         with Observer(self.name, copy) as observer:
-            parts = self._snapshots(self._traced_call(arm, copy), copy, observer)
+            parts = self._snapshots(self._traced_call(case, copy), copy, observer)
         for leaf in leaves(parts):
             node = leaf.value._node
             leaf.value = unpinned.get(identity(leaf.value), leaf.value)
@@ -180,20 +180,20 @@ class Branch:
         self.inputs.refresh()
         return parts
 
-    def _merge(self, arms: list[Arm], outputs: list[list[Part]]) -> list[Part]:
+    def _merge(self, cases: list[Case], outputs: list[list[Part]]) -> list[Part]:
         merged = []
         for parts in zip(*outputs):
-            given = zip(arms, parts)
-            defined = [(arm, part) for arm, part in given if part.source is not UNDEFINED]
+            given = zip(cases, parts)
+            defined = [(case, part) for case, part in given if part.source is not UNDEFINED]
             unbound = [part for part in parts if part.source is UNBOUND]
             merged.append(unbound[0] if unbound else self._merge_output(defined))
         return merged
 
-    def _merge_output(self, given: list[tuple[Arm, Part]]) -> Part:
+    def _merge_output(self, given: list[tuple[Case, Part]]) -> Part:
         (first, result), *others = given
         checks = [
-            Comparison(self.name, (f"in {first.name}", f"in {arm.name}"), self.strict)
-            for arm, _ in others
+            Comparison(self.name, (f"in {first.name}", f"in {case.name}"), self.strict)
+            for case, _ in others
         ]
         for comparison, (_, part) in zip(checks, others):
             comparison.check(result, part)
@@ -206,9 +206,9 @@ class Branch:
             elif part.origin is not None and self.passed.issuperset([part, *rest]):
                 part.value = part.origin.value
             else:
-                for comparison, (arm, _), other in zip(checks, others, rest):
+                for comparison, (case, _), other in zip(checks, others, rest):
                     if not same(part.value, other.value):
-                        lanes = arm.mask._node.width
+                        lanes = case.mask._node.width
                         comparison.check_widths(part.path, part.value, other.value, lanes)
-                        part.value = bodies.choose(arm.mask, other.value, part.value)
+                        part.value = bodies.choose(case.mask, other.value, part.value)
         return result

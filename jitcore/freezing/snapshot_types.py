@@ -1,4 +1,4 @@
-"""The sight of each type that is no value. One in C that has no row here is unknown."""
+"""The snapshot of each type that is no value. One in C that has no row here is unknown."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ from jitcore.freezing.scopes import (
     Module,
     Table,
 )
-from jitcore.freezing.sights import (
+from jitcore.freezing.snapshots import (
     Array,
     Fixed,
     Instance,
     Link,
-    Sight,
+    Snapshot,
     Unknown,
     container_of,
 )
@@ -46,13 +46,13 @@ _QUIET = {"debug", "info", "warning", "error", "log", "isEnabledFor", "getEffect
 _MEMORY = {"__array_interface__", "__cuda_array_interface__", "__array_struct__"}
 
 
-class Weak(Sight):
+class Weak(Snapshot):
     def __init__(self, item: Any) -> None:
         super().__init__(item)
         self._links = [Link("{}()", "()", item())]
 
 
-class Logger(Sight):
+class Logger(Snapshot):
     """Pure, as long as it has nothing to say."""
 
     def __init__(self, item: Any) -> None:
@@ -92,38 +92,38 @@ def _digest(item: Any) -> Any:
     return values.dtype, values.shape, data if small else hashlib.sha256(data).digest()
 
 
-def _ndarray(item: Any) -> Sight:
+def _ndarray(item: Any) -> Snapshot:
     is_plain = type(item) is np.ndarray and not item.dtype.hasobject
-    return Sight(item, _digest) if is_plain else Unknown(item)
+    return Snapshot(item, _digest) if is_plain else Unknown(item)
 
 
-def _builtin(item: Any) -> Sight:
+def _builtin(item: Any) -> Snapshot:
     if isinstance(item.__self__, types.ModuleType | None):
         return Unknown(item)
-    return Sight(item, operator.attrgetter("__name__"), "__self__")
+    return Snapshot(item, operator.attrgetter("__name__"), "__self__")
 
 
-def _row(sight: type[Sight], describe: Any, *fields: str) -> Callable[[Any], Sight]:
-    return lambda item: sight(item, describe, *fields)
+def _row(snapshot: type[Snapshot], describe: Any, *fields: str) -> Callable[[Any], Snapshot]:
+    return lambda item: snapshot(item, describe, *fields)
 
 
 # The first row that matches counts.
-_SIGHTS: list[tuple[Any, Callable[[Any], Sight]]] = [
+_SNAPSHOTS: list[tuple[Any, Callable[[Any], Snapshot]]] = [
     (Variable, Array),
     (LocalMemory, Unknown),
     (Table, Globals),
     (types.CellType, Cell),
     (types.ModuleType, Module),
     (type, lambda item: Unknown(item) if is_native(item) else Class(item)),
-    (types.MethodType, _row(Sight, None, "__func__", "__self__")),
+    (types.MethodType, _row(Snapshot, None, "__func__", "__self__")),
     (types.BuiltinMethodType | types.MethodWrapperType, _builtin),
-    (functools.partial, _row(Sight, None, "func", "args", "keywords")),
-    *((kinds, _row(Sight, None, *names)) for kinds, names in WRAPPERS),
+    (functools.partial, _row(Snapshot, None, "func", "args", "keywords")),
+    *((kinds, _row(Snapshot, None, *names)) for kinds, names in WRAPPERS),
     (type(functools.cache(abs)), Cache),
-    (slice, _row(Sight, None, "start", "stop", "step")),
+    (slice, _row(Snapshot, None, "start", "stop", "step")),
     (weakref.ref, Weak),
     (np.ndarray, _ndarray),
-    (bytearray | memoryview | array.array, _row(Sight, _digest)),
+    (bytearray | memoryview | array.array, _row(Snapshot, _digest)),
     (logging.Logger, Logger),
     (collections.deque, _row(Instance, operator.attrgetter("maxlen"))),
     (collections.defaultdict, _row(Instance, None, "default_factory")),
@@ -133,13 +133,13 @@ _SIGHTS: list[tuple[Any, Callable[[Any], Sight]]] = [
 
 
 @remembered
-def _sight_of(kind: type) -> Callable[[Any], Sight]:
+def _snapshot_of(kind: type) -> Callable[[Any], Snapshot]:
     # A class of ours that has a cache lists the attributes that are none.
     if origin_of_class(kind) is Origin.OURS and hasattr(kind, "_depends_on"):
-        return _row(Sight, None, *kind._depends_on)
-    for kinds, sight in _SIGHTS:
+        return _row(Snapshot, None, *kind._depends_on)
+    for kinds, snapshot in _SNAPSHOTS:
         if issubclass(kind, kinds):
-            return sight
+            return snapshot
     bases = (base for base in kind.__mro__[:-1] if base.__module__ != "typing")
     if any(map(is_native, bases)):
         return Instance if container_of(kind) else Unknown
@@ -147,10 +147,10 @@ def _sight_of(kind: type) -> Callable[[Any], Sight]:
     return Instance if is_ours or _MEMORY.isdisjoint(dir(kind)) else Unknown
 
 
-def look(item: Any, table: Callable[[dict[str, Any]], Table]) -> Sight:
+def take_snapshot(item: Any, table: Callable[[dict[str, Any]], Table]) -> Snapshot:
     """`table` gives the one Table for a dict."""
     if is_reflective(item) and not isinstance(getattr(item, "__self__", None), str):
         return Fixed(item)
     if type(item) is types.FunctionType:
         return Function(item, table)
-    return _sight_of(type(item))(item)
+    return _snapshot_of(type(item))(item)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from jitcore.ir.builder import Value, select
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.ops import Op
-from jitcore.ir.sorting import DIGIT_BITS, DIGITS, Argument
+from jitcore.ir.sort import DIGIT_BITS, DIGITS, Argument
 
 
 class Keys:

@@ -40,7 +40,7 @@ def _runtime() -> tuple[Any, Any, engine.Library]:
     if windows := sys.platform == "win32":
         _define("SwitchToThread", ctypes.CDLL("kernel32"))
     target = engine.host()
-    text = Template(resources.files(__package__).joinpath("crew.ll").read_text()).substitute(
+    text = Template(resources.files(__package__).joinpath("thread_pool.ll").read_text()).substitute(
         {word.name: word.value for words in (Field, Post) for word in words},
         MAX_THREADS=MAX_THREADS,
         TICKS=100 if windows else 100_000,  # A tenth of a second.
@@ -49,20 +49,20 @@ def _runtime() -> tuple[Any, Any, engine.Library]:
     )
     library = engine.Library(engine.assemble(text, target, effort=0), target)
     # These are called with the GIL, and ctypes raises what a signal handler left behind.
-    hire = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64)
+    spawn = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64)
     launch = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
-    return hire(library.address("hire")), launch(library.address("launch")), library
+    return spawn(library.address("spawn")), launch(library.address("launch")), library
 
 
 def _aligned(memory: Any) -> int:
     return int(-(-memory.ctypes.data // 64) * 64)
 
 
-class Crew:
+class ThreadPool:
     """Threads and their scratch memory, for one launch at a time."""
 
     def __init__(self) -> None:
-        self._hire, launch, _ = _runtime()
+        self._spawn, launch, _ = _runtime()
         memory = np.zeros(64 * (3 + LOCKS + MAX_THREADS) + 8 * MAX_CHUNKS, np.uint8)
         # Workers never end, so what they look at must outlive even the interpreter.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((memory, _runtime())))
@@ -70,13 +70,13 @@ class Crew:
         ctypes.c_uint64.from_address(self._address + 8 * Post.LOCKS).value = _aligned(memory)
         self.launch = functools.partial(launch, ctypes.c_void_p(self._address))
         self.size = self.capacity = self.scratch = 0
-        self.hire(1)
+        self.spawn(1)
 
-    def hire(self, threads: int) -> int:
+    def spawn(self, threads: int) -> int:
         """Grow to this many threads, and return how many of them there are."""
         while self.size < threads:
-            self.size += 1  # First, so that an interruption cannot put two threads in one seat.
-            if not self._hire(self._address, self.size - 1):
+            self.size += 1  # First, so that an interruption cannot put two threads in one slot.
+            if not self._spawn(self._address, self.size - 1):
                 self.size -= 1
                 return self.size
         return threads
@@ -88,7 +88,7 @@ class Crew:
         self.scratch, self.capacity = _aligned(self._memory), nbytes
 
 
-idle: list[Crew] = []
+idle: list[ThreadPool] = []
 """There is more than one only if a signal handler has launched a kernel during another."""
 
 if hasattr(os, "register_at_fork"):

@@ -6,7 +6,7 @@ import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitcore as jc
-from jitcore.autodiff import slopes, traversal
+from jitcore.autodiff import derivatives, traversal
 from jitcore.ir.ops import Op
 
 from .support import check_derivatives, check_second_derivatives, leaf, noise, read
@@ -35,7 +35,7 @@ def test_every_op_that_computes_floats_has_a_rule():
     refused = {Op.LOCAL, Op.READ, Op.INPUT, Op.CALL_WRITES, Op.UNIT, Op.CHOOSE}
     floats = {op for op in Op if "f" in op.kinds and not op.comparison}
     assert floats - no_values - constants - refused <= traversal.RULES.keys()
-    for op, rules in slopes.SLOPES.items():
+    for op, rules in derivatives.DERIVATIVES.items():
         assert len(rules) == len(op.operands) or op in (Op.PIN, Op.PARAM)
 
 

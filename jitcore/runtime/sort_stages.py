@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
-from jitcore.ir.sorting import DIGIT_BITS, DIGITS, Sort, Stage
+from jitcore.ir.sort import DIGIT_BITS, DIGITS, Sort, Stage
 from jitcore.runtime import commands, hooks, routines
 from jitcore.tracing.node import Node, data, lock
 

@@ -1,4 +1,4 @@
-"""Idle memory that has left the pool's shelves: to be cut to other sizes, or released."""
+"""Idle memory that has left the pool's free lists: to be cut to other sizes, or released."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Block(NamedTuple):
     size: int
 
 
-class Stock:
+class Reserve:
     """Idle blocks. Each is a whole allocation or a piece of one, and adjacent pieces join again."""
 
     def __init__(self, release: Callable[[int, int], None]) -> None:
