@@ -17,7 +17,7 @@ from jitcore.tracing.node import Node, Scope, common_width
 def is_table(consumer: Vertex, position: int) -> bool:
     """Whether a vertex indexes into one of its inputs, rather than use it lane by lane."""
     if consumer.op is Op.CALL:
-        return position in consumer.attr.tables
+        return position in consumer.attr.group.tables
     if consumer.op is Op.REGION:
         body: Body = consumer.attr
         return position >= len(body.params) and body.tables[position - len(body.params)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from jitcore.autodiff import tape
@@ -20,6 +20,9 @@ from jitcore.tracing.node import Node
 from jitcore.tracing.pending import pending
 
 Record = TypeVar("Record", bound=Partial | Addend)
+Parts = Mapping[int, tuple[Partial, int | None]]
+"""Derivatives by position, each with the width at which to trace it, or None for its own."""
+
 _MAX_APART = 16  # How many calls back the partner of one may lie.
 
 
@@ -61,30 +64,11 @@ def _filled(record: Record, terms: Sequence[Variable]) -> Record:
     return type(record)(*fields)
 
 
-class Derivative(NamedTuple):
+class _Derivative(NamedTuple):
     function: Function
     outputs: list[tuple[int, Any]]  # Emptied records, each with its input or its result.
     tables: list[int]  # The input that each of the template's writes adds to.
     reached: Sequence[int]  # The vertices of the group that got a cotangent.
-
-    def deliver(
-        self,
-        sweep: Sweep,
-        inputs: Sequence[Vertex | None],
-        terms: Sequence[Variable],
-        nodes: Sequence[Node],
-        lanes: int,
-    ) -> None:
-        """Give the inputs their cotangents, from the results and the nodes of a call."""
-        for position, record in self.outputs:
-            if isinstance(record, Partial):
-                sweep.give(inputs[position], _filled(record, terms))
-            else:
-                sweep.write(inputs[position], _filled(record, terms))
-        for position, step in zip(self.tables, self.function.template.writes):
-            writes = templates.writes(step, nodes, lanes)
-            every_lane = Term._of(writes.lanes)
-            sweep.write(inputs[position], Addend(writes, every_lane, every_lane, every_lane))
 
 
 class _Traced(NamedTuple):
@@ -130,7 +114,7 @@ def _joined(first: Vertex, second: Vertex) -> Vertex | None:
         return None
     if one not in other.derivatives:
         results, vertices = one.results + other.results, sorted(inner, key=lambda v: v.order)
-        other.derivatives[one] = Group(results, [*inputs], vertices, frozenset(), [*saved])
+        other.derivatives[one] = Group(results, [*inputs], vertices, [*saved])
     call = Call(other.derivatives[one], lanes)
     joint = Vertex(Op.CALL, first, first.scope, [*inputs.values()], [*saved.values()], call)
     joint.order = first.order
@@ -155,18 +139,14 @@ def _joints(
     return joints, places
 
 
-def transpose(sweep: Sweep, group: Group, given: dict[int, Partial], active: Term) -> _Traced:
-    for vertex in group.vertices:
-        if not sweep.wanted.isdisjoint(vertex.inputs):
-            sweep.wanted.add(vertex)
+def _transpose(sweep: Sweep, group: Group, given: dict[int, Partial], active: Term) -> _Traced:
+    sweep.wanted = tape.dependents(sweep.wanted, group.vertices)
     for slot, part in given.items():
         sweep.give(group.results[slot], part)
-    reached = []
+    reached, positions = [], dict(zip(group.vertices, itertools.count()))
     joints, places = _joints(group.vertices)
-    for position, vertex in reversed([*enumerate(group.vertices)]):
-        if (arrived := sweep.sums.pop(vertex, None)) is None:
-            continue
-        reached.append(position)
+    for vertex, arrived in sweep.arrivals(group.vertices):
+        reached.append(positions[vertex])
         if vertex in places:
             earlier, start = places[vertex]
             sweep.sum_at(earlier).slots |= {start + i: each for i, each in arrived.slots.items()}
@@ -188,15 +168,14 @@ def transpose(sweep: Sweep, group: Group, given: dict[int, Partial], active: Ter
 
 def _linearize(sweep: Sweep, group: Group, given: dict[int, Partial], _: Term) -> _Traced:
     sweep.tangents |= {group.inputs[position]: part for position, part in given.items()}
-    for vertex in group.vertices:
-        sweep.tangents[vertex] = sweep.push(vertex)
+    sweep.forward(group.vertices)
     tangents = enumerate(sweep.tangents_of(group.results))
     return _Traced([(slot, part) for slot, part in tangents if part is not None])
 
 
-def trace(
+def _trace(
     method: _Method, sweep: Sweep, group: Group, given: dict[int, Partial], terms: Terms
-) -> Derivative:
+) -> _Derivative:
     params = [
         stand_in(term._node, width, term._vertex is not None)
         for term, width in zip(terms.terms, terms.widths)
@@ -212,39 +191,55 @@ def trace(
         chains = [chain for _, chain in traced.chains]
         function = Function(inputs, ends, results.terms, chains, pending.take())
     tables = [position for position, _ in traced.chains]
-    return Derivative(function, outputs, tables, traced.reached)
+    return _Derivative(function, outputs, tables, traced.reached)
 
 
 def _derive(
-    method: _Method, sweep: Sweep, vertex: Vertex, parts: dict[int, Partial], likes: list[Vertex]
-) -> tuple[Derivative, list[Variable], list[Node]]:
-    """Call the derivative that takes these parts, each of which belongs to one of `likes`."""
-    (group, lanes), terms = vertex.attr, Terms()
-    given = {key: terms.emptied(parts[key], likes[key].width) for key in sorted(parts)}
-    wanted = tuple([method is transpose and source in sweep.wanted for source in vertex.inputs])
-    key = (method, flags.traced, sweep.create_graph, wanted, *given.items())
-    derivative: Derivative | None = group.derivatives.get(key)
+    method: _Method, sweep: Sweep, call: Vertex, parts: Parts
+) -> tuple[_Derivative, list[Variable], list[Node]]:
+    """Call the derivative that takes these parts."""
+    (group, lanes), inputs, terms = call.attr, call.inputs, Terms()
+    given = {key: terms.emptied(*parts[key]) for key in sorted(parts)}
+    wanted = (*map(sweep.wanted.__contains__, inputs),) if method is _transpose else ()
+    settings = flags.traced, sweep.create_graph, sweep.rules[Op.DIV]
+    key = (method, *settings, wanted, *given.items(), *terms.widths)
+    derivative: _Derivative | None = group.derivatives.get(key)
     if derivative is None:
-        ends = {end for end, is_wanted in zip(group.inputs, wanted) if is_wanted}
-        inner = Sweep(sweep.rules, sweep.create_graph, ends)
-        derivative = group.derivatives[key] = trace(method, inner, group, given, terms)
-    nodes = [*vertex.saved, regions.current_scope(vertex.device), *(x._node for x in terms.terms)]
+        inner = Sweep(sweep.rules, sweep.create_graph, {*itertools.compress(group.inputs, wanted)})
+        derivative = group.derivatives[key] = _trace(method, inner, group, given, terms)
+    everywhere = regions.current_scope(call.device)
+    nodes: list[Any] = [*call.saved, everywhere, *[x._node for x in terms.terms]]
     sources: list[Vertex | None] = []
     if sweep.create_graph:
-        linked = [Variable._of(nodes[-1], Handle(source)) for source in vertex.inputs]  # type: ignore[arg-type]
-        sources = list(map(tape.tracked, (*linked, *terms.terms)))
-    return derivative, *derivative.function(nodes, sources, lanes)  # type: ignore[arg-type]
+        sources = [*map(tape.visible, map(Handle, inputs)), *map(tape.tracked, terms.terms)]
+    return derivative, *derivative.function(nodes, sources, lanes)
 
 
-def _pull(sweep: Sweep, vertex: Vertex, cotangents: dict[int, Partial]) -> None:
-    group, lanes = vertex.attr
-    derivative, terms, nodes = _derive(transpose, sweep, vertex, cotangents, group.results)
-    derivative.deliver(sweep, vertex.inputs, terms, nodes, lanes)
+def pull(sweep: Sweep, call: Vertex, parts: Parts) -> Sequence[int]:
+    """Give the inputs their cotangents. Returns which of the group's vertices these have passed."""
+    inputs = call.inputs
+    derivative, terms, nodes = _derive(_transpose, sweep, call, parts)
+    for position, record in derivative.outputs:
+        if isinstance(record, Partial):
+            sweep.give(inputs[position], _filled(record, terms))
+        else:
+            sweep.write(inputs[position], _filled(record, terms))
+    for position, step in zip(derivative.tables, derivative.function.template.writes):
+        writes = templates.writes(step, nodes, call.attr.lanes)
+        every_lane = Term._of(writes.lanes)
+        sweep.write(inputs[position], Addend(writes, every_lane, every_lane, every_lane))
+    return derivative.reached
 
 
-def _push(sweep: Sweep, vertex: Vertex, tangents: list[Partial | None]) -> dict[int, Partial]:
-    given = {position: part for position, part in enumerate(tangents) if part is not None}
-    derivative, terms, _ = _derive(_linearize, sweep, vertex, given, vertex.attr.group.inputs)
+def _pull(sweep: Sweep, call: Vertex, cotangents: dict[int, Partial]) -> None:
+    results = call.attr.group.results
+    pull(sweep, call, {slot: (part, results[slot].width) for slot, part in cotangents.items()})
+
+
+def _push(sweep: Sweep, call: Vertex, tangents: list[Partial | None]) -> dict[int, Partial]:
+    pairs = enumerate(zip(tangents, call.attr.group.inputs))
+    given = {position: (part, end.width) for position, (part, end) in pairs if part is not None}
+    derivative, terms, _ = _derive(_linearize, sweep, call, given)
     return {slot: _filled(part, terms) for slot, part in derivative.outputs}
 
 

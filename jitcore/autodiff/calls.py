@@ -7,6 +7,7 @@ and is such a function again, so that derivatives of every order are traced once
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import threading
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
@@ -91,16 +92,44 @@ def _within(roots: Sequence[Vertex], ends: Container[Vertex]) -> list[Vertex]:
     return tape.reachable(roots, lambda vertex: () if vertex in ends else vertex.sources())
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Group:
-    """Results on one device of which none depends on another, so that they can be one vertex."""
+    """The part of a function's tape between some `inputs` and some `results`."""
 
     results: list[Vertex]
-    inputs: list[Vertex]  # Operands, and results of earlier groups.
+    inputs: list[Vertex]
     vertices: list[Vertex]  # Those in between and the results, each after its inputs.
-    tables: frozenset[int]  # The inputs that it indexes into.
     saved: list[Node]  # What stands for the nodes that a call saves.
+    is_outlined: bool = False  # No array needs the values of its results, so any vertex can be one.
     derivatives: dict[Any, Any] = field(default_factory=dict)
+
+    @functools.cached_property
+    def tables(self) -> frozenset[int]:
+        """The inputs that it indexes into."""
+        indexed = {s for v in self.vertices for i, s in enumerate(v.inputs) if is_table(v, i)}
+        return frozenset(i for i, vertex in enumerate(self.inputs) if vertex in indexed)
+
+    @functools.cached_property
+    def layers(self) -> list[Group]:
+        """Groups that can be one vertex each: their results are independent, and on one device."""
+        levels, known = dict.fromkeys(self.inputs, 0), set(self.results)
+        for vertex in self.vertices:
+            steps = [levels[source] + (source in known) for source in vertex.sources()]
+            levels[vertex] = max(steps, default=0)
+        alike: dict[Hashable, list[Vertex]] = {}
+        for vertex in sorted(self.results, key=levels.__getitem__):
+            alike.setdefault((levels[vertex], vertex.device), []).append(vertex)
+        groups, homes = [], dict.fromkeys(self.inputs, self.inputs)  # The lists that offer each.
+        for own in alike.values():
+            reached = _within(own, homes)
+            inputs, inner = ([v for v in reached if (v in homes) is old] for old in (True, False))
+            for vertex in inputs:
+                homes[vertex] += [vertex] * (vertex not in homes[vertex])
+            groups.append(Group(own, inputs, inner, self.saved))
+            # What a later group cannot get from this one, it differentiates again.
+            offered = [v for v in inner if v.op is not Op.CALL] if self.is_outlined else own
+            homes |= dict.fromkeys(offered, own)
+        return groups
 
 
 class Call(NamedTuple):
@@ -108,30 +137,6 @@ class Call(NamedTuple):
 
     group: Group
     lanes: int
-
-    @property
-    def tables(self) -> frozenset[int]:
-        return self.group.tables
-
-
-def _groups(results: list[Vertex], ends: set[Vertex], saved: list[Node]) -> Iterator[Group]:
-    levels, known = dict.fromkeys(ends, 0), set(results)
-    for vertex in _within(results, ends):
-        if vertex not in ends:
-            steps = [levels[source] + (source in known) for source in vertex.sources()]
-            levels[vertex] = max(steps, default=0)
-    earlier = set(ends)
-    alike: dict[Hashable, list[Vertex]] = {}
-    for vertex in sorted(results, key=levels.__getitem__):
-        alike.setdefault((levels[vertex], vertex.device), []).append(vertex)
-    for own in alike.values():
-        reached = _within(own, earlier)
-        inputs = [vertex for vertex in reached if vertex in earlier]
-        inner = [vertex for vertex in reached if vertex not in earlier]
-        indexed = {s for v in inner for i, s in enumerate(v.inputs) if is_table(v, i)}
-        tables = frozenset(i for i, vertex in enumerate(inputs) if vertex in indexed)
-        yield Group(own, inputs, inner, tables, saved)
-        earlier.update(own)
 
 
 class Function:
@@ -154,7 +159,7 @@ class Function:
         self.vertices = [vertex for vertex in _within(exits, given) if vertex not in given]
         wanted = [node for v in self.vertices for node in _nodes(v.op, v.attr, v.saved)]
         self.template = Template(inputs, [x._node for x in results], chains, wanted, scheduled)
-        self._groups = list(_groups(exits, given, list(self.template.kept)))
+        self._groups = Group(exits, [*given], self.vertices, [*self.template.kept]).layers
         self._places = dict(zip(self._exits, self.template.results))
         self._uploads = [node for node in self.template.constants if node.op is LOAD]
         uses = {(s, is_table(v, i)) for v in self.vertices for i, s in enumerate(v.inputs) if s}
@@ -198,7 +203,7 @@ class Function:
         if regions.stack.frames:
             if not self.has_plain_tables:
                 raise RuntimeError(_TABLE_INSIDE)
-            for position in call.tables:
+            for position in call.group.tables:
                 inputs[position] = bodies.outside(inputs[position])
             scopes = filter(None, [x.scope for x in (*values, *saved, *inputs) if x is not None])
             scope = max(scopes, key=lambda each: each.depth, default=None)

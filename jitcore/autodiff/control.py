@@ -17,7 +17,7 @@ from jitcore.autodiff.bodies import WRITES, Body, Target, is_sum, is_write
 from jitcore.autodiff.primitives import WRITE_INDEX, WRITE_MASK
 from jitcore.autodiff.replay import Replay
 from jitcore.autodiff.sweep import Claims, Rule, Sweep
-from jitcore.autodiff.tape import Typed, Vertex
+from jitcore.autodiff.tape import Typed, Vertex, dependents
 from jitcore.autodiff.terms import Partial, Sum, Term, buffer, constant, everywhere, lane
 from jitcore.autodiff.transposes import pull_written, push_written
 from jitcore.ir.dtypes import VarType
@@ -166,10 +166,7 @@ class _Reverse(_Derivative):
         wanted = {vertex for vertex in copy.params if vertex}
         captures = zip(copy.captures, self.captured)
         wanted |= {vertex for vertex, source in captures if vertex and self.sweep.wants(source)}
-        for step in copy.steps:
-            if not wanted.isdisjoint(step.inputs):
-                wanted.add(step)
-        inner, count = self.sweep.nested(wanted), len(self.cotangents)
+        inner, count = self.sweep.nested(dependents(wanted, copy.steps)), len(self.cotangents)
         for position, part in zip(self.body.moving, _partials(adjoint[:count])):
             inner.give(copy.exit(position), part)
         for step in reversed(copy.steps):

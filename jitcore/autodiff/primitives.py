@@ -34,7 +34,8 @@ from jitcore.tracing import lanes, memory, node, regions
 from jitcore.tracing.node import LITERAL, Node
 from jitcore.tracing.views import Shape
 
-# Where vertices save their indices and masks. An OUTER has its mask where a WRITE has.
+# Where vertices save their indices and masks. An OUTER has its mask where a WRITE has, and a WRITE
+# of several entries has their further indices after that.
 GATHER_INDEX, GATHER_MASK = 1, 2
 WRITE_INDEX, WRITE_MASK, OUTER_SCALE = 2, 3, 4
 
@@ -194,12 +195,16 @@ def _scatter_tracked(
         masks = [node.elementwise(Op.AND, mask, tie) for tie in ties]
         access = Access(access.checked)
         masks = _winners(target._node.width, indices, masks, access)
-    for source, index, active in zip(inputs, indices, masks):
-        if combine is ReduceOp.Mul:
-            result = record(Mark.REFUSED, target._node, [base, source], attr=_NO_PRODUCT)
-        else:
-            saved = None, None, index, active
-            result = record(Op.WRITE, target._node, (base, source), saved, _written(access))
+    if combine is ReduceOp.Mul:
+        result = record(Mark.REFUSED, target._node, (base, *inputs), attr=_NO_PRODUCT)
+        target._vertex = result._vertex
+        return
+    # Entries under one mask are one vertex, so that their derivatives share a kernel too.
+    size = len(masks) if masks.count(masks[0]) == len(masks) else 1
+    for at in range(0, len(masks), size):
+        saved = None, None, indices[at], masks[at], *indices[at + 1 : at + size]
+        sources = base, *inputs[at : at + size]
+        result = record(Op.WRITE, target._node, sources, saved, _written(access))
         target._vertex, base = result._vertex, vertex_of(result)
 
 

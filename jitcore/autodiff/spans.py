@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from jitcore.autodiff import primitives, segments, tape, traversal
 from jitcore.autodiff.sweep import CLEARED, Sweep
-from jitcore.autodiff.tape import Mark, Vertex, reachable
+from jitcore.autodiff.tape import Mark, Vertex, dependents, reachable
 from jitcore.autodiff.terms import Partial, Sum, Term, narrowed, total
 from jitcore.ir.ops import Op
 from jitcore.tracing import regions
@@ -42,21 +42,13 @@ class Span:
                 raise RuntimeError(CLEARED)
             (self.outer if is_outer(vertex) else self.inner).append(vertex)
 
-    def dependents(self, sources: Iterable[Vertex]) -> set[Vertex]:
-        """These, and the inner vertices that depend on them."""
-        found = set(sources)
-        for vertex in self.inner if found else ():
-            if not found.isdisjoint(vertex.inputs):
-                found.add(vertex)
-        return found
-
     def _is_linked(self, given: Given) -> bool:
         """Whether anything outside may ask for a derivative of what a sweep computes."""
         linked = bool(self.outer) or any(tape.tracked(part.value) for _, part in given)
         return linked and tape.is_recording()
 
     def _sweep(self, starts: Iterable[Vertex], linked: bool) -> tuple[Sweep, list[Vertex]]:
-        wanted = self.dependents(starts)
+        wanted = dependents(starts, self.inner)
         vertices = [v for v in self.inner if v in wanted and v not in self.entries]
         return traversal.sweep_over([*wanted], traversal.Options(create_graph=linked), ()), vertices
 
@@ -79,11 +71,12 @@ class Span:
                 if symbolic and not mixing:
                     part = part.holding(Term._like(primitives.pin(part.value)))
                 sweep.give(vertex, part)
-            for vertex, arrived in segments.reverse(sweep, vertices, ()):
-                if not isinstance(vertex, list):
-                    if symbolic and vertex in mixing and _is_symbolic(arrived):
-                        raise RuntimeError(_ACROSS_LANES)
-                    sweep.pull(vertex, arrived)
+            if not symbolic:
+                segments.reverse(sweep, vertices)
+            for vertex, arrived in sweep.arrivals(vertices if symbolic else ()):
+                if vertex in mixing and _is_symbolic(arrived):
+                    raise RuntimeError(_ACROSS_LANES)
+                sweep.pull(vertex, arrived)
             if sweep.tables:
                 raise RuntimeError(_ACROSS_LANES)
             found = {
@@ -97,20 +90,18 @@ class Span:
         sweep, vertices = self._sweep((vertex for vertex, _ in tangents), self._is_linked(tangents))
         with sweep.tracking(), regions.unmasked():
             sweep.tangents.update((vertex, part.fitted(vertex)) for vertex, part in tangents)
-            for vertex in vertices:
-                sweep.tangents[vertex] = sweep.push(vertex)
+            sweep.forward(vertices)
             return {v: part.dense() for v in outputs if (part := sweep.tangents.get(v))}
 
     def pull_for(
         self, sweep: Sweep, whole: Vertex, ends: _Ends, cotangents: dict[int, Partial]
     ) -> None:
         """The rule of a vertex that stands for this span, and has the results `ends`."""
-        inner = sweep.nested(self.dependents(filter(sweep.wants, whole.sources())))
+        inner = sweep.nested(dependents(filter(sweep.wants, whole.sources()), self.inner))
         for position, part in cotangents.items():
             inner.give(ends[position], part)
-        for step in reversed(self.inner):
-            if (arrived := inner.sums.pop(step, None)) is not None:
-                inner.pull(step, arrived)
+        for step, arrived in inner.arrivals(self.inner):
+            inner.pull(step, arrived)
         for source, arrived in inner.sums.items():
             if (settled := arrived.settle(source)) is not None:
                 sweep.give(source, settled.flattened())
@@ -121,8 +112,7 @@ class Span:
         """Likewise in forward mode."""
         inner = sweep.nested(set())
         inner.tangents.update(zip(whole.sources(), tangents))
-        for step in self.inner:
-            inner.tangents[step] = inner.push(step)
+        inner.forward(self.inner)
         parts = enumerate(inner.tangents_of(ends))
         return {position: part.flattened() for position, part in parts if part is not None}
 

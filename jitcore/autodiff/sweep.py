@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -104,6 +104,12 @@ class Sweep:
             if part is not None:
                 rule.pull(self, vertex, part)
 
+    def arrivals(self, vertices: Sequence[Vertex]) -> Iterator[tuple[Vertex, Sum]]:
+        """Last to first, those that have a cotangent by then, with it, for the caller to pull."""
+        for vertex in reversed(vertices):
+            if (arrived := self.sums.pop(vertex, None)) is not None:
+                yield vertex, arrived
+
     def tangents_of(self, vertices: Iterable[Vertex | None]) -> list[Any]:
         return [None if vertex is None else self.tangents.get(vertex) for vertex in vertices]
 
@@ -114,6 +120,10 @@ class Sweep:
             return None
         result = self.rules[vertex.op].push(self, vertex, tangents)
         return result.fitted(vertex) if isinstance(result, Partial) else result
+
+    def forward(self, vertices: Iterable[Vertex]) -> None:
+        for vertex in vertices:
+            self.tangents[vertex] = self.push(vertex)
 
     def tracking(self) -> AbstractContextManager[None]:
         """The context in which rules run."""

@@ -57,7 +57,7 @@ class Typed(Protocol):
 _CLEARED, _SPENT = Mark.CLEARED, Flow.SPENT
 _FEW = 32  # Up to this many weak references, the dead ones are not worth dropping.
 _clock, _order = itertools.count(), operator.attrgetter("order")
-_new = object.__new__
+_new, _then = object.__new__, 0
 V = TypeVar("V", bound=Variable)
 
 
@@ -201,6 +201,15 @@ def ancestors(roots: Iterable[Vertex]) -> list[Vertex]:
     return found
 
 
+def dependents(sources: Iterable[Vertex], vertices: Iterable[Vertex]) -> set[Vertex]:
+    """The sources, and those of some vertices, each after its inputs, that depend on them."""
+    found = set(sources)
+    for vertex in vertices if found else ():
+        if not found.isdisjoint(vertex.inputs):
+            found.add(vertex)
+    return found
+
+
 class Visibility(NamedTuple):
     """Computations track the vertices made from time `since` on, and `shown`, but not `hidden`."""
 
@@ -233,7 +242,22 @@ leaves: WeakSet[Vertex] = WeakSet()
 
 def now() -> int:
     """A time later than the `order` of every vertex so far."""
-    return next(_clock)
+    global _then
+    _then = time = next(_clock)
+    return time
+
+
+def latest(fewest: int) -> list[Vertex]:
+    """The computations of the last evaluation, if there are that many since anyone asked the time.
+
+    Whoever has asked may rely on which vertices are older.
+    """
+    start, epoch = _then, pending.evaluations - 1
+    if (count := now() - start) < fewest:
+        return []
+    alive = filter(None, map(ref.__call__, _unlisted[-count:]))
+    found = [v for v in alive if v.epoch == epoch and v.order > start and v.inputs]
+    return found if len(found) >= fewest else []
 
 
 def seeing(visibility: Visibility) -> Setting:

@@ -120,12 +120,18 @@ def _times_scale(sweep: Sweep, outer: Vertex, g: Partial) -> Partial:
     return g.holding(g.value * sweep.saved(outer, OUTER_SCALE))
 
 
+def _indices(write: Vertex) -> list[Term]:
+    nodes = write.saved[WRITE_INDEX], *write.saved[WRITE_MASK + 1 :]
+    return [Term._of(node) for node in nodes if node]
+
+
 def pull_written(sweep: Sweep, vertex: Vertex, g: Partial, mask: Term) -> None:
     """Give what a WRITE or an OUTER wrote in the lanes of `mask` its share of the array's `g`."""
     how = vertex.attr.how
     if vertex.op is Op.WRITE:
-        if sweep.wants(vertex.inputs[1]):
-            sweep.give(vertex.inputs[1], _read(g, sweep.saved(vertex, WRITE_INDEX), mask, how))
+        for source, index in zip(vertex.inputs[1:], _indices(vertex)):
+            if sweep.wants(source):
+                sweep.give(source, _read(g, index, mask, how))
         return
     offset, matrix = how
     for own, other, oriented in (1, 2, matrix), (2, 1, matrix.transposed()):
@@ -137,7 +143,7 @@ def pull_written(sweep: Sweep, vertex: Vertex, g: Partial, mask: Term) -> None:
 
 def push_written(sweep: Sweep, vertex: Vertex, tangents: Tangents, target: Term) -> None:
     """Repeat a WRITE or an OUTER on the array's tangent."""
-    how, mask = vertex.attr.how, sweep.saved(vertex, WRITE_MASK)
+    how, mask = vertex.attr.how, sweep.linked(vertex, WRITE_MASK, None)
     if vertex.op is Op.OUTER:
         offset, matrix = how
         for own, other, oriented in (1, 2, matrix), (2, 1, matrix.transposed()):
@@ -145,19 +151,25 @@ def push_written(sweep: Sweep, vertex: Vertex, tangents: Tangents, target: Term)
                 b = sweep.saved(vertex, other)
                 t = _times_scale(sweep, vertex, t).where(mask).factor(b._node.dtype)
                 add_all(target, [Addend((offset, oriented), t.value, b, t.mask(), t.scale)])
-    elif (t := tangents[1]) is not None or how.combine is ReduceOp.Identity:
-        value = constant(vertex, vertex.dtype.wide, 0) if t is None else t.dense()
-        primitives.scatter(target, [(value, sweep.saved(vertex, WRITE_INDEX))], mask, how)
+        return
+    nothing = constant(vertex, vertex.dtype.wide, 0)
+    entries = [
+        (nothing if t is None else t.dense(), index)
+        for t, index in zip(tangents[1:], _indices(vertex))
+        if t is not None or how.combine is ReduceOp.Identity
+    ]
+    if entries:
+        primitives.scatter(target, entries, mask, how, distinct=len(entries) > 1)
 
 
 def _pull_write(sweep: Sweep, vertex: Vertex, g: Partial) -> None:
-    pull_written(sweep, vertex, g, sweep.saved(vertex, WRITE_MASK))
+    pull_written(sweep, vertex, g, sweep.linked(vertex, WRITE_MASK, None))
     if not sweep.wants(vertex.inputs[0]):
         return
     if vertex.op is Op.WRITE and vertex.attr.how.combine is ReduceOp.Identity:
         # What was overwritten has no share: write zeros there.
         g = Partial(Term._like(g.dense()), sparse=True)
-        push_written(sweep, vertex, [None, None], g.value)
+        push_written(sweep, vertex, [None] * len(vertex.inputs), g.value)
     sweep.give(vertex.inputs[0], g)
 
 

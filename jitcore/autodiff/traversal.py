@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 from weakref import ref
@@ -38,7 +38,7 @@ RULES: dict[Op | Mark, Rule] = {
 }
 
 _SPENT, _CALL, _CLEARED = Flow.SPENT, Op.CALL, Mark.CLEARED
-_inputs_of = operator.attrgetter("inputs")
+_inputs_of, _order = operator.attrgetter("inputs"), operator.attrgetter("order")
 _CARRIED = (
     "a derivative taken inside a symbolic loop depends on the loop's differentiable state, and "
     "cannot reach the other iterations. Detach that state in the body, or differentiate the result "
@@ -167,64 +167,52 @@ def _reverse(vertices: list[Vertex], seeds: Seeds, results: Results, options: Op
     if symbolic:
         sweep.tables = expect_deposits(options.create_graph)
         _guard_loops(vertices, vertices)
-    cut: list[Vertex] = []
-    visits: list[tuple[Vertex, Sum, bool]] = []
-    holders = [v for v in vertices if v.flow is not _SPENT]
-    holders = [v for v in holders if not sweep.wanted.isdisjoint(v.inputs)]
+    inner = [v for v in vertices if not sweep.wanted.isdisjoint(v.inputs)]
+    holders = [v for v in inner if v.grad or v.flow is not _SPENT]
+    if symbolic:  # Its lanes cannot take a gradient through what mixes the lanes outside it.
+        inner = [v for v in inner if v.scope is not None or RULES[v.op].lanewise]
     with sweep.tracking():
         for vertex, parts in _with_stored(seeds, holders, Flow.BACKWARD).items():
             for seed in parts:
                 sweep.give(vertex, _for_these_lanes(seed, vertices))
-        seeded = set(sweep.sums)
+        seeded, kept = set(sweep.sums), set(results)
+        if not (options.inputs and options.interior):
+            kept |= seeded | {vertex for vertex in inner if vertex.owner() is not None}
         with regions.unmasked():
-            kept = results if options.inputs and options.interior else sweep.wanted
-            for vertex, arrived in segments.reverse(sweep, vertices, kept):
-                if isinstance(vertex, list):  # Their inputs have had their shares.
-                    cut += vertex
-                    visits += [
-                        (v, arrived, False) for v in vertex if v.grad or v.flow is not _SPENT
-                    ]
-                    continue
-                is_inner = any([sweep.wants(source) for source in vertex.inputs])  # noqa: C419
-                if symbolic and _lies_beyond(vertex, is_inner):
-                    gradients.deposit(vertex, arrived)
-                    continue
-                if is_inner:
-                    sweep.pull(vertex, arrived)
-                    cut.append(vertex)
-                is_seen = vertex.owner() is not None or vertex in seeded
-                if is_seen and not (is_inner and gradients.is_foreign(vertex)):
-                    visits.append((vertex, arrived, not is_inner or vertex in results))
-            passed_on = seeded.intersection(cut)
+            passed = segments.reverse(sweep, inner, kept)
+            arrivals = {v: passed[v] or Sum() for v in (*holders, *kept) if v in passed}
+            if symbolic:
+                arrivals = {v: x for v, x in arrivals.items() if not gradients.is_foreign(v)}
+                _deposit(sweep)
+            arrivals |= sweep.sums
             # Nothing is changed before it is certain that no rule refuses.
             with lock:
-                _collect(results, visits, seeded)
-                for vertex, arrived, is_end in visits:
-                    _leave(vertex, arrived, is_end, vertex in passed_on, options)
+                for vertex in results:
+                    results[vertex] = _result(vertex, arrivals.get(vertex), vertex in seeded)
+                for vertex in sorted(arrivals, key=_order, reverse=True):
+                    if vertex.owner() is not None or vertex in seeded:
+                        is_end = vertex not in passed or vertex in results
+                        was_seeded = vertex in passed and vertex in seeded
+                        _leave(vertex, arrivals[vertex], is_end, was_seeded, options)
                 planted.use(seeded, options.inputs)
     # Control flow comes by again, and finds the same computations outside it.
     clears = options.edges and not symbolic and not regions.stack.masks
-    return Cuts(cut, sweep.wanted) if clears else Cuts([], set())
+    return Cuts([*passed], sweep.wanted) if clears else Cuts([], set())
 
 
-def _collect(
-    results: Results, visits: list[tuple[Vertex, Sum, bool]], seeded: Collection[Vertex]
-) -> None:
-    """Fill in the results. A target that was given a gradient is an output too."""
-    arrivals = {vertex: arrived for vertex, arrived, _ in visits} if results else {}
-    for vertex in results:
-        given = vertex.flow is Flow.SEED and vertex not in seeded
-        value = gradients.stored(vertex) if given else None
-        if vertex in arrivals and (part := arrivals[vertex].settle(vertex)) is not None:
-            value = part.dense() if value is None else value + part.dense()
-        results[vertex] = value
+def _deposit(sweep: Sweep) -> None:
+    """Have the regions being traced sum the cotangents that have stopped outside them."""
+    for vertex in [*sweep.sums]:
+        if gradients.is_foreign(vertex) or not sweep.wanted.isdisjoint(vertex.inputs):
+            gradients.deposit(vertex, sweep.sums.pop(vertex))
 
 
-def _lies_beyond(vertex: Vertex, is_inner: bool) -> bool:
-    """Whether the lanes of a region cannot take a gradient any further on their own."""
-    if not is_inner:
-        return gradients.is_foreign(vertex)
-    return vertex.scope is None and not RULES[vertex.op].lanewise
+def _result(target: Vertex, arrived: Sum | None, is_seeded: bool) -> Term | None:
+    """What a traversal has brought to a target. One that was given a gradient is an output too."""
+    value = gradients.stored(target) if target.flow is Flow.SEED and not is_seeded else None
+    if arrived is None or (part := arrived.settle(target)) is None:
+        return value
+    return part.dense() if value is None else value + part.dense()
 
 
 def _leave(vertex: Vertex, arrived: Sum, is_end: bool, was_seeded: bool, options: Options) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from jitcore import trees
 from jitcore.array.kinds import Rank
-from jitcore.autodiff import calls, segments, tape
+from jitcore.autodiff import calls, outlining, tape
 from jitcore.autodiff.memo import Memo
 from jitcore.autodiff.variable import Variable
 from jitcore.runtime import scheduler
@@ -106,7 +106,7 @@ _traces: Memo[Trace] = Memo()  # Of our own functions.
 def forget() -> None:
     """Drop the traces of our own functions, and of all derivatives."""
     _traces.clear()
-    segments.forget()
+    outlining.functions.clear()
 
 
 class _Unknown(Exception):

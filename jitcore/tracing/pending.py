@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable
 from weakref import WeakSet, ref
@@ -10,6 +11,7 @@ from jitcore.tracing.node import LOAD, Node
 
 tracers: WeakSet[threading.Thread] = WeakSet()
 """The threads that have evaluated or differentiated something."""
+_threads = itertools.count()
 
 
 class _Pending(threading.local):
@@ -17,7 +19,7 @@ class _Pending(threading.local):
         tracers.add(threading.current_thread())
         self.nodes: list[ref[Node]] = []
         self.reports: list[Callable[[], object]] = []  # Called once the nodes are evaluated.
-        self.evaluations = 0  # So far.
+        self.evaluations = next(_threads) << 40  # So far, counted from a start of its own.
         self._prune_at = 1024
 
     def add(self, node: Node) -> None:

@@ -77,7 +77,7 @@ class _Call:
 
     def value(self) -> Any:
         """The result, which has a derivative only if it depends on a tracked array outside."""
-        linked = self.span.dependents(self.span.outer)
+        linked = tape.dependents(self.span.outer, self.span.inner)
         return map_tree(
             lambda x: x._like(x) if tape.tracked(x) in linked else x._of(x._node), self.outputs
         )

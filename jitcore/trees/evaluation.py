@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from jitcore.autodiff import compaction
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.ops import Op
 from jitcore.runtime import scheduler
@@ -38,7 +39,9 @@ def eval(*args: Any) -> bool:
     Whatever has the same width goes into one kernel, as far as dependencies allow. Returns whether
     there was anything to compute.
     """
-    return scheduler.evaluate(_storable(args))
+    if computed := scheduler.evaluate(_storable(args)):
+        compaction.compact()
+    return computed
 
 
 def make_opaque(*args: Any) -> None:

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jitcore as jc
-from jitcore.autodiff import segments, transposes
+from jitcore.autodiff import compaction, outlining, tape, transposes
 from jitcore.ir.ops import Op
 from jitcore.ir.passes import merging
 from jitcore.runtime import cache
@@ -101,6 +101,72 @@ def test_a_table_that_each_step_reads_gets_every_gradient(t):
     assert list(table.grad) == [60, 120, 60]
 
 
+def tangled(t, x, v, kept):
+    """A step that is long enough to be compacted, and whose results depend on each other."""
+    for k in range(5):
+        x, v = particles(t, x, v)
+        v = v + 0.01 * jc.sqrt(x * x + 1) / (1 + jc.exp(-v)) - 0.001 * jc.sum(v)
+        kept += [x] if k == 1 else []
+    return x, v
+
+
+def derivatives_of_a_time_loop(t, what):
+    speed = jc.opaque(t.Float64, 1)
+    jc.enable_grad(speed)
+    x, v, total, kept = jc.linspace(t.Float64, 0.5, 20.5, 21), speed + t.Float64([0] * 21), 0, []
+    for step in range(4):
+        x, v = tangled(t, x, v, kept)
+        total += (step + 0.5) * x * v  # This stays lazy, and its number changes.
+        jc.eval(x, v)
+    loss = jc.sum(total)
+    if what == "forward":
+        jc.forward(speed)
+        return loss.grad.numpy()
+    if what == "interior":
+        jc.set_grad(loss, 1)
+        return jc.backward_to(kept[2]).numpy()
+    jc.backward(loss, create_graph=what == "second")
+    if what == "second":
+        slope = speed.grad
+        jc.clear_grad(speed)
+        jc.backward(slope)
+    return speed.grad.numpy()
+
+
+@pytest.mark.parametrize("what", ["reverse", "forward", "interior", "second"])
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+def test_compacted_steps_have_the_derivatives_of_plain_ones(t, what, monkeypatch):
+    compacted = derivatives_of_a_time_loop(t, what)
+    monkeypatch.setattr(compaction, "MIN_VERTICES", 1 << 30)
+    assert_allclose(compacted, derivatives_of_a_time_loop(t, what), rtol=1e-10)
+    assert np.any(compacted)
+
+
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+def test_an_evaluated_step_leaves_a_few_vertices_unless_somebody_holds_one(t):
+    x, v = jc.linspace(t.Float64, 0.5, 20.5, 21), jc.zeros(t.Float64, 21)
+    jc.enable_grad(v)
+    sizes = []
+    for step in range(4):
+        x, v = tangled(t, x, v, [])
+        with jc.suspend_grad(*[x] * (step == 3)):  # This remembers a vertex.
+            jc.eval(x, v)
+        sizes.append(len(tape.ancestors([tape.vertex_of(x)])))
+    assert sizes[2] - sizes[1] < 8 < compaction.MIN_VERTICES < sizes[3] - sizes[2]
+
+
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+def test_the_derivatives_of_a_scatter_of_many_entries_are_a_few_kernels(t, launches):
+    def interleaved(x):
+        return jc.ravel(t.ArrayXf([x * k for k in range(12)]))
+
+    x = t.Float(1, 2, 3)
+    _, tangent = jc.jvp(interleaved, (x,), (x,))
+    assert tangent.numpy().tolist() == [k * i for i in (1, 2, 3) for k in range(12)]
+    assert jc.vjp(interleaved, x)[1](tangent)[0].numpy().tolist() == [506, 1012, 1518]
+    assert len(launches()) <= 5
+
+
 @pytest.mark.parametrize("t", ["reference"], indirect=True)
 def test_a_backward_pass_that_was_seen_before_applies_no_rule(t, monkeypatch):
     def gradient(start, rate):
@@ -110,9 +176,9 @@ def test_a_backward_pass_that_was_seen_before_applies_no_rule(t, monkeypatch):
         jc.backward(jc.while_loop((t.UInt32(0), x), lambda k, y: k < 2, step)[1])
         return x.grad.numpy()
 
-    segments.forget()
+    outlining.functions.clear()
     wanted = gradient(0.3, 0.7)
-    segments.forget()
+    outlining.functions.clear()
     gradient(0.9, 0.2)
     monkeypatch.setattr(transposes, "_chain", None)
     assert_allclose(gradient(0.3, 0.7), wanted, rtol=1e-12)

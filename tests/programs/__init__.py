@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 import jitcore as jc
-from jitcore.autodiff import segments
+from jitcore.autodiff import compaction, segments
 from jitcore.backends.llvm import launcher
 from jitcore.runtime import planning
 from tests.programs.interpreter import Interpreter
@@ -31,6 +31,7 @@ def _settings(program):
             stack.enter_context(mock.patch.object(launcher, "_CHUNK_COST", 1))
         if program.hasty:
             stack.enter_context(mock.patch.multiple(segments, MIN_SEGMENT=1, MIN_STEP=1))
+            stack.enter_context(mock.patch.object(compaction, "MIN_VERTICES", 1))
             stack.enter_context(mock.patch.multiple(planning, _FEW_KERNELS=0, _MAX_DEPTH=1))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "the fragment")  # Some blocks cannot be traced once.
