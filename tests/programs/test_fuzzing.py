@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from jitcore.autodiff.derivatives import SLOPES, same
+from jitcore.autodiff.derivatives import DERIVATIVES, same
 from jitcore.backends.cuda import arithmetic as ptx
 from jitcore.backends.llvm import arithmetic
 from jitcore.ir.ops import Op
@@ -25,7 +25,7 @@ def overwrite_shared_memory(patch):
 
 
 def forget_a_sign_in_a_derivative(patch):
-    patch.setitem(SLOPES, Op.SUB, (same, same))
+    patch.setitem(DERIVATIVES, Op.SUB, (same, same))
 
 
 def add_instead_of_subtracting_in_llvm(patch):
