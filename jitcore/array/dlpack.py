@@ -20,6 +20,7 @@ from jitcore.backends import devices
 from jitcore.backends.interface import Device, JitBackend
 from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import NDArray, VarType
+from jitcore.tracing.node import lock
 
 Interface = dict[str, Any]
 """What `__array_interface__` and `__cuda_array_interface__` give."""
@@ -169,7 +170,7 @@ class Foreign:
             kind, index = source.__dlpack_device__()
             if kind in (CUDA, _MANAGED):
                 self.gpu = devices.device(JitBackend.CUDA, index)
-                with self.gpu.context:  # PyTorch exports only from the thread's current GPU.
+                with lock, self.gpu.context:  # PyTorch exports only from the thread's current GPU.
                     self._view, copied = _consume(source, wishes, stream=int(self.gpu.stream))
             elif kind in (CPU, _PINNED):
                 self._view, copied = _consume(source, wishes)
@@ -199,7 +200,8 @@ class Foreign:
         # Before version 3 there was no way to name a stream.
         stream = interface.get("stream", LEGACY_STREAM if interface["version"] < 3 else None)
         if stream is not None:
-            self.gpu.order(stream, self.gpu.stream)
+            with lock:
+                self.gpu.order(stream, self.gpu.stream)
         fields = {key: interface.get(key) for key in ("typestr", "data", "strides")}
         self._view = _view(fields | {"shape": tuple(interface["shape"]), "version": 3}, source)
 

@@ -79,6 +79,11 @@ def take(source: Buffer | None) -> Exception | None:
     return copy.copy(errors[0]) if errors else None  # A traceback would keep arrays alive.
 
 
+def are_due() -> bool:
+    """Whether this thread has a fault to hear of."""
+    return bool(unheard) and current_thread() in unheard
+
+
 def is_heir(owner: Thread) -> bool:
     """Whether this is the main thread, and `owner` has ended or belongs to a native library."""
     foreign = owner.name.startswith("Dummy-")

@@ -103,6 +103,20 @@ class Device(ABC):
         Without `eagerly` it does nothing until much has piled up, since it may have to wait.
         """
 
+    def join(self, stream: int) -> bool:
+        """Until `leave`, issue commands on another library's stream. True if a graph captures it.
+
+        They still take effect in order with those before and after.
+        """
+        return False
+
+    def leave(self) -> None:  # noqa: B027
+        """Undo the last `join`."""
+
+    def has_failed(self) -> bool:
+        """Whether a kernel has met a fault that is yet to be settled. This does not wait."""
+        return False
+
     def timestamp(self) -> Any:
         """Mark the moment at which the commands so far will have finished."""
         return time.perf_counter()

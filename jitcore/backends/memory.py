@@ -61,6 +61,16 @@ class Buffer:
         return None if finalizer is tuple else finalizer.__func__.__self__
 
 
+class Lent(Buffer):
+    """A buffer in another library's `memory`, until the pool adopts it and that becomes None."""
+
+    __slots__ = ("memory",)
+    memory: Any
+
+
+Lender = Callable[[VarType, int], Lent]
+
+
 class Pool:
     """Keeps freed memory in free lists by size, since the system's allocators are slow.
 
@@ -80,6 +90,7 @@ class Pool:
         self._misses: dict[tuple[int, int], None] = {}
         self._peak = self._unreviewed = 0
         self._tidied = time.monotonic()
+        self.lender: Lender | None = None  # Allocates instead, if set.
         self.reserved = 0  # Bytes held from the system, whether in use or idle.
 
     @property
@@ -91,6 +102,8 @@ class Pool:
         return self.reserved - self.idle
 
     def allocate(self, dtype: VarType, size: int) -> Buffer:
+        if self.lender is not None:
+            return self.lender(dtype, size)
         nbytes = size * dtype.itemsize
         # Rounding up by at most 1/16 lets similar sizes share a free list.
         step = PADDING if nbytes < 32 * PADDING else 1 << nbytes.bit_length() - 5
@@ -105,6 +118,18 @@ class Pool:
         buffer.address, buffer.dtype, buffer.size = address, dtype, size
         buffer.owner, buffer.reports = None, ()
         return buffer
+
+    def adopt(self, buffer: Lent, copy: Callable[[Buffer, Buffer], None] | None) -> None:
+        """Move a lent buffer into the pool's own memory, with its elements if there is `copy`."""
+        lender, self.lender = self.lender, None
+        try:
+            own = self.allocate(buffer.dtype, buffer.size)
+        finally:
+            self.lender = lender
+        if copy is not None and buffer.size:
+            copy(own, buffer)
+        own.__del__, buffer.__del__, buffer.address = tuple, own.__del__, own.address
+        buffer.owner = buffer.memory = None
 
     def retire(self, buffer: Buffer) -> None:
         """Never reuse a buffer's memory. Only the system knows when all work on it has ended."""

@@ -83,7 +83,7 @@ def record(
     with (recorder := Recorder(boundary.nodes, guard)).listening():
         result = watch.run(functools.partial(call.function, *call.args, **call.kwargs))
         reach, refusal = Reach(image, watch.usage), Refusal()
-        reason = watch.effect or recorder.obstacle or _impurity(reach)
+        reason = watch.effect or recorder.obstacle or impurity(reach)
         if flags.enabled != enabled:
             reason = reason or "it leaves a flag changed"
         if reason is None and (unseen := gap(reach, watch)):
@@ -126,7 +126,8 @@ def _check_settings(guard: Guard, call: Call) -> None:
     guard.refuse(f"{since} {comparison} {guard.constant(inf)}", "suspend_grad")
 
 
-def _impurity(reach: Reach) -> str | None:
+def impurity(reach: Reach) -> str | None:
+    """What a call has used that is not known to be pure."""
     if reach.unknown is not None:
         return _describe(reach.unknown)
     escapes = ESCAPES & reach.usage.attributes

@@ -15,7 +15,7 @@ from jitcore.array.tensor import Tensor, shaped, tensor_type
 from jitcore.autodiff.variable import Variable, isolate
 from jitcore.backends import devices
 from jitcore.backends.interface import Device, JitBackend
-from jitcore.backends.memory import Buffer
+from jitcore.backends.memory import Buffer, Lent
 from jitcore.geometry.algebras import Complex2
 from jitcore.runtime import commands, scheduler
 from jitcore.tracing.node import data, lock
@@ -86,6 +86,8 @@ def imported(
 class _Export(Variable):
     """Holds a node for the libraries that read it, so that a write to its array goes to a copy."""
 
+    memory: object = None  # They go on using what PyTorch has lent to the buffer.
+
 
 _exports: weakref.WeakValueDictionary[Buffer, _Export] = weakref.WeakValueDictionary()
 
@@ -138,6 +140,8 @@ def _lend(
             device, buffer, export = export._node.device, export._node.buffer, _Export()
             export._node = data(device, commands.writable(device, buffer, reuse=False))
     buffer = export._node.buffer
+    if isinstance(buffer, Lent) and buffer.memory is not None:
+        export.memory = buffer.memory
     where = buffer.address, not getattr(buffer.owner, "writable", True)
     return {
         "shape": shape,
@@ -201,7 +205,8 @@ def _dlpack(
     stream = stream or dlpack.LEGACY_STREAM
     if place != _HOST and stream != -1:
         gpu: Any = export._node.device
-        gpu.order(gpu.stream, stream)
+        with lock:  # A wrapped call in another thread may be on PyTorch's stream.
+            gpu.order(gpu.stream, stream)
     return dlpack.make_capsule(
         interface, _loan(export, stream), place, versioned, bool(copy) or not whole
     )

@@ -4,46 +4,23 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from jitcore.array import derivatives
 from jitcore.array.base import ArrayBase
-from jitcore.array.derivatives import ADFlag
 from jitcore.backends import devices
 from jitcore.backends.interface import JitBackend
 from jitcore.interop.exchange import as_tensor, imported
+from jitcore.interop.forms import filled, flattened
 from jitcore.runtime import commands
 from jitcore.transforms.custom_ops import CustomOp, custom
-from jitcore.trees import evaluation, map_tree
+from jitcore.trees import evaluation
 
 __all__ = ["wrap"]
 
-F = TypeVar("F", bound=Callable[..., Any])
 Leaves = list[Any]
-_KEEP_GRAPH = ADFlag.ClearVertices | ADFlag.AllowNoGrad  # PyTorch may come by again.
-
-
-class _Hole:
-    """Where `_flattened` has taken a leaf out of a tree."""
-
-
-def _flattened(tree: Any, kind: type) -> tuple[Leaves, Callable[[Leaves], Any]]:
-    """The instances of a type in a tree, and a function that puts others in their places."""
-    leaves: Leaves = []
-
-    def take(leaf: Any) -> _Hole:
-        leaves.append(leaf)
-        return _Hole()
-
-    form = map_tree(take, tree, kind)
-
-    def rebuild(new: Leaves) -> Any:
-        remaining = iter(new)
-        return map_tree(lambda _: next(remaining), form, _Hole)
-
-    return leaves, rebuild
 
 
 def _exported(tensors: Leaves, framework: str) -> Leaves:
@@ -162,102 +139,55 @@ class _JaxCall(_Call):
 def _from_jitcore(kind: type[_Call], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     module = importlib.import_module(kind.framework)
     theirs = module.Tensor if kind is _TorchCall else module.Array
-    arrays, arguments = _flattened((args, kwargs), ArrayBase)
+    arrays, arguments = flattened((args, kwargs), ArrayBase)
     results = []
 
     def on_leaves(inputs: Leaves) -> Leaves:
-        args, kwargs = arguments(inputs)
-        outputs, result = _flattened(function(*args, **kwargs), theirs)
+        args, kwargs = filled(arguments, inputs)
+        outputs, result = flattened(function(*args, **kwargs), theirs)
         results.append(result)
         return outputs
 
     tracked = [i for i, array in enumerate(arrays) if derivatives.grad_enabled(array)]
     tensors = custom(kind, on_leaves, list(map(as_tensor, arrays)), tracked)
-    return results[0](tensors)
+    return filled(results[0], tensors)
 
 
-@functools.cache
-def _attachment(torch: Any) -> Any:
-    """The PyTorch op that stands for a traced computation from `inputs` to `outputs`."""
-
-    def forward(ctx: Any, traced: tuple[Leaves, Leaves], *_: Any) -> Any:
-        ctx.inputs, ctx.outputs = traced
-        ctx.set_materialize_grads(False)
-        results = _exported(ctx.outputs, "torch")
-        ctx.mark_non_differentiable(*[x for x in results if not x.is_floating_point()])
-        return tuple(results)
-
-    def read(tensors: Leaves, wanted: Any) -> Leaves:
-        chosen = [i for i, tensor in enumerate(tensors) if wanted(tensor)]
-        found = dict(zip(chosen, _exported([tensors[i].grad for i in chosen], "torch")))
-        return [found.get(i) for i in range(len(tensors))]
-
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        if torch.is_grad_enabled():
-            raise RuntimeError("a wrapped jitcore function has no derivatives beyond the first")
-        pairs = [(y, g) for y, g in zip(ctx.outputs, cotangents) if g is not None]
-        with derivatives.resume_grad():
-            derivatives.backward([y * _imported(g, y._backend) for y, g in pairs], _KEEP_GRAPH)
-            gradients = read(ctx.inputs, derivatives.grad_enabled)
-        derivatives.clear_grad(ctx.inputs)
-        return None, None, *gradients
-
-    def jvp(ctx: Any, _: None, __: None, *tangents: Any) -> Any:
-        for x, tangent in zip(ctx.inputs, tangents):
-            if tangent is not None:
-                derivatives.set_grad(x, _imported(tangent, x._backend))
-        ends = [derivatives.replace_grad(y, y) if y._dtype.is_float else y for y in ctx.outputs]
-        derivatives.forward_to(ends, flags=_KEEP_GRAPH)
-        derivatives.clear_grad(ctx.inputs)
-        return tuple(read(ends, lambda y: y._dtype.is_float))
-
-    functions: tuple[Any, ...] = forward, backward, jvp
-    methods = {function.__name__: staticmethod(function) for function in functions}
-    return type("Jitcore", (torch.autograd.Function,), methods)
+_CALLS = {("jitcore", "torch"): _TorchCall, ("jitcore", "jax"): _JaxCall}
 
 
-def _from_torch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    torch = importlib.import_module("torch")
-    tensors, arguments = _flattened((args, kwargs), torch.Tensor)
-    inputs = [_imported(tensor, devices.host_backend()) for tensor in tensors]
-    with derivatives.resume_grad():
-        for x, tensor in zip(inputs, tensors):
-            dual = torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
-            if dual or (tensor.requires_grad and torch.is_grad_enabled()):
-                derivatives.enable_grad(x)
-        args, kwargs = arguments(list(map(as_tensor, inputs)))  # It may change them in place.
-        arrays, result = _flattened(function(*args, **kwargs), ArrayBase)
-        outputs = list(map(as_tensor, arrays))
-        # This brings the backward pass here for the sake of parameters that the function captured.
-        anchor = torch.empty(0, requires_grad=derivatives.grad_enabled(outputs))
-        return result(_attachment(torch).apply((inputs, outputs), anchor, *tensors))
-
-
-_BRIDGES: dict[tuple[str, ...], Callable[..., Any]] = {
-    ("torch", "jitcore"): _from_torch,
-    ("jitcore", "torch"): functools.partial(_from_jitcore, _TorchCall),
-    ("jitcore", "jax"): functools.partial(_from_jitcore, _JaxCall),
-}
-
-
-def wrap(source: str | ModuleType, target: str | ModuleType) -> Callable[[F], F]:
+def wrap(
+    source: str | ModuleType, target: str | ModuleType, *, rowwise: int | Sequence[int] = ()
+) -> Callable[[Callable[..., Any]], Any]:
     """A decorator that lets the framework `source` call and differentiate a function of `target`.
 
     One is "jitcore" (or "drjit") and the other "torch"; `target` may also be "jax". Modules do as
-    well as their names. Arguments and results are trees, whose arrays cross as tensors. The
-    function must be pure, since forward mode may call it again.
+    well as their names. Arguments and results are trees, whose arrays cross as tensors. A function
+    of PyTorch or JAX must be pure, since forward mode calls it again.
+
+    For a jitcore function, `rowwise` lists positional arguments, and promises that row i of each
+    result depends only on row i of these, and on the other arguments. `torch.vmap` then makes one
+    call, and a number of rows that keeps changing is replayed too.
     """
     names = (getattr(given, "__name__", str(given)) for given in (source, target))
     pair = tuple("jitcore" if name == "drjit" else name for name in names)
+    positions = (rowwise,) if isinstance(rowwise, int) else tuple(rowwise)
+    if any(type(position) is not int or position < 0 for position in positions):
+        raise ValueError(f"wrap: expected positions of arguments as rowwise, got {rowwise!r}")
+    if pair == ("torch", "jitcore"):
+        from jitcore.interop.pytorch.wrapped import Wrapped  # PyTorch is optional.
+
+        return functools.partial(Wrapped, rowwise=positions)
     if pair[0] == pair[1] and pair[0] in ("jitcore", "torch", "jax"):
         return lambda function: function
-    if pair not in _BRIDGES:
-        raise ValueError(f"wrap: expected a (source, target) in {list(_BRIDGES)}, got {pair}")
+    if pair not in _CALLS:
+        pairs = [("torch", "jitcore"), *_CALLS]
+        raise ValueError(f"wrap: expected a (source, target) in {pairs}, got {pair}")
 
-    def decorate(function: Any) -> Any:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function, updated=())
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return _BRIDGES[pair](function, *args, **kwargs)
+            return _from_jitcore(_CALLS[pair], function, *args, **kwargs)
 
         return wrapper
 

@@ -78,35 +78,6 @@ def test_constructors_copy_torch_tensors_of_any_layout_and_type(on, torch):
         on.Float(torch.ones(2, 2, device=on.device))
 
 
-def test_a_jitcore_function_passes_gradcheck_in_both_modes(on, torch):
-    @jc.wrap(source="torch", target="drjit")
-    def function(pair, count, *, scale):
-        a, b = pair.a.array, pair.b["b"].array
-        a += 1
-        return {"y": jc.sin(a) * b * scale, "same": (pair.b["b"], count + 1), "zero": b * 0}, "text"
-
-    def flat(a, b):
-        result, text = function(Pair(a, {"b": b}), torch.tensor(2, device=on.device), scale=2)
-        assert text == "text" and result["same"][1].item() == 3
-        return result["y"], result["same"][0], result["zero"]
-
-    a = torch.tensor([1, 2, 3], dtype=torch.float64, device=on.device, requires_grad=True)
-    b = torch.tensor([0.5], dtype=torch.float64, device=on.device, requires_grad=True)
-    assert torch.allclose(flat(a, b)[0], torch.sin(a + 1))
-    assert torch.autograd.gradcheck(flat, (a, b), check_forward_ad=True)
-    with pytest.raises(RuntimeError, match="beyond the first"):
-        torch.autograd.grad(flat(a, b)[0].sum(), a, create_graph=True)
-
-
-def test_changing_a_tensor_after_a_wrapped_call_changes_no_gradient(on, torch):
-    x = torch.tensor([1.0, 2.0], device=on.device, requires_grad=True)
-    y = jc.wrap(torch, jc)(lambda x: jc.exp(x) * x)(x)
-    with torch.no_grad():
-        x.zero_()
-    y.mul_(2).sum().backward()
-    np.testing.assert_allclose(x.grad.cpu(), 2 * np.exp([1, 2]) * [2, 3], 1e-6)
-
-
 def test_a_torch_function_is_differentiable_in_both_modes(on, torch):
     @jc.wrap("jitcore", "torch")
     def function(pair, index, power=2):

@@ -13,7 +13,7 @@ from jitcore.backends.cuda.driver import Relaxed, api, checked
 from jitcore.backends.cuda.emitter import generate, lower_for
 from jitcore.backends.cuda.launcher import Gpu, Launcher
 from jitcore.backends.interface import Binary, JitBackend, Unavailable
-from jitcore.backends.memory import Buffer, Pool
+from jitcore.backends.memory import Buffer, Lent, Pool
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.sort import Plan
@@ -73,10 +73,15 @@ class CudaDevice(Gpu):
         self.pool = Pool(self._acquire, self._release, self.name)
         self.retired = []
         self.parked = []
+        self._joined: list[tuple[Any, int, bool]] = []  # What `leave` goes back to.
+        self._is_captured = False
+        self._in_graphs: list[Buffer] = []  # Nothing tells when a graph is destroyed.
         self._reclaiming = threading.Lock()
         self.context = driver.PrimaryContext(handle, default=index == 0)
         with Relaxed(self.context):
             self.stream = checked(api.cuStreamCreate(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            self._own_stream = self.stream
+            self._event = checked(api.cuEventCreate(int(api.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
             host = int(checked(api.cuMemHostAlloc(reports.BYTES, api.CU_MEMHOSTALLOC_DEVICEMAP)))
             mapped = int(checked(api.cuMemHostGetDevicePointer(host, 0)))
             self.reports = reports.Reports(host, mapped, self.wait)
@@ -94,8 +99,8 @@ class CudaDevice(Gpu):
 
     def _release(self, address: int, nbytes: int) -> None:
         if not self.context.inherited:
+            self.wait()
             with Relaxed(self.context):
-                checked(api.cuStreamSynchronize(self.stream))
                 checked(api.cuMemFree(address))
 
     def lower(self, kernel: Kernel) -> Kernel:
@@ -122,6 +127,8 @@ class CudaDevice(Gpu):
     def upload(self, target: Buffer, values: NDArray) -> None:
         if not values.size:
             return
+        if self._is_captured:  # A graph would read the host's memory whenever it runs.
+            return self._upload_for_graphs(target, values)
         source = values.ctypes.data
         with Relaxed(self.context):
             checked(api.cuMemcpyHtoDAsync(target.address, source, values.nbytes, self.stream))
@@ -130,6 +137,18 @@ class CudaDevice(Gpu):
             locked = any(checked(api.cuPointerGetAttributes(1, [kind], source)))
             if locked or self._coherent:
                 checked(api.cuStreamSynchronize(self.stream))
+
+    def _upload_for_graphs(self, target: Buffer, values: NDArray) -> None:
+        before = self.stream, self._is_captured
+        self.stream, self._is_captured = self._own_stream, False
+        try:
+            if isinstance(target, Lent):
+                self.pool.adopt(target, None)
+            self._in_graphs.append(target)
+            self.upload(target, values)
+            self.wait()
+        finally:
+            self.stream, self._is_captured = before
 
     def download(self, source: Buffer, start: int, count: int) -> NDArray:
         values = np.empty(count, source.dtype.numpy)
@@ -166,7 +185,40 @@ class CudaDevice(Gpu):
     def wait(self) -> None:
         if not self.context.inherited:  # The parent's work is no concern of a forked child.
             with Relaxed(self.context):
-                checked(api.cuStreamSynchronize(self.stream))
+                checked(
+                    api.cuStreamSynchronize(self._own_stream if self._is_captured else self.stream)
+                )
+
+    def join(self, stream: int) -> bool:
+        theirs, is_captured = api.CUstream(stream or _LEGACY_STREAM), False
+        if stream:
+            with self.context:
+                is_captured = bool(checked(api.cuStreamIsCapturing(theirs)))
+        counters = self.counters_address
+        if is_captured:  # It can wait for nothing outside its graph, which may run at any time.
+            self._upload_for_graphs(own := Lent(0, VarType.UInt32, 2), np.zeros(2, np.uint32))
+            counters = own.address
+        else:
+            self._hand_over(theirs)
+        self._joined.append((self.stream, self.counters_address, self._is_captured))
+        self.stream, self.counters_address, self._is_captured = theirs, counters, is_captured
+        return is_captured
+
+    def leave(self) -> None:
+        previous = self._joined.pop()
+        try:
+            if not self._is_captured:
+                self._hand_over(previous[0])
+        finally:
+            self.stream, self.counters_address, self._is_captured = previous
+
+    def _hand_over(self, stream: Any) -> None:
+        """`order(self.stream, stream)`, for a caller who holds the runtime's lock."""
+        self.context.call(api.cuEventRecord, self._event, self.stream)
+        self.context.call(api.cuStreamWaitEvent, stream, self._event, 0)
+
+    def has_failed(self) -> bool:
+        return self.reports.has_fault()
 
     def order(self, first: Any, second: Any) -> None:
         """Make future work on the stream `second` wait for the work so far on `first`."""
@@ -187,7 +239,7 @@ class CudaDevice(Gpu):
     def reclaim(self, eagerly: bool = True) -> None:
         """Waiting for the whole context would spoil another library's capture of a graph."""
         count = len(self.parked)
-        if not count or self.context.inherited:
+        if not count or self.context.inherited or self._is_captured:
             return
         much = count >= _MAX_PARKED or sum(n for _, n, _ in self.parked) >= _MAX_PARKED_BYTES
         if (eagerly or much) and self._reclaiming.acquire(blocking=False):

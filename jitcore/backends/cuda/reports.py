@@ -34,6 +34,10 @@ class Reports:
             found = self._open[thread] = address, (Report(),)
         return found
 
+    def has_fault(self) -> bool:
+        """Whether a kernel has written a record so far."""
+        return any(self._memory[: len(self._open) * _RECORD.size])
+
     def settle(self) -> None:
         """Read the records. All kernels must have finished."""
         while self._open:

@@ -1,0 +1,1 @@
+"""PyTorch calling jitcore: what `wrap("torch", "jitcore")` makes."""

@@ -1,0 +1,279 @@
+"""Calls as operations of PyTorch's autograd. The derivative of a call is another call."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from jitcore.interop.forms import Form
+from jitcore.interop.pytorch.tapes import Step, Tape
+from jitcore.interop.pytorch.variants import Function, Pure, Tensors, derive_from_tape
+from jitcore.runtime import commands
+from jitcore.tracing import regions
+from jitcore.tracing.node import lock
+
+wrappers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+"""The wrapped functions, by the keys under which compiled graphs know them."""
+
+_FEW_SIZES = 8  # Among the latest numbers of rows.
+
+is_transformed = torch._C._are_functorch_transforms_active
+_unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+
+
+class Call:
+    """One application of a function, or of the derivative that `steps` lead to.
+
+    `rows` says of each input whether the function treats its rows independently of each other.
+    """
+
+    steps: tuple[Step, ...] = ()
+    output_rows: tuple[bool, ...] | None = None  # Those of the function itself are like the rows.
+    result: Form = None
+    memo: Any = None  # What the last run has left for derivatives. Before, that of the parent.
+    records = False  # Whether PyTorch was recording for a backward pass.
+    is_final = False  # Whether no derivative of it can be asked for.
+    is_nested = False  # Whether it runs under torch.func.
+    is_mapped = False  # Whether it stood for several runs under vmap, so that no tape fits it.
+    is_padded = False  # Whether rows are added to its inputs.
+    on_backward: Callable[[], None] | None = None
+
+    def __init__(
+        self, function: Function, arguments: Form, tracked: tuple[int, ...], rows: tuple[bool, ...]
+    ) -> None:
+        self.function, self.arguments, self.tracked, self.rows = function, arguments, tracked, rows
+
+    def derivative(self, step: Step, outputs: int) -> Call:
+        call = object.__new__(type(self))
+        vars(call).update(vars(self))
+        call.steps = (*self.steps, step)
+        if any(self.rows):
+            sides = self.rows, self.output_rows or (True,) * outputs
+            sources, ends = sides[::-1] if step.is_reverse else sides
+            call.rows += tuple(sources[i] for i in step.given)
+            call.output_rows = tuple(ends[i] for i in step.wanted)
+        return call
+
+    def run(self, tensors: Tensors) -> Tensors:
+        if "torch._dynamo" in sys.modules:  # Which takes a second to import.
+            return _run_uncompiled(self, tensors)  # type: ignore[no-any-return]
+        return _run(self, tensors)
+
+    def has_parameters(self) -> bool:
+        """Whether the outputs depend on tracked arrays that the function has captured."""
+        return type(self.memo) is Tape and self.memo.has_parameters()
+
+    def refuse_parameters(self) -> None:
+        if self.records and self.has_parameters():
+            raise RuntimeError(
+                "wrap: under torch.func and torch.compile, gradients cannot reach the arrays that "
+                f"{self.function.name} captures. Pass them as tensors, or detach them"
+            )
+
+    def is_pure(self) -> bool:
+        return type(self.memo) is Pure
+
+
+def _run(call: Call, tensors: Tensors) -> Tensors:
+    if regions.is_symbolic():
+        raise RuntimeError("wrap: PyTorch cannot call jitcore inside a symbolic loop or branch")
+    commands.forgo_replay("it exchanges arrays with torch")
+    with lock:
+        return _run_by_rows(call, tensors) if any(call.rows) else _launch(call, tensors)
+
+
+_run_uncompiled = torch._disable_dynamo(_run)
+
+
+def _launch(call: Call, tensors: Tensors) -> Tensors:
+    function, arguments, tracked, steps = call.function, call.arguments, call.tracked, call.steps
+    if not steps:
+        results, call.result, call.memo = function.call(arguments, tensors, tracked, call.is_nested)
+    elif call.is_pure():
+        results = function.derive(call.memo, arguments, tensors, tracked, steps)
+    elif call.is_mapped:
+        raise RuntimeError(
+            f"wrap: {function.name} is not known to be pure, so it has no derivative through "
+            "vmap. Logging at the level INFO shows why"
+        )
+    else:
+        seeds = tensors[-len(steps[-1].given) :]
+        results, _, call.memo = derive_from_tape(call.memo, steps[-1], seeds, call.is_final)
+    return results
+
+
+def _run_by_rows(call: Call, tensors: Tensors) -> Tensors:
+    """Where the number of rows keeps changing, it is rounded up to one that can be replayed.
+
+    The new rows repeat the last, and their seeds are zero, so they add to no gradient.
+    """
+    size, *others = {x.shape[0] for x, is_row in zip(tensors, call.rows) if is_row}
+    if others:
+        raise ValueError(f"wrap: expected equally many rows, got {size} and {others[0]}")
+    if not call.steps:
+        call.function.row_counts.append(size)
+        call.is_padded = len(set(call.function.row_counts)) > _FEW_SIZES
+    # That is at most an eighth more, or 63.
+    extra = -size % (1 << max(size.bit_length() - 4, 6)) if call.is_padded else 0
+    if extra:
+        count, tensors = len(tensors) - sum(len(step.given) for step in call.steps), [*tensors]
+        for i in itertools.compress(range(len(tensors)), call.rows):
+            x = tensors[i].detach()
+            filling = x[-1:] if i < count else x.new_zeros(())
+            tensors[i] = torch.cat([x, filling.expand(extra, *x.shape[1:])])
+    outputs = _launch(call, tensors)
+    for y in itertools.compress(outputs, call.output_rows or itertools.repeat(True)):
+        if y.shape[:1] != (size + extra,):
+            raise ValueError(
+                f"wrap: expected results of {size + extra} rows from a rowwise function, got one "
+                f"of shape {tuple(y.shape)}"
+            )
+        if extra:
+            y.resize_(size, *y.shape[1:])
+    return outputs
+
+
+def tracked_among(tensors: Tensors) -> tuple[int, ...]:
+    """The positions of the tensors that a derivative may be taken by."""
+    if is_transformed() or forward_ad._current_level >= 0:
+        return tuple([i for i, x in enumerate(tensors) if x.is_floating_point()])
+    if not torch.is_grad_enabled():
+        return ()
+    return tuple([i for i, x in enumerate(tensors) if x.requires_grad])
+
+
+def apply(call: Call, tensors: Tensors) -> Tensors:
+    """Run a call, as a part of whatever PyTorch is differentiating or transforming."""
+    call.records = records = torch.is_grad_enabled()
+    if is_transformed():
+        call.is_nested, call.is_final = True, False
+        return _Transformed.apply(call, None, *tensors)  # type: ignore[no-any-return]
+    tensors = [*map(_unwrap_if_dead, tensors)]
+    is_dual = forward_ad._current_level >= 0
+    call.is_final = not (records or is_dual)
+    outputs = call.run(tensors)
+    # This tensor stands for the captured arrays, so that backward passes come here for their sake.
+    anchor = torch.empty(0, requires_grad=True) if records and call.has_parameters() else None
+    if call.is_final or not (is_dual or anchor is not None or tracked_among(tensors)):
+        return outputs
+    return _Plain.apply(call, outputs, anchor, *tensors)  # type: ignore[no-any-return]
+
+
+def _remember(ctx: Any, call: Call, tensors: Tensors, outputs: Tensors) -> None:
+    ctx.call, ctx.outputs = call, len(outputs)
+    ctx.floats = tuple([i for i, y in enumerate(outputs) if y.is_floating_point()])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors)
+    if call.is_nested or forward_ad._current_level >= 0:
+        ctx.save_for_forward(*tensors)
+
+
+def _is_used(node: Any) -> bool:
+    """Whether the running backward pass goes on to a node. `autograd.grad` leaves many out."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # It is a leaf whose gradient is asked for.
+        return True
+
+
+def _derivatives(ctx: Any, step: Step, seeds: Sequence[Any], count: int) -> list[Any]:
+    """One entry for each of `count` positions, which is None unless the step wants it."""
+    found: list[Any] = [None] * count
+    if step.given and (step.wanted or step.accumulates):
+        inputs = [*ctx.saved_tensors, *[seeds[i] for i in step.given]]
+        for i, x in zip(step.wanted, apply(ctx.call.derivative(step, ctx.outputs), inputs)):
+            found[i] = x
+    return found
+
+
+def _backward(ctx: Any, cotangents: Sequence[Any], needs: Sequence[bool]) -> list[Any]:
+    """`needs` has an entry for the anchor, and one for each input."""
+    if ctx.call.on_backward:
+        ctx.call.on_backward()
+    if sum(needs) > 1:
+        edges = ctx.next_functions[::-1]  # An anchor that is None has no edge.
+        needs = [need and _is_used(edges[i][0]) for i, need in enumerate(needs[::-1])][::-1]
+    given = tuple([i for i in ctx.floats if cotangents[i] is not None])
+    wanted = tuple([i for i, need in enumerate(needs[1:]) if need])
+    return _derivatives(ctx, Step(True, given, wanted, needs[0]), cotangents, len(needs) - 1)
+
+
+def _jvp(ctx: Any, tangents: Sequence[Any]) -> tuple[Any, ...]:
+    given = tuple([i for i, x in enumerate(tangents) if x is not None and x.is_floating_point()])
+    return tuple(_derivatives(ctx, Step(False, given, ctx.floats), tangents, ctx.outputs))
+
+
+class _Plain(torch.autograd.Function):  # type: ignore[misc]
+    """Attaches the outputs of a call that has run. It takes far less time than `_Transformed`."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, outputs: Tensors, _: object, *tensors: torch.Tensor) -> Any:
+        _remember(ctx, call, tensors, outputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        return None, None, None, *_backward(ctx, cotangents, ctx.needs_input_grad[2:])
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return _jvp(ctx, tangents[3:])
+
+
+class _Transformed(torch.autograd.Function):  # type: ignore[misc]
+    """A call in the form that `torch.func` needs."""
+
+    @staticmethod
+    def forward(call: Call, _: None, *tensors: torch.Tensor) -> Any:
+        outputs = call.run(tensors)
+        call.refuse_parameters()
+        return tuple(outputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: Tensors) -> None:
+        _remember(ctx, inputs[0], inputs[2:], outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        return None, None, *_backward(ctx, cotangents, ctx.needs_input_grad[1:])
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return _jvp(ctx, tangents[2:])
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], call: Call, _: None, *tensors: Any) -> Any:
+        dims, size = dims[2:], info.batch_size
+        tensors = tuple(x if dim is None else x.movedim(dim, 0) for x, dim in zip(tensors, dims))
+        mapped, part = [dim is not None for dim in dims], copy.copy(call)
+        if _can_join(call, mapped):
+            stacks = [
+                x.expand(size, *x.shape) if is_row and not is_mapped else x
+                for x, is_row, is_mapped in zip(tensors, call.rows, mapped)
+            ]
+            part.is_mapped = bool(call.steps)
+            rows = stacks[call.rows.index(True)].shape[1]
+            joined = [x.flatten(0, 1) if is_row else x for x, is_row in zip(stacks, call.rows)]
+            outputs = [y.unflatten(0, (size, rows)) for y in apply(part, joined)]
+        else:
+            slices = []
+            for i in range(max(size, 1)):  # Without any, one of zeros shows the outputs' shapes.
+                own = [(x[i] if size else x.sum(0)) if m else x for x, m in zip(tensors, mapped)]
+                slices.append(apply(part := copy.copy(call), own))
+            outputs = [torch.stack(column)[:size] for column in zip(*slices)]
+        call.result, call.memo, call.is_mapped = part.result, part.memo, True
+        return tuple(outputs), (0,) * len(outputs)
+
+
+def _can_join(call: Call, mapped: list[bool]) -> bool:
+    """Whether the slices that `vmap` takes can be more rows of one call."""
+    if not any(call.rows) or (call.steps and not call.is_pure()):
+        return False
+    return all(call.output_rows or ()) and all(r for r, m in zip(call.rows, mapped) if m)

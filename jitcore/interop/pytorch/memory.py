@@ -1,0 +1,133 @@
+"""Running jitcore on PyTorch's tensors, with PyTorch's allocator and on its current stream."""
+
+from __future__ import annotations
+
+import functools
+from types import SimpleNamespace
+from typing import cast
+from weakref import ref
+
+import torch
+
+from jitcore.backends import devices, faults
+from jitcore.backends.interface import Device, JitBackend
+from jitcore.backends.memory import PADDING, Lender, Lent
+from jitcore.ir.dtypes import VarType
+from jitcore.runtime import commands, hooks, scheduler
+from jitcore.tracing.node import Node, data
+
+TORCH_TYPES = {dtype: getattr(torch, dtype.label) for dtype in VarType}
+_OUR_TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
+_READ_ONLY = SimpleNamespace(writable=False)  # The owner of an argument's buffer.
+_GPU_ALIGNMENT = 16
+
+Layout = tuple[Device, VarType, tuple[int, ...]]
+"""All about a tensor but its elements."""
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    dtype = _OUR_TYPES.get(tensor.dtype)
+    if dtype is None or not (tensor.is_cuda or tensor.is_cpu) or tensor.layout != torch.strided:
+        raise TypeError(
+            "wrap: expected dense tensors of real numbers on the CPU or a CUDA GPU, got a "
+            f"{tensor.layout} one of {tensor.dtype} on {tensor.device}"
+        )
+    if tensor.is_cpu:
+        return devices.device(devices.host_backend()), dtype, tensor.shape
+    return devices.device(JitBackend.CUDA, tensor.get_device()), dtype, tensor.shape
+
+
+@functools.cache
+def torch_device(name: str) -> torch.device:
+    """PyTorch's name for the device that has this name here."""
+    return torch.device(name if name.startswith("cuda") else "cpu")
+
+
+class Session:
+    """A `with` block, under the runtime's lock, in which devices use PyTorch's memory and stream.
+
+    A buffer that outlives the block moves to jitcore's own memory. So nothing that PyTorch does
+    with a tensor afterwards can change an array.
+    """
+
+    def __init__(self) -> None:
+        self.lenders: dict[Device, Lender | None] = {}  # The devices, and an outer session's.
+        self.is_captured = False  # Whether the work goes into a CUDA graph.
+        self._lent: list[tuple[Device, ref[Lent]]] = []
+        self._gpu = devices.current.get(JitBackend.CUDA)
+
+    def __enter__(self) -> Session:
+        return self
+
+    def include(self, device: Device) -> None:
+        if device in self.lenders:
+            return
+        place = torch_device(device.name)
+        if device.backend is JitBackend.CUDA:
+            self.is_captured |= device.join(torch._C._cuda_getCurrentRawStream(place.index))
+            devices.current[JitBackend.CUDA] = device
+        self.lenders[device] = device.pool.lender
+        device.pool.lender = functools.partial(self._allocate, device, place)
+
+    def _allocate(self, device: Device, place: torch.device, dtype: VarType, size: int) -> Lent:
+        padding = 0 if device.backend is JitBackend.CUDA else PADDING // dtype.itemsize
+        tensor = torch.empty(size + padding, dtype=TORCH_TYPES[dtype], device=place)
+        buffer = Lent(tensor.data_ptr(), dtype, size)
+        buffer.memory = tensor
+        self._lent.append((device, ref(buffer)))
+        return buffer
+
+    def node(self, tensor: torch.Tensor, layout: Layout) -> Node:
+        """A node that reads a tensor's memory, or a copy if that is strided or misaligned."""
+        device, dtype, _ = layout
+        self.include(device)
+        is_dense = tensor.is_contiguous() and not (tensor.is_neg() or tensor._is_zerotensor())
+        if not is_dense or (tensor.is_cuda and tensor.data_ptr() % _GPU_ALIGNMENT):
+            tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
+        buffer = Lent(tensor.data_ptr(), dtype, tensor.numel(), _READ_ONLY)
+        buffer.memory = tensor
+        self._lent.append((device, ref(buffer)))
+        return data(device, buffer)
+
+    def results(self, nodes: list[Node]) -> list[Node]:
+        """These values, evaluated, and each in a new tensor of its own."""
+        for node in nodes:
+            self.include(node.device)
+        scheduler.evaluate(nodes)
+        unclaimed, results = {weak() for _, weak in self._lent}, []
+        for node in map(scheduler.opaque, nodes):
+            buffer = node.buffer
+            if buffer not in unclaimed or buffer.owner is not None or buffer.memory is None:
+                node = data(node.device, commands.writable(node.device, buffer, reuse=False))
+            unclaimed.discard(buffer)
+            results.append(node)
+        return results
+
+    def __exit__(self, error: object, *_: object) -> None:
+        survivors = [(d, b) for d, weak in self._lent if (b := weak()) and b.memory is not None]
+        try:
+            for device, buffer in () if self.is_captured else survivors:
+                device.pool.adopt(buffer, device.copy)
+        finally:
+            for device, lender in self.lenders.items():
+                device.pool.lender = lender
+                device.leave()
+            if self._gpu is None:
+                devices.current.pop(JitBackend.CUDA, None)
+            else:
+                devices.current[JitBackend.CUDA] = self._gpu
+        if error is not None:
+            return
+        if self.is_captured:
+            if survivors:
+                raise RuntimeError(
+                    "wrap: an array that is computed in a CUDA graph cannot be kept outside it. "
+                    "Call the function once before the capture"
+                )
+        elif hooks.failures or faults.are_due() or any(d.has_failed() for d in self.lenders):
+            commands.sync_thread()
+
+
+def tensor_of(node: Node, shape: tuple[int, ...]) -> torch.Tensor:
+    """The tensor of one of a session's `results`. It is no view, so it may be changed in place."""
+    return cast(Lent, node.buffer).memory.resize_(shape)

@@ -1,0 +1,375 @@
+"""A wrapped function on one kind of arguments and in one state, and the replays of its launches.
+
+What the function can reach is found and checked as for `freeze`. If it is pure, a call keeps
+nothing for its derivatives, which run the function again and are replayed too. Any other call keeps
+its tape.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import logging
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from jitcore.array import derivatives
+from jitcore.array.base import ArrayBase
+from jitcore.array.tensor import Tensor
+from jitcore.autodiff import tape
+from jitcore.autodiff.variable import Variable
+from jitcore.backends.interface import Device
+from jitcore.freezing import recordings
+from jitcore.freezing.guards import Guard, Miss
+from jitcore.freezing.purity import is_value
+from jitcore.freezing.reach import Image, Reach
+from jitcore.freezing.usage import Usage
+from jitcore.freezing.watching import Watch
+from jitcore.interop.exchange import as_tensor
+from jitcore.interop.forms import Form, Hole, filled, flattened
+from jitcore.interop.pytorch.memory import Layout, Session, layout_of, tensor_of
+from jitcore.interop.pytorch.tapes import Step, Tape, tensor_on
+from jitcore.runtime import scheduler
+from jitcore.runtime.recording import Recorder
+from jitcore.runtime.script import Script, listed
+from jitcore.tracing import regions
+from jitcore.tracing.flags import JitFlag, flags
+from jitcore.tracing.node import LOAD, Node
+from jitcore.transforms.rewinding import State, reached
+from jitcore.trees import branch
+from jitcore.trees.evaluation import make_opaque
+
+CAPACITY = 64
+"""How many kinds of arguments are remembered for one function, and how many states for each."""
+
+_PATIENCE = 16  # After this many calls in a row without a replay, ever fewer are recorded.
+_MAX_ATTEMPTS = 3  # Calls in a row that may use what the forecast had left out.
+_MAX_SNAPSHOTS = 4
+
+Tensors = Sequence[torch.Tensor]
+Layouts = tuple[Layout, ...]
+
+_in_graphs: dict[tuple[object, ...], None] = {}
+"""The code and the arrays that CUDA graphs use. Nothing tells when a graph is destroyed."""
+
+
+class _Replay(NamedTuple):
+    launch: Callable[[list[Node]], list[Node]]
+    shapes: tuple[tuple[int, ...], ...]  # Of the results.
+    devices: tuple[Device, ...]
+
+    def __call__(self, tensors: Tensors, layouts: Layouts, captured: list[Node]) -> Tensors:
+        with Session() as session:
+            for device in self.devices:
+                session.include(device)
+            if session.is_captured:
+                _in_graphs[self, *captured] = None
+            nodes = self.launch([*map(session.node, tensors, layouts), *captured])
+            results = [*map(tensor_of, nodes, self.shapes)]
+            del nodes
+        return results
+
+
+class _Recording:
+    """Listens to one run of a function, of which a replay can then be made."""
+
+    def __init__(self, session: Session, inputs: list[Node], captured: list[Node]) -> None:
+        self._session, self._inputs, self._script = session, inputs, Script()
+        self.recorder = Recorder([*dict.fromkeys(inputs + captured)], self._script)
+
+    def replay(self, captured: list[Node], outputs: list[Node], traced: Tape) -> _Replay:
+        """It is of use only if the recorder has met no obstacle afterwards."""
+        script, nodes = self._script, self._inputs + captured
+        names = [f"input{i}" for i in range(len(nodes))]
+        script.lines.append(f"{listed(names)} = nodes")
+        script.lines += self.recorder.lines(dict(zip(nodes, names)), outputs, lambda _: None)
+        script.lines.append(f"return {listed(f'output{i}' for i in range(len(outputs)))}")
+        shapes = tuple(y.shape for y in traced.outputs)
+        replay = _Replay(script.compile("replay", "nodes"), shapes, (*self._session.lenders,))
+        if self._session.is_captured:
+            _in_graphs[replay, *captured] = None
+        return replay
+
+
+class _Snapshot:
+    """What a function and its arguments held at the time of a call."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Form) -> None:
+        self.arguments, self.state = arguments, State(reached(function, arguments))
+
+
+class _Variant:
+    """`guard(function, arguments)` gives the captured arrays, or a Miss in any other state."""
+
+    def __init__(self, reach: Reach, reason: str | None, result: Form) -> None:
+        guard = Guard()
+        guard.check(reach, ["function", "arguments"], {})
+        guard.lines.append(f"return {listed(guard.names[id(x)] for x in reach.variables)}")
+        self.guard = guard.compile("arrays", "function, arguments")
+        self.reason = reason  # Why calls keep their tape.
+        self.result, self.flags = result, flags.traced
+        self.kinds: list[object] = []  # Of the captured arrays.
+        self.replays: dict[object, _Replay] = {}  # The function's own is under the key ().
+        self.snapshot: Callable[[], _Snapshot | None] = lambda: None
+        self.snapshots = 0
+
+
+def _kinds(arrays: list[Variable]) -> list[object]:
+    """All that a replay depends on about some arrays, which this puts into memory."""
+    for x in arrays:
+        if x._node.op is not LOAD:
+            make_opaque(x)
+    seen: dict[Node, int] = {}
+    return [
+        (node.device, node.dtype, node.width, node.length, seen.setdefault(node, i), is_tracked)
+        for i, x in enumerate(arrays)
+        for node, is_tracked in [(x._node, tape.vertex_of(x) is not None)]
+    ]
+
+
+class Pure(NamedTuple):
+    """What a call of a pure function leaves for its derivatives."""
+
+    variant: _Variant
+    captured: list[Node]
+    snapshot: _Snapshot | None
+
+
+class Outcome(NamedTuple):
+    tensors: Tensors
+    result: Form  # What the function returned around them.
+    memo: Pure | Tape
+
+
+@contextlib.contextmanager
+def _tracing(traced_flags: frozenset[JitFlag]) -> Iterator[None]:
+    """PyTorch runs backward passes in threads of its own, whose flags are not the caller's."""
+    before = flags.enabled
+    flags.set(traced_flags | (before - flags.traced))
+    try:
+        with derivatives.resume_grad(), regions.unmasked():
+            yield
+    finally:
+        flags.set(before)
+
+
+def _holds_values(tree: object) -> bool:
+    level = branch(tree)
+    return is_value(tree) if level is None else all(map(_holds_values, level.children))
+
+
+class Function:
+    """A function of jitcore's tensors, as one of PyTorch's. The caller holds the runtime's lock."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.name = function, getattr(function, "__name__", type(function).__name__)
+        self.n_traces = self._misses = self._attempts = 0
+        self._variants: dict[object, list[_Variant]] = {}
+        self._forecast = Usage(forecast=True)
+        self.row_counts: collections.deque[int] = collections.deque(maxlen=16)  # The latest.
+
+    def trace(
+        self,
+        arguments: Form,
+        inputs: list[Tensor],
+        tracked: Sequence[int],
+        run: Callable[[Callable[[], Any]], Any] = lambda call: call(),
+    ) -> tuple[Tape, Form]:
+        self.n_traces += 1
+        start = tape.now()
+        derivatives.enable_grad([inputs[i] for i in tracked])
+        given = list(map(as_tensor, inputs))  # The function may change them in place.
+        args, kwargs = filled(arguments, given)
+        result = run(functools.partial(self.function, *args, **kwargs))
+        outputs, form = flattened(result, ArrayBase)
+        return Tape(start, inputs, list(map(as_tensor, outputs))), form
+
+    def call(
+        self, arguments: Form, tensors: Tensors, tracked: tuple[int, ...], insists: bool
+    ) -> Outcome:
+        """If the caller `insists`, the call is watched however many before were in vain."""
+        layouts = tuple(map(layout_of, tensors))
+        variants = self._variants.get((layouts, tracked, flags.traced), ())
+        for variant in variants:
+            arrays = variant.guard(self.function, arguments)
+            if type(arrays) is Miss or not (variant.reason or _kinds(arrays) == variant.kinds):
+                continue
+            self._misses = 0
+            if variant.reason:
+                return self._taped(arguments, tensors, layouts, tracked, variant.reason)
+            memo = self._memo(variant, arguments, arrays, tracked)
+            results = variant.replays[()](tensors, layouts, memo.captured)
+            return Outcome(results, variant.result, memo)
+        self._misses += 1
+        insists |= any(x.is_cuda for x in tensors) and torch.cuda.is_current_stream_capturing()
+        if JitFlag.KernelFreezing not in flags.enabled:
+            return self._taped(arguments, tensors, layouts, tracked, "KernelFreezing is off")
+        if not (insists or recordings.is_due(self._misses, _PATIENCE)):
+            return self._taped(arguments, tensors, layouts, tracked, "its state keeps changing")
+        outcome = self._watched(arguments, tensors, layouts, tracked)
+        while insists and self._attempts:
+            outcome = self._watched(arguments, tensors, layouts, tracked)
+        return outcome
+
+    def _memo(
+        self, variant: _Variant, arguments: Form, arrays: list[Variable], tracked: Sequence[int]
+    ) -> Pure:
+        """The state may change before a derivative is first traced, so early calls save it."""
+        snapshot = variant.snapshot()
+        if snapshot is None and tracked and variant.snapshots < _MAX_SNAPSHOTS:
+            snapshot = _Snapshot(self.function, arguments)
+            variant.snapshot, variant.snapshots = weakref.ref(snapshot), variant.snapshots + 1
+        return Pure(variant, [x._node for x in arrays], snapshot)
+
+    def _refuse_capture(self, session: Session, reason: str) -> None:
+        if session.is_captured:
+            raise RuntimeError(f"wrap: no CUDA graph can repeat {self.name}, because {reason}")
+
+    def _taped(
+        self, arguments: Form, tensors: Tensors, layouts: Layouts, tracked: Sequence[int], why: str
+    ) -> Outcome:
+        with _tracing(flags.traced), Session() as session:
+            inputs = _inputs(session, tensors, layouts)
+            self._refuse_capture(session, why)
+            traced, result = self.trace(arguments, inputs, tracked)
+            results = _results(session.results(traced.nodes()), traced)
+            del inputs
+            if not derivatives.grad_enabled(traced.outputs):  # So that nothing has to be copied.
+                traced = Tape(traced.start, [], [])
+        return Outcome(results, result, traced)
+
+    def _watched(
+        self, arguments: Form, tensors: Tensors, layouts: Layouts, tracked: tuple[int, ...]
+    ) -> Outcome:
+        """Trace a call, and find out whether others can be replayed."""
+        image = Image({self.name: self.function, "arguments": arguments}, self._forecast, ())
+        make_opaque(image.variables)
+        scheduler.evaluate()
+        with _tracing(flags.traced), Session() as session:
+            # In a function of its own, so that nothing but the memo holds the buffers afterwards.
+            return self._record(session, image, arguments, tensors, layouts, tracked)
+
+    def _record(
+        self,
+        session: Session,
+        image: Image,
+        arguments: Form,
+        tensors: Tensors,
+        layouts: Layouts,
+        tracked: tuple[int, ...],
+    ) -> Outcome:
+        inputs, watch, key = _inputs(session, tensors, layouts), Watch(), flags.traced
+        before = {id(x): x._node for x in image.variables}
+        known = [node for node in before.values() if not node.length]
+        recording = _Recording(session, [x.array._node for x in inputs], known)
+        with recording.recorder.listening():
+            traced, result = self.trace(arguments, inputs, tracked, watch.run)
+            outputs = session.results(traced.nodes())
+        results, reach = _results(outputs, traced), Reach(image, watch.usage)
+        arrays, captured = reach.variables, [before[id(x)] for x in reach.variables]
+        reason = watch.effect or recording.recorder.obstacle or recordings.impurity(reach)
+        if reason is None and (reason := recordings.gap(reach, watch)):
+            recordings.learn(self._forecast, watch)
+            self._attempts += 1
+            if self._attempts <= _MAX_ATTEMPTS:
+                return Outcome(results, result, traced)
+        variant, self._attempts = _Variant(reach, reason, result), 0
+        if reason is None:
+            after = variant.guard(self.function, arguments)
+            if type(after) is Miss or [x._node for x in after] != captured or flags.traced != key:
+                reason = "it changes what it captures"
+            elif any(map(tape.vertex_of, arrays)) or traced.has_parameters():
+                reason = "it captures arrays that have derivatives"
+            elif any(node.length for node in captured) or not _holds_values(result):
+                reason = "it captures a cooperative vector, or returns an object that is no tree"
+            else:
+                variant.replays[()] = recording.replay(captured, outputs, traced)
+                variant.kinds, reason = _kinds(arrays), recording.recorder.obstacle
+        variant.reason = reason
+        others = self._variants.pop((layouts, tracked, key), [])
+        self._variants[layouts, tracked, key] = [variant, *others[: CAPACITY - 1]]
+        if len(self._variants) > CAPACITY:
+            del self._variants[next(iter(self._variants))]
+        if reason is None:
+            return Outcome(results, result, self._memo(variant, arguments, arrays, tracked))
+        logging.getLogger("jitcore").info("%s is traced in every call: %s", self.name, reason)
+        self._refuse_capture(session, reason)
+        return Outcome(results, result, traced)
+
+    def derive(
+        self,
+        memo: Pure,
+        arguments: Form,
+        tensors: Tensors,
+        tracked: tuple[int, ...],
+        steps: tuple[Step, ...],
+    ) -> Tensors:
+        """A derivative of a pure call. The tensors are its inputs, and then the seeds."""
+        variant, layouts = memo.variant, tuple(map(layout_of, tensors))
+        if (replay := variant.replays.get((steps, layouts))) is not None:
+            return replay(tensors, layouts, memo.captured)
+        scheduler.evaluate()
+        with self._rewound(memo, arguments) as then, _tracing(variant.flags), Session() as session:
+            inputs = _inputs(session, tensors, layouts)
+            recording = _Recording(session, [x.array._node for x in inputs], memo.captured)
+            count = len(inputs) - sum(len(step.given) for step in steps)
+            with recording.recorder.listening():
+                traced = self.trace(then, inputs[:count], tracked)[0]
+                for number, step in enumerate(steps, 1):
+                    seeds = inputs[len(traced.inputs) :][: len(step.given)]
+                    traced = traced.derivative(step, seeds, number == len(steps))
+                outputs = session.results(traced.nodes())
+            replay, results = (
+                recording.replay(memo.captured, outputs, traced),
+                _results(outputs, traced),
+            )
+            if (reason := recording.recorder.obstacle) is None:
+                variant.replays[steps, layouts] = replay
+            else:
+                self._refuse_capture(session, reason)
+            del inputs, recording, traced, seeds, outputs
+        return results
+
+    @contextlib.contextmanager
+    def _rewound(self, memo: Pure, arguments: Form) -> Iterator[Form]:
+        """Put all that the function reaches as it was during a call. Gives the arguments."""
+        with contextlib.ExitStack() as stack:
+            arrays = memo.variant.guard(self.function, arguments)
+            if type(arrays) is Miss and memo.snapshot is not None:
+                stack.enter_context(memo.snapshot.state.rewound())
+                arrays = memo.variant.guard(self.function, arguments := memo.snapshot.arguments)
+            if type(arrays) is Miss:
+                raise RuntimeError(
+                    f"wrap: the derivative of {self.name} has to call it again, but {arrays.label} "
+                    "has changed since. Change it after the backward pass, or pass it as a tensor"
+                )
+            stack.enter_context(State(arrays).rewound())
+            for array, node in zip(arrays, memo.captured):
+                array._node, array._vertex = node, None
+            yield arguments
+
+
+def derive_from_tape(traced: Tape, step: Step, seeds: Tensors, is_final: bool) -> Outcome:
+    """A derivative of a call that has kept its tape."""
+    with _tracing(flags.traced), Session() as session:
+        for node in traced.nodes():
+            session.include(node.device)
+        given = _inputs(session, seeds, tuple(map(layout_of, seeds)))
+        traced = traced.derivative(step, given, is_final)
+        results = _results(session.results(traced.nodes()), traced)
+        del given
+        if is_final:
+            traced = Tape(traced.start, [], [])
+    return Outcome(results, Hole.LEAF, traced)
+
+
+def _inputs(session: Session, tensors: Tensors, layouts: Layouts) -> list[Tensor]:
+    return [tensor_on(session.node(x, layout), layout[2]) for x, layout in zip(tensors, layouts)]
+
+
+def _results(nodes: list[Node], traced: Tape) -> Tensors:
+    return [tensor_of(node, y.shape) for node, y in zip(nodes, traced.outputs)]

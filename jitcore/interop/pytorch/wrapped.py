@@ -1,0 +1,100 @@
+"""The callable that `wrap("torch", "jitcore")` makes of a function."""
+
+from __future__ import annotations
+
+import functools
+import types
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from jitcore.freezing.recordings import pickled
+from jitcore.interop.forms import Hole, filled, flattened
+from jitcore.interop.pytorch.calls import Call, apply, is_transformed, tracked_among, wrappers
+from jitcore.interop.pytorch.variants import Function, Tensors
+
+_LEAVES = torch.Tensor, str, int, float, types.NoneType
+
+
+class _Copying:
+    """Decides whether calls keep copies of their arguments for the backward pass.
+
+    They do at first. They go on doing so only if the program turns out to change an argument in
+    place before that pass, which PyTorch would otherwise refuse.
+    """
+
+    def __init__(self) -> None:
+        self.is_needed: bool | None = None
+        self._first: weakref.ref[Call] | None = None
+
+    def protect(self, call: Call, tensors: Tensors) -> Tensors:
+        self._first = self._first or weakref.ref(call)
+        if self.is_needed is None and self._first() is None:  # No backward pass has come.
+            self.is_needed = False
+            return tensors
+        versions = [(x.detach(), x._version) for x in tensors if not x.is_inference()]
+        call.on_backward = functools.partial(self._decide, versions)
+        return [x.clone() for x in tensors]
+
+    def _decide(self, versions: list[tuple[torch.Tensor, int]]) -> None:
+        self.is_needed = self.is_needed or any(x._version != then for x, then in versions)
+
+
+class Wrapped:
+    """A jitcore function that takes and returns PyTorch's tensors."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], rowwise: tuple[int, ...] = ()) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._rowwise, self._copying = Function(function), rowwise, _Copying()
+        self._key = uuid.uuid4().hex
+        wrappers[self._key] = self
+
+    @property
+    def n_traces(self) -> int:
+        """How often the function has run, for its own sake or for that of a derivative."""
+        return self._function.n_traces
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return pickled(self, self.__wrapped__, self._rowwise)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            from jitcore.interop.pytorch import compiling  # Only now, since it imports Dynamo.
+
+            return compiling.call(self._key, args, kwargs)
+        return self.eager(args, kwargs)
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Tensors]:
+        if not kwargs and all(isinstance(x, _LEAVES) for x in args):  # The quick way.
+            tensors = [x for x in args if isinstance(x, torch.Tensor)]
+            arguments: Any = (
+                tuple([Hole.LEAF if isinstance(x, torch.Tensor) else x for x in args]),
+                {},
+            )
+        else:
+            tensors, arguments = flattened((args, kwargs), torch.Tensor)
+        rows = [False] * len(tensors)
+        for position in self._rowwise:
+            x = args[position] if position < len(args) else None
+            if not isinstance(x, torch.Tensor) or not x.ndim:
+                raise TypeError(
+                    f"wrap: expected a tensor with rows as the positional argument {position}, "
+                    f"got {x!r}"
+                )
+            rows[position and len(flattened(args[:position], torch.Tensor)[0])] = True
+        return Call(self._function, arguments, tracked_among(tensors), tuple(rows)), tensors
+
+    def eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call, tensors = self.prepare(args, kwargs)
+        if self._copying.is_needed is not False and call.tracked and not is_transformed():
+            tensors = self._copying.protect(call, tensors)
+        outputs = apply(call, tensors)
+        return outputs[0] if call.result is Hole.LEAF else filled(call.result, outputs)
