@@ -112,7 +112,8 @@ def test_a_step_is_replayed_without_copies(rand, launches, monkeypatch):
     launches()
     close(eikonal(f, x, w), eikonal(expected, x, w))
     assert f.n_traces == traces and not launches(jc.KernelType.Memcpy)
-    assert f(x, w).grad_fn.saved_tensors[0].data_ptr() == x.data_ptr()
+    y = f(x, w)
+    assert y.grad_fn.saved_tensors[0].data_ptr() == x.data_ptr()
 
 
 def test_only_the_gradients_that_a_pass_needs_are_computed(rand, launches):
@@ -240,6 +241,7 @@ TRANSFORMS = {
     "ensemble": lambda f, x, w: F.vmap(f, (None, 1))(x, x.T),
     "per point": lambda f, x, w: F.vmap(F.grad(lambda p: f(p[None], w).sum()))(x),
     "per sample": lambda f, x, w: F.vmap(F.grad(lambda w, p: f(p[None], w).sum()), (None, 0))(w, x),
+    "vectorize": lambda f, x, w: torch.autograd.functional.jacobian(f, (x, w), vectorize=True),
     "no slices": lambda f, x, w: F.vmap(lambda p: f(p[None], w))(x[:0]),
 }
 

@@ -22,7 +22,7 @@ from jitcore.lowering.gpu.target import Target
 
 _MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
 _MAX_PARKED, _MAX_PARKED_BYTES = 256, 256 << 20
-_LEGACY_STREAM = 1
+_LEGACY = api.CUstream(1)  # The default stream.
 
 
 class _Event:
@@ -75,18 +75,25 @@ class CudaDevice(Gpu):
         self.parked = []
         self._joined: list[tuple[Any, int, bool]] = []  # What `leave` goes back to.
         self._is_captured = False
+        self._is_behind = False  # Whether our stream has yet to wait for the default one.
         self._in_graphs: list[Buffer] = []  # Nothing tells when a graph is destroyed.
         self._reclaiming = threading.Lock()
         self.context = driver.PrimaryContext(handle, default=index == 0)
         with Relaxed(self.context):
-            self.stream = checked(api.cuStreamCreate(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
-            self._own_stream = self.stream
+            own = checked(api.cuStreamCreate(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            self._stream = self._own_stream = own
             self._event = checked(api.cuEventCreate(int(api.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
             host = int(checked(api.cuMemHostAlloc(reports.BYTES, api.CU_MEMHOSTALLOC_DEVICEMAP)))
             mapped = int(checked(api.cuMemHostGetDevicePointer(host, 0)))
             self.reports = reports.Reports(host, mapped, self.wait)
             self.counters_address = int(checked(api.cuMemAlloc(8)))
             checked(api.cuMemsetD32Async(self.counters_address, 0, 2, self.stream))
+
+    @property
+    def stream(self) -> Any:
+        if self._is_behind and self._follow_legacy_stream():
+            self._is_behind = False
+        return self._stream
 
     def _acquire(self, nbytes: int) -> int:
         self.reclaim(eagerly=False)
@@ -140,7 +147,7 @@ class CudaDevice(Gpu):
 
     def _upload_for_graphs(self, target: Buffer, values: NDArray) -> None:
         before = self.stream, self._is_captured
-        self.stream, self._is_captured = self._own_stream, False
+        self._stream, self._is_captured = self._own_stream, False
         try:
             if isinstance(target, Lent):
                 self.pool.adopt(target, None)
@@ -148,7 +155,7 @@ class CudaDevice(Gpu):
             self.upload(target, values)
             self.wait()
         finally:
-            self.stream, self._is_captured = before
+            self._stream, self._is_captured = before
 
     def download(self, source: Buffer, start: int, count: int) -> NDArray:
         values = np.empty(count, source.dtype.numpy)
@@ -184,33 +191,34 @@ class CudaDevice(Gpu):
 
     def wait(self) -> None:
         if not self.context.inherited:  # The parent's work is no concern of a forked child.
+            stream = self._own_stream if self._is_captured else self.stream
             with Relaxed(self.context):
-                checked(
-                    api.cuStreamSynchronize(self._own_stream if self._is_captured else self.stream)
-                )
+                checked(api.cuStreamSynchronize(stream))
 
     def join(self, stream: int) -> bool:
-        theirs, is_captured = api.CUstream(stream or _LEGACY_STREAM), False
+        theirs, is_captured, counters = _LEGACY, False, self.counters_address
         if stream:
             with self.context:
-                is_captured = bool(checked(api.cuStreamIsCapturing(theirs)))
-        counters = self.counters_address
+                is_captured = bool(checked(api.cuStreamIsCapturing(theirs := api.CUstream(stream))))
         if is_captured:  # It can wait for nothing outside its graph, which may run at any time.
             self._upload_for_graphs(own := Lent(0, VarType.UInt32, 2), np.zeros(2, np.uint32))
             counters = own.address
-        else:
+        elif stream or not self._is_behind:
             self._hand_over(theirs)
-        self._joined.append((self.stream, self.counters_address, self._is_captured))
-        self.stream, self.counters_address, self._is_captured = theirs, counters, is_captured
+        self._joined.append((self._stream, self.counters_address, self._is_captured))
+        self._stream, self.counters_address = theirs, counters
+        self._is_captured, self._is_behind = is_captured, False
         return is_captured
 
     def leave(self) -> None:
-        previous = self._joined.pop()
+        """The default stream lasts, so waiting for it is put off until we need our own."""
+        previous, is_behind = self._joined.pop(), self._stream is _LEGACY and not self._joined
         try:
-            if not self._is_captured:
+            if not (is_behind or self._is_captured):
                 self._hand_over(previous[0])
         finally:
-            self.stream, self.counters_address, self._is_captured = previous
+            self._stream, self.counters_address, self._is_captured = previous
+            self._is_behind = is_behind
 
     def _hand_over(self, stream: Any) -> None:
         """`order(self.stream, stream)`, for a caller who holds the runtime's lock."""
@@ -257,9 +265,9 @@ class CudaDevice(Gpu):
     def _follow_legacy_stream(self) -> bool:
         """Make our stream wait for the default stream. False while a capture rules that out."""
         with self.context:
-            status, _ = api.cuStreamIsCapturing(api.CUstream(_LEGACY_STREAM))
+            status, _ = api.cuStreamIsCapturing(_LEGACY)
         if not status:
-            self.order(_LEGACY_STREAM, self.stream)
+            self.order(_LEGACY, self._stream)
         return not status
 
     def settle(self) -> None:

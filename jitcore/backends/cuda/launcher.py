@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -40,10 +41,14 @@ class Gpu(Device):
     target: Target
     processors: int
     context: driver.PrimaryContext
-    stream: Any
     reports: Reports
     counters_address: int
     retired: list[object]  # Modules to unload.
+
+    @property
+    @abstractmethod
+    def stream(self) -> Any:
+        """Where the next command goes."""
 
     def with_room(self, function: Callable[..., Result], *args: object) -> Result:
         """Make a call in which the driver allocates, as it does for code and for local memory."""

@@ -17,6 +17,7 @@ from jitcore.interop.pytorch.tapes import Step, Tape
 from jitcore.interop.pytorch.variants import Function, Pure, Tensors, derive_from_tape
 from jitcore.runtime import commands
 from jitcore.tracing import regions
+from jitcore.tracing.flags import JitFlag, flags
 from jitcore.tracing.node import lock
 
 wrappers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -25,6 +26,7 @@ wrappers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _FEW_SIZES = 8  # Among the latest numbers of rows.
 
 is_transformed = torch._C._are_functorch_transforms_active
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 
 
@@ -38,6 +40,7 @@ class Call:
     output_rows: tuple[bool, ...] | None = None  # Those of the function itself are like the rows.
     result: Form = None
     memo: Any = None  # What the last run has left for derivatives. Before, that of the parent.
+    flags: frozenset[JitFlag] = frozenset()  # Under which the function itself ran.
     records = False  # Whether PyTorch was recording for a backward pass.
     is_final = False  # Whether no derivative of it can be asked for.
     is_nested = False  # Whether it runs under torch.func.
@@ -60,6 +63,10 @@ class Call:
             call.rows += tuple(sources[i] for i in step.given)
             call.output_rows = tuple(ends[i] for i in step.wanted)
         return call
+
+    def take_over(self, other: Call) -> None:
+        """Take what the run of another call has left."""
+        self.memo, self.flags, self.is_padded = other.memo, other.flags, other.is_padded
 
     def run(self, tensors: Tensors) -> Tensors:
         if "torch._dynamo" in sys.modules:  # Which takes a second to import.
@@ -85,8 +92,17 @@ def _run(call: Call, tensors: Tensors) -> Tensors:
     if regions.is_symbolic():
         raise RuntimeError("wrap: PyTorch cannot call jitcore inside a symbolic loop or branch")
     commands.forgo_replay("it exchanges arrays with torch")
-    with lock:
-        return _run_by_rows(call, tensors) if any(call.rows) else _launch(call, tensors)
+    present = flags.enabled
+    if not call.steps:
+        call.flags = present
+    elif call.flags != present:  # PyTorch runs backward passes in threads of its own.
+        flags.set(call.flags | (present - flags.traced))
+    try:
+        with lock:
+            return _run_by_rows(call, tensors) if any(call.rows) else _launch(call, tensors)
+    finally:
+        if call.flags != present:
+            flags.set(present)
 
 
 _run_uncompiled = torch._disable_dynamo(_run)
@@ -188,9 +204,22 @@ def _derivatives(ctx: Any, step: Step, seeds: Sequence[Any], count: int) -> list
     found: list[Any] = [None] * count
     if step.given and (step.wanted or step.accumulates):
         inputs = [*ctx.saved_tensors, *[seeds[i] for i in step.given]]
-        for i, x in zip(step.wanted, apply(ctx.call.derivative(step, ctx.outputs), inputs)):
+        run = _apply_to_slices if any(map(_is_batched, inputs)) else apply
+        for i, x in zip(step.wanted, run(ctx.call.derivative(step, ctx.outputs), inputs)):
             found[i] = x
     return found
+
+
+def _apply_to_slices(call: Call, tensors: Tensors) -> Tensors:
+    """For seeds from `is_grads_batched` and `vectorize`, which know no rule for `vmap`."""
+    stacks = {
+        i: torch._remove_batch_dim(x, 1, 0, 0) for i, x in enumerate(tensors) if _is_batched(x)
+    }
+    owns = (dict(zip(stacks, own)) for own in zip(*stacks.values()))
+    slices = [
+        apply(copy.copy(call), [own.get(i, x) for i, x in enumerate(tensors)]) for own in owns
+    ]
+    return [torch._add_batch_dim(torch.stack(column), 0, 1) for column in zip(*slices)]
 
 
 def _backward(ctx: Any, cotangents: Sequence[Any], needs: Sequence[bool]) -> list[Any]:
@@ -268,7 +297,8 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
                 own = [(x[i] if size else x.sum(0)) if m else x for x, m in zip(tensors, mapped)]
                 slices.append(apply(part := copy.copy(call), own))
             outputs = [torch.stack(column)[:size] for column in zip(*slices)]
-        call.result, call.memo, call.is_mapped = part.result, part.memo, True
+        call.take_over(part)
+        call.result, call.is_mapped = part.result, True
         return tuple(outputs), (0,) * len(outputs)
 
 

@@ -189,7 +189,7 @@ def _execute(key: str, token: torch.Tensor | None, tensors: Tensors, sizes: list
     template, kinds = _objects[key]
     call = copy.copy(template)
     if token is not None:
-        call.memo, call.is_padded = token.untyped_storage().jitcore_call
+        call.take_over(token.untyped_storage().jitcore_call)
     outputs = call.run(tensors)
     call.refuse_parameters()
     if _sizes(outputs) != sizes or [(y.dtype, y.device, y.ndim) for y in outputs] != kinds:
@@ -198,7 +198,7 @@ def _execute(key: str, token: torch.Tensor | None, tensors: Tensors, sizes: list
             f"{[_Like(y.dtype, y.device, [*y.shape]) for y in outputs]}. Compile with dynamic=False"
         )
     token = _token(tensors, kinds)
-    token.untyped_storage().jitcore_call = call.memo, call.is_padded
+    token.untyped_storage().jitcore_call = call
     return [token, *outputs]
 
 

@@ -111,7 +111,7 @@ class _Variant:
         guard.lines.append(f"return {listed(guard.names[id(x)] for x in reach.variables)}")
         self.guard = guard.compile("arrays", "function, arguments")
         self.reason = reason  # Why calls keep their tape.
-        self.result, self.flags = result, flags.traced
+        self.result = result
         self.kinds: list[object] = []  # Of the captured arrays.
         self.replays: dict[object, _Replay] = {}  # The function's own is under the key ().
         self.snapshot: Callable[[], _Snapshot | None] = lambda: None
@@ -146,15 +146,9 @@ class Outcome(NamedTuple):
 
 
 @contextlib.contextmanager
-def _tracing(traced_flags: frozenset[JitFlag]) -> Iterator[None]:
-    """PyTorch runs backward passes in threads of its own, whose flags are not the caller's."""
-    before = flags.enabled
-    flags.set(traced_flags | (before - flags.traced))
-    try:
-        with derivatives.resume_grad(), regions.unmasked():
-            yield
-    finally:
-        flags.set(before)
+def _tracing() -> Iterator[Session]:
+    with derivatives.resume_grad(), regions.unmasked(), Session() as session:
+        yield session
 
 
 def _holds_values(tree: object) -> bool:
@@ -232,7 +226,7 @@ class Function:
     def _taped(
         self, arguments: Form, tensors: Tensors, layouts: Layouts, tracked: Sequence[int], why: str
     ) -> Outcome:
-        with _tracing(flags.traced), Session() as session:
+        with _tracing() as session:
             inputs = _inputs(session, tensors, layouts)
             self._refuse_capture(session, why)
             traced, result = self.trace(arguments, inputs, tracked)
@@ -249,7 +243,7 @@ class Function:
         image = Image({self.name: self.function, "arguments": arguments}, self._forecast, ())
         make_opaque(image.variables)
         scheduler.evaluate()
-        with _tracing(flags.traced), Session() as session:
+        with _tracing() as session:
             # In a function of its own, so that nothing but the memo holds the buffers afterwards.
             return self._record(session, image, arguments, tensors, layouts, tracked)
 
@@ -313,7 +307,7 @@ class Function:
         if (replay := variant.replays.get((steps, layouts))) is not None:
             return replay(tensors, layouts, memo.captured)
         scheduler.evaluate()
-        with self._rewound(memo, arguments) as then, _tracing(variant.flags), Session() as session:
+        with self._rewound(memo, arguments) as then, _tracing() as session:
             inputs = _inputs(session, tensors, layouts)
             recording = _Recording(session, [x.array._node for x in inputs], memo.captured)
             count = len(inputs) - sum(len(step.given) for step in steps)
@@ -355,7 +349,7 @@ class Function:
 
 def derive_from_tape(traced: Tape, step: Step, seeds: Tensors, is_final: bool) -> Outcome:
     """A derivative of a call that has kept its tape."""
-    with _tracing(flags.traced), Session() as session:
+    with _tracing() as session:
         for node in traced.nodes():
             session.include(node.device)
         given = _inputs(session, seeds, tuple(map(layout_of, seeds)))

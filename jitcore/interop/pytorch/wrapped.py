@@ -62,8 +62,14 @@ class Wrapped:
     def __reduce__(self) -> str | tuple[Any, ...]:
         return pickled(self, self.__wrapped__, self._rowwise)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+    def __set_name__(self, owner: type, name: str) -> None:
+        """Become a method. Dynamo cannot call an object that has a `__get__`."""
+
+        @functools.wraps(self, updated=())
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs)
+
+        setattr(owner, name, method)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
