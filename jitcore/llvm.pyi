@@ -3,8 +3,8 @@
 from typing import Any, Generic, Self, TypeVar, overload
 
 from jitcore.array import flat, tensor
-from jitcore.array.base import ArrayBase
-from jitcore.array.hints import Mask, Operand
+from jitcore.array.base import ArrayBase, Operand
+from jitcore.array.hints import Mask
 from jitcore.array.nested import components, vectors
 from jitcore.coop import CoopVec
 from jitcore.geometry import algebras, matrices

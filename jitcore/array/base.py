@@ -35,7 +35,7 @@ class VarState(Symbol):
     Mixed = 6  # Its components differ.
 
 
-def _in_place(name: str) -> Callable[[Any, Any], Any]:
+def _in_place(name: str) -> Callable[[ArrayBase, Operand], Any]:
     return lambda self, other: self._update(name, other)
 
 
@@ -80,14 +80,14 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
         def __init__(self, *args: object) -> None: ...
         def __len__(self) -> int: ...
         def __iter__(self) -> Iterator[Any]: ...
-        def __getitem__(self, key: Any) -> Any: ...
+        def __getitem__(self, key: object) -> Any: ...
 
-    def _lift(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    def _lift(self, function: Callable[..., ArrayBase], operands: Sequence[object]) -> ArrayBase:
         """Line up the operands, among which `self` ranks highest, and map a function of flat
         arrays and numbers over them."""
         raise NotImplementedError
 
-    def _compute(self, op: Op, operands: Sequence[Any]) -> Any:
+    def _compute(self, op: Op, operands: Sequence[object]) -> ArrayBase:
         """An op on the operands, among which `self` ranks highest."""
         return self._lift(functools.partial(compute, op), operands)
 
@@ -95,29 +95,29 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
         """Take the value of another array of the same type."""
         raise NotImplementedError
 
-    def _assign_alike(self, value: Any) -> None:
+    def _assign_alike(self, value: object) -> None:
         """End `x.real += 1`, whose property gave the array itself."""
         if type(value) is not type(self):
             raise TypeError(f"expected a {type(self).__name__}, got {type(value).__name__}")
         self._assign(value)
 
-    def _astype(self, dtype: VarType) -> Any:
+    def _astype(self, dtype: VarType) -> Self:
         """A copy with its elements converted."""
         return self._as(dtype)(self)  # type: ignore[call-arg]
 
-    def _update(self, name: str, other: Any) -> Any:
+    def _update(self, name: str, other: Operand) -> ArrayBase:
         """The in-place form of an operator. A result of another type is a new array."""
-        result = getattr(self, name)(other)
+        result: Self = getattr(self, name)(other)
         if type(result) is not type(self):
             return result
         self._assign(result)
         return self
 
-    def _apply(self, op: Op, *operands: Any) -> Any:
+    def _apply(self, op: Op, *operands: object) -> Self:
         for operand in operands:
             if not isinstance(operand, _OPERANDS):
-                return NotImplemented
-        return compute(op, *operands)
+                return NotImplemented  # type: ignore[no-any-return]
+        return compute(op, *operands)  # type: ignore[no-any-return]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -135,7 +135,7 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
         return self
 
     @real.setter
-    def real(self, value: Any) -> None:
+    def real(self, value: object) -> None:
         self._assign_alike(value)
 
     @property
@@ -144,12 +144,12 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
         return derivatives.detach(self._apply(Op.SELECT, False, self, False))
 
     @property
-    def grad(self) -> Any:
+    def grad(self) -> Self:
         """The gradient, as `jitcore.grad` gives it. Assigning to it is `jitcore.set_grad`."""
         return derivatives.grad(self)
 
     @grad.setter
-    def grad(self, value: Any) -> None:
+    def grad(self, value: object) -> None:
         derivatives.set_grad(self, value)
 
     @property
@@ -186,7 +186,7 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
     def __copy__(self) -> Self:
         return type(self)(self)  # type: ignore[call-arg]
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
 
     def __bool__(self) -> bool:
@@ -208,16 +208,17 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
     def __int__(self) -> int:
         return int(self.item())
 
-    def __round__(self, digits: int | None = None) -> Any:
-        return round(self.item(), digits)
+    def __round__(self, digits: int | None = None) -> float:
+        number: float = self.item()
+        return round(number, digits)
 
     def __pos__(self) -> Self:
-        return self._apply(Op.BROADCAST, self)  # type: ignore[no-any-return]
+        return self._apply(Op.BROADCAST, self)
 
-    def __divmod__(self, other: Any) -> tuple[Self, Self]:
+    def __divmod__(self, other: Operand) -> tuple[Self, Self]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple[Self, Self]:
+    def __rdivmod__(self, other: float) -> tuple[Self, Self]:
         return other // self, other % self
 
     __iadd__, __isub__, __imul__ = map(_in_place, ("__add__", "__sub__", "__mul__"))
@@ -257,10 +258,13 @@ def array_type(kind: type[A], dtype: VarType, backend: JitBackend) -> type[A]:
     return found
 
 
+Operand = ArrayBase | complex | np.generic | NDArray | list[Any] | tuple[object, ...] | range
+"""What may stand beside an array in an operation."""
+
 _OPERANDS = ArrayBase, int, float, complex, np.generic, np.ndarray, list, tuple, range
 
 
-def is_operand(value: Any) -> bool:
+def is_operand(value: object) -> bool:
     return isinstance(value, _OPERANDS)
 
 
@@ -270,7 +274,7 @@ def common_state(parts: Iterable[Any]) -> VarState:
     return states.pop() if len(states) == 1 else VarState.Mixed
 
 
-def highest_ranked(operands: Sequence[Any]) -> ArrayBase | None:
+def highest_ranked(operands: Sequence[object]) -> ArrayBase | None:
     """The first array of the highest rank."""
     best = None
     for operand in operands:
@@ -280,7 +284,7 @@ def highest_ranked(operands: Sequence[Any]) -> ArrayBase | None:
 
 
 @functools.lru_cache(4096)
-def _unpromoted(op: Op, *kinds: Any) -> tuple[Any, int, list[int]] | None:
+def _unpromoted(op: Op, *kinds: Any) -> tuple[type[FlatBase], int, list[int]] | None:
     """Unless operands of these types need converting: the result's type, where an array is, and
     where the numbers are that Float16 may not hold."""
     first = 1 if op is Op.SELECT else 0
@@ -307,13 +311,13 @@ def compute(op: Op, *operands: Any) -> Any:
     return on_host(op, operands) if highest is None else highest._compute(op, operands)
 
 
-def _with_elements(op: Op, operands: Sequence[Any], highest: ArrayBase | None) -> Any:
+def _with_elements(op: Op, operands: Sequence[object], highest: ArrayBase | None) -> object:
     """`compute`, where some numbers have derivatives."""
     if highest is None:
         return elements.derived(on_host(op, operands), functools.partial(compute, op), operands)
     dtype = highest._dtype if highest._dtype.is_float else VarType.Float32
 
-    def lifted(x: Any) -> Any:
+    def lifted(x: object) -> object:
         if highest._rank is Rank.TENSOR and type(x) is not Element and elements.holds_any(x):
             return highest.array._as(dtype)(x)  # type: ignore[attr-defined]
         return elements.beside(x, dtype)

@@ -7,7 +7,7 @@ import enum
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from jitcore.array import elements
@@ -38,7 +38,7 @@ class ADFlag(enum.IntFlag):
     Default = ClearEdges | ClearVertices
 
 
-def _map_elements(function: Callable[[Element], Any], tree: Any) -> Any:
+def _map_elements(function: Callable[[Element], object], tree: object) -> Any:
     """Unlike `map_tree`, this copies only what leads to an Element."""
     if type(tree) is Element:
         return function(tree)
@@ -48,28 +48,28 @@ def _map_elements(function: Callable[[Element], Any], tree: Any) -> Any:
     return tree if all(map(operator.is_, children, level.children)) else level.join(children)
 
 
-def with_arrays(tree: Any) -> Any:
+def with_arrays(tree: object) -> Any:
     """A tree with arrays in place of the numbers that have derivatives."""
     return _map_elements(lambda x: elements.as_array(x) if elements.is_varying(x) else x, tree)
 
 
-def _variables(args: tuple[Any, ...]) -> Iterator[Variable]:
+def _variables(args: tuple[object, ...]) -> Iterator[Variable]:
     return variables(list(map(listed, args)))
 
 
-def enable_grad(*args: Any) -> None:
+def enable_grad(*args: object) -> None:
     """Track the derivatives of what is computed from the float arrays in these trees."""
     for variable in _variables(args):
         tape.enable(variable)
 
 
-def disable_grad(*args: Any) -> None:
+def disable_grad(*args: object) -> None:
     """Stop tracking the derivatives of the arrays in these trees."""
     for variable in _variables(args):
         variable._vertex = None
 
 
-def grad_enabled(*args: Any) -> bool:
+def grad_enabled(*args: object) -> bool:
     """Whether the derivative of any array in these trees is tracked."""
     return any(map(tape.is_active, variables(with_arrays(list(map(listed, args))))))
 
@@ -83,7 +83,7 @@ def detach(arg: T, preserve_type: bool = True) -> T:
     return result
 
 
-def _aligned(name: str, target: Any, source: Any) -> Any:
+def _aligned(name: str, target: Any, source: Any) -> object:
     """`source` in the form of the array `target`, to which it broadcasts."""
     flat = unshaped(target)
     if is_tensor(target) and type(source) is type(flat) and len(source) == len(flat):
@@ -115,7 +115,7 @@ def paired(name: str, target: Any, source: Any) -> Iterator[tuple[Variable, Term
         if not is_alike and isinstance(target, Mapping) and isinstance(source, Mapping):
             if set(source) != set(target):
                 raise ValueError(f"{name}: the keys differ: {list(target)} and {list(source)}")
-            pairs: Any = [(target[key], source[key]) for key in target]
+            pairs: Iterable[tuple[object, object]] = [(target[key], source[key]) for key in target]
         elif theirs is not None and not is_alike:
             raise ValueError(
                 f"{name}: the trees differ: one has {ours.extra}, the other {theirs.extra}"
@@ -171,7 +171,7 @@ def grad(arg: T, preserve_type: bool = True) -> T:
 def _gradients_like(tree: T, find: Callable[[Variable], Term | None]) -> T:
     """A tree with what `find` gives for each array, and zeros for numbers."""
 
-    def read(leaf: Any) -> Any:
+    def read(leaf: Variable | float) -> object:
         if elements.is_varying(leaf):
             raise TypeError(_NO_PLACE)
         if type(leaf) is Element:
@@ -184,7 +184,7 @@ def _gradients_like(tree: T, find: Callable[[Variable], Term | None]) -> T:
     return result
 
 
-def _given(name: str, target: Any, source: Any) -> list[tuple[Vertex, Sum]]:
+def _given(name: str, target: object, source: object) -> list[tuple[Vertex, Sum]]:
     if elements.holds_any(target):
         raise TypeError(_NO_PLACE)
     found = []
@@ -195,14 +195,14 @@ def _given(name: str, target: Any, source: Any) -> list[tuple[Vertex, Sum]]:
     return found
 
 
-def set_grad(target: Any, source: Any) -> None:
+def set_grad(target: object, source: object) -> None:
     """Replace the gradients of the tracked arrays in `target`. `source` broadcasts to them."""
     for vertex, arrived in _given("set_grad", target, source):
         part = arrived.settle(vertex)
         gradients.replace(vertex, part and part.dense())
 
 
-def accum_grad(target: Any, source: Any) -> None:
+def accum_grad(target: object, source: object) -> None:
     """Add to the gradients of the tracked arrays in `target`."""
     for vertex, arrived in _given("accum_grad", target, source):
         if gradients.is_foreign(vertex):
@@ -212,18 +212,18 @@ def accum_grad(target: Any, source: Any) -> None:
             gradients.accumulate(vertex, arrived)
 
 
-def clear_grad(*args: Any) -> None:
+def clear_grad(*args: object) -> None:
     """Set the gradients of the arrays in these trees to zero."""
     for vertex in filter(None, map(tape.vertex_of, _variables(args))):
         gradients.replace(vertex, None)
 
 
-def _vertices(trees: tuple[Any, ...]) -> frozenset[Vertex]:
+def _vertices(trees: tuple[object, ...]) -> frozenset[Vertex]:
     return frozenset(filter(None, map(tape.vertex_of, _variables(trees))))
 
 
 @contextlib.contextmanager
-def suspend_grad(*args: Any, when: bool = True) -> Iterator[None]:
+def suspend_grad(*args: object, when: bool = True) -> Iterator[None]:
     """Within this block and thread, treat these arrays as constants; without any, all arrays."""
     current = tape.state.visibility
     changed = current.hiding(_vertices(args)) if args else tape.NOTHING
@@ -232,7 +232,7 @@ def suspend_grad(*args: Any, when: bool = True) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def resume_grad(*args: Any, when: bool = True) -> Iterator[None]:
+def resume_grad(*args: object, when: bool = True) -> Iterator[None]:
     """Within this block and thread, undo `suspend_grad` for these arrays; without any, for all."""
     current = tape.state.visibility
     changed = current.showing(_vertices(args)) if args else tape.EVERYTHING
@@ -240,7 +240,7 @@ def resume_grad(*args: Any, when: bool = True) -> Iterator[None]:
         yield
 
 
-def _ends(name: str, tree: Any, flags: int) -> list[Vertex]:
+def _ends(name: str, tree: object, flags: int) -> list[Vertex]:
     vertices = map(tape.tracked, variables(with_arrays(listed(tree))))
     found = [vertex for vertex in vertices if vertex and vertex.active]
     if not found and not flags & ADFlag.AllowNoGrad:
@@ -269,14 +269,14 @@ def _seeds(vertices: list[Vertex], given: Callable[[Vertex], Term | None]) -> tr
     return seeds
 
 
-def _targets(args: tuple[Any, ...], flags: int) -> tuple[Any, int]:
+def _targets(args: tuple[object, ...], flags: int) -> tuple[object, int]:
     """After a single tree, the flags may come by position."""
     if len(args) == 2 and isinstance(args[1], int):
         return listed(args[0]), args[1]
     return listed(args[0]) if len(args) == 1 else args, flags
 
 
-def gradients_among(tree: Any, found: Mapping[Vertex, Term | None]) -> Any:
+def gradients_among(tree: object, found: Mapping[Vertex, Term | None]) -> Any:
     """A tree with the gradients that a sweep has found, each with a handle of its own vertex."""
 
     def find(variable: Variable) -> Term | None:
@@ -286,13 +286,13 @@ def gradients_among(tree: Any, found: Mapping[Vertex, Term | None]) -> Any:
     return _gradients_like(tree, find)
 
 
-def _brought(tree: Any, results: traversal.Results) -> Any:
+def _brought(tree: object, results: traversal.Results) -> object:
     for vertex in filter(None, map(tape.vertex_of, variables(tree))):
         gradients.read(vertex)  # Which refuses one that is not to be had.
     return gradients_among(tree, results)
 
 
-def backward(arg: Any, flags: int = ADFlag.Default, *, create_graph: bool = False) -> None:
+def backward(arg: object, flags: int = ADFlag.Default, *, create_graph: bool = False) -> None:
     """Add the gradient of the sum of all elements of `arg` to the arrays that it depends on.
 
     With `create_graph`, the graph stays, and the gradients can be differentiated in turn.
@@ -301,7 +301,7 @@ def backward(arg: Any, flags: int = ADFlag.Default, *, create_graph: bool = Fals
     traversal.backward_from(seeds, _options(flags, create_graph))
 
 
-def backward_from(arg: Any, flags: int = ADFlag.Default, *, create_graph: bool = False) -> None:
+def backward_from(arg: object, flags: int = ADFlag.Default, *, create_graph: bool = False) -> None:
     """Like `backward`, but weighted by the gradients that `arg` has been given, if any."""
     ends = _ends("backward_from", arg, flags)
     # A leaf's own gradient is where the result goes: what it was given is there already.
@@ -310,7 +310,7 @@ def backward_from(arg: Any, flags: int = ADFlag.Default, *, create_graph: bool =
     traversal.backward_from(seeds, _options(flags, create_graph))
 
 
-def backward_to(*args: Any, flags: int = ADFlag.Default, create_graph: bool = False) -> Any:
+def backward_to(*args: object, flags: int = ADFlag.Default, create_graph: bool = False) -> Any:
     """Pass the gradients given with `set_grad` back to these arrays alone.
 
     Returns what this call has brought them. That is also added to their `.grad`.
@@ -320,19 +320,19 @@ def backward_to(*args: Any, flags: int = ADFlag.Default, create_graph: bool = Fa
     return _brought(tree, traversal.backward_to(ends, _options(flags, create_graph)))
 
 
-def forward(arg: Any, flags: int = ADFlag.Default, *, create_graph: bool = False) -> None:
+def forward(arg: object, flags: int = ADFlag.Default, *, create_graph: bool = False) -> None:
     """Give the final results that depend on `arg` their derivatives as all its elements grow."""
     seeds = _seeds(list(dict.fromkeys(_ends("forward", arg, flags))), lambda _: None)
     traversal.forward_from(seeds, _options(flags, create_graph))
 
 
-def forward_from(arg: Any, flags: int = ADFlag.Default, *, create_graph: bool = False) -> None:
+def forward_from(arg: object, flags: int = ADFlag.Default, *, create_graph: bool = False) -> None:
     """Like `forward`, but in the direction of the gradients that `arg` has been given, if any."""
     seeds = _seeds(list(dict.fromkeys(_ends("forward_from", arg, flags))), gradients.stored)
     traversal.forward_from(seeds, _options(flags, create_graph))
 
 
-def forward_to(*args: Any, flags: int = ADFlag.Default, create_graph: bool = False) -> Any:
+def forward_to(*args: object, flags: int = ADFlag.Default, create_graph: bool = False) -> Any:
     """Pass the gradients given with `set_grad` forward to these arrays.
 
     Returns what this call has brought them. That is also added to their `.grad`.

@@ -12,7 +12,7 @@ import contextlib
 import ctypes
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -43,6 +43,10 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 
 class NeedsCopy(BufferError, ValueError):
     """`copy=False` cannot be met. The array API asks for either base, in different places."""
+
+
+class _Producer(Protocol):
+    def __dlpack__(self, **options: object) -> object: ...
 
 
 def _flags(capsule: object) -> ctypes.c_uint64:
@@ -128,7 +132,7 @@ def _exportable(source: Any) -> tuple[Any, bool]:
     return source, copied
 
 
-def _capsule(source: Any, stream: dict[str, int], wishes: dict[str, object]) -> object:
+def _capsule(source: _Producer, stream: dict[str, int], wishes: dict[str, object]) -> object:
     """Ask in the newest way that a producer understands."""
     for options in (wishes, {}) if wishes else ({},):
         with contextlib.suppress(TypeError):
@@ -136,7 +140,7 @@ def _capsule(source: Any, stream: dict[str, int], wishes: dict[str, object]) -> 
     return source.__dlpack__(**stream)
 
 
-def _consume(source: object, wishes: dict[str, object], **stream: int) -> tuple[NDArray, bool]:
+def _consume(source: _Producer, wishes: dict[str, object], **stream: int) -> tuple[NDArray, bool]:
     """A view of an array's memory, and whether the producer says that it is a copy."""
     capsule = _capsule(source, stream, wishes)
     header = _header(capsule)

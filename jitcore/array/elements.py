@@ -44,10 +44,13 @@ class _Source:
     """An array of the type `kind` that was read, less its values."""
 
     __slots__ = ("__weakref__", "held", "kind", "refusal", "vertex")
-    latest_kind: ClassVar[Any]
+    latest_kind: ClassVar[type[Variable]]
 
-    def __init__(self, kind: Any, vertex: Vertex | None, refusal: str | None = None) -> None:
-        self.kind = _Source.latest_kind = kind
+    def __init__(
+        self, kind: type[Variable], vertex: Vertex | None, refusal: str | None = None
+    ) -> None:
+        self.kind: Any = kind
+        _Source.latest_kind = kind
         self.refusal = refusal  # Why there is no derivative once the vertex is dead.
         self.vertex: Callable[[], Vertex | None] = ref(vertex) if vertex else lambda: None
         # Nobody can ask a leaf for its gradient once its arrays are gone.
@@ -156,7 +159,7 @@ def reader(array: Variable) -> Callable[[float, int], Element] | None:
     return lambda value, position: Element._make(value, None, (position,), origins)
 
 
-def refusing(value: float, kind: Any, reason: str) -> Element:
+def refusing(value: float, kind: type[Variable], reason: str) -> Element:
     """A number that can be looked at, but through which no derivative passes."""
     _listed(tape.now(), source := _Source(kind, None, reason))
     return Element._make(value, None, (), (source,))
@@ -235,7 +238,7 @@ def as_array(element: Element, dtype: VarType | None = None) -> Any:
     """A flat array of width 1 with the value and the derivative."""
     done: dict[int, Variable] = {}
 
-    def operand(x: object) -> object:
+    def operand(x: object) -> Any:
         if type(x) is not Element:
             return x
         return done[id(x)] if x._function else _attached(x, _sum([x], done))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 import numpy as np
 
 from jitcore.array import derivatives, dlpack, elements, host, imports, promotion, text
-from jitcore.array.base import ArrayBase, FlatBase, VarState, array_type, highest_ranked
+from jitcore.array.base import ArrayBase, FlatBase, Typed, VarState, array_type, highest_ranked
 from jitcore.array.elements import Element
 from jitcore.array.indexing import access, layout, selection, subscripts, temporaries
 from jitcore.array.kinds import Rank, is_tensor, unshaped
@@ -35,27 +35,29 @@ from jitcore.tracing.node import (
 
 _STATES = {Op.LITERAL: VarState.Literal, Op.LOAD: VarState.Evaluated, Op.COMMIT: VarState.Dirty}
 _NUMBERS, _new, _VECTOR = (int, float), object.__new__, Rank.VECTOR
+_Operator = Callable[["FlatArray", object], ArrayBase]
 
 
-def _otherwise(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+def _otherwise(op: Op, reflected: bool) -> _Operator:
     """The operator for operands that need promotion or lining up."""
     mirrored = next(other for other, meaning in BINARY.items() if meaning == (op, not reflected))
 
-    def operator(self: Any, other: Any) -> Any:
+    def operator(self: FlatArray, other: object) -> ArrayBase:
         if isinstance(other, ArrayBase) and other._rank is _VECTOR:
-            return getattr(other, mirrored)(self)
+            result: ArrayBase = getattr(other, mirrored)(self)
+            return result
         return self._apply(op, other, self) if reflected else self._apply(op, self, other)
 
     return operator
 
 
-def _arithmetic(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+def _arithmetic(op: Op, reflected: bool) -> _Operator:
     """Most of a trace needs no promotion, and takes this shortcut."""
     plain = {dtype for dtype in VarType if dtype.kind in op.kinds}
     floats, numbers = {dtype for dtype in plain if dtype.is_float}, plain - {BOOL}
     is_smooth, otherwise = any(DERIVATIVES.get(op, ())), _otherwise(op, reflected)
 
-    def operator(self: Any, other: Any) -> Any:
+    def operator(self: FlatArray, other: Any) -> ArrayBase:
         a, x, kind = self._node, self._vertex, type(other)
         if kind is type(self) and a.dtype in plain:
             b, y = other._node, other._vertex
@@ -81,10 +83,10 @@ def _arithmetic(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
     return operator
 
 
-def _comparison(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+def _comparison(op: Op, reflected: bool) -> _Operator:
     """The same shortcut, for a number that the array's type can hold."""
 
-    def operator(self: Any, other: Any) -> Any:
+    def operator(self: FlatArray, other: Any) -> ArrayBase:
         node, kind = self._node, type(other)
         dtype, (low, high) = node.dtype, node.dtype.limits
         fits = (kind is float and dtype.is_float) or (kind is int and low <= other <= high)
@@ -100,9 +102,9 @@ def _comparison(op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
     return operator
 
 
-def _operator(name: str, op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+def _operator(name: str, op: Op, reflected: bool) -> _Operator:
     if op is Op.POW:
-        return getattr(ArrayBase, name)
+        return ArrayBase.__rpow__ if reflected else ArrayBase.__pow__
     return (_comparison if op.comparison else _arithmetic)(op, reflected)
 
 
@@ -116,7 +118,7 @@ class FlatArray(FlatBase):
 
     __slots__ = ()
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: object) -> None:
         source: Any = args[0] if len(args) == 1 else args
         dtype, self._vertex = self._dtype, None
         if type(source) is Element and dtype.is_float:
@@ -145,7 +147,7 @@ class FlatArray(FlatBase):
             self._node = self._through_host(source)
 
     @classmethod
-    def _through_host(cls, source: Any) -> Node:
+    def _through_host(cls, source: object) -> Node:
         """The values of a sequence, a NumPy array, or an array on another device."""
         shape = source.shape if isinstance(source, ArrayBase) else ()
         if len(shape) <= 1:
@@ -169,23 +171,24 @@ class FlatArray(FlatBase):
     def _name(cls, dtype: VarType) -> str:
         return dtype.name
 
-    def _operand(self, value: Any) -> promotion.Operand:
+    def _operand(self, value: Any) -> promotion.Scalar:
         """Anything that may stand beside this array in an op, as a variable or a Python number."""
         if isinstance(value, Variable) or type(value) in _NUMBERS:
             return value  # type: ignore[no-any-return]
         if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
             value = value.item()
         if isinstance(value, _NUMBERS):
-            return elements.beside(value, self._dtype)  # type: ignore[no-any-return]
+            number: promotion.Scalar = elements.beside(value, self._dtype)
+            return number
         if not isinstance(value, np.ndarray | list | tuple | range):
             raise TypeError(f"{type(self).__name__} and {type(value).__name__} do not combine")
         dtype = host.natural_dtype(value) or promotion.common_dtype([self, *value])
         return self._as(dtype)(value)
 
-    def _lift(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    def _lift(self, function: Callable[..., ArrayBase], operands: Sequence[object]) -> ArrayBase:
         return function(*map(self._operand, operands))
 
-    def _compute(self, op: Op, operands: Sequence[Any]) -> Any:
+    def _compute(self, op: Op, operands: Sequence[object]) -> ArrayBase:
         return wrap(promotion.apply(op, list(map(self._operand, operands))))
 
     def _assign(self, source: Self) -> None:
@@ -197,7 +200,7 @@ class FlatArray(FlatBase):
         return self
 
     @array.setter
-    def array(self, value: Any) -> None:
+    def array(self, value: object) -> None:
         self._assign_alike(value)
 
     @property
@@ -219,23 +222,24 @@ class FlatArray(FlatBase):
             raise TypeError(f"a {type(self).__name__} of width {len(self)} is no Python integer")
         return int(self)
 
-    def _position(self, key: Any) -> int:
+    def _position(self, key: SupportsIndex) -> int:
         return layout.checked_index(key, len(self), "an array of size {}")
 
-    def _mask(self, key: Any) -> FlatArray | None:
+    def _mask(self, key: object) -> FlatArray | None:
         """The subscript as a Bool array, if it is one."""
         if not isinstance(key, subscripts.Indices) or not key.is_mask or len(key.shape) > 1:
             return None
         if len(key.values) != len(self) and 1 not in (len(key.values), len(self)):
             raise IndexError(f"expected a mask of width {len(self)}, got one of {len(key.values)}")
-        return key.values
+        mask: FlatArray = key.values
+        return mask
 
-    def _subscript(self, key: Any) -> Any:
+    def _subscript(self, key: object) -> subscripts.Entry | tuple[object, ...]:
         if type(key) is tuple:
             return key if len(key) != 1 else self._subscript(key[0])
         return subscripts.as_entry(self, key)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         """A Python number for an integer; an array for a slice, an array of indices or a mask."""
         entry = self._subscript(key)
         if isinstance(entry, int):
@@ -255,7 +259,7 @@ class FlatArray(FlatBase):
         return array
 
     @temporaries.assigns
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: Any) -> None:
         entry = self._subscript(key)
         if (mask := self._mask(entry)) is not None:
             value = type(self)(selection.unselected(value, mask))
@@ -281,7 +285,7 @@ class FlatArray(FlatBase):
         return text.array_text(self)
 
 
-def flat_type(like: Any) -> type[FlatArray]:
+def flat_type(like: Typed | type[Typed]) -> type[FlatArray]:
     """The flat type with the elements and the back end of an array or an array type."""
     return array_type(FlatArray, like._dtype, like._backend)
 

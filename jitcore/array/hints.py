@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 
-from jitcore.array.base import ArrayBase
+from jitcore.array.base import ArrayBase, Operand
 from jitcore.ir.dtypes import NDArray
 
 
 class _Dataclass(Protocol):
-    __dataclass_fields__: ClassVar[dict[str, Any]]
+    __dataclass_fields__: ClassVar[dict[str, object]]
 
 
 class _Struct(Protocol):
@@ -24,14 +24,12 @@ class _Sealed(Protocol):
     def _split(self) -> tuple[Sequence[object], object]: ...
 
 
-Operand = ArrayBase | complex | np.generic | NDArray | list[Any] | tuple[Any, ...] | range
-"""What may stand beside an array in an operation."""
-
-Numeric = Operand | Mapping[Any, Any] | _Dataclass | _Struct | _Sealed
+Numeric = Operand | Mapping[Any, object] | _Dataclass | _Struct | _Sealed
 """An operand, or a tree of them."""
 
 Mask = ArrayBase | bool | np.bool_ | NDArray | list[bool]
 Axes = int | Sequence[int] | None
+Index = ArrayBase | int | np.integer | NDArray | Sequence[int]
 
 A = TypeVar("A", bound=ArrayBase)
 N = TypeVar("N", bound=Numeric)

@@ -24,7 +24,7 @@ def may_hold_arrays(source: object) -> TypeGuard[Sequence[object]]:
     return isinstance(source, Sequence) and not isinstance(source, _WITHOUT_OBJECTS)
 
 
-def unrolled(source: Any) -> Any:
+def unrolled(source: Any) -> object:
     """Any container of objects, or an iterator, as a list or a tuple. The rest stays as it is."""
     if isinstance(source, list | tuple):
         return source

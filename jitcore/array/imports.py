@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from jitcore.array import dlpack, host
-from jitcore.array.base import array_type
+from jitcore.array.base import Flat, array_type
 from jitcore.array.dlpack import Foreign
 from jitcore.array.indexing import layout
 from jitcore.autodiff import primitives
@@ -33,14 +31,14 @@ def can_share(foreign: Foreign) -> bool:
     return _is_addressable(foreign) and foreign.contiguous and aligned
 
 
-def shared(foreign: Foreign, flat: Any, device: Device) -> Any:
+def shared(foreign: Foreign, flat: type[Flat], device: Device) -> Flat:
     """An array of the kind `flat` on the memory that the elements span."""
     buffer, _ = foreign.span(from_numpy(foreign.dtype))
     buffer.owner = dlpack.Loan(device, foreign, buffer.nbytes, False, foreign.writable)
     return array_type(flat, buffer.dtype, device.backend)._of(data(device, buffer))
 
 
-def copied(foreign: Foreign, flat: Any, device: Device) -> Any:
+def copied(foreign: Foreign, flat: type[Flat], device: Device) -> Flat:
     """An array of the kind `flat` with the elements as they are now, in row-major order."""
     dtype = from_numpy(foreign.dtype)
     kind = array_type(flat, dtype, device.backend)
@@ -64,7 +62,7 @@ def copied(foreign: Foreign, flat: Any, device: Device) -> Any:
     return result
 
 
-def elements(source: Any, kind: Any) -> tuple[Any, layout.Shape]:
+def elements(source: object, kind: type[Flat]) -> tuple[Flat, layout.Shape]:
     """A copy of any values that are not ours, as a flat array of this type and a shape."""
     if not dlpack.is_on_gpu(source):
         values = host.as_values(source, kind._dtype)

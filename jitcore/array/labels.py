@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from jitcore import trees
@@ -38,10 +37,10 @@ def set_label(value: object = None, label: str | None = None, /, **named: object
             set_label(child, label if label is None else f"{label}_{key}")
 
 
-def label_of(array: Any) -> str | None:
+def label_of(array: object) -> str | None:
     """The label of an array of any kind. A nested one takes it from its first component."""
-    array = unshaped(array)
-    if isinstance(array, Variable):
-        return labels.get(array._node)
-    first = label_of(array[0]) if len(array) else None
+    own = unshaped(array)
+    if isinstance(own, Variable):
+        return labels.get(own._node)
+    first = label_of(own[0]) if len(own) else None
     return first[:-2] if first is not None and first.endswith("_0") else None

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from jitcore.ir import semantics
 from jitcore.ir.dtypes import Number, VarType, kind_of, sized
 from jitcore.ir.ops import Op
 
-Operand = Variable | Number
+Scalar = Variable | Number
 _BOOL, _WIDEST = VarType.Bool, (VarType.Int64, VarType.UInt64)
 _SELECT, _DIV, _AND, _POW = Op.SELECT, Op.DIV, Op.AND, Op.POW
 _SIGNED = {dtype for dtype in VarType if dtype.is_signed}
@@ -71,9 +70,9 @@ def with_numbers(dtype: VarType, operands: Sequence[object]) -> VarType:
     return dtype
 
 
-def exceeds_half(number: Any, low: float = _HALF_NORMAL) -> bool:
+def exceeds_half(number: Number, low: float = _HALF_NORMAL) -> bool:
     """Whether Float16 has no normal value near a number: a finite one other than 0."""
-    size: float = abs(number)
+    size = abs(number)
     return 0 < size < low or _HALF_INFINITE <= size < math.inf
 
 
@@ -81,7 +80,7 @@ def common_dtype(operands: Sequence[object]) -> VarType:
     """The type for a list of variables and numbers that go into arithmetic together."""
     dtype = with_numbers(arithmetic_dtype(_dtypes(operands)), operands)
     numbers = (x for x in operands if isinstance(x, int | float | np.number))
-    overflows = dtype.narrow_range and any(exceeds_half(number, 0) for number in numbers)
+    overflows = dtype.narrow_range and any(exceeds_half(float(x), 0) for x in numbers)
     return VarType.Float32 if overflows else dtype
 
 
@@ -99,18 +98,18 @@ def quotient_dtype(dtype: VarType) -> VarType:
     return VarType.Float64 if dtype.bits == 64 else VarType.Float32
 
 
-def convert(operand: Operand, dtype: VarType, like: Variable) -> Variable:
+def convert(operand: Scalar, dtype: VarType, like: Variable) -> Variable:
     """An operand as a variable of type `dtype`. A number goes to the device of `like`."""
     if not isinstance(operand, Variable):
         return primitives.literal(like._node.device, dtype, operand)
     return operand if operand._node.dtype is dtype else primitives.cast(operand, dtype)
 
 
-def _limits(operand: Operand) -> tuple[Number, Number]:
+def _limits(operand: Scalar) -> tuple[Number, Number]:
     return operand._node.dtype.limits if isinstance(operand, Variable) else (operand, operand)
 
 
-def _compare_integers(op: Op, a: Operand, b: Operand, dtype: VarType, like: Variable) -> Variable:
+def _compare_integers(op: Op, a: Scalar, b: Scalar, dtype: VarType, like: Variable) -> Variable:
     """Compare by value, even where neither type holds the values of the other."""
     (a_low, a_high), (b_low, b_high) = _limits(a), _limits(b)
     for common in dtype, *_WIDEST:
@@ -133,7 +132,7 @@ def _small_power(base: Variable, exponent: int) -> Variable:
     return primitives.elementwise(Op.MUL, square, base) if exponent % 2 else square
 
 
-def _working_dtype(op: Op, dtype: VarType, operands: Sequence[Operand]) -> VarType:
+def _working_dtype(op: Op, dtype: VarType, operands: Sequence[Scalar]) -> VarType:
     """The float type that holds the operands well enough for a result of type `dtype`."""
     dtypes = _dtypes(operands)
     if op.comparison and not all(other.is_float for other in dtypes):
@@ -148,7 +147,7 @@ def _working_dtype(op: Op, dtype: VarType, operands: Sequence[Operand]) -> VarTy
     return VarType.Float32 if wide else dtype
 
 
-def _select(operands: Sequence[Operand], like: Variable) -> Variable:
+def _select(operands: Sequence[Scalar], like: Variable) -> Variable:
     condition, *values = operands
     if isinstance(condition, Variable) and condition._node.dtype is not _BOOL:
         raise TypeError(f"select: expected a Bool condition, got {condition._node.dtype.name}")
@@ -157,7 +156,7 @@ def _select(operands: Sequence[Operand], like: Variable) -> Variable:
     return primitives.elementwise(_SELECT, convert(condition, _BOOL, like), *choices)
 
 
-def apply(op: Op, operands: Sequence[Operand]) -> Variable:
+def apply(op: Op, operands: Sequence[Scalar]) -> Variable:
     """An element-wise op on variables and numbers of any types."""
     like = operands[0]
     if not isinstance(like, Variable):
@@ -190,7 +189,7 @@ def apply(op: Op, operands: Sequence[Operand]) -> Variable:
     return result if working is dtype or op.comparison else convert(result, dtype, like)
 
 
-def on_host(op: Op, operands: Sequence[Any]) -> Any:
+def on_host(op: Op, operands: Sequence[object]) -> Number:
     """An element-wise op on Python numbers alone."""
     for operand in operands:
         is_scalar = isinstance(operand, np.generic) and kind_of(operand.dtype) in "biuf"
@@ -205,4 +204,7 @@ def on_host(op: Op, operands: Sequence[Any]) -> Any:
     if dtype.kind not in op.kinds:
         raise TypeError(f"{op.name.lower()} is not defined for {dtype.name}")
     columns = values.astype(dtype.numpy)[:, None]
-    return semantics.compute(op, _BOOL if op.comparison else dtype, *conditions, *columns).item()
+    result: Number = semantics.compute(
+        op, _BOOL if op.comparison else dtype, *conditions, *columns
+    ).item()
+    return result

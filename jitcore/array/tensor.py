@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
 from jitcore.array import elements, host, imports, promotion, text
-from jitcore.array.base import ArrayBase, VarState, array_type, compute, highest_ranked, is_operand
+from jitcore.array.base import (
+    ArrayBase,
+    Operand,
+    Typed,
+    VarState,
+    array_type,
+    compute,
+    highest_ranked,
+    is_operand,
+)
 from jitcore.array.flat import FlatArray, flat_type
 from jitcore.array.indexing import access, layout, selection, subscripts, temporaries
 from jitcore.array.indexing.layout import Shape
@@ -23,11 +32,11 @@ from jitcore.tracing import views
 _new = object.__new__
 
 
-def _elementwise(name: str, op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+def _elementwise(name: str, op: Op, reflected: bool) -> Callable[[Tensor, object], ArrayBase]:
     """An operator, with a shortcut for a number, a tensor of the same shape, or one of none."""
     operate = getattr(FlatArray, name)
 
-    def method(self: Any, other: Any) -> Any:
+    def method(self: Tensor, other: Any) -> ArrayBase:
         array, shape, kind = self._array, self._shape, type(other)
         fits = array._node.width == math.prod(shape)
         if kind is type(self):
@@ -60,7 +69,7 @@ class Tensor(ArrayBase):
     _rank = Rank.TENSOR
 
     def __init__(
-        self, array: Any = (), shape: Sequence[int] | None = None, flip_axes: bool = False
+        self, array: object = (), shape: Sequence[int] | None = None, flip_axes: bool = False
     ) -> None:
         array, natural = _elements(array, flat_type(self))
         if flip_axes:
@@ -75,11 +84,11 @@ class Tensor(ArrayBase):
     def _name(cls, dtype: VarType) -> str:
         return f"TensorX{dtype.suffix}"
 
-    def _split(self) -> tuple[Sequence[Any], Any]:
+    def _split(self) -> tuple[Sequence[FlatArray], Shape]:
         return (self.array,), self._shape
 
     @classmethod
-    def _join(cls, children: Sequence[Any], shape: Any) -> Tensor:
+    def _join(cls, children: Sequence[FlatArray], shape: Shape) -> Tensor:
         (array,) = children
         return shaped(layout.widened(_fitting(array, shape), math.prod(shape)), shape)
 
@@ -96,7 +105,7 @@ class Tensor(ArrayBase):
             value = np.ravel(value) if isinstance(value, np.ndarray) else np.ravel(value).tolist()
         return self.array._operand(value), shape
 
-    def _lift(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    def _lift(self, function: Callable[..., ArrayBase], operands: Sequence[object]) -> Any:
         pairs = [self._operand(operand) for operand in operands]
         shape = layout.common_shape([own for _, own in pairs])
         size = math.prod(shape)
@@ -106,13 +115,13 @@ class Tensor(ArrayBase):
         ]
         result = function(*aligned)
 
-        def restore(array: Any) -> Any:
+        def restore(array: object) -> object:
             return self._join([array], shape) if isinstance(array, FlatArray) else array
 
         return tuple(map(restore, result)) if isinstance(result, tuple) else restore(result)
 
-    def _compute(self, op: Op, operands: Sequence[Any]) -> Any:
-        shape, flat = self._shape, []
+    def _compute(self, op: Op, operands: Sequence[object]) -> ArrayBase:
+        shape, flat = self._shape, list[object]()
         for operand in operands:
             if isinstance(operand, Tensor) and operand._shape == shape:
                 flat.append(operand.array)
@@ -134,7 +143,7 @@ class Tensor(ArrayBase):
 
     @array.setter
     @temporaries.assigns
-    def array(self, value: Any) -> None:
+    def array(self, value: object) -> None:
         if getattr(value, "_dtype", self._dtype).is_float and not self._dtype.is_float:
             raise TypeError(
                 f"expected elements for a {type(self).__name__}, got {type(value).__name__}. "
@@ -170,20 +179,20 @@ class Tensor(ArrayBase):
             raise ValueError(f"expected at least two axes to swap, got the shape {self._shape}")
         return self._permuted((*range(self.ndim - 2), self.ndim - 1, self.ndim - 2))
 
-    def _product(self, *operands: Any) -> Any:
+    def _product(self, *operands: object) -> Tensor:
         if not all(map(is_factor, operands)):
-            return NotImplemented
+            return NotImplemented  # type: ignore[no-any-return]
         multiply = HANDLERS["matmul"]  # In `linalg/products.py`.
         return shaped(*multiply([self._operand(operand) for operand in operands]))
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: Operand) -> Tensor:
         return self._product(self, other)
 
-    def __rmatmul__(self, other: Any) -> Any:
+    def __rmatmul__(self, other: Operand) -> Tensor:
         return self._product(other, self)
 
-    def __imatmul__(self, other: Any) -> Any:
-        return self._update("__matmul__", other)
+    def __imatmul__(self, other: Operand) -> Tensor:
+        return cast(Tensor, self._update("__matmul__", other))
 
     def numpy(self) -> NDArray:
         return self.array.numpy().reshape(self._shape)
@@ -199,7 +208,7 @@ class Tensor(ArrayBase):
     def __index__(self) -> int:
         return self.array.__index__()
 
-    def _subscript(self, key: Any) -> tuple[Any, FlatArray | None]:
+    def _subscript(self, key: object) -> tuple[object, FlatArray | None]:
         """A subscript, and its elements if it is a mask that has or broadcasts to our shape."""
         if type(key) is tuple:
             return key, None
@@ -211,14 +220,14 @@ class Tensor(ArrayBase):
             return entry, None
         return entry, layout.stretched(entry.values, own, shape)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         entry, mask = self._subscript(key)
         if mask is not None:
             return selection.deferred(self, mask)
         return shaped(*access.read(self.array, self._shape, entry))
 
     @temporaries.assigns
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         entry, mask = self._subscript(key)
         array, shape, kind = self.array, self._shape, type(self.array)
         if mask is None:
@@ -233,7 +242,7 @@ class Tensor(ArrayBase):
         return text.array_text(self)
 
 
-def tensor_type(like: Any) -> type[Tensor]:
+def tensor_type(like: Typed | type[Typed]) -> type[Tensor]:
     """The tensor type with the elements and the back end of an array or an array type."""
     return array_type(Tensor, like._dtype, like._backend)
 
@@ -252,14 +261,14 @@ def _fitting(array: FlatArray, shape: Shape) -> FlatArray:
     return array
 
 
-def is_factor(value: Any) -> bool:
+def is_factor(value: object) -> bool:
     """Whether a tensor multiplies with this. The lanes of a matrix are not where its batch is."""
     if isinstance(value, ArrayBase):
         return value._rank not in (Rank.SQUARE, Rank.MATRIX, Rank.COOPERATIVE)
     return is_operand(value)
 
 
-def first_array(source: Any) -> ArrayBase | None:
+def first_array(source: object) -> ArrayBase | None:
     """The array that `source` is, or the one that leads those in nested lists."""
     if elements.is_varying(source):
         return elements.as_array(source)  # type: ignore[no-any-return]

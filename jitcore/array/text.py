@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import ClassVar, Protocol
 
 from jitcore import trees
 from jitcore.array.kinds import Rank, is_tensor
@@ -23,6 +23,15 @@ Column = Callable[[int], complex]
 """The elements of a flat array, by position."""
 
 
+class Shaped(Protocol):
+    """An array of any kind."""
+
+    _rank: ClassVar[Rank]
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
 def column(node: Node) -> Column:
     if node.width > _READ_WHOLE:
         return lambda at: scheduler.read(node, at, 1).item()
@@ -37,7 +46,7 @@ def leaves(array: object) -> list[Node]:
     return [variable._node for variable in trees.variables(array)]
 
 
-def layout(array: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def layout(array: Shaped) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The axes along each leaf, which are shown first, and the axes across the leaves."""
     shape = array.shape[1:] if array._rank is Rank.COMPLEX else array.shape
     return (shape, ()) if is_tensor(array) else (shape[-1:], shape[:-1])
@@ -74,7 +83,7 @@ def table(
     return show(0, 0)
 
 
-def array_text(array: Any, limit: int = LIMIT, spec: str = "") -> str:
+def array_text(array: Shaped, limit: int = LIMIT, spec: str = "") -> str:
     """Evaluate an array of any kind, and list its elements lane by lane."""
     evaluation.eval(array)
     return table([column(node) for node in leaves(array)], *layout(array), limit, spec)

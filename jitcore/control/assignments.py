@@ -17,6 +17,7 @@ from jitcore.trees.kinds import (
     NAMESPACE,
     SEALED,
     TUPLE,
+    Entries,
     Global,
     cells_of,
     global_names,
@@ -76,7 +77,7 @@ def _is_ours(kind: type) -> bool:
     return kind_of(kind) is SEALED and is_inert(kind.__module__)
 
 
-def _is_foreign(value: Any) -> bool:
+def _is_foreign(value: object) -> bool:
     """Whether this is a module, a class or a function in which no search would find anything."""
     if type(value) is types.ModuleType:
         return is_library(value.__name__)
@@ -85,7 +86,7 @@ def _is_foreign(value: Any) -> bool:
     return isinstance(value, type) and is_inert(value.__module__)
 
 
-def is_idle(function: Any, ignored: Collection[str], is_block: bool) -> bool:
+def is_idle(function: object, ignored: Collection[str], is_block: bool) -> bool:
     """A quick test for the usual body, which assigns nothing and calls only libraries."""
     if type(function) is not types.FunctionType:
         return not _can_lead_on(type(function))
@@ -106,7 +107,7 @@ def is_idle(function: Any, ignored: Collection[str], is_block: bool) -> bool:
     return True
 
 
-def address(place: Place) -> tuple[int, Any]:
+def address(place: Place) -> tuple[int, object]:
     """What is equal for two places that are one, as a variable that two functions share is."""
     if place.value is ABSENT and isinstance(place.key, int):
         return id(place.owner), None  # The end of a list, wherever that is by now.
@@ -125,14 +126,14 @@ class Assignments:
     """
 
     def __init__(
-        self, functions: Sequence[Any], ignored: Collection[str], are_blocks: bool
+        self, functions: Sequence[object], ignored: Collection[str], are_blocks: bool
     ) -> None:
         self.ignored, self.blocks = ignored, functions if are_blocks else ()
         self.mentioned: set[str] = set()
         self.assigned: set[str] = set()
-        self.owners: list[tuple[str, Kind, Any, dict[Any, Any]]] = []
-        self.waiting: dict[str, list[tuple[str, Any]]] = {}  # Attributes not mentioned so far.
-        self.containers: list[tuple[str, Kind, Any]] = []
+        self.owners: list[tuple[str, Kind, object, Entries]] = []
+        self.waiting: dict[str, list[tuple[str, object]]] = {}  # Attributes not mentioned so far.
+        self.containers: list[tuple[str, Kind, object]] = []
         self.classes: set[type] = set()
         self.todo = [("", function) for function in functions]
         seen = set()
@@ -144,9 +145,9 @@ class Assignments:
             if kind is not TUPLE and self._may_assign(kind, None):
                 self.owners.append((label, kind, owner, kind.entries(owner)))
 
-    def _enter(self, label: str, item: Any) -> None:
+    def _enter(self, label: str, item: object) -> None:
         kind = kind_of(type(item))
-        if kind is FUNCTION:
+        if type(item) is types.FunctionType:
             self._enter_function(item)
         elif _is_ours(type(item)):  # An optimizer or a module.
             self.containers.append((label, PARAMETERS, item))
@@ -191,7 +192,7 @@ class Assignments:
                 self.classes.add(base)
                 self._add(base.__name__, NAMESPACE, base)
 
-    def _add(self, label: str, kind: Kind, owner: Any) -> None:
+    def _add(self, label: str, kind: Kind, owner: object) -> None:
         entries = kind.entries(owner)
         self.owners.append((label, kind, owner, entries))
         for name, value in entries.items():
@@ -211,7 +212,7 @@ class Assignments:
             if _can_lead_on(type(value)):
                 self.todo.append((label + kind.spell(key), value))
 
-    def _may_assign(self, kind: Kind, key: Any) -> bool:
+    def _may_assign(self, kind: Kind, key: object) -> bool:
         """Another thread may assign the rest in the meantime, which is none of our business."""
         name = str(key) if kind.step == ".{}" else _ITEMS
         return name not in self.ignored and not self.assigned.isdisjoint((name, _ANYTHING))

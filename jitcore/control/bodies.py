@@ -39,7 +39,7 @@ def labelled(name: str, stem: str, count: int, labels: Sequence[str]) -> list[st
     return list(labels) or [f"{stem}[{position}]" for position in range(count)]
 
 
-def is_scalar(name: str, condition: Any, mode: Mode) -> bool:
+def is_scalar(name: str, condition: object, mode: Mode) -> bool:
     """Whether Python itself takes the decision."""
     if mode not in (None, "scalar", "symbolic", "evaluated"):
         raise ValueError(
@@ -48,7 +48,7 @@ def is_scalar(name: str, condition: Any, mode: Mode) -> bool:
     return mode == "scalar" or not isinstance(condition, ArrayBase)
 
 
-def required(name: str, condition: Any) -> Any:
+def required(name: str, condition: object) -> Any:
     """The condition of a call. Unlike in Python's own statements, None is taken for a mistake."""
     if condition is None:
         raise TypeError(f"{name}: expected a condition, got None. Does a function lack its return?")
@@ -62,7 +62,7 @@ def is_evaluated(mode: Mode, symbolic: JitFlag) -> bool:
     return not flag(symbolic) and not regions.is_symbolic()
 
 
-def as_mask(name: str, condition: Any) -> Variable:
+def as_mask(name: str, condition: object) -> Variable:
     """A condition as one Bool per lane."""
     flat = unshaped(condition)
     if not isinstance(flat, FlatArray) or flat._dtype is not VarType.Bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray, wrap
@@ -25,20 +25,20 @@ from jitcore.ir.ops import Fault, Op
 from jitcore.tracing import memory
 from jitcore.tracing.flags import JitFlag
 
-__all__ = ["if_stmt", "switch"]
+T = TypeVar("T")
 
 
 def if_stmt(
-    args: Sequence[Any],
+    args: Sequence[object],
     cond: Any,
-    true_fn: Callable[..., Any],
-    false_fn: Callable[..., Any],
+    true_fn: Callable[..., T],
+    false_fn: Callable[..., T],
     arg_labels: Sequence[str] = (),
     rv_labels: Sequence[str] = (),
     label: str | None = None,
     mode: Mode = None,
     strict: bool = True,
-) -> Any:
+) -> T:
     """`true_fn(*args) if cond else false_fn(*args)` in each lane.
 
     Both return trees of the same types and structure. A generator or container among `args` that
@@ -60,10 +60,10 @@ def if_stmt(
     functions = [_with_changes(name, inputs, side, rv_labels) for side in (true_fn, false_fn)]
     branch = Branch(name, inputs, strict, cond, Captures(name, (true_fn, false_fn, *args)))
     outputs = branch.either(functions, ("true_fn", "false_fn"), mode)
-    return tuple(outputs[: len(rv_labels)]) if len(rv_labels) > 1 else outputs[0]
+    return cast(T, tuple(outputs[: len(rv_labels)]) if len(rv_labels) > 1 else outputs[0])
 
 
-def switch(index: Any, targets: Sequence[Callable[..., Any]], *args: Any, **kwargs: Any) -> Any:
+def switch(index: Any, targets: Sequence[Callable[..., Any]], *args: object, **kwargs: Any) -> Any:
     """`targets[index](*args, **kwargs)` in each lane. All return the same types and structure.
 
     A Bool that is the last positional argument, or is named `active`, switches lanes off: their
@@ -92,8 +92,8 @@ def switch(index: Any, targets: Sequence[Callable[..., Any]], *args: Any, **kwar
         raise ValueError(f"{name}: expected at least one target")
     inputs = Inputs(values, labels, index)
 
-    def case(position: int, target: Callable[..., Any]) -> Case:
-        def call(*given: Any) -> Any:
+    def case(position: int, target: Callable[..., object]) -> Case:
+        def call(*given: object) -> object:
             return target(*given[:count], **dict(zip(kwargs, given[count:])))
 
         taken = (index == position) & active
@@ -124,7 +124,7 @@ def _own_result(result: Part, active: Variable, written: set[Part]) -> None:
             leaf.value = primitives.broadcast(leaf.value, width)
 
 
-def _take_mask(values: list[Any], position: int) -> FlatArray | bool:
+def _take_mask(values: list[object], position: int) -> FlatArray | bool:
     """The mask among the arguments of a switch, in whose place the targets get True."""
     mask = values[position] if position >= 0 else None
     if isinstance(mask, bool) or (isinstance(mask, FlatArray) and mask._dtype is VarType.Bool):
@@ -149,7 +149,7 @@ def _with_changes(
 ) -> Callable[..., Labelled]:
     """A function whose outputs are its result and the containers that it may have changed."""
 
-    def call(*args: Any) -> Labelled:
+    def call(*args: object) -> Labelled:
         result = function(*args)
         outputs = [(labels[0] if labels else "result", result)]
         if len(labels) > 1:

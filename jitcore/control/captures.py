@@ -20,11 +20,11 @@ from jitcore.autodiff.variable import Variable
 from jitcore.control.assignments import PARAMETERS, Assignments, address, is_idle
 from jitcore.control.bodies import choose, zero_like
 from jitcore.control.consistency import Comparison, fit_tensors
-from jitcore.control.parts import Part, is_written, leaves, same
+from jitcore.control.parts import Part, is_written, leaves, same_arrays
 from jitcore.control.state import Inputs
 from jitcore.trees import Place
 
-_IDLE: AbstractContextManager[list[Any]] = contextlib.nullcontext([])
+_IDLE: AbstractContextManager[list[object]] = contextlib.nullcontext([])
 
 
 class Retrace(Exception):
@@ -36,11 +36,6 @@ def _is_usable(part: Part) -> bool:
     values = [leaf.value for leaf in leaves([part])]
     escaped = (x._node.scope and x._node.scope.refusal and not is_written(x) for x in values)
     return bool(values) and not any(escaped)
-
-
-def _is_same(old: Part, new: Part) -> bool:
-    before, after = leaves([old]), leaves([new])
-    return len(before) == len(after) and all(same(a.value, b.value) for a, b in zip(before, after))
 
 
 def _is_symbolic(part: Part) -> bool:
@@ -62,10 +57,12 @@ def _sides(place: Place) -> tuple[Part, Part]:
     return Part(old, place.label), Part(new, place.label)
 
 
-def _mask_parameter(mask: Variable | None, old: Any, new: Any) -> None:
+def _mask_parameter(mask: Variable | None, old: object, new: object) -> None:
     """Undo a change to an optimizer or a module in the lanes that are off, if it has such lanes."""
-    widths = [x._node.width for x in (mask, old, new) if isinstance(x, Variable)]
-    if mask is not None and widths == [mask._node.width] * 3 and old._node.dtype is new._node.dtype:
+    if mask is None or not (isinstance(old, Variable) and isinstance(new, Variable)):
+        return
+    a, b = old._node, new._node
+    if a.width == b.width == mask._node.width and a.dtype is b.dtype:
         new._node = choose(mask, new, old)._node
 
 
@@ -75,17 +72,18 @@ class Captures:
     def __init__(
         self,
         name: str,
-        functions: Sequence[Any],
+        functions: Sequence[object],
         ignored: Collection[str] = (),
         are_blocks: bool = False,
     ) -> None:
         self.name, self.search = name, (functions, ignored, are_blocks)
         self.is_idle = all([is_idle(function, ignored, are_blocks) for function in functions])  # noqa: C419
         self.places: list[Place] = []  # These are the last entries of the state.
-        self.joining: list[tuple[str, Any]] = []  # The labels and values that it still lacks.
-        self.filled: dict[tuple[int, Any], Any] = {}  # Got a first array in a body, under a mask.
+        self.joining: list[tuple[str, object]] = []  # The labels and values that it still lacks.
+        # Those that got their first array in a body, with the mask that it ran under.
+        self.filled: dict[tuple[int, object], Variable | None] = {}
 
-    def split(self, state: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    def split(self, state: Sequence[object]) -> tuple[Sequence[object], Sequence[object]]:
         count = len(state) - len(self.places)
         return state[:count], state[count:]
 
@@ -96,7 +94,7 @@ class Captures:
         inputs.parts += more.parts
         inputs.leaves += more.leaves
 
-    def store(self, state: Sequence[Any]) -> Sequence[Any]:
+    def store(self, state: Sequence[object]) -> Sequence[object]:
         """Give the places their final values, and return the rest of the state."""
         if not self.places:
             return state
@@ -110,12 +108,14 @@ class Captures:
         self.is_idle = not (assignments.assigned or self.places)
         return assignments
 
-    def traced(self, values: Sequence[Any], is_loop: bool) -> AbstractContextManager[list[Any]]:
+    def traced(
+        self, values: Sequence[object], is_loop: bool
+    ) -> AbstractContextManager[list[object]]:
         """Lend the places to a symbolic body. Afterwards, the list has what it left in them."""
         return _IDLE if self.is_idle else self._traced(values, is_loop)
 
     @contextlib.contextmanager
-    def _traced(self, values: Sequence[Any], is_loop: bool) -> Iterator[list[Any]]:
+    def _traced(self, values: Sequence[object], is_loop: bool) -> Iterator[list[object]]:
         assignments, results = self._snapshot(), list[Any]()
         before = [place.get() for place in self.places]
         try:
@@ -134,7 +134,7 @@ class Captures:
     def _take(self, place: Place, known: bool, is_loop: bool) -> bool:
         """Deal with a place that a symbolic body has assigned. Returns whether to trace again."""
         old, new = _sides(place)
-        if _is_same(old, new) or (address(place) == (id(place.owner), None) and not is_loop):
+        if same_arrays(old, new) or (address(place) == (id(place.owner), None) and not is_loop):
             return False  # The latter: a case has appended to a list.
         if place.kind is PARAMETERS:
             raise RuntimeError(
@@ -162,7 +162,7 @@ class Captures:
         return True
 
     @contextlib.contextmanager
-    def masked(self, mask: Variable | None, shape: tuple[int, ...]) -> Iterator[list[Any]]:
+    def masked(self, mask: Variable | None, shape: tuple[int, ...]) -> Iterator[list[object]]:
         """Restrict an evaluated body's assignments to a mask. The list then has their values."""
         assignments, results = self._snapshot(), list[Any]()
         yield results

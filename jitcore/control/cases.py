@@ -10,8 +10,9 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from jitcore.array.base import ArrayBase
 from jitcore.array.tensor import Tensor
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
@@ -37,7 +38,7 @@ from jitcore.tracing.node import innermost_scope
 UNDEFINED = object()
 """An output for which a case leaves the choice to the others."""
 
-Labelled = list[tuple[str, Any]]
+Labelled = list[tuple[str, object]]
 
 
 class Case(NamedTuple):
@@ -87,7 +88,7 @@ class Branch:
     name: str
     inputs: Inputs
     strict: bool
-    condition: Any  # Or the index.
+    condition: ArrayBase  # Or the index.
     captures: Captures
     passed: set[Part] = field(default_factory=set)  # Outputs that are an input, not assigned to.
 
@@ -96,7 +97,7 @@ class Branch:
         functions: Sequence[Callable[..., Labelled]],
         names: tuple[str, str],
         mode: Mode,
-    ) -> Sequence[Any]:
+    ) -> Sequence[object]:
         """The outputs of the first function where the condition holds, and else of the second."""
         mask = bodies.as_mask(self.name, self.condition)
         cases = list(map(Case, names, (mask, primitives.elementwise(Op.NOT, mask)), functions))
@@ -120,7 +121,7 @@ class Branch:
                 return _guarded(always, trace)
             self.captures.extend(self.inputs, self.condition)
 
-    def finish(self, outputs: list[Part]) -> Sequence[Any]:
+    def finish(self, outputs: list[Part]) -> Sequence[object]:
         """The trees that the outputs of `run` describe."""
         fit_tensors(outputs, self.condition.shape)
         return self.captures.store(finish(outputs))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Generic, SupportsIndex, TypeVar
 
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray, wrap
+from jitcore.array.hints import Mask
 from jitcore.array.kinds import is_subtype
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
@@ -23,8 +24,6 @@ from jitcore.ops import creation
 from jitcore.tracing import regions
 from jitcore.tracing.node import checked_width
 
-__all__ = ["alloc_local", "Local"]
-
 T = TypeVar("T")
 
 
@@ -35,7 +34,7 @@ def alloc_local(dtype: type[T], size: int, value: T | None = None) -> Local[T]:
     return Local._allocate(_as_element(dtype, value), size)
 
 
-def _as_element(dtype: Any, value: Any) -> Any:
+def _as_element(dtype: Callable[..., T], value: T) -> T:
     return dtype(value) if is_subtype(dtype, ArrayBase) and type(value) is not dtype else value
 
 
@@ -79,7 +78,7 @@ class Local(Generic[T]):
     def _zeros(self) -> list[Variable]:
         return [leaf.value for leaf in leaves([self._element])]
 
-    def _address(self, index: Any, active: Any) -> tuple[FlatArray, FlatArray]:
+    def _address(self, index: SupportsIndex, active: Mask) -> tuple[FlatArray, FlatArray]:
         like = wrap(self._zeros()[0])
         if not isinstance(index, FlatArray):
             if not 0 <= operator.index(index) < self._size:
@@ -91,7 +90,7 @@ class Local(Generic[T]):
             raise TypeError(f"local memory needs an integer index, got {type(index).__name__}")
         return index, like._as(VarType.Bool)(active)
 
-    def read(self, index: Any, active: Any = True) -> T:
+    def read(self, index: SupportsIndex, active: Mask = True) -> T:
         """The element at `index`, and zero where `active` is false."""
         address = self._address(index, active)
         element: T = self._element.build()
@@ -100,7 +99,7 @@ class Local(Generic[T]):
         bodies.report_growth(self)
         return element
 
-    def write(self, value: T, index: Any, active: Any = True) -> None:
+    def write(self, value: T, index: SupportsIndex, active: Mask = True) -> None:
         """Store `value` at `index` where `active` holds."""
         address = self._address(index, active)
         element = Part(_as_element(type(self._element.source), value), "value")
@@ -110,16 +109,16 @@ class Local(Generic[T]):
             buffer.write(leaf.value, *address)
         bodies.report_growth(self)
 
-    def __getitem__(self, index: Any) -> T:
+    def __getitem__(self, index: SupportsIndex) -> T:
         return self.read(index)
 
-    def __setitem__(self, index: Any, value: T) -> None:
+    def __setitem__(self, index: SupportsIndex, value: T) -> None:
         self.write(value, index)
 
     def __copy__(self) -> Local[T]:
         return Local(self)
 
-    def __deepcopy__(self, memo: Any) -> Local[T]:
+    def __deepcopy__(self, memo: object) -> Local[T]:
         return Local(self)
 
     def __len__(self) -> int:

@@ -7,9 +7,10 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from jitcore import trees
+from jitcore.array.base import ArrayBase
 from jitcore.array.kinds import is_tensor
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
@@ -31,13 +32,11 @@ from jitcore.tracing import regions
 from jitcore.tracing.flags import JitFlag, Setting
 from jitcore.trees import evaluation
 
-__all__ = ["while_loop"]
-
 
 def while_loop(
-    state: Sequence[Any],
-    cond: Callable[..., Any],
-    body: Callable[..., Sequence[Any]],
+    state: Sequence[object],
+    cond: Callable[..., object],
+    body: Callable[..., Sequence[object]],
     labels: Sequence[str] = (),
     label: str | None = None,
     mode: Mode = None,
@@ -73,7 +72,7 @@ def while_loop(
     return loop.run(condition, mode, max_iterations)
 
 
-def _as_state(name: str, result: Any, count: int) -> Sequence[Any]:
+def _as_state(name: str, result: object, count: int) -> Sequence[object]:
     expected = f"{name}: the body must return the next state, a tuple of length {count}"
     if not isinstance(result, tuple | list):
         raise TypeError(f"{expected}, but returned {type(result).__name__}")
@@ -93,8 +92,8 @@ class Loop:
 
     name: str
     inputs: Inputs
-    cond: Callable[..., Any]
-    body: Callable[..., Sequence[Any]]
+    cond: Callable[..., object]
+    body: Callable[..., Sequence[object]]
     strict: bool
     captures: Captures
 
@@ -111,7 +110,7 @@ class Loop:
         self.leaves = leaves(self.outputs)
         self.shape: tuple[int, ...] = ()  # Of the condition.
 
-    def run(self, condition: Any, mode: Mode, max_iterations: int | None) -> tuple[Any, ...]:
+    def run(self, condition: ArrayBase, mode: Mode, max_iterations: int | None) -> tuple[Any, ...]:
         enter = bodies.within_masks(bodies.as_mask(self.name, condition))
         self.shape = condition.shape
         evaluated = bodies.is_evaluated(mode, JitFlag.SymbolicLoops)
@@ -130,7 +129,7 @@ class Loop:
             return tuple(self.captures.store(finish(self.outputs)))
 
     def _step(
-        self, state: Sequence[Any], copy: Copy, like: Variable
+        self, state: Sequence[object], copy: Copy, like: Variable
     ) -> tuple[list[Part], Variable]:
         """Call the body and then the condition. Returns the next state, and whether to go on."""
         state = _as_state(self.name, self.body(*state), len(state))
@@ -139,10 +138,10 @@ class Loop:
         if bodies.is_scalar(self.name, condition, None):
             return parts, primitives.literal(like._node.device, VarType.Bool, bool(condition))
         if is_tensor(condition) and math.prod(self.shape) == 1:
-            self.shape = condition.shape
+            self.shape = cast(ArrayBase, condition).shape
         return parts, bodies.as_mask(self.name, condition)
 
-    def _checked(self, state: Sequence[Any], copy: Copy, start: int = 0) -> list[Part]:
+    def _checked(self, state: Sequence[object], copy: Copy, start: int = 0) -> list[Part]:
         """Snapshots of the next values of the slots from `start` on."""
         parts = []
         for tree, output, given in zip(state, self.outputs[start:], copy.parts[start:]):

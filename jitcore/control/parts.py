@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jitcore import trees
@@ -16,7 +16,7 @@ from jitcore.trees.kinds import SEALED, Global, readers
 UNBOUND = trees.ABSENT
 
 
-def _branch(tree: Any) -> trees.Branch | None:
+def _branch(tree: object) -> trees.Branch | None:
     """Like `trees.branch`, but each object is a level of its own, with all of its entries."""
     kind = trees.kind_of(type(tree))
     if kind is None or kind.role is Role.CODE:
@@ -31,7 +31,7 @@ def _branch(tree: Any) -> trees.Branch | None:
     return trees.Branch(children, keys, lambda new: kind.rebuild(tree, dict(zip(keys, new))))
 
 
-def is_object(thing: Any) -> bool:
+def is_object(thing: object) -> bool:
     """Whether this is an object of the user's that is no container and no record."""
     kind = trees.kind_of(type(thing))
     return kind is not None and kind.role is Role.OBJECT
@@ -41,7 +41,7 @@ def _is_local(place: Place) -> bool:
     return type(place.key) is not Global and trees.is_reachable(place)
 
 
-def _can_be_copied(thing: Any) -> bool:
+def _can_be_copied(thing: object) -> bool:
     """Whether an object holds arrays, and nothing in it would go on referring to the original."""
     if isinstance(thing, set | frozenset) or not trees.holds_arrays(thing):
         return False
@@ -49,7 +49,7 @@ def _can_be_copied(thing: Any) -> bool:
     return not any(place.value is thing and type(place.key) is not Global for place in inside)
 
 
-def is_memory(thing: Any) -> bool:
+def is_memory(thing: object) -> bool:
     """Whether an object is handed on as it is, since its arrays are no per-lane values."""
     return getattr(type(thing), "_is_memory", False)
 
@@ -122,7 +122,7 @@ class Part:
         refill(self.source, self.level.extra, before)
         return True
 
-    def build(self, built: dict[int, Any] | None = None) -> Any:
+    def build(self, built: dict[int, object] | None = None) -> Any:
         """A new tree. With `built`, a container that occurs twice is copied once."""
         if self.is_variable:
             # Constructors refuse a stand-in.
@@ -150,6 +150,11 @@ def same(a: Variable, b: Variable) -> bool:
     return a._node is b._node and a._vertex is b._vertex
 
 
+def same_arrays(old: Part, new: Part) -> bool:
+    before, after = leaves([old]), leaves([new])
+    return len(before) == len(after) and all(same(a.value, b.value) for a, b in zip(before, after))
+
+
 def identity(variable: Variable) -> tuple[int, int]:
     """A key that variables share if they are the `same`."""
     return id(variable._node), id(variable._vertex)
@@ -165,7 +170,7 @@ def overwrite(target: Variable, source: Variable) -> None:
     target._node, target._vertex = source._node, source._vertex
 
 
-def refill(target: Any, keys: Any, children: Sequence[Any]) -> None:
+def refill(target: object, keys: int | Iterable[object], children: Sequence[object]) -> None:
     """Give a mutable container or an object other children, in place."""
     kind = trees.kind_of(type(target))
     assert kind is not None

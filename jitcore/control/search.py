@@ -17,23 +17,24 @@ from jitcore.control.state import Inputs
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
 
-__all__ = ["binary_search"]
 
-
-def _flat(value: Any) -> Any:
+def _flat(value: ArrayBase) -> FlatArray:
     if isinstance(value, ArrayBase) and not isinstance(value, FlatArray | Tensor):
         raise TypeError(f"expected a flat array or a tensor, got {type(value).__name__}")
-    return unshaped(value)
+    flat: FlatArray = unshaped(value)
+    return flat
 
 
-def _search(low: Any, high: Any, pred: Callable[[Any], Any], steps: int) -> Any:
+def _search(
+    low: ArrayBase, high: ArrayBase, pred: Callable[[Any], ArrayBase], steps: int
+) -> ArrayBase:
     """Go on with bounds that are arrays of one type and shape."""
     shape = low.shape if isinstance(low, Tensor) else None
 
-    def restore(array: FlatArray) -> Any:
+    def restore(array: FlatArray) -> ArrayBase:
         return array if shape is None else shaped(array, shape)
 
-    def body(low: Any, high: Any) -> tuple[FlatArray, FlatArray]:
+    def body(low: FlatArray, high: FlatArray) -> tuple[FlatArray, FlatArray]:
         middle = (low & high) + ((low ^ high) >> 1)  # Their sum might overflow.
         below = _flat(pred(restore(middle.__copy__())))
         low = compute(Op.SELECT, below, middle + 1, low)
@@ -46,7 +47,7 @@ def _search(low: Any, high: Any, pred: Callable[[Any], Any], steps: int) -> Any:
     return restore(loop.run(enter, "symbolic", steps)[0])
 
 
-def binary_search(start: Any, end: Any, pred: Callable[[Any], Any]) -> Any:
+def binary_search(start: ArrayBase | int, end: ArrayBase | int, pred: Callable[[Any], Any]) -> Any:
     """The first index in [start, end) for which `pred(index)` is false, or else `end`.
 
     `pred` must be true up to some index and false from there on. It sees no index outside the

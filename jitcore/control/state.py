@@ -10,7 +10,6 @@ import contextlib
 import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 from jitcore.array.base import ArrayBase
 from jitcore.autodiff.variable import Variable
@@ -34,7 +33,7 @@ class Inputs:
 
     def __init__(
         self,
-        values: Sequence[Any],
+        values: Sequence[object],
         labels: Sequence[str],
         condition: ArrayBase,
         shared: Collection[int] = (),
@@ -58,7 +57,7 @@ class Inputs:
 
     def copy(self, values: Sequence[Variable], like: Sequence[Part] = ()) -> Copy:
         """Trees for a body to work on, with these values in their arrays."""
-        built: dict[int, Any] = {}
+        built: dict[int, object] = {}
         copies = [
             Part(part.build(built if slot in self.shared else None), part.path)
             for slot, part in enumerate(like or self.parts)
@@ -112,7 +111,7 @@ class Copy:
             del leaf.value  # Or a scatter could not work in place.
             self.variables.append(leaf.source)
 
-    def snapshot(self, tree: Any, path: str) -> Part:
+    def snapshot(self, tree: object, path: str) -> Part:
         """A tree that the body gave, linked to the inputs whose copies it contains.
 
         The snapshot is of a copy, so that it keeps none of the body's own objects alive.
@@ -139,7 +138,7 @@ class Copy:
         origin.value = Variable._like(value)
 
 
-def finish(outputs: Sequence[Part]) -> list[Any]:
+def finish(outputs: Sequence[Part]) -> list[object]:
     """The trees that `outputs` describe, made of the caller's objects where they stand for one."""
     changed = {
         part.origin
@@ -160,7 +159,7 @@ def _is_changed(part: Part) -> bool:
     return part.is_variable and part.origin is not None and not same(part.value, part.origin.value)
 
 
-def _finish(part: Part, claims: dict[int, int]) -> Any:
+def _finish(part: Part, claims: dict[int, int]) -> object:
     """`claims` counts the slots that want to change each of the caller's objects, by its id."""
     origin = part.origin
     if part.is_variable:

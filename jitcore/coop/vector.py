@@ -92,7 +92,7 @@ class CoopVec(Variable, ArrayBase):
     def _name(cls, dtype: VarType) -> str:
         return "CoopVec"
 
-    def _operand(self, value: object) -> promotion.Operand:
+    def _operand(self, value: object) -> promotion.Scalar:
         """A value beside this vector in an op: a vector, or a scalar for all its elements."""
         if isinstance(value, _OPERANDS):
             return value
@@ -167,10 +167,10 @@ class CoopVec(Variable, ArrayBase):
     def __iter__(self) -> Iterator[FlatArray]:
         return iter([wrap(primitives.extract(self, i)) for i in range(len(self))])
 
-    def _position(self, key: object) -> int:
+    def _position(self, key: Any) -> int:
         return checked_index(key, len(self), "a vector of length {}")
 
-    def __getitem__(self, key: SupportsIndex | slice) -> Any:
+    def __getitem__(self, key: Any) -> Any:
         """An element for an integer, a shorter vector for a slice."""
         if isinstance(key, slice):
             return CoopVec(list(self)[key])

@@ -69,7 +69,7 @@ def _vector(*parts: Node) -> Node:
 def _handles(handles: list[Handle], new: Iterable[tuple[Node, Mark]]) -> list[Handle]:
     """The handles of the inputs, and then new ones, which are a LEAF, CLEARED or REFUSED."""
     spent = traversal.Cuts([], set())
-    sources: list[Any] = [handle.vertex for handle in handles]
+    sources: list[Vertex | None] = [handle.vertex for handle in handles]
     for node, mark in new:
         if mark is Mark.LEAF:
             vertex = tape.leaf(node)
@@ -85,7 +85,7 @@ def _handles(handles: list[Handle], new: Iterable[tuple[Node, Mark]]) -> list[Ha
     return handles
 
 
-def _state(vertex: Any) -> tuple[Any, ...]:
+def _state(vertex: Vertex) -> tuple[object, ...]:
     return vertex.grad, vertex.flow, vertex.inputs
 
 

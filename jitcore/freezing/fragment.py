@@ -32,8 +32,6 @@ from jitcore.runtime import commands
 from jitcore.runtime.script import listed
 from jitcore.tracing import pending
 
-__all__ = ["fragment"]
-
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -49,7 +47,7 @@ class _Variant:
     """`arrays(args, kwargs, function)` gives the operands, or a Miss if anything else differs."""
 
     arrays: Callable[..., list[Variable] | Miss]
-    signature: tuple[Any, ...] | None
+    signature: tuple[object, ...] | None
     trace: Trace | str  # Or why there is none.
     is_reused: bool = False
 
@@ -60,7 +58,9 @@ def _exchange(arrays: list[Variable], others: list[Variable]) -> None:
             a._node, b._node, a._vertex, b._vertex = b._node, a._node, b._vertex, a._vertex
 
 
-def _guard(reach: Reach, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+def _guard(
+    reach: Reach, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Callable[..., list[Variable] | Miss]:
     guard = Guard()
     guard.refuse(f"len(args) != {len(args)} or (*kwargs,) != {(*kwargs,)}", "the arguments")
     sources = [*guard.unpack("args", len(args)), *(f"kwargs[{name!r}]" for name in kwargs)]
@@ -85,7 +85,7 @@ class Fragment(Generic[P, T]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[object, ...]:
         return recordings.pickled(self, self.__wrapped__)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -126,7 +126,7 @@ class Fragment(Generic[P, T]):
         if any(isinstance(snapshot.item, Local) for snapshot in image.snapshots.values()):
             return "it reaches local memory that it has not allocated", operands
 
-        def body(params: list[Variable]) -> Any:
+        def body(params: list[Variable]) -> object:
             stand_ins = dict(zip(map(id, image.variables), params))
             _exchange(image.variables, params)
             try:
@@ -185,14 +185,14 @@ def _gap(reach: Reach, watch: Watch) -> str | None:
     return recordings.gap(reach, watch)
 
 
-def _differ(a: dict[Any, Any], b: dict[Any, Any]) -> bool:
+def _differ(a: dict[object, object], b: dict[object, object]) -> bool:
     return a.keys() != b.keys() or any(a[key] is not b[key] for key in a)
 
 
 class _Contents:
     """What the objects behind some roots hold before a call."""
 
-    def __init__(self, roots: dict[str, Any]) -> None:
+    def __init__(self, roots: dict[str, object]) -> None:
         found = {id(place.value): place.value for place in trees.walk(roots, trees.is_reachable)}
         kinds = [(item, trees.kind_of(type(item))) for item in found.values()]
         self._before = [(x, kind, kind.entries(x)) for x, kind in kinds if kind and kind.put]

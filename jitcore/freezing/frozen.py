@@ -9,14 +9,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
+from jitcore.backends.interface import JitBackend
 from jitcore.freezing.guards import Miss
 from jitcore.freezing.recordings import Call, Recording, Refusal, is_due, pickled, record
 from jitcore.freezing.usage import Usage
 from jitcore.runtime import commands
 from jitcore.tracing.flags import JitFlag, flags
 from jitcore.tracing.regions import stack
-
-__all__ = ["freeze"]
 
 _FREEZING = JitFlag.KernelFreezing
 _PATIENCE = 64  # After this many calls in a row without a replay, ever fewer are recorded.
@@ -27,17 +26,17 @@ _MAX_STREAK = 3  # Calls in a row that may change what the next one depends on, 
 class FrozenFunction:
     """What `freeze` returns. `n_recordings` counts the calls that were recorded since `clear()`."""
 
-    __wrapped__: Callable[..., Any]
+    __wrapped__: Callable[..., object]
     _depends_on = "__wrapped__", "_state_fn"  # To another frozen function, that is all it is.
 
     def __init__(
         self,
-        function: Callable[..., Any],
-        state_fn: Callable[..., Any] | None,
+        function: Callable[..., object],
+        state_fn: Callable[..., object] | None,
         limit: int | None,
         warn_after: int,
         enabled: bool,
-        constants: tuple[Any, ...] = (),
+        constants: tuple[object, ...] = (),
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.enabled, self._constants = enabled, constants
@@ -58,14 +57,14 @@ class FrozenFunction:
         self._reasons: dict[str, bool] = {}  # Why calls ran as they are, and whether we said so.
         self.n_recordings = self._misses = self._attempts = self._streak = 0
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[object, ...]:
         settings = self._state_fn, self._limit, self._warn_after, self.enabled, self._constants
         return pickled(self, self.__wrapped__, *settings)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         # Inside a region or another recording, the work belongs to that.
         nested = stack.frames or stack.masks or commands.current.listener
         if nested or not self.enabled or _FREEZING not in flags.enabled:
@@ -136,7 +135,7 @@ class FrozenFunction:
             )
 
 
-def _positional_names(function: Callable[..., Any]) -> list[str]:
+def _positional_names(function: Callable[..., object]) -> list[str]:
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:
@@ -146,38 +145,38 @@ def _positional_names(function: Callable[..., Any]) -> list[str]:
 
 @overload
 def freeze(
-    f: Callable[..., Any],
+    f: Callable[..., object],
     *,
-    state_fn: Callable[..., Any] | None = ...,
+    state_fn: Callable[..., object] | None = ...,
     limit: int | None = ...,
     warn_after: int = ...,
-    backend: Any = ...,
+    backend: JitBackend | None = ...,
     auto_opaque: bool = ...,
     enabled: bool = ...,
-    constants: Sequence[Any] = ...,
+    constants: Sequence[object] = ...,
 ) -> FrozenFunction: ...
 @overload
 def freeze(
     *,
-    state_fn: Callable[..., Any] | None = ...,
+    state_fn: Callable[..., object] | None = ...,
     limit: int | None = ...,
     warn_after: int = ...,
-    backend: Any = ...,
+    backend: JitBackend | None = ...,
     auto_opaque: bool = ...,
     enabled: bool = ...,
-    constants: Sequence[Any] = ...,
-) -> Callable[[Callable[..., Any]], FrozenFunction]: ...
+    constants: Sequence[object] = ...,
+) -> Callable[[Callable[..., object]], FrozenFunction]: ...
 def freeze(
-    f: Callable[..., Any] | None = None,
+    f: Callable[..., object] | None = None,
     *,
-    state_fn: Callable[..., Any] | None = None,
+    state_fn: Callable[..., object] | None = None,
     limit: int | None = None,
     warn_after: int = 10,
-    backend: Any = None,
+    backend: JitBackend | None = None,
     auto_opaque: bool = True,
     enabled: bool = True,
-    constants: Sequence[Any] = (),
-) -> Any:
+    constants: Sequence[object] = (),
+) -> object:
     """Decorate a function or method so that it is traced once, and later calls replay its launches.
 
     A replay returns the same results, evaluated, and makes the same changes to arrays and to the
@@ -198,7 +197,7 @@ def freeze(
     if not isinstance(constants, list | tuple):
         raise TypeError(f"freeze: expected a list as constants, got {type(constants).__name__}")
 
-    def decorate(function: Callable[..., Any]) -> FrozenFunction:
+    def decorate(function: Callable[..., object]) -> FrozenFunction:
         if not callable(function):
             raise TypeError(f"freeze: expected a function, got {type(function).__name__}")
         return FrozenFunction(function, state_fn, limit, warn_after, enabled, tuple(constants))

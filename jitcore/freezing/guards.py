@@ -7,12 +7,11 @@ import itertools
 import keyword
 import types
 from collections.abc import Iterable
-from typing import Any
 
 from jitcore.autodiff.variable import Variable
 from jitcore.freezing.purity import is_value, same, same_items
 from jitcore.freezing.reach import Reach, Used, label_of_link
-from jitcore.freezing.scopes import Cell, Function, Globals
+from jitcore.freezing.scopes import Cell, Function, Globals, Table
 from jitcore.freezing.snapshot_types import kept
 from jitcore.freezing.snapshots import Snapshot, Use, items_of
 from jitcore.runtime.script import Script, listed
@@ -78,7 +77,7 @@ class Guard(Script):
         checks = [f" {line}" for line in self.lines[start:]]
         self.lines[start:] = ["try:", " pass", *checks, f"except Exception: return {miss}"]
 
-    def _entry(self, reach: Reach, source: str | None, item: Any, label: str) -> None:
+    def _entry(self, reach: Reach, source: str | None, item: object, label: str) -> None:
         """Check one object where it is met, and later its contents. A fixed one has no source."""
         if is_value(item):
             if source is not None:
@@ -91,8 +90,11 @@ class Guard(Script):
         used, name = reach.used.get(id(item)), self.names.get(id(item))
         if name is None:
             fixed = source is None or (used is not None and used.snapshot.is_fixed)
-            is_table = used is not None and isinstance(used.snapshot, Globals)
-            name = self.constant(item.names if is_table else item) if fixed else f"{source}"
+            name = (
+                self.constant(item.names if isinstance(item, Table) else item)
+                if fixed
+                else f"{source}"
+            )
             self.names[id(item)] = name = name if name.isidentifier() else self.local(name)
             self._todo += [used] if used else []
             if not fixed:
@@ -134,7 +136,12 @@ class Guard(Script):
         self._sequence(reach, f"{name}.values()" if is_mapping else name, values, label, labels)
 
     def _sequence(
-        self, reach: Reach, source: str, items: tuple[Any, ...], label: str, labels: Iterable[str]
+        self,
+        reach: Reach,
+        source: str,
+        items: tuple[object, ...],
+        label: str,
+        labels: Iterable[str],
     ) -> None:
         if len(items) > _FEW and is_value(items):
             self.refuse(f"not same_items({source}, {self.constant(items)})", label)
@@ -196,7 +203,7 @@ def _is_intercepted(snapshot: Snapshot) -> bool:
     return type(snapshot.kind.__getattribute__) is types.FunctionType
 
 
-def _has_slot(item: Any, name: str) -> bool:
+def _has_slot(item: object, name: str) -> bool:
     try:
         object.__getattribute__(item, name)
     except (AttributeError, ValueError):  # An empty cell raises the latter.

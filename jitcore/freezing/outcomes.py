@@ -20,13 +20,14 @@ from jitcore.freezing.scopes import Class, Function
 from jitcore.freezing.snapshots import Instance, Snapshot, items_of
 from jitcore.runtime.script import listed
 from jitcore.trees import ABSENT
+from jitcore.trees.kinds import Entries
 
 
 class Unrepeatable(Exception):
     """No replay can do this. The message says what it is."""
 
 
-def _is_changed(old: Any, new: Any) -> bool:
+def _is_changed(old: object, new: object) -> bool:
     return old is not new and not (is_value(old) and same(new, old))
 
 
@@ -35,11 +36,11 @@ class Outcome:
 
     def __init__(self, reach: Reach, guard: Guard) -> None:
         self._reach, self._guard, self._names = reach, guard, dict(guard.names)
-        self._made: list[Any] = []  # Which keeps their ids from being reused.
+        self._made: list[object] = []  # Which keeps their ids from being reused.
         self.new_variables: dict[str, Variable] = {}  # The script leaves them empty.
         self.changes: set[str] = set()  # The labels of the Python values that differ now.
 
-    def write(self, result: Any) -> str:
+    def write(self, result: object) -> str:
         """Write the changes, and return an expression for the result."""
         try:
             for used in self._reach.used.values():
@@ -76,7 +77,7 @@ class Outcome:
                 if is_value(new):
                     self.changes.add(used.label_of(name))
 
-    def _set_attribute(self, snapshot: Snapshot, target: str, name: str, value: Any) -> None:
+    def _set_attribute(self, snapshot: Snapshot, target: str, name: str, value: object) -> None:
         script, is_class = self._guard, isinstance(snapshot, Class)
         if is_class or name in own_slots(snapshot):
             base: Any = type if is_class else object
@@ -90,7 +91,7 @@ class Outcome:
         script.lines.append(line)
 
     def _edit_items(
-        self, label: str, snapshot: Snapshot, target: str, before: Any, after: Any
+        self, label: str, snapshot: Snapshot, target: str, before: Entries, after: Entries
     ) -> None:
         """Past the methods of a subclass, whose effects are among those that are written."""
         script, base = self._guard, _container_base(snapshot.kind)
@@ -110,7 +111,7 @@ class Outcome:
         self.changes.add(label)
         self._fill(base, target, after, is_new=False)
 
-    def _fill(self, base: Any, target: str, items: dict[Any, Any], is_new: bool) -> None:
+    def _fill(self, base: Any, target: str, items: Entries, is_new: bool) -> None:
         script = self._guard
         if issubclass(base, dict):
             pairs = [(self.name(key), self.name(value)) for key, value in items.items()]
@@ -123,7 +124,7 @@ class Outcome:
             lines = [script.call(set.update if base is set else base.extend, target, contents)]
         script.lines += lines if is_new else [script.call(base.clear, target), *lines]
 
-    def name(self, item: Any) -> str:
+    def name(self, item: object) -> str:
         """What the script calls its counterpart of an object, after making one if need be."""
         script = self._guard
         if id(item) in self._names:
@@ -173,7 +174,7 @@ class Outcome:
             return call(copy.copy, constant(copy.copy(item)))
         raise Unrepeatable(f"it returns or stores a {kind.__name__}, which no replay can make anew")
 
-    def _is_view(self, item: Any) -> bool:
+    def _is_view(self, item: object) -> bool:
         """Whether a new array may share its memory with another that the caller can reach."""
         others = [
             *self._made,

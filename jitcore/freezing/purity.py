@@ -14,7 +14,7 @@ import re
 import struct
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -120,7 +120,7 @@ def is_wholly_pure(module: str | None) -> bool:
     return origin_of(module) is Origin.PURE and package_of(module) not in _IMPURE_NAMES
 
 
-def origin_of_code(code: types.CodeType, namespace: dict[str, Any]) -> Origin:
+def origin_of_code(code: types.CodeType, namespace: dict[str, object]) -> Origin:
     name = namespace.get("__name__")
     return origin_of(name if isinstance(name, str) and name != "builtins" else None, code.co_name)
 
@@ -170,7 +170,7 @@ def _is_pure_builtin(function: Any) -> bool:
     return is_trusted(origin_of(function.__module__, function.__name__))
 
 
-def _all_values(items: Any) -> bool:
+def _all_values(items: Iterable[object]) -> bool:
     return all(map(is_value, items))
 
 
@@ -199,7 +199,7 @@ def _value_test(kind: type) -> Callable[[Any], bool] | bool:
     return issubclass(kind, _IMMUTABLE) and not issubclass(kind, np.void)
 
 
-def is_value(item: Any) -> bool:
+def is_value(item: object) -> bool:
     """Whether an object never changes, leads to nothing that does, and is pure if it is called."""
     test = _value_test(type(item))
     return test if isinstance(test, bool) else test(item) and not is_reflective(item)
@@ -217,7 +217,7 @@ def same(item: Any, value: Any) -> bool:
     return bool(item == value)
 
 
-def same_items(items: Any, values: Any) -> bool:
+def same_items(items: Collection[object], values: Collection[object]) -> bool:
     if len(items) != len(values):
         return False
     return all(map(operator.is_, items, values)) or all(map(same, items, values))

@@ -14,7 +14,6 @@ import collections
 import types
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from jitcore.autodiff.variable import Variable
 from jitcore.freezing.purity import Origin, is_reflective, is_value
@@ -22,6 +21,8 @@ from jitcore.freezing.scopes import Cell, Function, Table
 from jitcore.freezing.snapshot_types import take_snapshot
 from jitcore.freezing.snapshots import Array, Fixed, Link, Snapshot, Use
 from jitcore.freezing.usage import Usage, nested
+
+_Step = tuple[object, str, object, Use]  # An object, its label, its context, and how it counts.
 
 
 @dataclass(eq=False)
@@ -44,9 +45,11 @@ class Used:
 class Image:
     """The objects behind `roots`, as they are before a call."""
 
-    def __init__(self, roots: dict[str, Any], forecast: Usage, constants: Iterable[Any]) -> None:
+    def __init__(
+        self, roots: dict[str, object], forecast: Usage, constants: Iterable[object]
+    ) -> None:
         self.roots = roots
-        self.constants: list[Any] = []
+        self.constants: list[object] = []
         self.snapshots: dict[int, Snapshot] = {}
         self._tables: dict[int, Table] = {}
         self._declare(constants)
@@ -58,7 +61,7 @@ class Image:
             reach = Reach(self, forecast, grows=True)
         self.variables = reach.variables
 
-    def _declare(self, constants: Iterable[Any]) -> None:
+    def _declare(self, constants: Iterable[object]) -> None:
         for item in constants:
             # A method is made anew each time that it is looked up.
             owner = getattr(item, "__self__", None) if callable(item) else None
@@ -67,7 +70,7 @@ class Image:
                 self.constants.append(item)
                 self.snapshots[id(item)] = Fixed(item)
 
-    def take_snapshot(self, item: Any) -> Snapshot:
+    def take_snapshot(self, item: object) -> Snapshot:
         return take_snapshot(item, lambda names: self._tables.setdefault(id(names), Table(names)))
 
 
@@ -89,7 +92,7 @@ class Reach:
         self.unknown: Used | None = None  # The first thing that makes the call impure.
         self.missed: str | None = None  # The first that the image lacks.
         roots = self.image.roots.items()
-        todo = collections.deque((value, label, None, Use.ACTIVE) for label, value in roots)
+        todo = collections.deque[_Step]((x, label, None, Use.ACTIVE) for label, x in roots)
         seen = set()
         while todo:
             item, label, context, use = todo.popleft()
@@ -109,7 +112,7 @@ class Reach:
                 if snapshot.is_unknown and (use is Use.ACTIVE or isinstance(snapshot, Function)):
                     self.unknown = self.unknown or used
 
-    def _add(self, item: Any, label: str) -> Used | None:
+    def _add(self, item: object, label: str) -> Used | None:
         snapshot = self.image.snapshots.get(id(item))
         if snapshot is None:
             snapshot = self.image.take_snapshot(item)
@@ -121,7 +124,7 @@ class Reach:
         used = self.used[id(item)] = Used(snapshot, label, snapshot.links(self.usage))
         return used
 
-    def _inside(self, used: Used, context: Any, use: Use) -> Iterable[tuple[Any, str, Any, Use]]:
+    def _inside(self, used: Used, context: object, use: Use) -> Iterable[_Step]:
         snapshot, label = used.snapshot, used.label
         for key, value in () if snapshot.is_flat else snapshot.items.items():
             if not is_value(key):

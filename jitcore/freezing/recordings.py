@@ -8,7 +8,7 @@ import sys
 import types
 from collections.abc import Callable
 from math import inf, isqrt
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jitcore.autodiff import tape
 from jitcore.backends.interrupts import Hold
@@ -34,13 +34,13 @@ _CROSSED = (
 
 
 class Call(NamedTuple):
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    state: Any
+    function: Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    state: object
     labels: list[str]  # Of the arguments, the state and the function.
 
-    def roots(self) -> dict[str, Any]:
+    def roots(self) -> dict[str, object]:
         values = *self.args, *self.kwargs.values(), self.state, self.function
         return dict(zip(self.labels, values))
 
@@ -57,7 +57,7 @@ class Refusal:
 class Recording(NamedTuple):
     """`replay(args, kwargs, state, function)` returns a result, a Miss, or the `refusal`."""
 
-    replay: Callable[..., Any]
+    replay: Callable[..., object]
     refusal: Refusal
     changes: set[str]  # The labels of the Python values that the call changed.
 
@@ -68,8 +68,8 @@ def is_due(misses: int, patience: int) -> bool:
 
 
 def record(
-    call: Call, forecast: Usage, constants: tuple[Any, ...], is_final: bool
-) -> tuple[Any, Recording | None]:
+    call: Call, forecast: Usage, constants: tuple[object, ...], is_final: bool
+) -> tuple[object, Recording | None]:
     """A call's result, and its recording. Unless this `is_final`, that may have to wait a call."""
     # What `state_fn` returns counts in full, whether or not the function looks at it.
     declared = {type(call.state), *(type(place.value) for place in walk(call.state))}
@@ -183,7 +183,7 @@ def _write_replay(
     outcome: Outcome,
     boundary: Boundary,
     recorder: Recorder,
-    result: Any,
+    result: object,
     refusal: Refusal,
 ) -> None:
     """Add to the checks of a guard: the commands, and then the changes that the call made."""
@@ -215,10 +215,10 @@ def _write_replay(
         vertex.watcher = thaw
 
 
-def pickled(decorated: Any, *arguments: Any) -> str | tuple[Any, ...]:
+def pickled(decorated: object, *arguments: object) -> str | tuple[object, ...]:
     """A decorated function by its name, which it has taken over, or else to be made anew."""
     name = getattr(decorated, "__qualname__", "")
-    found: Any = sys.modules.get(decorated.__module__)
+    found: object = sys.modules.get(decorated.__module__)
     for part in name.split("."):
         found = getattr(found, part, None)
     return name if found is decorated else (type(decorated), arguments)

@@ -8,7 +8,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from jitcore.freezing.purity import (
     Origin,
@@ -22,10 +22,10 @@ from jitcore.freezing.purity import (
 )
 from jitcore.freezing.snapshots import Fixed, Link, Relevant, Snapshot, Use
 from jitcore.freezing.usage import PROBES, Usage, imported
-from jitcore.trees.kinds import cells_of, global_names
+from jitcore.trees.kinds import ClassInfo, cells_of, global_names
 from jitcore.trees.origins import package_of
 
-WRAPPERS: list[tuple[Any, tuple[str, ...]]] = [
+WRAPPERS: list[tuple[ClassInfo, tuple[str, ...]]] = [
     (staticmethod | classmethod, ("__func__",)),
     (property, ("fget", "fset", "fdel")),
     (functools.cached_property, ("func",)),
@@ -37,24 +37,24 @@ _PRESENTATION = {"__repr__", "__str__", "__annotate_func__"}
 class Table(NamedTuple):
     """A dict that is used by name: the globals of a function, or `sys.modules`."""
 
-    names: dict[str, Any]
+    names: dict[str, object]
 
 
 class Globals(Fixed):
     """Its context is the names that are used."""
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, object]:
         return dict(self.item.names)
 
     def relevant(self, usage: Usage, context: Any) -> Relevant:
         return Relevant({name: Use.ACTIVE for name in context if name in self.attributes}, context)
 
-    def context_of(self, name: str, context: Any) -> Any:
+    def context_of(self, name: str, context: object) -> object:
         return None if self.item.names is sys.modules else name
 
 
 class Cell(Snapshot):
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, object]:
         try:
             return {"cell_contents": self.item.cell_contents}
         except ValueError:  # Not assigned yet.
@@ -63,16 +63,16 @@ class Cell(Snapshot):
     def relevant(self, usage: Usage, context: Any) -> Relevant:
         return Relevant(dict.fromkeys(self.attributes, Use.ACTIVE), None)
 
-    def context_of(self, name: str, context: Any) -> Any:
+    def context_of(self, name: str, context: object) -> object:
         return context
 
 
 class Module(Fixed):
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, object]:
         return dict(vars(self.item))
 
     def relevant(self, usage: Usage, context: Any) -> Relevant:
-        names, own = usage.followers(context), self.attributes.get("__name__")
+        names, own = usage.followers(context), str(self.attributes.get("__name__", ""))
         if usage.reflective and names is usage.attributes:  # It may have been given to getattr.
             if origin_of(own) is Origin.USER:
                 names = names | {name for name in self.attributes if name[:2] != "__"}
@@ -84,7 +84,7 @@ class Module(Fixed):
 
 
 class Class(Fixed):
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, object]:
         return dict(vars(self.item))
 
     def links(self, usage: Usage) -> list[Link]:
@@ -115,14 +115,19 @@ class Class(Fixed):
 class Function(Snapshot):
     """A function in Python. Unless it ran, only its code counts."""
 
-    def __init__(self, item: Any, table: Callable[[dict[str, Any]], Table]) -> None:
+    def __init__(
+        self, item: types.FunctionType, table: Callable[[dict[str, object]], Table]
+    ) -> None:
         super().__init__(item, operator.attrgetter("__code__"))
         self.origin = origin_of_code(self.detail, item.__globals__)
         self.is_fixed = self.origin is Origin.FOREIGN
         self.defaults = item.__defaults__, item.__kwdefaults__
-        self.globals, self.modules = table(item.__globals__), table(sys.modules)
+        self.globals, self.modules = (
+            table(item.__globals__),
+            table(cast("dict[str, object]", sys.modules)),
+        )
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, object]:
         return dict(self.item.__dict__)
 
     def relevant(self, usage: Usage, context: Any) -> Relevant:
@@ -170,7 +175,7 @@ def _is_cache(cell: types.CellType) -> bool:
     return isinstance(Cell(cell).attributes.get("cell_contents"), dict | weakref.WeakKeyDictionary)
 
 
-def _codes(member: Any) -> list[types.CodeType]:
+def _codes(member: object) -> list[types.CodeType]:
     """The code that runs when a method or a property is used."""
     if type(member) is types.FunctionType:
         return [member.__code__]
@@ -178,5 +183,5 @@ def _codes(member: Any) -> list[types.CodeType]:
     return [code for name in fields for code in _codes(getattr(member, name))]
 
 
-def _has_run(member: Any, usage: Usage) -> bool:
+def _has_run(member: object, usage: Usage) -> bool:
     return any(id(code) in usage.codes for code in _codes(member))

@@ -30,6 +30,7 @@ from jitcore.freezing.scopes import (
 )
 from jitcore.freezing.snapshots import (
     Array,
+    Describer,
     Fixed,
     Instance,
     Link,
@@ -38,8 +39,9 @@ from jitcore.freezing.snapshots import (
     container_of,
 )
 from jitcore.freezing.usage import Usage
+from jitcore.ir.dtypes import NDArray
 from jitcore.tracing.memory import LocalMemory
-from jitcore.trees.kinds import remembered
+from jitcore.trees.kinds import ClassInfo, remembered
 
 _MAX_COPIED_BYTES = 1 << 16
 _QUIET = {"debug", "info", "warning", "error", "log", "isEnabledFor", "getEffectiveLevel"}
@@ -47,7 +49,7 @@ _MEMORY = {"__array_interface__", "__cuda_array_interface__", "__array_struct__"
 
 
 class Weak(Snapshot):
-    def __init__(self, item: Any) -> None:
+    def __init__(self, item: weakref.ref[object]) -> None:
         super().__init__(item)
         self._links = [Link("{}()", "()", item())]
 
@@ -55,7 +57,7 @@ class Weak(Snapshot):
 class Logger(Snapshot):
     """Pure, as long as it has nothing to say."""
 
-    def __init__(self, item: Any) -> None:
+    def __init__(self, item: object) -> None:
         super().__init__(item, lambda x: (x.getEffectiveLevel(), x.disabled, x.manager.disable))
 
     def links(self, usage: Usage) -> list[Link]:
@@ -75,40 +77,42 @@ class Cache(Fixed):
         ]
 
 
-def kept(cache: Any) -> list[Any]:
+def kept(cache: Any) -> list[object]:
     """The keys and results in a cache, which only the garbage collector is told of."""
     own = {*map(id, (cache.__wrapped__, vars(cache), type(cache), type(cache.cache_info())))}
 
-    def is_index(x: Any) -> bool:
+    def is_index(x: object) -> bool:
         return type(x) is dict and type(next(iter(x.values()), 0)).__name__ == "_lru_list_elem"
 
     return [x for x in gc.get_referents(cache) if id(x) not in own and not is_index(x)]
 
 
-def _digest(item: Any) -> Any:
+def _digest(item: object) -> object:
     values = np.asarray(item)
     data = values.tobytes()
     small = len(data) <= _MAX_COPIED_BYTES
     return values.dtype, values.shape, data if small else hashlib.sha256(data).digest()
 
 
-def _ndarray(item: Any) -> Snapshot:
+def _ndarray(item: NDArray) -> Snapshot:
     is_plain = type(item) is np.ndarray and not item.dtype.hasobject
     return Snapshot(item, _digest) if is_plain else Unknown(item)
 
 
-def _builtin(item: Any) -> Snapshot:
+def _builtin(item: types.BuiltinMethodType) -> Snapshot:
     if isinstance(item.__self__, types.ModuleType | None):
         return Unknown(item)
     return Snapshot(item, operator.attrgetter("__name__"), "__self__")
 
 
-def _row(snapshot: type[Snapshot], describe: Any, *fields: str) -> Callable[[Any], Snapshot]:
+def _row(
+    snapshot: type[Snapshot], describe: Describer | None, *fields: str
+) -> Callable[[object], Snapshot]:
     return lambda item: snapshot(item, describe, *fields)
 
 
 # The first row that matches counts.
-_SNAPSHOTS: list[tuple[Any, Callable[[Any], Snapshot]]] = [
+_SNAPSHOTS: list[tuple[ClassInfo, Callable[..., Snapshot]]] = [
     (Variable, Array),
     (LocalMemory, Unknown),
     (Table, Globals),
@@ -133,7 +137,7 @@ _SNAPSHOTS: list[tuple[Any, Callable[[Any], Snapshot]]] = [
 
 
 @remembered
-def _snapshot_of(kind: type) -> Callable[[Any], Snapshot]:
+def _snapshot_of(kind: type) -> Callable[[object], Snapshot]:
     # A class of ours that has a cache lists the attributes that are none.
     if origin_of_class(kind) is Origin.OURS and hasattr(kind, "_depends_on"):
         return _row(Snapshot, None, *kind._depends_on)
@@ -147,7 +151,7 @@ def _snapshot_of(kind: type) -> Callable[[Any], Snapshot]:
     return Instance if is_ours or _MEMORY.isdisjoint(dir(kind)) else Unknown
 
 
-def take_snapshot(item: Any, table: Callable[[dict[str, Any]], Table]) -> Snapshot:
+def take_snapshot(item: object, table: Callable[[dict[str, object]], Table]) -> Snapshot:
     """`table` gives the one Table for a dict."""
     if is_reflective(item) and not isinstance(getattr(item, "__self__", None), str):
         return Fixed(item)

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 from jitcore.freezing.purity import is_native, is_trusted, is_value, origin_of_class
 from jitcore.freezing.usage import COMPARISONS, Usage
 from jitcore.trees import Role, attributes, holds_arrays, kind_of
-from jitcore.trees.kinds import remembered
+from jitcore.trees.kinds import Entries, remembered
+
+Describer = Callable[[Any], object]
 
 
 class Use(enum.IntEnum):
@@ -29,7 +31,7 @@ class Link(NamedTuple):
     source: str | None  # The expression for it, with a gap for the owner. None if it is fixed.
     name: str
     value: Any
-    context: Any = None  # For its `Snapshot.relevant`.
+    context: object = None  # For its `Snapshot.relevant`.
 
 
 class Relevant(NamedTuple):
@@ -46,9 +48,7 @@ class Snapshot:
     is_unknown = False
     container: type | None = None
 
-    def __init__(
-        self, item: Any, describe: Callable[[Any], Any] | None = None, *fields: str
-    ) -> None:
+    def __init__(self, item: Any, describe: Describer | None = None, *fields: str) -> None:
         self.item, self.kind, self.describe = item, type(item), describe
         self.detail: Any = describe and describe(item)
         self.items = items_of(self.container, item) if self.container else {}
@@ -56,18 +56,18 @@ class Snapshot:
         self.attributes = self.stored()
         self._links = [Link(f"{{}}.{name}", name, getattr(item, name)) for name in fields]
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, object]:
         """The attributes that it has now."""
         return {}
 
     def links(self, usage: Usage) -> list[Link]:
         return self._links
 
-    def relevant(self, usage: Usage, context: Any) -> Relevant:
+    def relevant(self, usage: Usage, context: object) -> Relevant:
         """`context` says by which name the object was reached, if by any."""
         return Relevant({}, ())
 
-    def context_of(self, name: str, context: Any) -> Any:
+    def context_of(self, name: str, context: object) -> object:
         """That of an attribute, given this object's own."""
         return f".{name}"
 
@@ -86,18 +86,16 @@ class Unknown(Snapshot):
 class Instance(Snapshot):
     """A container, or an object whose attributes are all that there is to it, or both."""
 
-    def __init__(
-        self, item: Any, describe: Callable[[Any], Any] | None = None, *fields: str
-    ) -> None:
+    def __init__(self, item: object, describe: Describer | None = None, *fields: str) -> None:
         self.container = container_of(type(item))
         super().__init__(item, describe, *fields)
         if not is_value(self.kind):
             self._links.append(Link(None, "__class__", self.kind, "__class__"))
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, object]:
         return attributes(self.item)
 
-    def relevant(self, usage: Usage, context: Any) -> Relevant:
+    def relevant(self, usage: Usage, context: object) -> Relevant:
         named, kind = self._named(usage.attributes), self.kind
         is_namespace = issubclass(kind, types.SimpleNamespace)
         if usage.reflective or (is_trusted(origin_of_class(kind)) and not is_namespace):
@@ -114,7 +112,7 @@ class Instance(Snapshot):
 class Array(Instance):
     """Its value and its derivative are the business of `boundaries.py`."""
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, object]:
         return dict(getattr(self.item, "__dict__", ()))
 
 
@@ -126,7 +124,7 @@ def container_of(kind: type) -> type | None:
     return native if row and (row.role is Role.CONTAINER or native in (set, frozenset)) else None
 
 
-def items_of(container: Any, item: Any) -> dict[Any, Any]:
+def items_of(container: Any, item: object) -> Entries:
     """What a container holds, whatever the methods of a subclass say."""
     is_mapping = issubclass(container, Mapping)
     return dict(container.items(item) if is_mapping else enumerate(container.__iter__(item)))

@@ -5,11 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any
+from typing import TypeVar, cast
 
 from jitcore.freezing.purity import EFFECTS, Origin, origin_of_code
 from jitcore.freezing.usage import Usage
 from jitcore.trees.kinds import readers
+
+T = TypeVar("T")
+_Tracer = Callable[[FrameType, str, object], "_Tracer | None"]
 
 _RUNTIME = "jitcore.runtime", "jitcore.backends"
 
@@ -28,10 +31,10 @@ class Watch:
         self.is_complete = False  # Not if a debugger took over.
         self._trusted: dict[int, CodeType] = {}
         self._open = 0
-        self._outer: Any = None
+        self._outer: _Tracer | None = None
 
-    def run(self, function: Callable[[], Any]) -> Any:
-        self._outer, outer_reader = sys.gettrace(), readers.callback
+    def run(self, function: Callable[[], T]) -> T:
+        self._outer, outer_reader = cast("_Tracer | None", sys.gettrace()), readers.callback
         readers.callback = self._read
         tracer = self._alongside if self._outer else self._tracer()
         sys.settrace(tracer)
@@ -47,25 +50,25 @@ class Watch:
             for code, lines in self.lines.values():
                 self.usage.add(code, lines)
 
-    def _read(self, item: Any, whole: bool) -> None:
+    def _read(self, item: object, whole: bool) -> None:
         (self.usage.mapped if whole else self.usage.walked).add(type(item))
 
-    def _tracer(self) -> Any:
+    def _tracer(self) -> _Tracer | None:
         trusted, entered = self._trusted, self._entered
 
-        def tracer(frame: FrameType, event: str, arg: Any) -> Any:
+        def tracer(frame: FrameType, event: str, arg: object) -> _Tracer | None:
             return None if id(frame.f_code) in trusted else entered(frame, None)
 
         return tracer
 
-    def _alongside(self, frame: FrameType, event: str, arg: Any) -> Any:
+    def _alongside(self, frame: FrameType, event: str, arg: object) -> _Tracer | None:
         mine = sys.gettrace()
-        theirs = self._outer(frame, event, arg)
+        theirs = self._outer and self._outer(frame, event, arg)
         if sys.gettrace() is self._outer:  # A tracer in C puts itself back.
             sys.settrace(mine)
         return theirs if id(frame.f_code) in self._trusted else self._entered(frame, theirs)
 
-    def _entered(self, frame: FrameType, theirs: Any) -> Any:
+    def _entered(self, frame: FrameType, theirs: _Tracer | None) -> _Tracer | None:
         """Note a call. Returns the tracer of its lines, which passes them on to `theirs`."""
         code = frame.f_code
         origin = origin_of_code(code, frame.f_globals)
@@ -93,10 +96,10 @@ class _Lines:
 
     __slots__ = ("lines", "theirs", "watch")
 
-    def __init__(self, watch: Watch, lines: set[int], theirs: Any) -> None:
+    def __init__(self, watch: Watch, lines: set[int], theirs: _Tracer | None) -> None:
         self.watch, self.lines, self.theirs = watch, lines, theirs
 
-    def __call__(self, frame: FrameType, event: str, arg: Any) -> Any:
+    def __call__(self, frame: FrameType, event: str, arg: object) -> _Tracer | None:
         self.lines.add(frame.f_lineno)
         if event == "return":
             self.watch._open -= 1
@@ -105,7 +108,7 @@ class _Lines:
         return self
 
 
-def _call(function: Callable[[], Any]) -> Any:
+def _call(function: Callable[[], T]) -> T:
     return function()
 
 

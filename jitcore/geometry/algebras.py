@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
 from jitcore.array import dlpack
-from jitcore.array.base import ArrayBase, array_type
+from jitcore.array.base import ArrayBase, Operand, array_type
 from jitcore.array.kinds import Rank, is_tensor
 from jitcore.array.nested.components import is_scalar, total
 from jitcore.array.nested.vectors import Array2, Array4, Nested
@@ -35,13 +35,14 @@ class Algebra(Nested):
         return array_type(cls._storage, cls._dtype, cls._backend)
 
     @classmethod
-    def _as(cls, dtype: VarType) -> Any:
-        return array_type(cls._kind if dtype.is_float else cls._storage, dtype, cls._backend)
+    def _as(cls, dtype: VarType) -> type[Self]:
+        kind: type[Any] = cls._kind if dtype.is_float else cls._storage
+        return array_type(kind, dtype, cls._backend)
 
-    def _product(self, other: Any) -> Any:
+    def _product(self, other: Operand) -> ArrayBase:
         raise NotImplementedError
 
-    def _quotient(self, dividend: Any) -> Any:
+    def _quotient(self, dividend: Operand) -> Any:
         """`dividend / self`."""
         raise NotImplementedError
 
@@ -49,17 +50,17 @@ class Algebra(Nested):
         """Any op but products, quotients and whole powers."""
         raise NotImplementedError
 
-    def _coerce(self, value: Any) -> Any:
+    def _coerce(self, value: object) -> Self:
         """An operand as an array of this kind."""
         if isinstance(value, self._kind):
-            return value
+            return cast(Self, value)
         dtype = value._dtype if isinstance(value, ArrayBase) else self._dtype
         return self._as(max(dtype, self._dtype, key=operator.attrgetter("rank")))(value)
 
-    def _scaled(self, op: Op, factor: Any) -> Any:
+    def _scaled(self, op: Op, factor: object) -> Self:
         return self._adopt([part._compute(op, (part, factor)) for part in self._parts])
 
-    def _whole_power(self, exponent: int) -> Any:
+    def _whole_power(self, exponent: int) -> Self:
         if exponent < 0:
             return 1 / self._whole_power(-exponent)
         if exponent < 2:
@@ -84,7 +85,7 @@ class Algebra(Nested):
             return self._scaled(op, a)
         return self._product(b) if a is self else self._left_product(a)
 
-    def _left_product(self, other: Any) -> Any:
+    def _left_product(self, other: Operand) -> ArrayBase:
         return self._coerce(other)._product(self)
 
     def __matmul__(self, other: Any) -> Any:
@@ -98,7 +99,7 @@ class Algebra(Nested):
 
 
 def _component(position: int, doc: str) -> property:
-    def assign(self: Nested, value: Any) -> None:
+    def assign(self: Nested, value: object) -> None:
         self[position] = value
 
     return property(operator.itemgetter(position), assign, doc=doc)
@@ -115,19 +116,19 @@ class Hypercomplex(Algebra):
     _real: ClassVar[int]  # The position of the real part.
 
     @classmethod
-    def _spread(cls, value: Any, size: int) -> Sequence[Any]:
+    def _spread(cls, value: object, size: int) -> Sequence[object]:
         if isinstance(value, complex) and size == 2:
             return value.real, value.imag
         return [value if position == cls._real else 0 for position in range(size)]
 
-    def _quotient(self, dividend: Any) -> Any:
+    def _quotient(self, dividend: Operand) -> Any:
         # Scaled, so that the squares neither overflow nor vanish. 0 and infinity divide as reals.
         size = functools.reduce(m.maximum, map(abs, self._parts))
         unit = m.select((size == 0) | m.isinf(size), 1, self / size)
         conjugate = [x if at == self._real else -x for at, x in enumerate(unit._parts)]
         return dividend * self._adopt(conjugate) / (total(x * x for x in unit._parts) * size)
 
-    def _analytic(self, function: Callable[[Any], Any]) -> Any:
+    def _analytic(self, function: Callable[[Nested], Nested]) -> Nested:
         """Apply a function of complex numbers that is real on some interval of real numbers."""
         raise NotImplementedError
 
@@ -152,7 +153,7 @@ class Hypercomplex(Algebra):
         return self._analytic(FUNCTIONS[op])
 
 
-def _is_complex_array(value: Any) -> bool:
+def _is_complex_array(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(isinstance(x, complex) for x in value)
     return isinstance(value, np.ndarray) and value.dtype.kind == "c"
@@ -168,21 +169,21 @@ class Complex2(Hypercomplex):
     imag = _component(1, "The imaginary part.")
 
     @classmethod
-    def _unpack(cls, source: Any, flip_axes: bool = False) -> Sequence[Any]:
+    def _unpack(cls, source: Any, flip_axes: bool = False) -> Sequence[object]:
         if "complex" in str(getattr(source, "dtype", "")):
             source = dlpack.readable(source)
         if _is_complex_array(source):
             return np.real(source), np.imag(source)
         return super()._unpack(source, flip_axes)
 
-    def _line_up(self, operands: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+    def _line_up(self, operands: Sequence[object]) -> Iterator[tuple[object, ...]]:
         return super()._line_up([self._coerce(x) if _is_complex_array(x) else x for x in operands])
 
-    def _product(self, other: Any) -> Any:
+    def _product(self, other: Operand) -> ArrayBase:
         (a, b), (c, d) = self, self._coerce(other)
         return self._adopt([a * c - b * d, a * d + b * c])
 
-    def _analytic(self, function: Callable[[Any], Any]) -> Any:
+    def _analytic(self, function: Callable[[Nested], Nested]) -> Nested:
         return function(self)
 
     def numpy(self) -> NDArray:
@@ -191,7 +192,7 @@ class Complex2(Hypercomplex):
         values.real, values.imag = parts
         return values
 
-    def item(self) -> Any:
+    def item(self) -> complex:
         return complex(*(part.item() for part in self._parts))
 
     def __complex__(self) -> complex:
@@ -208,15 +209,15 @@ class Quaternion4(Hypercomplex):
     real = _component(3, "The real part, w.")
 
     @property
-    def imag(self) -> Any:
+    def imag(self) -> Nested:
         """The vector (x, y, z)."""
-        return self[:3]
+        return cast(Nested, self[:3])
 
     @imag.setter
-    def imag(self, value: Any) -> None:
+    def imag(self, value: object) -> None:
         self[:3] = value
 
-    def _product(self, other: Any) -> Any:
+    def _product(self, other: Operand) -> ArrayBase:
         (x, y, z, w), (a, b, c, d) = self, self._coerce(other)
         i = w * a + x * d + y * c - z * b
         j = w * b + y * d + z * a - x * c
@@ -224,7 +225,7 @@ class Quaternion4(Hypercomplex):
         real = w * d - x * a - y * b - z * c
         return self._adopt([i, j, k, real])
 
-    def _analytic(self, function: Callable[[Any], Any]) -> Any:
+    def _analytic(self, function: Callable[[Nested], Nested]) -> Nested:
         # A quaternion lies in the complex plane spanned by 1 and its own imaginary part. A real
         # one gets a tiny imaginary part, which makes `scale` the limit that derivatives need.
         x, y, z, w = self

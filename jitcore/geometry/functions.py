@@ -49,7 +49,7 @@ def _narrowed(result: Any, *operands: object) -> Any:
 
 
 def _sum(
-    value: object, axis: Axes | EllipsisType, mode: str | None = None, keepdims: bool = False
+    value: Numeric, axis: Axes | EllipsisType, mode: str | None = None, keepdims: bool = False
 ) -> Any:
     """`reductions.sum`, which a vector of floats does not need."""
     whole = axis in (0, ...) and not keepdims

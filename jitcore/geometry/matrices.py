@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from jitcore.array.base import ArrayBase
+from jitcore.array.base import ArrayBase, Operand
+from jitcore.array.flat import FlatArray
 from jitcore.array.indexing import temporaries
 from jitcore.array.kinds import Rank
 from jitcore.array.nested.components import is_scalar, total
@@ -28,7 +29,7 @@ class Matrix(Algebra):
     _depth, _rank = 2, Rank.MATRIX
 
     @classmethod
-    def _spread(cls, value: Any, size: int) -> Sequence[Any]:
+    def _spread(cls, value: object, size: int) -> Sequence[object]:
         if not is_scalar(value):
             raise TypeError(
                 f"{cls.__name__} and {type(value).__name__} combine only in a product: "
@@ -37,7 +38,7 @@ class Matrix(Algebra):
         return [[value if row == col else 0 for col in range(size)] for row in range(size)]
 
     @classmethod
-    def _unpack(cls, source: Any, flip_axes: bool = False) -> Sequence[Any]:
+    def _unpack(cls, source: object, flip_axes: bool = False) -> Sequence[object]:
         size = cls._size or 0
         if isinstance(source, Matrix) and len(source) != size:
             # Its upper left corner, within an identity matrix.
@@ -48,19 +49,19 @@ class Matrix(Algebra):
         return super()._unpack(source, flip_axes)
 
     @property
-    def T(self) -> Any:
+    def T(self) -> Self:
         """The transpose."""
         columns = list(zip(*self))
         return temporaries.copied_from(columns, type(self)(columns))
 
     mT = T
 
-    def _factor(self, other: Any) -> Any:
+    def _factor(self, other: Operand) -> Any:
         """The other side of a product: a matrix, or a vector."""
         if not isinstance(other, ArrayBase):
             rows = isinstance(other, list | tuple) and isinstance(other[0], Nested | list | tuple)
             matrix = rows or (isinstance(other, np.ndarray) and other.ndim > 1)
-            kind: Any = type(self) if matrix else self._part_type()
+            kind: type[ArrayBase] = type(self) if matrix else self._part_type()
             other = kind(other)
         if len(other) != len(self):
             raise ValueError(
@@ -69,18 +70,18 @@ class Matrix(Algebra):
             )
         return other
 
-    def _product(self, other: Any) -> Any:
+    def _product(self, other: Operand) -> ArrayBase:
         other = self._factor(other)
         rows = [total(map(operator.mul, row._parts, other._parts)) for row in self._parts]
         return (self._parts[0] if other._depth == 1 else self)._adopt(rows)
 
-    def _left_product(self, other: Any) -> Any:
+    def _left_product(self, other: Operand) -> Any:
         other = self._factor(other)
         if other._depth == 1:
             return total(x * row for x, row in zip(other, self._parts))
         return self._coerce(other)._product(self)
 
-    def _quotient(self, dividend: Any) -> Any:
+    def _quotient(self, dividend: Operand) -> Any:
         minor, span = functools.partial(_minor, self, {}), range(len(self))
         others = [tuple(line for line in span if line != omitted) for omitted in span]
         reciprocal = 1 / minor(tuple(span), tuple(span))
@@ -88,7 +89,7 @@ class Matrix(Algebra):
         inverse = [[minor(others[c], others[r]) * factors[(r + c) % 2] for c in span] for r in span]
         return dividend * type(self)(inverse)
 
-    def _function(self, op: Op, operands: Sequence[Any]) -> Any:
+    def _function(self, op: Op, operands: Sequence[object]) -> ArrayBase:
         if op is Op.POW:
             raise TypeError(
                 f"a {type(self).__name__} has only whole powers, with a Python number as the "
@@ -103,11 +104,14 @@ class Matrix(Algebra):
         return Nested._compute(self, op, operands)
 
 
-def _minor(matrix: Nested, known: dict[tuple[Lines, Lines], Any], rows: Lines, cols: Lines) -> Any:
+def _minor(
+    matrix: Nested, known: dict[tuple[Lines, Lines], FlatArray], rows: Lines, cols: Lines
+) -> FlatArray:
     """A determinant, expanded along its first row."""
     top = matrix._parts[rows[0]]._parts
     if len(rows) == 1:
-        return top[cols[0]]
+        entry: FlatArray = top[cols[0]]
+        return entry
     if (rows, cols) not in known:
         result, *terms = (
             top[col] * _minor(matrix, known, rows[1:], cols[:at] + cols[at + 1 :])
@@ -119,7 +123,7 @@ def _minor(matrix: Nested, known: dict[tuple[Lines, Lines], Any], rows: Lines, c
     return known[rows, cols]
 
 
-def determinant(matrix: Nested) -> Any:
+def determinant(matrix: Nested) -> FlatArray:
     everything = tuple(range(len(matrix)))
     return _minor(matrix, {}, everything, everything)
 

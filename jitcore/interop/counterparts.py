@@ -100,7 +100,7 @@ def _where(condition: Numeric, x: object, y: object, /) -> object:
 
 
 def _clip(
-    a: Any, a_min: object = None, a_max: object = None, *, min: object = None, max: object = None
+    a: object, a_min: object = None, a_max: object = None, *, min: object = None, max: object = None
 ) -> object:
     a, low, high = _aligned((a, min if a_min is None else a_min, max if a_max is None else a_max))
     a = +a if low is None else m.maximum(a, low)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import weakref
-from typing import Any
+from typing import Any, cast
 
 from jitcore.array import dlpack, imports
 from jitcore.array.base import ArrayBase
@@ -27,7 +27,7 @@ class _NoProtocol(TypeError, AttributeError):
     """An object offers no way to share its memory. The array API asks for an AttributeError."""
 
 
-def from_dlpack(x: object, /, *, device: object = None, copy: bool | None = None) -> Any:
+def from_dlpack(x: object, /, *, device: object = None, copy: bool | None = None) -> Tensor:
     """A tensor on the memory of another library's array, by default on the device where that is.
 
     The tensor keeps the memory alive and reads it whenever a kernel runs. A write to the tensor
@@ -101,7 +101,7 @@ def _export(array: FlatArray, copy: bool | None, versioned: bool) -> _Export:
         device, buffer = array._node.device, array._node.buffer
         if commands.current.listener is not None:
             commands.current.listener.reading(buffer)
-        loan: Any = buffer.owner
+        loan = cast("dlpack.Loan | None", buffer.owner)
         if copy is False and not versioned and loan is not None and not loan.writable:
             raise dlpack.NeedsCopy("read-only memory must be copied for a consumer before DLPack 1")
         owners = array, _exports.get(buffer, array)

@@ -127,7 +127,7 @@ def _on_host(value: object) -> object:
     )
 
 
-def _beside_numpy(value: Any) -> Any:
+def _beside_numpy(value: object) -> object:
     """An Element as a tensor, which broadcasts against a NumPy array of any shape."""
     return shaped(elements.as_array(value), ()) if elements.is_varying(value) else value
 

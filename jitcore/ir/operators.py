@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Self, TypeVar
 from jitcore.ir.ops import Op
 
 S = TypeVar("S", bound="Operators")
-_meanings: dict[Any, tuple[Op, bool]] = {}
+F = TypeVar("F", bound=Callable[..., object])
+_meanings: dict[object, tuple[Op, bool]] = {}
 
 
 def _unary(op: Op) -> Callable[[S], S]:
@@ -23,12 +24,12 @@ def _right(op: Op) -> Callable[[S, Any], S]:
     return _meaning(lambda self, other: self._apply(op, other, self), op, reflected=True)
 
 
-def _meaning(method: Callable[[S, Any], S], op: Op, reflected: bool) -> Callable[[S, Any], S]:
+def _meaning(method: F, op: Op, reflected: bool) -> F:
     _meanings[method] = op, reflected
     return method
 
 
-Comparison = Callable[[Any, Any], Any]
+Comparison = Callable[["Operators", object], Any]
 
 
 class Operators:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import cast
 
+from jitcore.array.base import Operand
 from jitcore.array.derivatives import detach
-from jitcore.array.hints import A, Mask, Operand
+from jitcore.array.hints import A, Mask
 from jitcore.nn.module import Module
 from jitcore.ops.mathematics import exp, exp2, log, maximum, select, tanh
 

@@ -8,10 +8,10 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
-from jitcore.array.base import ArrayBase, array_type
+from jitcore.array.base import ArrayBase, Operand, array_type
 from jitcore.array.derivatives import detach, grad_enabled
 from jitcore.array.flat import FlatArray, flat_type, wrap
-from jitcore.array.hints import Mask, Operand
+from jitcore.array.hints import Mask
 from jitcore.array.kinds import is_subtype
 from jitcore.array.nested.vectors import ArrayX
 from jitcore.array.tensor import Tensor

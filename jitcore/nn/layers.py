@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from jitcore import coop
-from jitcore.array.base import ArrayBase, VarState
-from jitcore.array.hints import A, Operand
+from jitcore.array.base import ArrayBase, Operand, VarState
+from jitcore.array.hints import A
 from jitcore.array.kinds import is_subtype
 from jitcore.array.tensor import Tensor, shaped, tensor_type
 from jitcore.coop import CoopVec

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitcore.array.base import ArrayBase, array_type
+from jitcore.array.base import ArrayBase, Typed, array_type
 from jitcore.array.flat import FlatArray, wrap
+from jitcore.array.hints import Mask
 from jitcore.array.indexing import layout
 from jitcore.array.kinds import is_concrete_type, unshaped
 from jitcore.autodiff import primitives
@@ -47,13 +48,13 @@ class Address(NamedTuple):
         return [first + offset if offset else first for offset in range(length)], inside
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """The name of a type, or of a value's type, with the back end if it has one."""
     kind = value if isinstance(value, type) else type(value)
     return f"{kind.__module__}.{kind.__name__}" if is_concrete_type(kind) else kind.__name__
 
 
-def checked_address(function: str, memory: Any, index: Any, active: Any) -> Address:
+def checked_address(function: str, memory: object, index: Any, active: Mask) -> Address:
     """Check an index and a mask, and make arrays of them on the back end of `memory`."""
     like = memory if isinstance(memory, FlatArray) else next(variables(memory), None)
     if not isinstance(like, FlatArray):
@@ -90,7 +91,7 @@ def checked_address(function: str, memory: Any, index: Any, active: Any) -> Addr
     return Address(position, mask, known if always else ())
 
 
-def require_backend(function: str, a: Any, b: Any) -> None:
+def require_backend(function: str, a: Typed | type[Typed], b: Typed | type[Typed]) -> None:
     if a._backend is not b._backend:
         raise TypeError(
             f"{function}: {describe(a)} and {describe(b)} are on different back ends: "

@@ -41,7 +41,11 @@ def _close(a: object, b: object, rtol: float, atol: float, equal_nan: bool) -> F
 
 
 def allclose(
-    a: Any, b: Any, rtol: float | None = None, atol: float | None = None, equal_nan: bool = False
+    a: Any,
+    b: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
 ) -> bool:
     """Whether `abs(a - b) <= abs(b) * rtol + atol` in every element. Equal infinities are close.
 

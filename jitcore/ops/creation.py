@@ -19,6 +19,7 @@ from jitcore.array.kinds import is_concrete_type, is_subtype, is_tensor
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.tensor import Tensor
 from jitcore.autodiff import primitives
+from jitcore.ir.dtypes import NDArray
 from jitcore.tracing.node import checked_width
 from jitcore.trees import map_tree
 from jitcore.trees.evaluation import make_opaque
@@ -26,7 +27,7 @@ from jitcore.trees.evaluation import make_opaque
 MAX_COMPONENTS = 1 << 16
 
 Shape = int | Sequence[int]
-_MISSING: Any = object()
+_MISSING: object = object()
 T = TypeVar("T")
 P = ParamSpec("P")
 
@@ -35,7 +36,7 @@ class Maker(Protocol[P]):
     def __call__(self, dtype: type[T], *args: P.args, **kwargs: P.kwargs) -> T: ...
 
 
-def makes_dtype(function: Callable[Concatenate[Any, P], Any]) -> Maker[P]:
+def makes_dtype(function: Callable[Concatenate[Any, P], object]) -> Maker[P]:
     """Tell type checkers that a function returns an instance of its first argument, `dtype`."""
     return typing.cast("Maker[P]", function)
 
@@ -69,7 +70,7 @@ def outer_sizes(dtype: type[Nested], shape: tuple[int, ...]) -> tuple[int, ...]:
     return sizes
 
 
-def _full_nested(dtype: type[Nested], value: Any, shape: tuple[int, ...]) -> Nested:
+def _full_nested(dtype: type[Nested], value: object, shape: tuple[int, ...]) -> Nested:
     size = outer_sizes(dtype, shape)[0]
     # A number fills a whole matrix, whose constructor would put it on the diagonal.
     result = dtype(dtype._plain()(value) if dtype._depth > 1 else value)
@@ -80,21 +81,21 @@ def _full_nested(dtype: type[Nested], value: Any, shape: tuple[int, ...]) -> Nes
     return map_tree(lambda leaf: _fill(leaf, shape[-1]), result)  # type: ignore[no-any-return]
 
 
-def _full_record(dtype: Any, fill: Callable[[Any], Any]) -> Any:
+def _full_record(dtype: Any, fill: Callable[[type], object]) -> object:
     """An instance of a dataclass, or of a class that lists its fields in DRJIT_STRUCT."""
     if not dataclasses.is_dataclass(dtype):
         record = dtype()
         for name, kind in dtype.DRJIT_STRUCT.items():
             setattr(record, name, fill(kind))
         return record
-    kinds = {field.name: field.type for field in dataclasses.fields(dtype)}
+    kinds: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(dtype)}
     if any(isinstance(kind, str) for kind in kinds.values()):
         try:
             kinds = typing.get_type_hints(dtype)
         except NameError as error:
             raise TypeError(f"cannot resolve the field types of {dtype}: {error}") from None
-    given: dict[str, Any] = {}
-    later: dict[str, Any] = {}
+    given: dict[str, object] = {}
+    later: dict[str, object] = {}
     for field in dataclasses.fields(dtype):
         kind = kinds[field.name]
         required = field.default is field.default_factory is dataclasses.MISSING
@@ -108,11 +109,11 @@ def _full_record(dtype: Any, fill: Callable[[Any], Any]) -> Any:
     return record
 
 
-def _is_record(dtype: Any) -> bool:
+def _is_record(dtype: object) -> bool:
     return dataclasses.is_dataclass(dtype) or hasattr(dtype, "DRJIT_STRUCT")
 
 
-def _is_fillable(dtype: Any) -> bool:
+def _is_fillable(dtype: object) -> bool:
     if typing.get_origin(dtype) is tuple:
         return all(map(_is_fillable, typing.get_args(dtype)))
     if not isinstance(dtype, type):
@@ -121,7 +122,7 @@ def _is_fillable(dtype: Any) -> bool:
 
 
 @makes_dtype
-def full(dtype: Any, value: Any, shape: Shape = 1) -> Any:
+def full(dtype: Any, value: object, shape: Shape = 1) -> object:
     """An array whose elements are all `value`.
 
     `dtype` is an array type, a dataclass of them, or a type of Python number. `shape` is a width,
@@ -166,7 +167,7 @@ def empty(dtype: type[T], shape: Shape = 1) -> T:
     return full(dtype, 0, shape)
 
 
-def opaque(dtype: Any, value: Any = _MISSING, shape: Shape = 1) -> Any:
+def opaque(dtype: Any, value: object = _MISSING, shape: Shape = 1) -> Any:
     """Like `full`, but in memory, so that no kernel is compiled for the value.
 
     `opaque(x)` gives an evaluated copy of an array or a tree.
@@ -184,7 +185,7 @@ def opaque(dtype: Any, value: Any = _MISSING, shape: Shape = 1) -> Any:
 def zeros_like(arg: T, /) -> T:
     """Zeros with the types and the shapes of an array or a tree."""
 
-    def zero(leaf: Any) -> Any:
+    def zero(leaf: ArrayBase | NDArray | float) -> object:
         if not isinstance(leaf, ArrayBase):
             return np.zeros_like(leaf) if isinstance(leaf, np.ndarray) else type(leaf)(0)
         if isinstance(leaf, Tensor | Nested):
@@ -193,4 +194,4 @@ def zeros_like(arg: T, /) -> T:
         value = primitives.literal(node.device, node.dtype, 0)
         return leaf._like(primitives.broadcast(value, node.width, node.length))  # type: ignore[attr-defined]
 
-    return typing.cast(T, map_tree(zero, arg, (ArrayBase, np.ndarray, Number, np.bool_)))
+    return map_tree(zero, arg, (ArrayBase, np.ndarray, Number, np.bool_))

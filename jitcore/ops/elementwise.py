@@ -5,23 +5,25 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from jitcore import trees
 from jitcore.array.base import ArrayBase, highest_ranked
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 _LEAVES = ArrayBase, int, float
 
 
-def _holds_own_arrays(sequence: Sequence[Any], highest: ArrayBase) -> bool:
+def _holds_own_arrays(sequence: Sequence[object], highest: ArrayBase) -> bool:
     """Whether a list is a tree beside `highest`, rather than elements or components of its kind."""
     found: list[ArrayBase] = []
     trees.map_tree(found.append, list(sequence), ArrayBase)
     return any(array._rank >= highest._rank for array in found)
 
 
-def aligned_children(name: str, operands: Sequence[Any]) -> tuple[trees.Branch, list[Any]] | None:
+def aligned_children(
+    name: str, operands: Sequence[object]
+) -> tuple[trees.Branch, list[tuple[object, ...]]] | None:
     """The top level of the trees among the operands, and the operands for each of its children.
 
     None if no operand is a tree.
@@ -59,7 +61,7 @@ def over_trees(function: F) -> F:
     """
 
     @functools.wraps(function)
-    def mapped(*operands: Any, **keywords: Any) -> Any:
+    def mapped(*operands: object, **keywords: object) -> object:
         if keywords:
             operands = inspect.signature(function).bind(*operands, **keywords).args
         for operand in operands:
@@ -70,7 +72,7 @@ def over_trees(function: F) -> F:
                 return level.join([child(column, operands) for column in columns])
         return function(*operands)
 
-    def child(column: Sequence[Any], operands: Sequence[Any]) -> Any:
+    def child(column: Sequence[object], operands: Sequence[object]) -> object:
         own = [x for x, operand in zip(column, operands) if x is not operand]
         inert = all(isinstance(x, str | None) and x == own[0] for x in own)
         return own[0] if inert else mapped(*column)

@@ -24,12 +24,12 @@ from jitcore.tracing.templates import ANY_WIDTH
 P = ParamSpec("P")
 T = TypeVar("T")
 
-Body = Callable[[list[Variable]], Any]
+Body = Callable[[list[Variable]], object]
 """Runs a function with these variables in the places of its operands, and returns its result."""
 
 
 _type_of = operator.attrgetter("device", "dtype", "length")
-_Builder = Callable[[list[Variable]], Any]
+_Builder = Callable[[list[Variable]], object]
 
 
 class Operands:
@@ -43,7 +43,7 @@ class Operands:
 
     def __init__(self, arrays: Sequence[Variable], stretchy: int = 0) -> None:
         self.arrays, self.lanes = arrays, 1
-        self.signature: tuple[Any, ...] | None = None
+        self.signature: tuple[object, ...] | None = None
         self.nodes = nodes = [array._node for array in arrays]
         if not nodes or flags.debug:  # A fault has to name the line of this very call.
             return
@@ -88,7 +88,7 @@ class Trace:
         return self._build([*arrays, *map(operator.call, self._likes, values)])
 
 
-def _builder(tree: Any, found: dict[int, tuple[int, Variable]]) -> _Builder:
+def _builder(tree: object, found: dict[int, tuple[int, Variable]]) -> _Builder:
     """What makes a tree like this one from a list of arrays, whose places it adds to `found`."""
     if isinstance(tree, Variable):
         return operator.itemgetter(found.setdefault(id(tree), (len(found), tree))[0])
@@ -116,7 +116,7 @@ class _Unknown(Exception):
 _PLAIN = {int, str, type(None)}
 
 
-def _describe(items: Iterable[Any], key: list[Any], operands: dict[int, Variable]) -> None:
+def _describe(items: Iterable[Any], key: list[object], operands: dict[int, Variable]) -> None:
     """Add the structure and the settings of objects to a key, and their arrays to `operands`."""
     for item in items:
         of: type = type(item)
@@ -135,7 +135,7 @@ def _describe(items: Iterable[Any], key: list[Any], operands: dict[int, Variable
 
 
 @functools.lru_cache(1024)
-def _parts(of: type) -> Callable[[Any], tuple[Hashable, Iterable[Any]]]:
+def _parts(of: type) -> Callable[[Any], tuple[Hashable, Iterable[object]]]:
     """What gives the settings and the children of an instance. The user's classes have none."""
     if of is dict:
         return lambda item: (tuple(item), item.values())
@@ -152,7 +152,7 @@ def _parts(of: type) -> Callable[[Any], tuple[Hashable, Iterable[Any]]]:
     return lambda item: item._split()[::-1]
 
 
-def _is_tensor_type(item: Any) -> bool:
+def _is_tensor_type(item: object) -> bool:
     return getattr(item, "_rank", None) is Rank.TENSOR
 
 
@@ -175,7 +175,7 @@ def traced_once(function: Callable[P, T]) -> Callable[P, T]:
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         if calls.is_tracing():
             return function(*args, **kwargs)
-        key: list[Any] = [function, *kwargs]
+        key: list[object] = [function, *kwargs]
         found: dict[int, Variable] = {}
         try:
             _describe((*args[1:], *kwargs.values()), key, found)

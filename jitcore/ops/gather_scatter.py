@@ -10,10 +10,12 @@ from weakref import ref
 
 from jitcore.array.base import ArrayBase, compute
 from jitcore.array.flat import FlatArray, wrap
+from jitcore.array.hints import Index, Mask
 from jitcore.array.indexing import temporaries
 from jitcore.array.indexing.layout import widened
 from jitcore.array.kinds import is_subtype, is_tensor, unshaped
 from jitcore.array.nested.vectors import Nested
+from jitcore.array.tensor import Tensor
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import Symbol, VarType
@@ -40,22 +42,22 @@ class ReduceMode(Symbol):
     Expand = 5
 
 
-def _require_mode(function: str, mode: Any) -> None:
+def _require_mode(function: str, mode: object) -> None:
     if not isinstance(mode, ReduceMode):
         raise TypeError(f"{function}: the mode is a ReduceMode, got {mode!r}")
 
 
-def _gather_tree(source: Any, address: Address) -> Any:
+def _gather_tree(source: object, address: Address) -> object:
     """Gather from every array of a tree, in which those of width 1 stand for every element."""
     size = max(leaf._node.width for leaf in variables(source))
 
-    def read(array: Any) -> Any:
+    def read(array: ArrayBase) -> ArrayBase:
         array = unshaped(array)
         if not isinstance(array, FlatArray):
             raise TypeError(f"gather: cannot index into a {type(array).__name__}")
         return address.read(widened(array, size) if len(array) == 1 else array)
 
-    def visit(array: Any) -> Any:
+    def visit(array: ArrayBase) -> ArrayBase:
         if isinstance(array, Nested):
             return map_tree(read, array)
         return type(array)(read(array)) if is_tensor(array) else read(array)
@@ -63,7 +65,9 @@ def _gather_tree(source: Any, address: Address) -> Any:
     return map_tree(visit, source, ArrayBase)
 
 
-def _gather_records(dtype: type[Nested], source: FlatArray, address: Address, shape: Any) -> Any:
+def _gather_records(
+    dtype: type[Nested], source: FlatArray, address: Address, shape: Sequence[int] | None
+) -> Nested:
     if dtype._size is None and (shape is None or len(checked_shape(shape)) != 2):
         raise TypeError(f"gather: {dtype.__name__} needs shape=(components, width), got {shape}")
     sizes = outer_sizes(dtype, (1,) if shape is None else checked_shape(shape))
@@ -79,12 +83,12 @@ def _gather_records(dtype: type[Nested], source: FlatArray, address: Address, sh
 @makes_dtype
 def gather(
     dtype: Any,
-    source: Any,
-    index: Any,
-    active: Any = True,
+    source: object,
+    index: Index,
+    active: Mask = True,
     mode: ReduceMode = ReduceMode.Auto,
     shape: Sequence[int] | None = None,
-) -> Any:
+) -> object:
     """`source[index]` as a `dtype`, and 0 where `active` is false.
 
     A nested `dtype` reads consecutive elements of a flat source: `Array3f` those at `3 * index`,
@@ -117,12 +121,12 @@ def gather(
     values = address.read(source)
     if not is_tensor(dtype):
         return values
-    if shape is None and is_tensor(index) and len(index.array) == len(values):
+    if shape is None and isinstance(index, Tensor) and len(index.array) == len(values):
         shape = index.shape
     return dtype(values, shape)
 
 
-def _pairs(function: str, target: Any, value: Any) -> Iterator[tuple[FlatArray, Any]]:
+def _pairs(function: str, target: Any, value: Any) -> Iterator[tuple[FlatArray, object]]:
     """Each flat array of a tree of targets, with what is written to it."""
     alike = isinstance(target, Nested) and type(value) is type(target) and len(value) == len(target)
     if alike and target._is_even() and value._is_even():  # Nothing has to be lined up.
@@ -154,7 +158,7 @@ def _pairs(function: str, target: Any, value: Any) -> Iterator[tuple[FlatArray, 
         raise TypeError(f"{function}: cannot write into a {type(target).__name__}")
 
 
-def _written(function: str, op: ReduceOp, target: FlatArray, value: Any) -> list[FlatArray]:
+def _written(function: str, op: ReduceOp, target: FlatArray, value: object) -> list[FlatArray]:
     """The values to write, in the type in which they are combined: one for each component."""
     dtype = target._dtype
     if type(value) is type(target) and op is _ADD and dtype is not VarType.Bool:
@@ -174,13 +178,13 @@ def _written(function: str, op: ReduceOp, target: FlatArray, value: Any) -> list
         dtype = dtype.wide
     values = [value]
     if isinstance(value, Nested):
-        values = (value if value._is_even() else type(value)(value)._widen())._leaves()
+        values = [*(value if value._is_even() else type(value)(value)._widen())._leaves()]
     if op in (ReduceOp.Min, ReduceOp.Max) and dtype.is_integer:
         values = [_saturated(x, dtype) if isinstance(x, FlatArray) else x for x in values]
     return list(map(target._as(dtype), values))
 
 
-def _saturated(value: FlatArray, dtype: VarType) -> Any:
+def _saturated(value: FlatArray, dtype: VarType) -> FlatArray:
     """Integers within the range of a type, so that converting them keeps their order."""
     for op, pick, own, limit in zip(
         (Op.MAX, Op.MIN), (max, min), value._dtype.limits, dtype.limits
@@ -200,7 +204,13 @@ def _refuse_product(array: Nested) -> Nested:
 
 
 def _scatter(
-    function: str, op: ReduceOp, target: Any, value: Any, index: Any, mask: Any, mode: ReduceMode
+    function: str,
+    op: ReduceOp,
+    target: object,
+    value: object,
+    index: Index,
+    mask: Mask,
+    mode: ReduceMode,
 ) -> None:
     # Everything is checked and read before anything is written.
     _require_mode(function, mode)
@@ -231,7 +241,7 @@ def _scatter(
         primitives.scatter(array, entries, active, access)
 
 
-def _tally(*operands: Any) -> Tally | None:
+def _tally(*operands: object) -> Tally | None:
     """That of the evaluated control flow around a write, if all of this has width 1."""
     stack = regions.stack
     if stack.tally is None or stack.frames or (stack.masks and stack.masks[-1].width != 1):
@@ -240,7 +250,11 @@ def _tally(*operands: Any) -> Tally | None:
 
 
 def _repeat(
-    weak: ref[FlatArray], entries: Any, mask: FlatArray, access: Access, lanes: int
+    weak: ref[FlatArray],
+    entries: list[tuple[FlatArray, FlatArray]],
+    mask: FlatArray,
+    access: Access,
+    lanes: int,
 ) -> bool:
     if (array := weak()) is not None:
         with regions.unmasked():
@@ -250,7 +264,11 @@ def _repeat(
 
 @temporaries.scatters(0)
 def scatter(
-    target: Any, value: Any, index: Any, active: Any = True, mode: ReduceMode = ReduceMode.Auto
+    target: object,
+    value: object,
+    index: Index,
+    active: Mask = True,
+    mode: ReduceMode = ReduceMode.Auto,
 ) -> None:
     """`target[index] = value` where `active` holds. Of colliding writes, any one may win.
 
@@ -262,7 +280,11 @@ def scatter(
 
 @temporaries.scatters(0)
 def scatter_add(
-    target: Any, value: Any, index: Any, active: Any = True, mode: ReduceMode = ReduceMode.Auto
+    target: object,
+    value: object,
+    index: Index,
+    active: Mask = True,
+    mode: ReduceMode = ReduceMode.Auto,
 ) -> None:
     """`target[index] += value` where `active` holds, with every collision counted.
 
@@ -274,10 +296,10 @@ def scatter_add(
 @temporaries.scatters(1)
 def scatter_reduce(
     op: ReduceOp,
-    target: Any,
-    value: Any,
-    index: Any,
-    active: Any = True,
+    target: object,
+    value: object,
+    index: Index,
+    active: Mask = True,
     mode: ReduceMode = ReduceMode.Auto,
 ) -> None:
     """Combine `value` into `target[index]` where `active` holds, with every collision counted."""
@@ -287,7 +309,7 @@ def scatter_reduce(
 
 
 @temporaries.scatters(0)
-def scatter_inc(target: Any, index: Any, active: Any = True) -> Any:
+def scatter_inc(target: ArrayBase, index: Index, active: Mask = True) -> Any:
     """Add 1 to `target[index]` where `active` holds, and return the count that each lane found.
 
     Lanes that share an index get distinct counts, in no particular order.

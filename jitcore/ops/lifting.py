@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -16,10 +16,12 @@ from jitcore.array.tensor import Tensor, first_array, listed_type, shaped, tenso
 from jitcore.backends import devices
 from jitcore.ir.dtypes import VarType, from_numpy, kind_of
 
+V = TypeVar("V", bound=FlatArray | Nested)
+
 _PYTHON_TYPES = {"b": VarType.Bool, "f": VarType.Float32}
 
 
-def as_tensor(value: Any, like: ArrayBase | None = None) -> Tensor:
+def as_tensor(value: object, like: ArrayBase | None = None) -> Tensor:
     """Anything that makes a tensor, as one. Host values go to the back end of `like`, and
     Python floats take its precision."""
     if isinstance(value, Tensor):
@@ -40,22 +42,22 @@ def as_tensor(value: Any, like: ArrayBase | None = None) -> Tensor:
     return array_type(Tensor, dtype, backend)(value)
 
 
-def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_arrays(function: Callable[[Any], object], tree: object) -> Any:
     """`function` of each array in a tree. Host values with no array among them count as one."""
     if not isinstance(tree, ArrayBase) and next(trees.variables(tree), None) is None:
         return function(as_tensor(tree))
     return trees.map_tree(function, tree, ArrayBase)
 
 
-def map_leaves(function: Callable[[FlatArray], Any], value: FlatArray | Nested) -> Any:
+def map_leaves(function: Callable[[FlatArray], FlatArray], value: V) -> V:
     """`function` of a flat array, or of each one in a nested array, at their common width."""
     if isinstance(value, FlatArray):
-        return function(value)
+        return cast(V, function(value))
     width = value.shape[-1]
     return trees.map_tree(lambda leaf: function(layout.widened(leaf, width)), value)
 
 
-def at_common_width(value: Nested) -> Any:
+def at_common_width(value: Nested) -> Nested:
     """A copy of a nested array in which no component broadcasts."""
     return map_leaves(lambda leaf: leaf, value)
 
@@ -65,7 +67,7 @@ def vector(parts: list[FlatArray]) -> Nested:
     return array_type(VECTORS.get(len(parts), ArrayX), parts[0]._dtype, parts[0]._backend)(parts)
 
 
-def like_kind(result: Tensor, original: ArrayBase) -> Any:
+def like_kind(result: Tensor, original: ArrayBase) -> ArrayBase:
     """A tensor as the kind of array that it was computed from, if that can have its shape."""
     if isinstance(original, FlatArray) and result.ndim == 1:
         return result.array
@@ -77,7 +79,7 @@ def like_kind(result: Tensor, original: ArrayBase) -> Any:
     return result
 
 
-def along(function: Callable[[Tensor, int], Tensor], tree: Any, axis: int | None) -> Any:
+def along(function: Callable[[Tensor, int], Tensor], tree: object, axis: int | None) -> Any:
     """`function(tensor, axis)` of each array in a tree.
 
     An axis of None stands for the elements of a tensor in row-major order, or else for the lanes.
@@ -96,7 +98,9 @@ def along(function: Callable[[Tensor, int], Tensor], tree: Any, axis: int | None
     return map_arrays(apply, tree)
 
 
-def across_components(function: Callable[[list[Any]], list[Any]], value: Nested, axis: int) -> Any:
+def across_components(
+    function: Callable[[list[Any]], list[Any]], value: Nested, axis: int
+) -> Nested:
     """A nested array with `function(components)` in place of those along an axis, lane by lane."""
     if axis:
         return value._adopt([across_components(function, part, axis - 1) for part in value])

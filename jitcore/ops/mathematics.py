@@ -17,7 +17,6 @@ from jitcore.autodiff.variable import Variable
 from jitcore.ir import semantics
 from jitcore.ir.dtypes import VarType, kind_of
 from jitcore.ir.ops import Op
-from jitcore.ops.closeness import allclose
 from jitcore.ops.elementwise import over_trees
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -138,7 +137,7 @@ def reinterpret_array(dtype: type[ArrayBase], value: Numeric, /) -> Any:
     target = dtype._dtype
 
     @over_trees
-    def reinterpret(x: object) -> object:
+    def reinterpret(x: object) -> ArrayBase:
         if not isinstance(x, ArrayBase):
             raise TypeError(f"reinterpret_array: expected an array, got {type(x).__name__}")
         if x._dtype is target:
@@ -289,16 +288,3 @@ def isinf(x: Numeric, /) -> Any:
 def isfinite(x: Numeric, /) -> Any:
     """Whether x is neither infinite nor NaN."""
     return compute(Op.LT, abs(x), inf) if is_float(x) else x == x
-
-
-__all__ = [
-    "fma", "abs", "minimum", "maximum", "fmin", "fmax", "clip", "select",
-    "sqrt", "cbrt", "rcp", "rsqrt", "square", "hypot", "power",
-    "floor", "ceil", "round", "trunc", "sign", "copysign", "step", "lerp",
-    "exp", "exp2", "log", "log2",
-    "sin", "cos", "sincos", "tan", "asin", "acos", "atan", "atan2",
-    "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfinv", "lgamma",
-    "safe_sqrt", "safe_acos", "safe_asin", "isnan", "isinf", "isfinite", "allclose",
-    "pi", "two_pi", "inv_pi", "inf", "nan",
-    "reinterpret_array", "popcnt", "lzcnt", "tzcnt", "brev", "mul_hi",
-]  # fmt: skip

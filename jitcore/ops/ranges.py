@@ -44,8 +44,13 @@ def _ramp(lanes: FlatArray, start: float, step: float) -> FlatArray:
 
 @makes_dtype
 def arange(
-    dtype: Any, start: Any = None, stop: Any = None, step: Any = 1, *, size: Any = None
-) -> Any:
+    dtype: type[ArrayBase],
+    start: float | None = None,
+    stop: float | None = None,
+    step: float = 1,
+    *,
+    size: float | None = None,
+) -> ArrayBase:
     """The values `start`, `start + step`, ... before `stop`. One number alone is the size."""
     if stop is None:
         start, stop = 0, start if size is None else size
@@ -55,7 +60,7 @@ def arange(
     if step == 0:
         raise ValueError("arange: the step must not be 0")
     try:
-        start, stop, step = map(operator.index, bounds)
+        start, stop, step = map(operator.index, bounds)  # type: ignore[arg-type]
     except TypeError:
         start, stop, step = _numbers("arange", *bounds)
         if not math.isfinite((stop - start) / step):
@@ -80,7 +85,9 @@ def arange(
 
 
 @makes_dtype
-def linspace(dtype: Any, start: float, stop: float, num: int, endpoint: bool = True) -> Any:
+def linspace(
+    dtype: type[ArrayBase], start: float, stop: float, num: int, endpoint: bool = True
+) -> ArrayBase:
     """`num` evenly spaced values from `start` to `stop`, computed in float64 and rounded once."""
     (start, stop), (num,) = _numbers("linspace", start, stop), checked_shape((num,))
     lanes = _lanes("linspace", dtype, num)

@@ -6,15 +6,16 @@ They are lazy and fuse with each other. Only `repeat` with an array of counts wa
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
 from jitcore.array import algorithms
-from jitcore.array.base import ArrayBase, compute
+from jitcore.array.base import ArrayBase, Operand, compute
 from jitcore.array.flat import FlatArray
+from jitcore.array.hints import Axes, Numeric
 from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.nested.vectors import Nested
@@ -63,10 +64,10 @@ def _flipping(shape: Shape, axes: Shape) -> _Plan:
     return _plan(shape, {axis: views.span(range(shape[axis])[::-1]) for axis in axes})
 
 
-def flip(value: Any, /, axis: Any = None) -> Any:
+def flip(value: Numeric, /, axis: Axes = None) -> Any:
     """The elements in reverse order along an axis, several, or all."""
 
-    def apply(array: ArrayBase) -> Any:
+    def apply(array: ArrayBase) -> object:
         return _follow(array, _flipping(array.shape, layout.checked_axes(axis, array.ndim)))
 
     return map_arrays(apply, value)
@@ -87,7 +88,7 @@ def _rolling(shape: Shape, shifts: Shape, axes: Shape) -> _Plan:
     return _plan(shape, maps)
 
 
-def roll(value: Any, /, shift: Any, axis: Any = None) -> Any:
+def roll(value: Numeric, /, shift: int | Sequence[int], axis: Axes = None) -> Any:
     """The elements moved on by `shift` along an axis, with those that leave it coming in again.
 
     Both may be tuples. Without an axis, the elements move in row-major order.
@@ -130,7 +131,7 @@ def _padding(shape: Shape, widths: _Widths, mode: str) -> _Plan | None:
     return _plan(shape, maps)
 
 
-def _pad_widely(mode: str, before: int, after: int, tensor: Tensor, axis: int) -> Any:
+def _pad_widely(mode: str, before: int, after: int, tensor: Tensor, axis: int) -> Tensor:
     """An axis with any borders is a stretch of its period, repeated."""
     size, others = tensor.shape[axis], (slice(None),) * axis
     period = max(_BORDERS[mode](0, size)[3], 1)
@@ -138,10 +139,11 @@ def _pad_widely(mode: str, before: int, after: int, tensor: Tensor, axis: int) -
     start = -before % period
     stop = start + before + size + after
     counts = layout.resized((1,) * tensor.ndim, axis, -(-stop // period))
-    return tile(pad(tensor, widths, mode), counts)[*others, start:stop]
+    repeated: Tensor = tile(pad(tensor, widths, mode), counts)[*others, start:stop]
+    return repeated
 
 
-def _pad_with(ends: Any, before: int, after: int, tensor: Tensor, axis: int) -> Tensor:
+def _pad_with(ends: Sequence[object], before: int, after: int, tensor: Tensor, axis: int) -> Tensor:
     """An axis with a constant before it, and another after it."""
     size, kind = tensor.shape[axis], type(tensor.array)
     plan = _plan(tensor.shape, {axis: (before + size + after, [Piece(before, size, 0)])})
@@ -151,19 +153,20 @@ def _pad_with(ends: Any, before: int, after: int, tensor: Tensor, axis: int) -> 
     return shaped(overlaid(tensor.array, plan.view, border), plan.shape)
 
 
-def _pairs(value: Any, ndim: int, name: str) -> Any:
+def _pairs(value: object, ndim: int, name: str) -> list[Sequence[object]]:
     """A value for each end of each axis."""
     if isinstance(value, ArrayBase):
         return [(value, value)] * ndim
     try:
-        return np.broadcast_to(np.array(value, object), (ndim, 2)).tolist()
+        pairs: list[Sequence[object]] = np.broadcast_to(np.array(value, object), (ndim, 2)).tolist()
+        return pairs
     except ValueError:
         raise ValueError(
             f"expected a number, a pair, or {ndim} pairs as {name}, got {value!r}"
         ) from None
 
 
-def _widths(pad_width: Any, ndim: int) -> _Widths:
+def _widths(pad_width: Operand, ndim: int) -> _Widths:
     if type(pad_width) is int:
         widths: _Widths = ((pad_width, pad_width),) * ndim
     else:
@@ -173,7 +176,9 @@ def _widths(pad_width: Any, ndim: int) -> _Widths:
     return widths
 
 
-def pad(value: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+def pad(
+    value: Numeric, /, pad_width: Operand, mode: str = "constant", *, constant_values: Operand = 0
+) -> Any:
     """An array with more elements at the ends of its axes.
 
     `pad_width` and `constant_values` are a number, a pair (before, after), or a pair for each axis.
@@ -197,7 +202,14 @@ def pad(value: Any, /, pad_width: Any, mode: str = "constant", *, constant_value
     return value.__copy__()
 
 
-def diff(value: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+def diff(
+    value: Numeric,
+    /,
+    n: int = 1,
+    axis: int = -1,
+    prepend: Operand | None = None,
+    append: Operand | None = None,
+) -> Any:
     """The differences of neighbours along an axis, taken `n` times. For Booleans, their `!=`.
 
     `prepend` and `append` are numbers or arrays to put at the ends of the axis first.
@@ -221,7 +233,7 @@ def diff(value: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append:
     return along(differences, value, axis)
 
 
-def _count(count: Any) -> int:
+def _count(count: SupportsIndex) -> int:
     if operator.index(count) < 0:
         raise ValueError(f"expected a number of repetitions of at least 0, got {count}")
     return operator.index(count)
@@ -236,11 +248,11 @@ def _spread(tensor: Tensor, counts: Shape, outside: bool) -> Tensor:
     return shaped(layout.stretched(tensor.array, own, spread), shape)
 
 
-def tile(value: Any, reps: Any) -> Any:
+def tile(value: Numeric, reps: int | Sequence[int]) -> Any:
     """An array several times over: `reps` times along the last axis, or as often along each."""
     counts = tuple(map(_count, layout.as_shape(reps)))
 
-    def apply(array: ArrayBase) -> Any:
+    def apply(array: ArrayBase) -> object:
         if isinstance(array, Nested) and len(counts) <= array.ndim and {*counts[:-1]} <= {1}:
             return map_leaves(lambda leaf: tile(leaf, counts[-1:]), array)
         tensor = shaped(as_tensor(array).array, layout.with_ndim(array.shape, len(counts)))
@@ -264,7 +276,7 @@ def _owners(counts: FlatArray) -> FlatArray:
         return algorithms.scan(steps, (1, total, 1), exclusive=False)
 
 
-def repeat(value: Any, repeats: Any, axis: int | None = None) -> Any:
+def repeat(value: Numeric, repeats: Operand, axis: int | None = None) -> Any:
     """Each element several times in a row: `repeats` is one count, or one for each.
 
     Without an axis it repeats the lanes, or the elements of a tensor, which it flattens.
@@ -273,7 +285,7 @@ def repeat(value: Any, repeats: Any, axis: int | None = None) -> Any:
     def apply(tensor: Tensor, at: int) -> Tensor:
         size = tensor.shape[at]
         if isinstance(repeats, int | np.integer):
-            counts: Any = repeats
+            counts: SupportsIndex = repeats
         elif len(counts := as_tensor(repeats, tensor).array) != 1:
             if len(counts) != size or (size and not counts._dtype.is_integer):
                 got = f"{len(counts)} of type {counts._dtype.name}"

@@ -7,7 +7,8 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from jitcore import trees
 from jitcore.array import algorithms
 from jitcore.array.base import ArrayBase, compute
 from jitcore.array.flat import FlatArray
+from jitcore.array.hints import Axes, Numeric
 from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.nested.vectors import Nested
@@ -24,6 +26,9 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import ReduceOp
 from jitcore.ops.elementwise import aligned_children
 from jitcore.ops.lifting import as_tensor, at_common_width, vector
+
+Reducible = Numeric | Iterable[object]
+ReducedAxes = Axes | EllipsisType
 
 
 class _Rule(NamedTuple):
@@ -83,7 +88,9 @@ def _over_tensor(combine: ReduceOp, tensor: Tensor, axes: Shape, dtype: VarType)
     return shaped(array if stages else array._astype(dtype), shape)
 
 
-def _over_components(combine: ReduceOp, value: Any, axes: Shape, dtype: VarType) -> Any:
+def _over_components(
+    combine: ReduceOp, value: FlatArray | Nested, axes: Shape, dtype: VarType
+) -> FlatArray | Nested:
     """Reduce a flat or a nested array whose leaves have one width, if the lanes are reduced."""
     if not axes:
         return value._astype(dtype)
@@ -96,7 +103,7 @@ def _over_components(combine: ReduceOp, value: Any, axes: Shape, dtype: VarType)
         return _over_components(combine, total, inner, dtype)
     parts = [_over_components(combine, part, inner, dtype) for part in value]
     if parts and parts[0].ndim < value.ndim - 1:
-        return vector(parts)
+        return vector(cast("list[FlatArray]", parts))
     return value._adopt(parts)
 
 
@@ -110,12 +117,15 @@ def _require_separable(combine: ReduceOp, value: Nested) -> None:
         )
 
 
-def _over_array(rule: _Rule, value: Any, axis: Any, keepdims: bool) -> Any:
+def _over_array(
+    rule: _Rule, value: Tensor | FlatArray | Nested, axis: Any, keepdims: bool
+) -> ArrayBase:
     if axis is Ellipsis:
         axis = None if isinstance(value, Tensor) else 0
     shape, dtype = value.shape, rule.working(value._dtype)
     is_plain = type(axis) is int and 0 <= axis < len(shape)
     axes = (axis,) if is_plain else layout.checked_axes(axis, len(shape))
+    result: ArrayBase
     if isinstance(value, Tensor):
         result = _over_tensor(rule.combine, value, axes, dtype)
         if keepdims:
@@ -131,23 +141,24 @@ def _over_array(rule: _Rule, value: Any, axis: Any, keepdims: bool) -> Any:
     if rule.averages:
         size = float(math.prod(shape[axis] for axis in axes))
         result = trees.map_tree(lambda leaf: leaf / size, result)
-    return _converted(result, rule.result(value._dtype))
+    converted: ArrayBase = _converted(result, rule.result(value._dtype))
+    return converted
 
 
-def _with_kept_axes(result: Any, value: Nested, axes: Shape) -> Any:
+def _with_kept_axes(result: Any, value: ArrayBase, axes: Shape) -> ArrayBase:
     if value.ndim == 2:
         return vector([result])
     return shaped(as_tensor(result).array, layout.collapsed(value.shape, axes))
 
 
-def _entries(value: Any) -> list[Any]:
+def _entries(value: Any) -> list[object]:
     level = None if isinstance(value, ArrayBase) else trees.branch(value)
     if level is None and (isinstance(value, str) or not isinstance(value, Iterable)):
         raise TypeError(f"expected an array or a sequence to reduce, got {type(value).__name__}")
     return list(value if level is None else level.children)
 
 
-def _over_sequence(rule: _Rule, entries: list[Any], axis: Any) -> Any:
+def _over_sequence(rule: _Rule, entries: list[object], axis: ReducedAxes) -> object:
     axes = (0,) if axis is Ellipsis or axis is None else layout.as_shape(axis)
     if set(map(type, entries)) <= {bool, int, float}:
         axes = layout.checked_axes(axes, 1)
@@ -173,7 +184,9 @@ def _over_sequence(rule: _Rule, entries: list[Any], axis: Any) -> Any:
     return _converted(total, result) if getattr(total, "_dtype", None) is result.wide else total
 
 
-def _reduce(rule: _Rule, value: Any, axis: Any, keepdims: bool = False, mode: Any = None) -> Any:
+def _reduce(
+    rule: _Rule, value: object, axis: ReducedAxes, keepdims: bool = False, mode: str | None = None
+) -> Any:
     if mode not in (None, "symbolic", "evaluated"):
         raise ValueError(f"expected the mode 'symbolic', 'evaluated' or None, got {mode!r}")
     if isinstance(value, _ARRAYS):
@@ -186,7 +199,9 @@ def _reduce(rule: _Rule, value: Any, axis: Any, keepdims: bool = False, mode: An
     return [result] if keepdims and not isinstance(result, list) else result
 
 
-def sum(value: Any, axis: Any = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+def sum(
+    value: Reducible, axis: ReducedAxes = ..., mode: str | None = None, keepdims: bool = False
+) -> Any:
     """The sum along an axis, a tuple of axes, or all of them (None).
 
     The default is all axes of a tensor, and the first axis of anything else: the components of a
@@ -196,37 +211,45 @@ def sum(value: Any, axis: Any = ..., mode: str | None = None, keepdims: bool = F
     return _reduce(_SUM, value, axis, keepdims, mode)
 
 
-def prod(value: Any, axis: Any = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+def prod(
+    value: Reducible, axis: ReducedAxes = ..., mode: str | None = None, keepdims: bool = False
+) -> Any:
     """The product. The arguments are those of `sum`."""
     return _reduce(_PROD, value, axis, keepdims, mode)
 
 
-def min(value: Any, axis: Any = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+def min(
+    value: Reducible, axis: ReducedAxes = ..., mode: str | None = None, keepdims: bool = False
+) -> Any:
     """The smallest element: NaN if any is, and the type's highest value if there are none."""
     return _reduce(_MIN, value, axis, keepdims, mode)
 
 
-def max(value: Any, axis: Any = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+def max(
+    value: Reducible, axis: ReducedAxes = ..., mode: str | None = None, keepdims: bool = False
+) -> Any:
     """The greatest element: NaN if any is, and the type's lowest value if there are none."""
     return _reduce(_MAX, value, axis, keepdims, mode)
 
 
-def mean(value: Any, axis: Any = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+def mean(
+    value: Reducible, axis: ReducedAxes = ..., mode: str | None = None, keepdims: bool = False
+) -> Any:
     """The average, which is a float for integers too. The arguments are those of `sum`."""
     return _reduce(_MEAN, value, axis, keepdims, mode)
 
 
-def all(value: Any, axis: Any = ..., keepdims: bool = False) -> Any:
+def all(value: Reducible, axis: ReducedAxes = ..., keepdims: bool = False) -> Any:
     """Whether every element is true, or not zero. The axes are those of `sum`."""
     return _reduce(_ALL, value, axis, keepdims)
 
 
-def any(value: Any, axis: Any = ..., keepdims: bool = False) -> Any:
+def any(value: Reducible, axis: ReducedAxes = ..., keepdims: bool = False) -> Any:
     """Whether some element is true, or not zero. The axes are those of `sum`."""
     return _reduce(_ANY, value, axis, keepdims)
 
 
-def _truth(value: Any, compare: Callable[[Any, Any], Any]) -> Any:
+def _truth(value: object, compare: Callable[[object, object], object]) -> object:
     """`compare(x, False)` for the arrays and numbers in a tree."""
     leaves = ArrayBase, np.ndarray, np.generic, int, float
     if not isinstance(value, leaves) and trees.branch(value) is None:
@@ -236,12 +259,12 @@ def _truth(value: Any, compare: Callable[[Any, Any], Any]) -> Any:
     return trees.map_tree(lambda x: compare(x, False), value, (FlatArray, *leaves[1:]))
 
 
-def none(value: Any, axis: Any = ..., keepdims: bool = False) -> Any:
+def none(value: Reducible, axis: ReducedAxes = ..., keepdims: bool = False) -> Any:
     """Whether no element is true. The axes are those of `sum`."""
     return _reduce(_ALL, _truth(value, operator.eq), axis, keepdims)
 
 
-def count(value: Any, axis: Any = ..., keepdims: bool = False) -> Any:
+def count(value: Reducible, axis: ReducedAxes = ..., keepdims: bool = False) -> Any:
     """The number of elements that are true, or not zero. The axes are those of `sum`."""
     total = _reduce(_SUM, _truth(value, operator.ne), axis, keepdims)
     return int(total) if isinstance(total, bool) else total

@@ -10,6 +10,7 @@ from jitcore import trees
 from jitcore.array import algorithms
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray
+from jitcore.array.hints import Axes, Numeric
 from jitcore.array.indexing import layout
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.promotion import sum_dtype
@@ -33,19 +34,20 @@ def _scan_entries(entries: list[Any], exclusive: bool, reverse: bool) -> list[An
     return sums[::direction]
 
 
-def _scan_tensor(tensor: Tensor, axis: int, exclusive: bool, reverse: bool) -> Any:
+def _scan_tensor(tensor: Tensor, axis: int, exclusive: bool, reverse: bool) -> Tensor:
     if reverse:
-        return flip(_scan_tensor(flip(tensor, axis), axis, exclusive, False), axis)
+        flipped: Tensor = flip(_scan_tensor(flip(tensor, axis), axis, exclusive, False), axis)
+        return flipped
     array = tensor.array._astype(sum_dtype(tensor._dtype).wide)
     sums = algorithms.scan(array, layout.around(tensor.shape, axis), exclusive)
     return shaped(sums, tensor.shape)
 
 
-def _scan(value: Any, axis: Any, exclusive: bool, reverse: bool) -> Any:
+def _scan(value: Numeric, axis: Axes, exclusive: bool, reverse: bool) -> object:
     if isinstance(value, list | tuple) and axis == 0 and (level := trees.branch(value)):
         return level.join(_scan_entries(list(level.children), exclusive, reverse))
 
-    def scan(array: Any) -> Any:
+    def scan(array: ArrayBase) -> ArrayBase:
         result = sum_dtype(array._dtype)
         for at in (None,) if axis is None else layout.checked_axes(axis, array.ndim):
             if isinstance(array, Nested) and at is not None and at < array.ndim - 1:
@@ -58,7 +60,7 @@ def _scan(value: Any, axis: Any, exclusive: bool, reverse: bool) -> Any:
     return map_arrays(scan, value)
 
 
-def prefix_sum(value: Any, axis: Any = 0, reverse: bool = False) -> Any:
+def prefix_sum(value: Numeric, axis: Axes = 0, reverse: bool = False) -> Any:
     """The sum of the elements before each one, along an axis or several; with `reverse`, after it.
 
     The result has the type that `sum` gives. An axis of None stands for all elements of a tensor,
@@ -67,12 +69,12 @@ def prefix_sum(value: Any, axis: Any = 0, reverse: bool = False) -> Any:
     return _scan(value, axis, exclusive=True, reverse=reverse)
 
 
-def cumsum(value: Any, axis: Any = 0, reverse: bool = False) -> Any:
+def cumsum(value: Numeric, axis: Axes = 0, reverse: bool = False) -> Any:
     """Like `prefix_sum`, with each element included in its own sum."""
     return _scan(value, axis, exclusive=False, reverse=reverse)
 
 
-def block_sum(value: Any, block_size: int, mode: str | None = None) -> Any:
+def block_sum(value: Numeric, block_size: int, mode: str | None = None) -> Any:
     """The sum of each `block_size` consecutive elements. The last block may be shorter.
 
     A tensor is flattened. `mode` has no effect: the sums always fuse with their operand.
@@ -92,7 +94,7 @@ def block_sum(value: Any, block_size: int, mode: str | None = None) -> Any:
     return along(sums, value, None)
 
 
-def compress(mask: Any, /) -> Any:
+def compress(mask: Numeric, /) -> Any:
     """The UInt32 positions at which a mask is true, in order. It waits for their number.
 
     Positions in a tensor are those in its `.array`.

@@ -6,10 +6,10 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from jitcore.array.base import compute, highest_ranked
+from jitcore.array.base import Operand, compute, highest_ranked
 from jitcore.array.flat import FlatArray, wrap
+from jitcore.array.hints import Index
 from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.promotion import quotient_dtype, sum_dtype
@@ -22,7 +22,7 @@ from jitcore.ops.lifting import as_tensor
 from jitcore.runtime import scheduler
 
 
-def _ordered(bits: Any) -> Any:
+def _ordered(bits: FlatArray) -> FlatArray:
     """The bits of floats as integers in the same order, and back."""
     return bits ^ ((bits >> (bits._dtype.bits - 1)) & bits._dtype.limits[1])
 
@@ -47,31 +47,41 @@ class _Segments:
         self.row = layout.coordinate(x, grid, 0)
         self.place = layout.positions(x, grid, (self.features, 0, 1))
 
-    def _scatter(self, combine: ReduceOp, value: Any, index: Any, mask: Any, size: int) -> Any:
+    def _scatter(
+        self,
+        combine: ReduceOp,
+        value: FlatArray,
+        index: FlatArray,
+        mask: FlatArray | bool,
+        size: int,
+    ) -> FlatArray:
         target = layout.filled(value, combine.neutral(value._dtype), size)
         primitives.scatter(target, [(value, index)], self.inside & mask, Access(False, combine))
         return target
 
-    def _combined(self, combine: ReduceOp, value: Any, mask: Any = True) -> Any:
+    def _combined(
+        self, combine: ReduceOp, value: FlatArray, mask: FlatArray | bool = True
+    ) -> FlatArray:
         return self._scatter(combine, value, self.position, mask, self.size * self.features)
 
-    def _total(self, value: Any, mask: Any = True) -> Any:
+    def _total(self, value: FlatArray, mask: FlatArray | bool = True) -> FlatArray:
         return layout.take(self._combined(ReduceOp.Add, value, mask), self.place)
 
     @functools.cached_property
-    def counts(self) -> Any:
+    def counts(self) -> FlatArray:
         one, first = type(self.segment)(1), self.feature == 0
         counts = self._scatter(ReduceOp.Add, one, self.segment, first, self.size)
         return layout.take(counts, self.row)
 
     @functools.cached_property
-    def sums(self) -> Any:
+    def sums(self) -> FlatArray:
         return self._total(self.x)
 
-    def means(self) -> Any:
-        return self.sums / compute(Op.MAX, self.counts, 1)
+    def means(self) -> FlatArray:
+        counts: FlatArray = compute(Op.MAX, self.counts, 1)
+        return self.sums / counts
 
-    def extrema(self, combine: ReduceOp) -> Any:
+    def extrema(self, combine: ReduceOp) -> FlatArray:
         x, integer = self.x, sized("i", self.x._dtype.bits)
         if not x._dtype.is_float:
             return layout.take(self._combined(combine, x), self.place, self.counts > 0)
@@ -93,7 +103,7 @@ class _Segments:
         return best._of(best._node, mean._vertex)
 
 
-_REDUCTIONS: dict[str, Callable[[_Segments], Any]] = {
+_REDUCTIONS: dict[str, Callable[[_Segments], FlatArray]] = {
     "sum": lambda segments: segments.sums,
     "mean": _Segments.means,
     "min": lambda segments: segments.extrema(ReduceOp.Min),
@@ -116,7 +126,7 @@ def _traced(call: tuple[FlatArray, FlatArray, Shape, tuple[str, ...]]) -> FlatAr
     return kind(result)
 
 
-def segment_reduce(x: Any, index: Any, size: int, reductions: str | Sequence[str]) -> Tensor:
+def segment_reduce(x: Operand, index: Index, size: int, reductions: str | Sequence[str]) -> Tensor:
     """Reduce the rows of `x` that have the same `index`, in one pass over them.
 
     For `x` of shape (n, f) the result is (size, f * len(reductions)), with f columns for each of

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 from jitcore import trees
 from jitcore.array import promotion
 from jitcore.array.base import ArrayBase, highest_ranked
 from jitcore.array.flat import FlatArray
+from jitcore.array.hints import Axes, Numeric
 from jitcore.array.indexing import access, layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.nested.vectors import Nested
@@ -28,8 +29,10 @@ from jitcore.ops.lifting import (
 )
 from jitcore.tracing.node import common_width
 
+T = TypeVar("T")
 
-def width(*args: Any) -> int:
+
+def width(*args: object) -> int:
     """The number of lanes that the arrays in some trees share. For a tensor, its size."""
     if nodes := [variable._node for variable in trees.variables(args)]:
         return common_width(nodes)
@@ -37,7 +40,7 @@ def width(*args: Any) -> int:
     return max((1 if level is None else width(*level.children) for level in levels), default=0)
 
 
-def shape(arg: Any) -> Shape:
+def shape(arg: object) -> Shape:
     """The size of each axis of an array, or of nested lists of arrays and numbers."""
     if not isinstance(arg, list | tuple):
         return tuple(getattr(arg, "shape", ()))
@@ -48,7 +51,7 @@ def shape(arg: Any) -> Shape:
         raise ValueError(f"a ragged sequence has no shape: its entries have {shapes}") from None
 
 
-def copy(arg: Any, /) -> Any:
+def copy(arg: T, /) -> T:
     """A tree with copies of the arrays in another. They cost nothing until one side is written."""
     return trees.map_tree(lambda x: x._like(primitives.cast(x, x._node.dtype)), arg)
 
@@ -66,7 +69,7 @@ def _layout(shape: Shape, columns_first: bool) -> tuple[list[int], int]:
     return [sum(i * stride for i, stride in zip(place, strides)) for place in places], strides[-1]
 
 
-def ravel(array: Any, order: str = "A") -> Any:
+def ravel(array: Numeric, order: str = "A") -> Any:
     """The elements as a flat array.
 
     Order "C" runs through the last axis first, and "F" through the first. "A" is "C" for a tensor
@@ -89,7 +92,7 @@ def ravel(array: Any, order: str = "A") -> Any:
     return result
 
 
-def _fixed_sizes(kind: Any) -> tuple[int | None, ...]:
+def _fixed_sizes(kind: type[ArrayBase]) -> tuple[int | None, ...]:
     return (kind._size, *_fixed_sizes(kind._element)) if issubclass(kind, Nested) else ()
 
 
@@ -102,7 +105,7 @@ def _resolved(wanted: Shape, size: int) -> Shape:
     return result
 
 
-def _arranged(kind: Any, array: FlatArray, wanted: Shape, order: str) -> Any:
+def _arranged(kind: type[ArrayBase], array: FlatArray, wanted: Shape, order: str) -> ArrayBase:
     """The elements of a flat array, in an array of another type and shape."""
     wanted, columns_first = _resolved(wanted, len(array)), _is_columns_first(order, kind)
     if issubclass(kind, Tensor):
@@ -113,13 +116,13 @@ def _arranged(kind: Any, array: FlatArray, wanted: Shape, order: str) -> Any:
     if not fixed:
         return kind(array)
     (starts, step), lane = _layout(wanted, columns_first), layout.lanes(array, wanted[-1])
-    parts: list[Any] = [layout.take(array, lane * step + start) for start in starts]
+    parts: list[object] = [layout.take(array, lane * step + start) for start in starts]
     for size in wanted[-2:0:-1]:
         parts = [parts[start : start + size] for start in range(0, len(parts), size)]
     return kind(parts)
 
 
-def unravel(dtype: Any, array: Any, order: str = "A") -> Any:
+def unravel(dtype: type[ArrayBase], array: Numeric, order: str = "A") -> Any:
     """A nested array of type `dtype` from the flat array that `ravel` would make of it."""
     fixed = _fixed_sizes(dtype)
     if None in fixed:
@@ -139,12 +142,18 @@ def reshape(*args: Any, **kwargs: Any) -> Any:
     return _reshape(*args, **kwargs)
 
 
-def _reshape(dtype: Any, value: Any, shape: Any, order: str = "A", shrink: bool = False) -> Any:
+def _reshape(
+    dtype: type[ArrayBase] | None,
+    value: Numeric,
+    shape: int | Sequence[int],
+    order: str = "A",
+    shrink: bool = False,
+) -> Any:
     wanted = layout.as_shape(shape)
 
     def arrange(array: ArrayBase) -> Any:
         typed = dtype is not None and issubclass(dtype, ArrayBase)
-        kind: Any = dtype if typed else type(array)
+        kind: type[ArrayBase] = dtype if dtype and typed else type(array)
         if isinstance(array, Nested) and issubclass(kind, Nested) and len(wanted) == 1:
             lanes = map_leaves(lambda leaf: _reshape(None, leaf, wanted, order, shrink), array)
             return kind(lanes)
@@ -158,7 +167,7 @@ def _reshape(dtype: Any, value: Any, shape: Any, order: str = "A", shrink: bool 
     return map_arrays(arrange, value)
 
 
-def _promoted(arrays: Sequence[Any]) -> list[Tensor]:
+def _promoted(arrays: Sequence[Numeric]) -> list[Tensor]:
     """Some arrays as tensors of their common type."""
     if not len(arrays):
         raise ValueError("expected at least one array to join, got none")
@@ -170,11 +179,11 @@ def _promoted(arrays: Sequence[Any]) -> list[Tensor]:
     return [tensors[0]._as(dtype)(tensor) for tensor in tensors]
 
 
-def _are_inert(entries: Sequence[Any]) -> bool:
+def _are_inert(entries: Sequence[object]) -> bool:
     return all(isinstance(entry, str | None) and entry == entries[0] for entry in entries)
 
 
-def _join_trees(join: Any, entries: Sequence[Any], axis: int | None) -> Any:
+def _join_trees(join: Callable[..., object], entries: Sequence[object], axis: int | None) -> Any:
     """Trees of one structure as one, with their corresponding arrays joined."""
     found = aligned_children(join.__name__, entries)
     assert found is not None
@@ -184,7 +193,7 @@ def _join_trees(join: Any, entries: Sequence[Any], axis: int | None) -> Any:
     )
 
 
-def _are_trees(entries: Sequence[Any]) -> bool:
+def _are_trees(entries: Sequence[object]) -> bool:
     return (
         bool(entries)
         and highest_ranked(entries) is None
@@ -192,7 +201,7 @@ def _are_trees(entries: Sequence[Any]) -> bool:
     )
 
 
-def _concat_nested(arrays: Sequence[Nested], axis: int) -> Any:
+def _concat_nested(arrays: Sequence[Nested], axis: int) -> object:
     if layout.checked_axis(axis, arrays[0].ndim) == arrays[0].ndim - 1:
         parts = _join_trees(concat, [list(at_common_width(array)) for array in arrays], -1)
         return arrays[0]._join(parts, len(parts))
@@ -203,7 +212,7 @@ def _concat_nested(arrays: Sequence[Nested], axis: int) -> Any:
     return vector([kind(part) for part in parts])
 
 
-def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Any:
+def concat(arrays: Sequence[Numeric], /, axis: int | None = 0) -> Any:
     """Arrays or trees, joined along an axis. With None, what `ravel` gives for each.
 
     The lanes of nested arrays are their axis -1.
@@ -215,7 +224,7 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Any:
         arrays, axis = [ravel(x) if isinstance(x, Nested) else x for x in arrays], 0
         arrays = [tensor.array for tensor in _promoted(arrays)]
     if arrays and all(isinstance(array, Nested) for array in arrays):
-        return _concat_nested(arrays, axis)
+        return _concat_nested(cast("list[Nested]", arrays), axis)
     tensors = _promoted(arrays)
     at = layout.checked_axis(axis, tensors[0].ndim)
     shapes = [tensor.shape for tensor in tensors]
@@ -229,7 +238,7 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Any:
     )
 
 
-def stack(arrays: Sequence[Any], /, axis: int = 0) -> Any:
+def stack(arrays: Sequence[Numeric], /, axis: int = 0) -> Any:
     """Arrays of one shape, as a tensor with a new axis that runs through them."""
     arrays = list(arrays)
     if _are_trees(arrays):
@@ -246,10 +255,10 @@ def stack(arrays: Sequence[Any], /, axis: int = 0) -> Any:
     return shaped(*access.concatenated([(tensor.array, own) for tensor in tensors], at))
 
 
-def squeeze(value: Any, /, axis: Any = None) -> Any:
+def squeeze(value: Numeric, /, axis: Axes = None) -> Any:
     """A tensor without these axes of size 1, or without all such axes."""
 
-    def apply(array: ArrayBase) -> Tensor:
+    def apply(array: ArrayBase) -> object:
         sizes = array.shape
         axes = layout.checked_axes(axis, len(sizes))
         if axis is not None and any(sizes[one] != 1 for one in axes):
@@ -260,10 +269,10 @@ def squeeze(value: Any, /, axis: Any = None) -> Any:
     return map_arrays(apply, value)
 
 
-def expand_dims(value: Any, /, axis: Any) -> Any:
+def expand_dims(value: Numeric, /, axis: Axes) -> Any:
     """A tensor with new axes of size 1, at these positions of the result."""
 
-    def apply(array: ArrayBase) -> Tensor:
+    def apply(array: ArrayBase) -> object:
         ndim, sizes = array.ndim + len(layout.as_shape(axis)), iter(array.shape)
         axes = layout.checked_axes(axis, ndim)
         result = tuple(1 if one in axes else next(sizes) for one in range(ndim))
@@ -272,10 +281,10 @@ def expand_dims(value: Any, /, axis: Any) -> Any:
     return map_arrays(apply, value)
 
 
-def transpose(value: Any, /, axes: Sequence[int] | None = None) -> Any:
+def transpose(value: Numeric, /, axes: Sequence[int] | None = None) -> Any:
     """A tensor with its axes in this order, or reversed. For a matrix, its transpose."""
 
-    def apply(array: Any) -> Any:
+    def apply(array: ArrayBase) -> object:
         if axes is None and isinstance(array, Nested) and array.ndim == 3:
             return type(array)(list(zip(*array)))
         order = layout.checked_axes(axes, array.ndim)
@@ -289,10 +298,10 @@ def transpose(value: Any, /, axes: Sequence[int] | None = None) -> Any:
     return map_arrays(apply, value)
 
 
-def moveaxis(arg: Any, /, source: Any, destination: Any) -> Any:
+def moveaxis(arg: Numeric, /, source: Axes, destination: Axes) -> Any:
     """A tensor with some axes moved to other positions. The others keep their order."""
 
-    def apply(array: ArrayBase) -> Any:
+    def apply(array: ArrayBase) -> object:
         old, new = (layout.checked_axes(axis, array.ndim) for axis in (source, destination))
         if len(old) != len(new):
             raise ValueError(f"expected as many destinations as axes {source}, got {destination}")

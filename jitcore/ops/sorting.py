@@ -8,6 +8,7 @@ from typing import Any
 from jitcore.array import algorithms
 from jitcore.array.base import ArrayBase, compute
 from jitcore.array.flat import FlatArray, wrap
+from jitcore.array.hints import Numeric
 from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.nested.vectors import Nested
@@ -54,7 +55,7 @@ def _sorted(tensor: Tensor, axis: int, descending: bool, indexed: bool) -> Tenso
     return shaped(layout.along_rows(rows, array, shape, axis), shape)
 
 
-def argsort(value: Any, /, axis: int | None = -1, descending: bool = False) -> Any:
+def argsort(value: Numeric, /, axis: int | None = -1, descending: bool = False) -> Any:
     """The UInt32 positions along an axis that sort the elements.
 
     Equal elements keep their order, and NaN comes last, in descending order too.
@@ -62,7 +63,7 @@ def argsort(value: Any, /, axis: int | None = -1, descending: bool = False) -> A
     return along(lambda tensor, at: _sorted(tensor, at, descending, True), value, axis)
 
 
-def sort(value: Any, /, axis: int | None = -1, descending: bool = False) -> Any:
+def sort(value: Numeric, /, axis: int | None = -1, descending: bool = False) -> Any:
     """The elements along an axis, in the order that `argsort` gives."""
 
     def arrange(tensor: Tensor, at: int) -> Tensor:
@@ -83,11 +84,11 @@ def _first_minimum(keys: FlatArray, shape: Shape) -> FlatArray:
     scheduler.evaluate((keys._node,))  # Two kernels read them, and must see the same bits.
     lowest = algorithms.reduce(ReduceOp.Min, keys, shape, keys._dtype)
     found = keys == layout.stretched(lowest, layout.resized(shape, 1, 1), shape)
-    candidates = compute(Op.SELECT, found, position, shape[1])
+    candidates: FlatArray = compute(Op.SELECT, found, position, shape[1])
     return algorithms.reduce(ReduceOp.Min, candidates, shape, VarType.UInt32)
 
 
-def _among_components(value: Nested, greatest: bool) -> Any:
+def _among_components(value: Nested, greatest: bool) -> FlatArray:
     """The position of the extreme component in each lane."""
     best, *others = (_order_keys(part, greatest) for part in value)
     position = layout.filled(best._as(VarType.UInt32)(0), 0, value.shape[-1])
@@ -115,7 +116,7 @@ def _extreme(value: ArrayBase, axis: int | None, keepdims: bool, greatest: bool)
     return shaped(result, layout.collapsed(shape, axes) if keepdims else others)
 
 
-def argmin(value: Any, /, axis: int | None = None, keepdims: bool = False) -> Any:
+def argmin(value: Numeric, /, axis: int | None = None, keepdims: bool = False) -> Any:
     """The UInt32 position of the first smallest element, or of the first NaN.
 
     Without an axis, it is a position in row-major order, as a flat array of width 1.
@@ -123,6 +124,6 @@ def argmin(value: Any, /, axis: int | None = None, keepdims: bool = False) -> An
     return map_arrays(lambda array: _extreme(array, axis, keepdims, greatest=False), value)
 
 
-def argmax(value: Any, /, axis: int | None = None, keepdims: bool = False) -> Any:
+def argmax(value: Numeric, /, axis: int | None = None, keepdims: bool = False) -> Any:
     """The UInt32 position of the first greatest element, or of the first NaN. See `argmin`."""
     return map_arrays(lambda array: _extreme(array, axis, keepdims, greatest=True), value)

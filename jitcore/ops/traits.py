@@ -19,7 +19,7 @@ def _type(arg: object) -> type:
     return arg if isinstance(arg, type) else type(arg)
 
 
-def _with(arg: object, dtype: VarType) -> Any:
+def _with(arg: object, dtype: VarType) -> type:
     return arg._as(dtype) if is_array_v(arg) else _NUMBERS[dtype.kind]
 
 

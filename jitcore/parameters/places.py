@@ -6,7 +6,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterable
 from types import UnionType
-from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar
 
 from jitcore import trees
 from jitcore.array import derivatives
@@ -169,7 +169,7 @@ def rebuilt(module: M, function: Callable[[Place], object], stop: type | UnionTy
     places = list(trees.walk(module, lambda p: not isinstance(p.value, stop) and _is_public(p)))
     new = {p: function(p) for p in places if isinstance(p.value, stop) and not _is_hidden(p)}
     changes = {p: x for p, x in new.items() if x is not p.value}
-    return cast(M, trees.places.rebuilt(module, places, changes))
+    return trees.places.rebuilt(module, places, changes)
 
 
 def separate(module: M) -> M:
@@ -189,7 +189,7 @@ def separate(module: M) -> M:
     public = {id(array_at(place)) for place in contents(module) if isinstance(place.value, kinds)}
     places = contents(module, hidden=True)
     new = {place: own(place.value) for place in places if id(array_at(place)) in public}
-    return cast(M, trees.places.rebuilt(module, places, new))
+    return trees.places.rebuilt(module, places, new)
 
 
 def untied(module: M) -> tuple[M, Ties]:

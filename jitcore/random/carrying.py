@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeGuard
+from typing import TypeGuard
 from weakref import WeakSet
 
 from jitcore.array.base import ArrayBase
@@ -35,7 +35,7 @@ def _generators(trees: Sequence[object]) -> Iterator[Generator | PCG32]:
             todo += level.children
 
 
-def _state(generator: Generator | PCG32) -> Any:
+def _state(generator: Generator | PCG32) -> FlatArray:
     return generator.state if isinstance(generator, PCG32) else generator._counter
 
 

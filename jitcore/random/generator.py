@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from typing import Any, Self, SupportsIndex, TypeVar, cast
 
-from jitcore.array.base import ArrayBase, VarState, array_type
+from jitcore.array.base import ArrayBase, Operand, VarState, array_type
 from jitcore.array.flat import FlatArray
-from jitcore.array.hints import Operand
 from jitcore.array.indexing.layout import checked_axis
 from jitcore.array.kinds import is_subtype, is_tensor
 from jitcore.array.nested.vectors import Nested

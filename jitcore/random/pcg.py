@@ -10,9 +10,9 @@ from weakref import WeakSet
 
 import numpy as np
 
-from jitcore.array.base import ArrayBase, Typed, array_type
+from jitcore.array.base import ArrayBase, Operand, Typed, array_type
 from jitcore.array.flat import FlatArray, wrap
-from jitcore.array.hints import Mask, Operand
+from jitcore.array.hints import Mask
 from jitcore.array.kinds import is_subtype
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable

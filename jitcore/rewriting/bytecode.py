@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
 
-_Parts = list[tuple[str, Any]]
+_Parts = list[tuple[str, object]]
 _NULL, _POP, _COPY = ("PUSH_NULL", None), ("POP_TOP", None), ("COPY", 1)
 _IGNORED = {
     "NOP", "RESUME", "PRECALL", "EXTENDED_ARG", "NOT_TAKEN", "TO_BOOL", "COPY_FREE_VARS",
@@ -116,7 +116,7 @@ def _linked(code: CodeType) -> list[Step]:
     return steps
 
 
-def _value(arg: Any) -> Any:
+def _value(arg: object) -> object:
     """What tells apart the constants that Python takes for equal, such as 0, 0.0 and -0.0."""
     if isinstance(arg, frozenset):
         return frozenset(map(repr, arg))
@@ -164,7 +164,7 @@ def graph(code: CodeType, skipped: Container[int] = ()) -> Step:
         for step in steps:
             links = (_final(link, replaced) for link in (step.next, step.other, step.handler))
             step.next, step.other, step.handler = links
-        known: dict[Any, Step] = {}
+        known: dict[object, Step] = {}
         replaced = {}
         for step in steps:
             place = None if step.name in ("BRANCH", "RETURN_NONE") else step.position
@@ -183,7 +183,7 @@ def _final(step: Step | None, replaced: dict[Step, Step]) -> Step | None:
     return step
 
 
-def _signature(code: CodeType) -> tuple[Any, ...]:
+def _signature(code: CodeType) -> tuple[object, ...]:
     flags = code.co_flags & ~(inspect.CO_NESTED | 1 << 27)  # The latter marks a method.
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
     return counts, flags & 0xFFF, code.co_varnames[: counts[0] + counts[2]], code.co_freevars

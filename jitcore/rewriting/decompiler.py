@@ -35,7 +35,7 @@ class _Bounds(NamedTuple):
 class _Test(NamedTuple):
     """A condition, and the steps that follow if it holds and if it does not."""
 
-    value: Any
+    value: ast.expr
     then: Step
     otherwise: Step
 
@@ -77,7 +77,7 @@ def _until(step: Step, *names: str) -> Step:
     return step
 
 
-def _assertion(statements: list[Any]) -> list[Any] | None:
+def _assertion(statements: list[ast.stmt]) -> list[ast.expr] | None:
     """If these only raise what an `assert` does: its message, if it has one."""
     error = getattr(statements[0], "exc", None) if len(statements) == 1 else None
     name = getattr(getattr(error, "func", error), "id", None)
@@ -90,7 +90,7 @@ class _Decompiler:
         self.heads: set[Step] = set()  # Of the `while` loops that have not been entered.
         self.opened: set[Step] = set()  # The handlers of the `try` statements that have.
 
-    def root(self, start: Step, bounds: _Bounds, *stack: Any) -> list[Any]:
+    def root(self, start: Step, bounds: _Bounds, *stack: object) -> list[ast.stmt]:
         """A block that only the start of the function or an exception leads to."""
         order = {step: at for at, step in enumerate(in_order(start, bounds))}
         for step in order.keys() - bounds:
@@ -98,8 +98,9 @@ class _Decompiler:
             self.heads.update(head for head in back if head.name != "FOR_ITER")
         return self.block(start, bounds, *stack).statements
 
-    def block(self, start: Step, bounds: _Bounds, *stack: Any) -> Machine:
-        machine, step = Machine(list(stack)), start
+    def block(self, start: Step, bounds: _Bounds, *stack: object) -> Machine:
+        machine = Machine(list(stack))
+        step: Step | None = start
         while step is not None and step is not bounds.end:
             step = self._advance(machine, step, bounds)
         return machine
@@ -107,7 +108,8 @@ class _Decompiler:
     def _advance(self, machine: Machine, step: Step, bounds: _Bounds) -> Any:
         """Take a step, or the whole statement that it starts. Returns the next one, if any."""
         if step is bounds.head or step is bounds.after:
-            return machine.emit(ast.Continue() if step is bounds.head else ast.Break(), step)
+            machine.emit(ast.Continue() if step is bounds.head else ast.Break(), step)
+            return None
         return self._statement(machine, step, bounds)
 
     def _statement(self, machine: Machine, step: Step, bounds: _Bounds) -> Any:
@@ -172,7 +174,9 @@ class _Decompiler:
                 return
         yield from self._tests(machine.stack[0], step, bounds, in_loop)
 
-    def _tests(self, value: Any, step: Step, bounds: _Bounds, in_loop: bool) -> Iterator[_Test]:
+    def _tests(
+        self, value: ast.expr, step: Step, bounds: _Bounds, in_loop: bool
+    ) -> Iterator[_Test]:
         """A condition, and then with ever more operands of `and` and `or`."""
         test: _Test | None = _Test(value, step.next, step.other)
         while test is not None:
@@ -200,7 +204,7 @@ class _Decompiler:
                 return other._replace(value=both)
         return None
 
-    def _if(self, machine: Machine, step: Step, bounds: _Bounds) -> Any:
+    def _if(self, machine: Machine, step: Step, bounds: _Bounds) -> Step | None:
         (value,) = machine.pop(1)
         kept = machine.stack[-1:] == [value]  # As the result of `and` or `or`.
         test = _Test(value, step.next, step.other)
@@ -218,7 +222,7 @@ class _Decompiler:
         then, otherwise = (self.block(side, inner, *machine.stack) for side in test[1:])
         if then.values and otherwise.values and not (then.statements or otherwise.statements):
             a, b = then.stack.pop(), otherwise.stack.pop()
-            result: Any = ast.IfExp(test.value, a, b)
+            result: ast.expr = ast.IfExp(test.value, a, b)
             if kept:
                 result = ast.BoolOp(
                     *((ast.Or(), [a, b]) if a is value else (ast.And(), [a, b][::-1]))
@@ -240,7 +244,9 @@ class _Decompiler:
         machine.statements += [ast.copy_location(statement, value), *rest]
         return join
 
-    def _loop(self, head: Step, leave: Step | None, bounds: _Bounds) -> tuple[_Bounds, list[Any]]:
+    def _loop(
+        self, head: Step, leave: Step | None, bounds: _Bounds
+    ) -> tuple[_Bounds, list[ast.stmt]]:
         """The bounds of a loop's body, and its `else`. Its test leads to `leave`."""
         inside = _cycle(head, bounds)
         exits = [s for step in inside for s in step.successors if s not in inside]
@@ -251,7 +257,7 @@ class _Decompiler:
         otherwise = self.block(leave, bounds._replace(end=after)).statements if leave else []
         return _Bounds(head, head, after), otherwise
 
-    def _while(self, machine: Machine, head: Step, bounds: _Bounds) -> Any:
+    def _while(self, machine: Machine, head: Step, bounds: _Bounds) -> Step | None:
         self.heads.remove(head)
         inside, test = _cycle(head, bounds), None
         for found in self._tests_at(head, bounds._replace(head=head), in_loop=True):
@@ -262,7 +268,7 @@ class _Decompiler:
         machine.emit(ast.While(test.value if test else ast.Constant(True), body, otherwise), head)
         return inner.after
 
-    def _entered(self, start: Step, bounds: _Bounds) -> list[Any]:
+    def _entered(self, start: Step, bounds: _Bounds) -> list[ast.stmt]:
         """The statements of a block, even if it starts at the head of the loop around it."""
         machine = Machine()
         if start is bounds.head:
@@ -270,7 +276,7 @@ class _Decompiler:
         return machine.statements + self.block(start, bounds, *machine.stack).statements
 
     def _for(self, machine: Machine, head: Step, bounds: _Bounds) -> Any:
-        loop: Any = ast.For(ast.Name(""), machine.pop(1)[0], [], [])
+        loop: ast.For = ast.For(ast.Name(""), machine.pop(1)[0], [], [])
         if machine.values:  # Only a comprehension runs in the middle of an expression.
             inner = _Bounds(head, head, head.other)
         else:
@@ -285,7 +291,7 @@ class _Decompiler:
         machine.stack[-1] = ast.copy_location(located(result, head), empty)
         return head.other.next if head.other.name == "POP_TOP" and _POPS_ITERATORS else head.other
 
-    def _with(self, machine: Machine, manager: Any, start: Step, bounds: _Bounds) -> Any:
+    def _with(self, machine: Machine, manager: ast.expr, start: Step, bounds: _Bounds) -> Any:
         item, after = ast.withitem(manager), _until(start.handler, "POP_EXCEPT").next
         while after.name == "POP_TOP":
             after = after.next
@@ -295,7 +301,7 @@ class _Decompiler:
         machine.statements.append(ast.copy_location(ast.With([item], body.statements), manager))
         return after
 
-    def _try(self, machine: Machine, start: Step, handler: Step, bounds: _Bounds) -> Any:
+    def _try(self, machine: Machine, start: Step, handler: Step, bounds: _Bounds) -> Step | None:
         self.opened.add(handler)
         statement = ast.Try([], [], [], [])
         machine.emit(statement, start)
@@ -317,7 +323,7 @@ class _Decompiler:
             (statement.orelse if late or statement.orelse else statement.body).append(line)
         return after
 
-    def _clauses(self, step: Any, bounds: _Bounds) -> Iterator[ast.ExceptHandler]:
+    def _clauses(self, step: Step | None, bounds: _Bounds) -> Iterator[ast.ExceptHandler]:
         while step is not None and step.name != "RERAISE":
             clause = located(ast.ExceptHandler(None, None, []), step)
             start, following = step, None

@@ -8,7 +8,7 @@ import dis
 import inspect
 from collections.abc import Callable
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 from jitcore.rewriting.expressions import Function
 
@@ -38,7 +38,9 @@ def _named(display: Any) -> dict[str, Any]:
     return {key.value: value for key, value in zip(display.keys, display.values)} if display else {}
 
 
-def _arguments(code: CodeType, parts: dict[str, Any], notes: dict[str, Any]) -> ast.arguments:
+def _arguments(
+    code: CodeType, parts: dict[str, ast.expr], notes: dict[str, ast.expr]
+) -> ast.arguments:
     names = iter(ast.arg(name, notes.get(name)) for name in code.co_varnames)
     positional = [next(names) for _ in range(code.co_argcount)]
     keywords = [next(names) for _ in range(code.co_kwonlyargcount)]
@@ -58,7 +60,9 @@ def _declarations(code: CodeType) -> list[ast.stmt]:
     return [kind(group) for kind, group in groups if group]
 
 
-def define(code: CodeType, statements: Statements, parts: dict[str, Any] | None = None) -> Any:
+def define(
+    code: CodeType, statements: Statements, parts: dict[str, ast.expr] | None = None
+) -> ast.FunctionDef:
     """The def that has this code, and the defaults and annotations among `parts`."""
     given = (parts or {}).get("annotations")
     if isinstance(given, Function):
@@ -67,11 +71,12 @@ def define(code: CodeType, statements: Statements, parts: dict[str, Any] | None 
         notes = {key.value: x for key, x in zip(_entries(given)[::2], _entries(given)[1::2])}
     if code.co_flags & __future__.annotations.compiler_flag:
         notes = {key: ast.parse(text.value, mode="eval").body for key, text in notes.items()}
-    tree: Any = ast.parse("def _(): pass").body[0]
+    tree = cast(ast.FunctionDef, ast.parse("def _(): pass").body[0])
     tree.name, tree.args = code.co_name, _arguments(code, parts or {}, notes)
     tree.body, tree.returns = _declarations(code) + statements(code), notes.get("return")
     tree.lineno = tree.end_lineno = code.co_firstlineno
-    return _Finisher(statements).visit(tree)
+    _Finisher(statements).visit(tree)
+    return tree
 
 
 class _Finisher(ast.NodeTransformer):
@@ -80,14 +85,14 @@ class _Finisher(ast.NodeTransformer):
     def __init__(self, statements: Statements) -> None:
         self.statements = statements
 
-    def generic_visit(self, node: Any) -> Any:
+    def generic_visit(self, node: Any) -> ast.AST:
         if getattr(node, "body", None) == []:
             node.body = [ast.Pass()]
         if hasattr(node, "lineno"):
             node.end_lineno, node.col_offset, node.end_col_offset = node.lineno, 0, 0
         return super().generic_visit(node)
 
-    def visit_Assign(self, node: ast.Assign) -> Any:
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
         value, decorators = node.value, []
         while isinstance(value, ast.Call) and len(value.args) == 1 and not value.keywords:
             decorators.append(value.func)
@@ -98,20 +103,20 @@ class _Finisher(ast.NodeTransformer):
         tree.decorator_list = list(map(self.visit, decorators))
         return tree
 
-    def visit_Call(self, node: ast.Call) -> Any:
+    def visit_Call(self, node: ast.Call) -> ast.AST:
         if not isinstance(node.func, Function) or node.func.code.co_name == "<lambda>":
             return self.generic_visit(node)
         (only,) = self.statements(node.func.code)
         result = comprehension("GeneratorExp", only) if isinstance(only, ast.For) else only.value
         result.generators[0].iter = node.args[0]
-        return self.visit(result)
+        return cast(ast.expr, self.visit(result))
 
-    def visit_Function(self, node: Function) -> Any:
+    def visit_Function(self, node: Function) -> ast.AST:
         tree = define(node.code, self.statements, node.parts)
         return ast.copy_location(ast.Lambda(tree.args, _returned(tree.body)), tree)
 
 
-def _returned(statements: list[Any]) -> Any:
+def _returned(statements: list[ast.stmt]) -> ast.expr:
     """The expression of a lambda. A choice that ends in None looks like a statement."""
     first = statements[0] if statements else None
     if isinstance(first, ast.If):

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 from jitcore.rewriting.bytecode import Step
 
@@ -16,6 +16,8 @@ NULL = object()
 """Stands beside a function that is no method."""
 HIDDEN = object()
 """What a statement keeps below the values: an iterator, an exception or an `__exit__`."""
+
+T = TypeVar("T")
 
 _LOAD = ast.Load()
 _SYMBOLS = "+ - * / // % ** @ << >> & | ^"
@@ -39,7 +41,7 @@ class Slot:
 class Function(ast.expr):
     """A function that has been made, and may yet be a def, a lambda or a comprehension."""
 
-    def __init__(self, code: CodeType, parts: dict[str, Any]) -> None:
+    def __init__(self, code: CodeType, parts: dict[str, ast.expr]) -> None:
         self.code, self.parts = code, parts
 
 
@@ -51,7 +53,7 @@ def _name(name: str) -> ast.expr:
     return ast.Name(name, _LOAD)
 
 
-def _constant(value: Any) -> Any:
+def _constant(value: Any) -> ast.expr:
     if isinstance(value, slice):
         return _slice(*map(ast.Constant, (value.start, value.stop, value.step)))
     if isinstance(value, tuple) and slice in map(type, value):
@@ -59,71 +61,71 @@ def _constant(value: Any) -> Any:
     return Function(value, {}) if isinstance(value, CodeType) else ast.Constant(value)
 
 
-def _bound(bound: Any) -> Any:
+def _bound(bound: ast.expr) -> ast.expr | None:
     value = bound.value if isinstance(bound, ast.Constant) else 0
     if type(value) is int and value < 0:  # As it was typed, or the whole slice would be folded.
         return ast.UnaryOp(ast.USub(), ast.Constant(-value))
     return None if value is None else bound
 
 
-def _slice(*bounds: Any) -> ast.expr:
+def _slice(*bounds: ast.expr) -> ast.expr:
     return ast.Slice(*map(_bound, bounds))
 
 
-def _item(owner: Any, key: Any) -> ast.expr:
+def _item(owner: ast.expr, key: ast.expr) -> ast.expr:
     return ast.Subscript(owner, key, _LOAD)
 
 
-def _spread(value: Any) -> list[Any]:
+def _spread(value: ast.expr) -> list[ast.expr]:
     if isinstance(value, ast.Constant) and isinstance(value.value, tuple | frozenset):
         return [ast.Constant(element) for element in value.value]
     return value.elts if isinstance(value, ast.Tuple) else [ast.Starred(value, _LOAD)]
 
 
-def _binary(symbol: str, a: Any, b: Any) -> ast.expr:
+def _binary(symbol: str, a: ast.expr, b: ast.expr) -> ast.expr:
     if symbol == "[]":
         return _item(a, b)
     return (Update if symbol.endswith("=") else ast.BinOp)(a, _OPERATORS[symbol.rstrip("=")], b)
 
 
-def _compare(op: Any, a: Any, b: Any) -> ast.expr:
+def _compare(op: ast.cmpop, a: ast.expr, b: ast.expr) -> ast.expr:
     if (chain := getattr(a, "chain", None)) is not None:
         return ast.Compare(chain.left, [*chain.ops, op], [*chain.comparators, b])
     return ast.Compare(a, [op], [b])
 
 
-def _formatted(conversion: int, value: Any, spec: Any = None) -> ast.expr:
+def _formatted(conversion: int, value: ast.expr, spec: ast.expr | None = None) -> ast.expr:
     spec = ast.JoinedStr([spec]) if isinstance(spec, ast.Constant) else spec
     conversion = getattr(value, "conversion_to", conversion & 3)
     return ast.JoinedStr([ast.FormattedValue(value, _CONVERSIONS[conversion], spec)])
 
 
-def _converted(conversion: int, value: Any) -> Any:
-    value.conversion_to = conversion
+def _converted(conversion: int, value: ast.expr) -> ast.expr:
+    vars(value)["conversion_to"] = conversion
     return value
 
 
-def _call(values: list[Any], names: tuple[str, ...] = ()) -> Any:
+def _call(values: list[ast.expr], names: tuple[str, ...] = ()) -> object:
     function, *args = (value for value in values if value is not NULL)
     count = len(args) - len(names)
     keywords = [ast.keyword(name, value) for name, value in zip(names, args[count:])]
     return HIDDEN if function is HIDDEN else ast.Call(function, args[:count], keywords)
 
 
-def _call_spread(_: Any, *values: Any) -> ast.expr:
+def _call_spread(_: object, *values: ast.expr) -> ast.expr:
     function, args, *rest = (value for value in values if value is not NULL)
     named: Any = functools.reduce(functools.partial(_merged, None), rest, ast.Dict([], []))
     keywords = [ast.keyword(key and key.value, x) for key, x in zip(named.keys, named.values)]
     return ast.Call(function, _spread(args), keywords)
 
 
-def _extended(_: Any, display: Any, more: Any) -> Any:
+def _extended(_: object, display: ast.List, more: ast.expr) -> ast.List:
     constant = isinstance(more, ast.Constant) and not display.elts
     display.elts += _spread(more) if constant else [ast.Starred(more, _LOAD)]
     return display
 
 
-def _merged(_: Any, display: Any, more: Any) -> ast.Dict:
+def _merged(_: object, display: ast.Dict, more: ast.expr) -> ast.Dict:
     keys, values = (more.keys, more.values) if isinstance(more, ast.Dict) else ([None], [more])
     return ast.Dict([*display.keys, *keys], [*display.values, *values])
 
@@ -133,20 +135,20 @@ def _made(flags: int | None, *values: Any) -> Function:
     return Function(values[-1].code, dict(zip(reversed(names), values)))
 
 
-def _completed(flag: int, value: Any, function: Function) -> Function:
+def _completed(flag: int, value: ast.expr, function: Function) -> Function:
     function.parts[_FUNCTION_PARTS[flag]] = value
     return function
 
 
-def _super(arg: tuple[str, bool], function: Any, *args: Any) -> ast.expr:
+def _super(arg: tuple[str, bool], function: ast.expr, *args: ast.expr) -> ast.expr:
     return ast.Attribute(ast.Call(function, list(args) * arg[1], []), arg[0], _LOAD)
 
 
-def _unary(op: Any) -> tuple[int, Callable[..., Any]]:
+def _unary(op: type[ast.unaryop]) -> tuple[int, Callable[..., ast.expr]]:
     return 1, lambda _, x: ast.UnaryOp(op(), x)
 
 
-def _listed(_: Any, display: Any) -> ast.expr:
+def _listed(_: object, display: ast.List) -> ast.expr:
     return ast.Tuple(display.elts, _LOAD)
 
 
@@ -176,7 +178,10 @@ _VALUES: dict[str, tuple[Any, Callable[..., Any]]] = {
     "BUILD_SET": (int, lambda _, *xs: ast.Set(list(xs))),
     "BUILD_SLICE": (int, lambda _, *xs: _slice(*xs)),
     "BUILD_MAP": (lambda n: 2 * n, lambda _, *xs: ast.Dict(list(xs[::2]), list(xs[1::2]))),
-    "BUILD_CONST_KEY_MAP": (lambda n: n + 1, lambda _, *xs: ast.Dict(_spread(xs[-1]), [*xs[:-1]])),
+    "BUILD_CONST_KEY_MAP": (
+        lambda n: n + 1,
+        lambda _, *xs: ast.Dict([*_spread(xs[-1])], [*xs[:-1]]),
+    ),
     "LIST_TO_TUPLE": (1, _listed),
     **dict.fromkeys(("LIST_EXTEND", "SET_UPDATE"), (2, _extended)),
     **dict.fromkeys(("DICT_MERGE", "DICT_UPDATE"), (2, _merged)),
@@ -198,7 +203,7 @@ _VALUES: dict[str, tuple[Any, Callable[..., Any]]] = {
 }
 """For each instruction that gives one value: how many it takes, and what it makes of them."""
 
-_TARGETS: dict[str, tuple[int, Callable[..., Any]]] = {
+_TARGETS = {
     **dict.fromkeys(("FAST", "DEREF", "GLOBAL"), (0, _name)),
     "ATTR": _VALUES["LOAD_ATTR"],
     "SUBSCR": _VALUES["BINARY_SUBSCR"],
@@ -207,15 +212,15 @@ _TARGETS: dict[str, tuple[int, Callable[..., Any]]] = {
 """The same for what follows STORE_ or DELETE_."""
 
 
-def located(node: Any, step: Step) -> Any:
+def located(node: T, step: Step) -> T:
     """A node on the line of a step, and younger than all earlier ones."""
     if isinstance(node, ast.AST) and not hasattr(node, "tick"):
         vars(node).update(lineno=step.line, end_lineno=step.line, tick=next(_ticks))
     return node
 
 
-def _in_context(target: Any, context: ast.expr_context) -> Any:
-    target.ctx = context
+def _in_context(target: ast.expr, context: ast.expr_context) -> ast.expr:
+    vars(target)["ctx"] = context
     return target
 
 
@@ -224,7 +229,7 @@ class Machine:
     """A stack of values, and the statements that have left it empty so far."""
 
     stack: list[Any] = field(default_factory=list)
-    statements: list[Any] = field(default_factory=list)
+    statements: list[ast.stmt] = field(default_factory=list)
     stores: list[tuple[Any, Any]] = field(default_factory=list)  # Of an unfinished assignment.
     names: tuple[str, ...] = ()  # The keywords of the next call.
 
@@ -236,7 +241,7 @@ class Machine:
     def values(self) -> list[Any]:
         return [value for value in self.stack if value is not HIDDEN]
 
-    def emit(self, statement: Any, step: Step) -> None:
+    def emit(self, statement: ast.stmt, step: Step) -> None:
         self.statements.append(located(statement, step))
 
     def run(self, step: Step) -> None:
@@ -257,7 +262,7 @@ class Machine:
         else:
             _OTHERS[name](self, step)
 
-    def _store(self, target: Any, step: Step) -> None:
+    def _store(self, target: ast.expr, step: Step) -> None:
         (value,) = self.pop(1)
         if isinstance(value, Slot):
             value.fill(target)

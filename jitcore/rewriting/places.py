@@ -14,7 +14,7 @@ from typing import Any
 from jitcore.control.parts import UNBOUND, Part, is_object, leaves
 from jitcore.rewriting.analysis import Jump
 from jitcore.rewriting.recompilation import PREFIX
-from jitcore.trees.kinds import FUNCTION, OBJECT, RECORD, Role, cells_of, kind_of
+from jitcore.trees.kinds import OBJECT, RECORD, Role, cells_of, kind_of
 from jitcore.trees.origins import is_inert
 
 _CELL = "cell_contents"
@@ -47,7 +47,7 @@ class Place:
     stored: bool = False  # Or in part.
     is_variable: bool = False
 
-    def get(self) -> Any:
+    def get(self) -> object:
         if isinstance(self.owner, dict):
             return self.owner.get(self.key, UNBOUND)
         try:
@@ -55,7 +55,7 @@ class Place:
         except (AttributeError, ValueError):  # An empty cell raises the latter.
             return UNBOUND
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         if value is self.get():
             return
         is_dict = isinstance(self.owner, dict)
@@ -124,12 +124,12 @@ class _Search:
                     self._enter(part.source, part.path)
         return found
 
-    def _enter(self, thing: Any, path: str) -> None:
+    def _enter(self, thing: object, path: str) -> None:
         kind = kind_of(type(thing))
         if kind is None or id(thing) in self.visited:
             return
         self.visited.add(id(thing))
-        if kind is FUNCTION:
+        if type(thing) is types.FunctionType:
             for name, cell in () if is_inert(thing.__module__) else _cells(thing):
                 self.add(Place(f"{name} in {path}", cell, _CELL))
         elif kind is OBJECT or kind is RECORD:

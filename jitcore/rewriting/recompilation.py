@@ -39,7 +39,7 @@ class Source:
         rewritten = "@pytest_ar" in function.__globals__
         self.tree = copy.deepcopy(_tree(code, code.co_qualname, rewritten))
 
-    def look_up(self, name: str) -> Any:
+    def look_up(self, name: str) -> object:
         """The present value of a free or global variable. Raises KeyError if there is none."""
         if name not in self.cells:
             return self.function.__globals__[name]
@@ -48,7 +48,7 @@ class Source:
         except ValueError:
             raise KeyError(name) from None
 
-    def compile(self, variables: dict[str, Any]) -> types.FunctionType:
+    def compile(self, variables: dict[str, object]) -> types.FunctionType:
         """A function like the original, made from the tree, which may also read `variables`."""
         cells = self.cells | {name: types.CellType(value) for name, value in variables.items()}
         code = _compiled(self.tree, self.function.__code__, cells)
@@ -82,16 +82,17 @@ def _compiled(tree: Definition, old: types.CodeType, free: Iterable[str]) -> typ
     return _named(_find(compiled)[0], old.co_name, old.co_qualname)
 
 
-def _parsed(code: types.CodeType) -> Any:
+def _parsed(code: types.CodeType) -> Definition:
     """What the file, or whatever stands for it, has by now where the function was."""
     lines, first = inspect.getsourcelines(code)
     indented = lines[0][0].isspace()
     module: Any = ast.parse("if 1:\n" * indented + "".join(lines))
     ast.increment_lineno(module, first - 1 - indented)
-    return module.body[0].body[0] if indented else module.body[0]
+    tree: Definition = module.body[0].body[0] if indented else module.body[0]
+    return tree
 
 
-def _typed(code: types.CodeType) -> Any:
+def _typed(code: types.CodeType) -> Definition:
     """The function in the text of `python -c`, or in one that a caller is running, as cells are."""
     texts = [*sys.orig_argv]
     for frame, _ in traceback.walk_stack(None):
@@ -135,7 +136,7 @@ def _find(code: types.CodeType) -> list[types.CodeType]:
 def _named(code: types.CodeType, name: str, qualified: str) -> types.CodeType:
     """Code whose blocks go by the name of their function, in tracebacks too."""
 
-    def rename(inner: Any) -> Any:
+    def rename(inner: object) -> object:
         if not isinstance(inner, types.CodeType):
             return inner
         if inner.co_name.startswith(PREFIX):
@@ -157,7 +158,7 @@ def _like(
     return result
 
 
-def is_wrapper(function: Any) -> bool:
+def is_wrapper(function: object) -> bool:
     """Whether this is what a decorator made of a def, and not itself a def under `@syntax`."""
     if not hasattr(function, "__wrapped__"):
         return False
@@ -168,14 +169,14 @@ def is_wrapper(function: Any) -> bool:
     return not any(constant is code for constant in frame.f_code.co_consts)
 
 
-def _holds(cell: types.CellType, thing: Any) -> bool:
+def _holds(cell: types.CellType, thing: object) -> bool:
     try:
         return cell.cell_contents is thing
     except ValueError:
         return False
 
 
-def replace_wrapped(wrapper: Any, inner: Any) -> Any:
+def replace_wrapped(wrapper: Any, inner: object) -> object:
     """A copy of a decorator's wrapper that calls `inner` in place of the function it wrapped."""
     cells = getattr(wrapper, "__closure__", None) or ()
     holders = [_holds(cell, wrapper.__wrapped__) for cell in cells]

@@ -14,7 +14,7 @@ import inspect
 import types
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
 from jitcore.control.bodies import Mode
 from jitcore.rewriting import analysis, statements
@@ -27,8 +27,6 @@ from jitcore.rewriting.recompilation import (
     is_wrapper,
     replace_wrapped,
 )
-
-__all__ = ["syntax", "hint"]
 
 T = TypeVar("T")
 
@@ -61,7 +59,7 @@ def syntax(
 ) -> Callable[[T], T]: ...
 def syntax(
     f: Any = None, *, recursive: bool = False, print_ast: bool = False, print_code: bool = False
-) -> Any:
+) -> object:
     """Let a function's `while` and `if` statements take arrays as conditions.
 
     They then act as `while_loop` and `if_stmt`, on all the variables and objects that they mention,
@@ -207,10 +205,10 @@ class _Rewriter(ast.NodeTransformer):
         site = self._site(node, moved, include, exclude)
         hints = [self._hints(options.values(), node.test)] if options else []
 
-        def call(function: str, *args: ast.expr) -> Any:
+        def call(function: str, *args: ast.expr) -> ast.Expr:
             statement = _template(f"{RUNTIME}.{function}({site})", node.test)
             statement.value.args += [*args, *hints]
-            return statement
+            return cast(ast.Expr, statement)
 
         if analysis.find_jump(moved):
             self.generic_visit(node)
@@ -231,13 +229,15 @@ class _Rewriter(ast.NodeTransformer):
 
     visit_While = visit_If
 
-    def _hints(self, keywords: Iterable[ast.keyword], like: ast.AST) -> Any:
-        call = _template(f"{RUNTIME}.Hints()", like).value
+    def _hints(self, keywords: Iterable[ast.keyword], like: ast.AST) -> ast.expr:
+        call: ast.Call = _template(f"{RUNTIME}.Hints()", like).value
         call.keywords = [self.visit(keyword) for keyword in keywords]
         return call
 
-    def _block(self, role: str, body: Sequence[ast.stmt], like: ast.If | ast.While) -> Any:
-        block = _template(f"def {PREFIX}{role}__(): pass", like.test)
+    def _block(
+        self, role: str, body: Sequence[ast.stmt], like: ast.If | ast.While
+    ) -> ast.FunctionDef:
+        block: ast.FunctionDef = _template(f"def {PREFIX}{role}__(): pass", like.test)
         block.lineno = self.function.lineno  # Notebooks count a traceback's lines from a def.
         lines = self._declarations(analysis.bound(body) | (analysis.reads(body) & self.globals))
         block.body = [_template(line, like.test) for line in lines] + self._visit_all(body)

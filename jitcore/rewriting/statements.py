@@ -7,8 +7,9 @@ import functools
 import linecache
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from jitcore.array.base import ArrayBase
 from jitcore.control import bodies
 from jitcore.control.bodies import Mode, is_evaluated
 from jitcore.control.captures import Captures
@@ -17,9 +18,8 @@ from jitcore.control.loops import Loop
 from jitcore.control.parts import (
     UNBOUND,
     Part,
-    leaves,
     refill,
-    same,
+    same_arrays,
 )
 from jitcore.control.state import Inputs
 from jitcore.random.generator import Generator
@@ -27,6 +27,8 @@ from jitcore.random.pcg import PCG32
 from jitcore.rewriting.places import Place, Site, find_places
 from jitcore.rewriting.recompilation import RUNTIME, SITES
 from jitcore.tracing.flags import JitFlag
+
+T = TypeVar("T")
 
 
 class Hints(NamedTuple):
@@ -42,7 +44,7 @@ class Hints(NamedTuple):
 _NO_HINTS = Hints()
 
 
-def python_condition(site: Site, condition: Any, hints: Hints = _NO_HINTS) -> Any:
+def python_condition(site: Site, condition: T, hints: Hints = _NO_HINTS) -> T:
     """The condition of a statement with a jump in it, which only Python can take."""
     if bodies.is_scalar("hint", condition, hints.mode):
         return condition
@@ -72,7 +74,7 @@ def run_if(
     def attempt(state: _State) -> None:
         kept = [place for place in state.places if place.label not in site.temporary]
 
-        def case(block: FunctionType, *values: Any) -> Labelled:
+        def case(block: FunctionType, *values: object) -> Labelled:
             with state.holding(values):
                 block()
                 return [(place.label, place.get()) for place in kept]
@@ -96,7 +98,7 @@ def run_while(site: Site, cond: FunctionType, body: FunctionType, hints: Hints =
     def attempt(state: _State) -> None:
         conditions = []
 
-        def iterate(*values: Any) -> list[Any]:
+        def iterate(*values: object) -> list[object]:
             with state.holding(values):
                 body()
                 conditions.append(cond())
@@ -166,13 +168,13 @@ class _State:
         left_out = {*self.temporaries, *self.constants}
         self.places = [place for place in found if place not in left_out]
 
-    def inputs(self, condition: Any) -> Inputs:
+    def inputs(self, condition: ArrayBase) -> Inputs:
         shared = [slot for slot, place in enumerate(self.places) if not place.assigned]
         values = [place.get() for place in self.places]
         return Inputs(values, [place.label for place in self.places], condition, shared)
 
     @contextlib.contextmanager
-    def holding(self, values: Sequence[Any]) -> Iterator[None]:
+    def holding(self, values: Sequence[object]) -> Iterator[None]:
         """Have the places hold a block's copies, and afterwards put everything back."""
         changed = set()
         stores = [(p, own, dict(own)) for p in self.constants for own in _stores(self.found[p])]
@@ -194,12 +196,14 @@ class _State:
             self.site.changing.update(changed)
             raise _Retrace
 
-    def store(self, places: Sequence[Place], values: Sequence[Any]) -> None:
+    def store(self, places: Sequence[Place], values: Sequence[object]) -> None:
         for place, value in zip(places, values):
             # What is unchanged keeps its object, which may have changed under another name. Only
             # the variables of a loop are independent even of their aliases.
             own = place.assigned or place.stored or (place.is_variable and self.is_loop)
-            if own or value is place.get() or not _is_unchanged(self.found[place], Part(value, "")):
+            old = self.found[place]
+            is_other = own or value is place.get() or type(value) is not type(old.source)
+            if is_other or not same_arrays(old, Part(value, "")):
                 place.set(value)
 
 
@@ -207,7 +211,7 @@ def _holds_generator(root: Part) -> bool:
     return any(isinstance(part.source, Generator | PCG32) for part in root.walk())
 
 
-def _stores(root: Part) -> list[dict[str, Any]]:
+def _stores(root: Part) -> list[dict[str, object]]:
     """The attributes of the modules and optimizers in a tree, which `Part.revert` leaves alone."""
     sealed = (part.source for part in root.walk() if part.is_sealed and part.has_identity)
     return [vars(thing) for thing in sealed if hasattr(thing, "__dict__")]
@@ -215,12 +219,3 @@ def _stores(root: Part) -> list[dict[str, Any]]:
 
 def _objects(root: Part) -> list[int]:
     return [id(part.source) for part in root.walk() if part.is_variable or part.has_identity]
-
-
-def _is_unchanged(old: Part, new: Part) -> bool:
-    before, after = leaves([old]), leaves([new])
-    return (
-        type(old.source) is type(new.source)
-        and len(before) == len(after)
-        and all(same(a.value, b.value) for a, b in zip(before, after))
-    )

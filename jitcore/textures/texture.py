@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
-from jitcore.array.base import Typed, array_type
+from jitcore.array.base import Operand, Typed, array_type
 from jitcore.array.flat import FlatArray, wrap
-from jitcore.array.hints import A, Mask, Operand
+from jitcore.array.hints import A, Mask
 from jitcore.array.nested.components import total
 from jitcore.array.nested.vectors import VECTORS, ArrayX, Nested
 from jitcore.array.promotion import arithmetic_dtype
@@ -166,11 +166,11 @@ class Texture(Typed):
         """False: the texels always stay in their tensor."""
         return False
 
-    def tensor(self) -> Any:
+    def tensor(self) -> Tensor:
         """The texture's own tensor. Writing to it changes the texture."""
         return self._tensor
 
-    def value(self) -> Any:
+    def value(self) -> FlatArray:
         """The flat array of `tensor()`."""
         return self._tensor.array
 
@@ -194,7 +194,7 @@ class Texture(Typed):
     def _vector(self, values: object, dtype: VarType, size: int | None = None) -> Nested:
         return self._array_type(VECTORS.get(size or self._dimension, ArrayX), dtype)(values)
 
-    def wrap(self, pos: Operand) -> Any:
+    def wrap(self, pos: Operand) -> Nested:
         """Integer texel coordinates, brought into range by the wrap mode."""
         coordinates = self._vector(pos, VarType.Int32)
         return type(coordinates)(map(_WRAPS[self._wrap], coordinates, self._sizes))
@@ -240,7 +240,7 @@ class Texture(Typed):
         return texels, scaled - corner, dtype
 
     @traced_once
-    def eval(self, pos: Operand, active: Mask | None = True) -> Any:
+    def eval(self, pos: Operand, active: Mask | None = True) -> Nested:
         """The channels at a position, as a nested array, and 0 where `active` is false."""
         linear = self._filter is FilterMode.Linear
         texels, fraction, dtype = self._neighbours(pos, active, 2 if linear else 1)
@@ -248,7 +248,7 @@ class Texture(Typed):
         return result._astype(dtype)
 
     @traced_once
-    def eval_fetch(self, pos: Operand, active: Mask | None = True) -> tuple[Any, ...]:
+    def eval_fetch(self, pos: Operand, active: Mask | None = True) -> tuple[Nested, ...]:
         """The 2, 4 or 8 texels that linear filtering blends, with x varying fastest."""
         texels, _, dtype = self._neighbours(pos, active, 2)
         return tuple(texel._astype(dtype) for texel in texels)
@@ -267,7 +267,7 @@ class Texture(Typed):
     @traced_once
     def eval_cubic(
         self, pos: Operand, active: Mask | None = True, force_nonaccel: bool = False
-    ) -> Any:
+    ) -> Nested:
         """The channels of the cubic B-spline whose control points are the texels."""
         return self._spline(pos, active)()
 
@@ -278,14 +278,16 @@ class Texture(Typed):
         return value, [self._vector(channel, value._dtype) for channel in zip(*slopes)]
 
     @traced_once
-    def eval_cubic_grad(self, pos: Operand, active: Mask | None = True) -> tuple[Any, list[Any]]:
+    def eval_cubic_grad(
+        self, pos: Operand, active: Mask | None = True
+    ) -> tuple[Nested, list[Nested]]:
         """`eval_cubic`, and each channel's gradient with respect to the position."""
         return self._with_gradients(self._spline(pos, active))
 
     @traced_once
     def eval_cubic_hessian(
         self, pos: Operand, active: Mask | None = True
-    ) -> tuple[Any, list[Any], list[Any]]:
+    ) -> tuple[Nested, list[Nested], list[Nested]]:
         """`eval_cubic_grad`, and each channel's matrix of second derivatives."""
         spline, axes = self._spline(pos, active), range(self._dimension)
         value, gradients = self._with_gradients(spline)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 from jitcore.autodiff import tape, traversal
 from jitcore.autodiff.spans import Span
@@ -20,8 +20,6 @@ from jitcore.tracing import regions
 from jitcore.tracing.flags import Setting, flags
 from jitcore.transforms.rewinding import State, reached
 from jitcore.trees.evaluation import eval, schedule
-
-__all__ = ["checkpoint"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -62,19 +60,20 @@ class _Run:
         self.result = call()
         self.outputs: dict[Vertex, list[Variable]] = {}
         for array in reached(call, self.result):
-            vertex = tape.vertex_of(array) if isinstance(array, Variable) else None
-            if vertex and vertex.order > self.start and vertex.op is not Mark.LEAF:
+            if not isinstance(array, Variable) or (vertex := tape.vertex_of(array)) is None:
+                continue
+            if vertex.order > self.start and vertex.op is not Mark.LEAF:
                 self.outputs.setdefault(vertex, []).append(array)
         self.values = [Variable._like(arrays[0]) for arrays in self.outputs.values()]
 
-    def form(self, span: Span) -> list[Any]:
+    def form(self, span: Span) -> list[object]:
         return [v.order for v in span.outer] + [(v.dtype, v.width, v.length) for v in self.outputs]
 
 
 class _Checkpoint:
     """The attribute of the vertex: the call, and all that it takes to repeat it."""
 
-    form: list[Any]
+    form: list[object]
     digest: _Digest | None
 
     def __init__(self, call: functools.partial[Any]) -> None:
@@ -82,11 +81,11 @@ class _Checkpoint:
         self.visibility, self.masks = tape.state.visibility, regions.stack.masks
         self.flags = flags.enabled
 
-    def _gradients(self) -> list[Any]:
+    def _gradients(self) -> list[object]:
         vertices = (tape.vertex_of(value) for _, value in self.state.arrays)
         return [(vertex.grad, vertex.inputs) for vertex in vertices if vertex]
 
-    def first(self) -> Any:
+    def first(self) -> object:
         gradients, run = self._gradients(), _Run(self.call)
         # A call that runs a traversal, or makes parameters, must not run twice. It keeps its graph.
         if (
@@ -102,15 +101,15 @@ class _Checkpoint:
         self.form, self.digest = run.form(span), _Digest(run.values) if _may_read() else None
         whole = Vertex(Mark.CUSTOM, run.values[0]._node, None, span.outer, attr=self)
         for position, arrays in enumerate(run.outputs.values()):
-            handle = tape.record(Op.RESULT, arrays[0]._node, [whole], attr=position)._vertex
+            result: Variable = tape.record(Op.RESULT, arrays[0]._node, [whole], attr=position)
             for array in arrays:
-                array._vertex = handle
+                array._vertex = result._vertex
         # Until they are stored, the results hold all that they are computed from.
         schedule(run.result, list(run.outputs.values()), self.digest and self.digest.sums)
-        result = run.result
-        del run, span
+        returned = run.result
+        del run, span, result
         scheduler.evaluate()
-        return result
+        return returned
 
     def _again(self) -> tuple[Span, list[Vertex], Term | None]:
         """A new part of the tape, its ends, and whether the values are others than before."""
@@ -152,7 +151,9 @@ class _Checkpoint:
         sums = [sweep.sums[source] for source in vertex.sources() if source in sweep.sums]
         self._store([part for arrived in sums for part in arrived.parts.values()], differs)
 
-    def push(self, sweep: Sweep, vertex: Vertex, tangents: list[Partial | None]) -> Any:
+    def push(
+        self, sweep: Sweep, vertex: Vertex, tangents: list[Partial | None]
+    ) -> dict[int, Partial]:
         span, ends, differs = self._again()
         found = span.push_for(sweep, vertex, ends, tangents)
         del span, ends
@@ -178,7 +179,7 @@ def checkpoint(fn: Callable[P, R], /) -> Callable[P, R]:
     def checkpointed(*args: P.args, **kwargs: P.kwargs) -> R:
         if regions.is_symbolic() or not (tape.leaves and tape.is_recording()):
             return fn(*args, **kwargs)
-        result: R = _Checkpoint(functools.partial(fn, *args, **kwargs)).first()
+        result = cast(R, _Checkpoint(functools.partial(fn, *args, **kwargs)).first())
         return result
 
     return checkpointed

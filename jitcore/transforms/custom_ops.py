@@ -22,8 +22,6 @@ from jitcore.ir.ops import Op
 from jitcore.tracing import regions
 from jitcore.trees import map_tree, variables
 
-__all__ = ["CustomOp", "custom"]
-
 
 @dataclass
 class _Exchange:
@@ -34,8 +32,8 @@ class _Exchange:
     given: Mapping[int, Partial | None]
     written: dict[int, list[Partial]] = field(default_factory=dict)
 
-    def read(self, form: Any) -> Any:
-        def value(blank: Any) -> Any:
+    def read(self, form: object) -> object:
+        def value(blank: object) -> object:
             if not isinstance(blank, Variable):
                 return 0
             part = self.given.get(self.operation.positions[id(blank)])
@@ -43,7 +41,7 @@ class _Exchange:
 
         return map_tree(value, form, (Variable, Number))
 
-    def write(self, name: str, form: Any, source: Any) -> None:
+    def write(self, name: str, form: object, source: object) -> None:
         for blank, value in paired(name, form, source):
             position = self.operation.positions[id(blank)]
             self.written.setdefault(position, []).append(Partial(Term._of(value._node)))
@@ -92,7 +90,7 @@ class CustomOp:
         exchange = self._during("forward", "grad_in")
         return exchange.read(exchange.operation.argument(key))
 
-    def set_grad_out(self, value: Any, /) -> None:
+    def set_grad_out(self, value: object, /) -> None:
         """In `forward`: add to the tangent of the result."""
         exchange = self._during("forward", "set_grad_out")
         exchange.write("set_grad_out", exchange.operation.result, value)
@@ -102,7 +100,7 @@ class CustomOp:
         exchange = self._during("backward", "grad_out")
         return exchange.read(exchange.operation.result)
 
-    def set_grad_in(self, key: str | int, value: Any, /) -> None:
+    def set_grad_in(self, key: str | int, value: object, /) -> None:
         """In `backward`: add to the cotangent of an argument."""
         exchange = self._during("backward", "set_grad_in")
         exchange.write("set_grad_in", exchange.operation.argument(key), value)
@@ -112,14 +110,14 @@ class CustomOp:
             raise RuntimeError(f"{self.name()}: inputs and outputs cannot be added after eval()")
         return self._implicit
 
-    def add_input(self, tree: Any, /) -> None:
+    def add_input(self, tree: object, /) -> None:
         """In `__init__` or `eval`: declare an input that is no argument.
 
         `forward` reads its tangent with `jitcore.grad`, and `backward` uses `jitcore.accum_grad`.
         """
         self._declared().inputs.extend(variables(tree))
 
-    def add_output(self, tree: Any, /) -> None:
+    def add_output(self, tree: object, /) -> None:
         """In `__init__` or `eval`: declare an output that is not returned.
 
         `forward` uses `jitcore.accum_grad` on it, and `backward` reads it with `jitcore.grad`.
@@ -127,9 +125,9 @@ class CustomOp:
         self._declared().outputs.extend(variables(tree))
 
 
-def _keyed(op: CustomOp, arguments: dict[str, Any]) -> dict[str | int, Any]:
+def _keyed(op: CustomOp, arguments: dict[str, Any]) -> dict[str | int, object]:
     """The arguments by name, and the members of `*args` and `**kwargs` by their own keys."""
-    members: dict[str | int, Any] = {}
+    members: dict[str | int, object] = {}
     for name, parameter in inspect.signature(op.eval).parameters.items():
         if parameter.kind is parameter.VAR_POSITIONAL:
             members.update(enumerate(arguments[name]))
@@ -145,7 +143,7 @@ def _symbolic(op: CustomOp) -> list[Variable]:
 class _Operation:
     """The attribute of a CUSTOM vertex. Of arguments and results it keeps only zeros like them."""
 
-    def __init__(self, op: CustomOp, arguments: dict[str, Any], result: Any) -> None:
+    def __init__(self, op: CustomOp, arguments: dict[str, object], result: object) -> None:
         self.op = op
         blanks, self.result = map_tree(lambda x: as_gradient(x, None), (arguments, result))
         self.arguments = _keyed(op, blanks)
@@ -158,7 +156,7 @@ class _Operation:
         self.inputs: dict[int, ref[Vertex]] = {}
         self.outputs: dict[int, ref[Vertex]] = {}
 
-    def argument(self, key: str | int) -> Any:
+    def argument(self, key: str | int) -> object:
         if key not in self.arguments:
             raise KeyError(f"{self.op.name()}: expected one of {list(self.arguments)}, got {key!r}")
         return self.arguments[key]
@@ -194,7 +192,7 @@ class _Operation:
         sources = [*vertex.inputs, *(tape.tracked(part.value) for part in given.values() if part)]
         reason = f"{op.name()}: a CustomOp has no derivatives beyond the first"
         for position, part in results.items():
-            refused = tape.record(Mark.REFUSED, part.value._node, sources, attr=reason)
+            refused: Variable = tape.record(Mark.REFUSED, part.value._node, sources, attr=reason)
             results[position] = Partial(Term._like(refused))
         return results
 
@@ -203,7 +201,9 @@ class _Operation:
         for position, part in self._call(sweep, vertex, "backward", cotangents).items():
             sweep.give(vertex.inputs[position], part._replace(sparse=sparse))
 
-    def push(self, sweep: Sweep, vertex: Vertex, tangents: list[Partial | None]) -> Any:
+    def push(
+        self, sweep: Sweep, vertex: Vertex, tangents: list[Partial | None]
+    ) -> dict[int, Partial]:
         return self._call(sweep, vertex, "forward", dict(enumerate(tangents)))
 
 
@@ -222,7 +222,7 @@ def _lent(vertices: dict[int, ref[Vertex]], parts: Mapping[int, Partial | None])
             gradients.store(*state)
 
 
-def custom(kind: type[CustomOp], /, *args: Any, **kwargs: Any) -> Any:
+def custom(kind: type[CustomOp], /, *args: object, **kwargs: object) -> Any:
     """Call `eval` of a new instance of a CustomOp subclass, and attach its derivative rules."""
     if not is_subtype(kind, CustomOp):
         raise TypeError(f"custom: expected a subclass of CustomOp, got {kind!r}")
@@ -253,7 +253,7 @@ def custom(kind: type[CustomOp], /, *args: Any, **kwargs: Any) -> Any:
     scope = regions.current_scope(like.device).scope if inside else None
     whole = Vertex(Mark.CUSTOM, like, scope, [*inputs, *extra], kept, operation)
     for position, output in enumerate([*outputs, *hidden_outputs]):
-        attached = tape.record(Op.RESULT, output._node, [whole], attr=position)
+        attached: Variable = tape.record(Op.RESULT, output._node, [whole], attr=position)
         output._node, output._vertex = attached._node, attached._vertex
         if position >= len(outputs) and (vertex := tape.vertex_of(output)) is not None:
             operation.outputs[position] = ref(vertex)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from jitcore.autodiff.variable import Variable
 from jitcore.ops.mathematics import is_float
 from jitcore.trees import Role, branch, kind_of, map_tree, variables
 
-__all__ = ["jvp", "value_and_grad", "vjp"]
+T = TypeVar("T")
 
 
 def _entry(variable: Variable) -> Variable:
@@ -31,7 +31,7 @@ def _entry(variable: Variable) -> Variable:
     return variable._like(tape.own(node, tape.leaf(node, tape.tracked(variable))))
 
 
-def _entered(name: str, tree: Any) -> Any:
+def _entered(name: str, tree: Any) -> object:
     """An argument with new vertices. What holds no floats stays itself, as a generator must."""
     if isinstance(tree, float) or (isinstance(tree, np.ndarray) and is_float(tree)):
         raise TypeError(
@@ -55,27 +55,27 @@ def _entered(name: str, tree: Any) -> Any:
     return map_tree(lambda x: x._like(entries.get(x, x)), tree) if entries else tree
 
 
-def _copied(tree: Any) -> Any:
+def _copied(tree: T) -> T:
     return map_tree(lambda x: x._like(x), tree)
 
 
-class _Call:
+class _Call(Generic[T]):
     """One call of a function, with what it takes to differentiate that."""
 
-    def __init__(self, name: str, f: Callable[..., Any], xs: Sequence[Any]) -> None:
+    def __init__(self, name: str, f: Callable[..., T], xs: Sequence[object]) -> None:
         self.start = tape.now()
         arguments = [_entered(name, x) for x in with_arrays(xs)]
         self.inputs = _copied(arguments)  # The function may change its own in place.
         self.entries = set(filter(None, map(tape.vertex_of, variables(self.inputs))))
         with tape.seeing(tape.state.visibility.including(self.start)):
-            self.outputs = map_tree(lambda x: x._like(_visible(x)), with_arrays(f(*arguments)))
+            self.outputs: T = map_tree(lambda x: x._like(_visible(x)), with_arrays(f(*arguments)))
         self.ends = list(filter(None, map(tape.vertex_of, variables(self.outputs))))
         self.span = self.recorded()
 
     def recorded(self) -> Span:
         return Span(self.start, self.entries, self.ends)
 
-    def value(self) -> Any:
+    def value(self) -> T:
         """The result, which has a derivative only if it depends on a tracked array outside."""
         linked = tape.dependents(self.span.outer, self.span.inner)
         return map_tree(
@@ -87,12 +87,12 @@ def _visible(variable: Variable) -> Variable:
     return variable if tape.tracked(variable) else Variable._of(variable._node)
 
 
-def _given(name: str, target: Any, source: Any) -> Given:
+def _given(name: str, target: object, source: object) -> Given:
     pairs = ((tape.vertex_of(variable), value) for variable, value in paired(name, target, source))
     return [(vertex, Partial(value, sparse=True)) for vertex, value in pairs if vertex]
 
 
-def vjp(f: Callable[..., Any], /, *xs: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+def vjp(f: Callable[..., T], /, *xs: object) -> tuple[T, Callable[[object], tuple[Any, ...]]]:
     """`f(*xs)`, and a function from a cotangent of that to a tuple of one gradient per argument.
 
     The cotangent is a tree like the result, or broadcasts to it. The pullback can be called any
@@ -100,14 +100,14 @@ def vjp(f: Callable[..., Any], /, *xs: Any) -> tuple[Any, Callable[[Any], tuple[
     """
     call = _Call("vjp", f, xs)
 
-    def pullback(dy: Any, /) -> tuple[Any, ...]:
+    def pullback(dy: object, /) -> tuple[object, ...]:
         found = call.recorded().pull(_given("vjp", call.outputs, dy))
         return tuple(gradients_among(call.inputs, found))
 
     return call.value(), pullback
 
 
-def jvp(f: Callable[..., Any], xs: Any, dxs: Any, /) -> tuple[Any, Any]:
+def jvp(f: Callable[..., T], xs: Any, dxs: Any, /) -> tuple[T, T]:
     """`f(*xs)`, and its derivative as the arguments move along `dxs`.
 
     `xs` and `dxs` are tuples or lists with an entry per argument. Anything else is one argument.
@@ -125,8 +125,8 @@ def jvp(f: Callable[..., Any], xs: Any, dxs: Any, /) -> tuple[Any, Any]:
 
 
 def value_and_grad(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., tuple[Any, Any]]:
+    f: Callable[..., T], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., tuple[T, Any]]:
     """A function that gives `f(...)`, and the gradient of the sum of its elements.
 
     That is by the positional argument `argnums`, or a tuple for several. With `has_aux`, `f`
@@ -135,13 +135,13 @@ def value_and_grad(
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
 
     @functools.wraps(f, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def differentiated(*args: object, **kwargs: object) -> tuple[T, Any]:
         count = len(args)
         if not all(-count <= position < count for position in positions):
             raise TypeError(f"value_and_grad: argnums is {argnums}, but got {count} by position")
         chosen = list(dict.fromkeys(position % count for position in positions))
 
-        def partial(*xs: Any) -> Any:
+        def partial(*xs: object) -> T:
             given = dict(zip(chosen, xs))
             return f(*[given.get(i, x) for i, x in enumerate(args)], **kwargs)
 
@@ -154,10 +154,11 @@ def value_and_grad(
     return differentiated
 
 
-def _ones(result: Any, has_aux: bool) -> Given:
-    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-        raise TypeError(f"value_and_grad: has_aux expects a pair, got {type(result).__name__}")
-    result = result[0] if has_aux else result
+def _ones(result: object, has_aux: bool) -> Given:
+    if has_aux:
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(f"value_and_grad: has_aux expects a pair, got {type(result).__name__}")
+        result = result[0]
     arrays = [x for x in variables(result) if x._node.dtype.is_float]
     if not arrays:
         raise TypeError(

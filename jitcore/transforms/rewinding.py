@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
 from jitcore.autodiff.variable import Variable
+from jitcore.ir.dtypes import NDArray
 from jitcore.trees import Kind, kind_of
-from jitcore.trees.kinds import NAMESPACE
+from jitcore.trees.kinds import NAMESPACE, Entries
 from jitcore.trees.origins import is_inert, is_library
 
 _MAX_COPIED = 1 << 16  # The bytes of a NumPy array. Larger ones are data sets rather than settings.
 
 
-def _kind(item: Any) -> Kind | None:
+def _kind(item: object) -> Kind | None:
     """As in trees, but the user's classes and modules have entries, and our functions none."""
     if isinstance(item, type):
         return None if is_library(item.__module__) else NAMESPACE
@@ -28,9 +28,9 @@ def _kind(item: Any) -> Kind | None:
     return kind_of(type(item))
 
 
-def reached(*roots: Any) -> list[Any]:
+def reached(*roots: object) -> list[object]:
     """The arrays, and the objects with entries, that can be reached. The order is repeatable."""
-    found: dict[int, Any] = {}
+    found: dict[int, object] = {}
     todo = list(roots)
     while todo:
         item = todo.pop()
@@ -45,17 +45,17 @@ def reached(*roots: Any) -> list[Any]:
     return list(found.values())
 
 
-def _has_dict(item: Any) -> bool:
+def _has_dict(item: object) -> bool:
     return bool(type(item).__dictoffset__) and not isinstance(item, type)
 
 
 class State:
     """What some objects hold at one time."""
 
-    def __init__(self, objects: Iterable[Any]) -> None:
+    def __init__(self, objects: Iterable[object]) -> None:
         self.arrays: list[tuple[Variable, Variable]] = []
-        self._buffers: list[tuple[Any, Any]] = []
-        self._entries: list[tuple[Any, Kind, dict[Any, Any]]] = []
+        self._buffers: list[tuple[NDArray, NDArray]] = []
+        self._entries: list[tuple[object, Kind, Entries]] = []
         for item in objects:
             if isinstance(item, Variable):
                 self.arrays.append((item, Variable._like(item)))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from jitcore.autodiff import compaction
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.ops import Op
@@ -12,7 +10,7 @@ from jitcore.tracing.node import Node, make
 from jitcore.trees import listed, variables
 
 
-def _storable(trees: tuple[Any, ...]) -> list[Node]:
+def _storable(trees: tuple[object, ...]) -> list[Node]:
     nodes: list[Node] = []
     for tree in trees:
         for variable in (tree,) if isinstance(tree, Variable) else variables(listed(tree)):
@@ -28,12 +26,12 @@ def _storable(trees: tuple[Any, ...]) -> list[Node]:
     return nodes
 
 
-def schedule(*args: Any) -> bool:
+def schedule(*args: object) -> bool:
     """Have the next evaluation compute these arrays too. False if none of them needs it."""
     return any([scheduler.schedule(node) for node in _storable(args)])  # noqa: C419
 
 
-def eval(*args: Any) -> bool:
+def eval(*args: object) -> bool:
     """Compute these arrays, along with all scheduled ones and all writes that can still be read.
 
     Whatever has the same width goes into one kernel, as far as dependencies allow. Returns whether
@@ -44,7 +42,7 @@ def eval(*args: Any) -> bool:
     return computed
 
 
-def make_opaque(*args: Any) -> None:
+def make_opaque(*args: object) -> None:
     """Evaluate these arrays, and put literals into memory too."""
     eval(*(found := list(variables(list(map(listed, args))))))
     for variable in found:

@@ -13,16 +13,20 @@ import functools
 import operator
 import threading
 import types
-from collections.abc import Callable, ItemsView, ValuesView
+from collections.abc import Callable, Hashable, ItemsView, Iterable, MutableSequence, ValuesView
 from typing import Any, NamedTuple, TypeVar, cast
 
 from jitcore.autodiff.variable import Variable
 from jitcore.trees.origins import is_inert, is_library
 
+T = TypeVar("T")
 Entries = dict[Any, Any]
-F = TypeVar("F", bound=Callable[..., Any])
+ClassInfo = type | types.UnionType | tuple["ClassInfo", ...]
+"""What `isinstance` takes."""
+_Change = Callable[..., None]
+F = TypeVar("F", bound=Callable[..., object])
 
-ABSENT: Any = type("Unbound", (), {"__repr__": lambda _: "<unbound>"})()
+ABSENT: object = type("Unbound", (), {"__repr__": lambda _: "<unbound>"})()
 """The value of an entry, or of a Python variable, that has none."""
 
 
@@ -32,9 +36,9 @@ def remembered(function: F) -> F:
 
 
 class _Readers(threading.local):
-    callback: Callable[[Any, bool], None] | None = None
+    callback: Callable[[object, bool], None] | None = None
 
-    def tell(self, item: Any, whole: bool) -> None:
+    def tell(self, item: object, whole: bool) -> None:
         if self.callback is not None:
             self.callback(item, whole)
 
@@ -76,14 +80,14 @@ class Kind(NamedTuple):
     role: Role
     entries: Callable[[Any], Entries]
     step: str  # How a key is spelled after the name of its owner.
-    put: Callable[[Any, Any, Any], None] | None = None
-    remove: Callable[[Any, Any], None] | None = None
-    make: Callable[[Any, list[Any]], Any] | None = None  # An immutable one with other values.
+    put: _Change | None = None  # Takes an object, a key and a value.
+    remove: _Change | None = None  # Takes an object and a key.
+    make: Callable[[Any, list[object]], Any] | None = None  # An immutable one with other values.
 
-    def spell(self, key: Any) -> str:
+    def spell(self, key: object) -> str:
         return f".{key}" if isinstance(key, Attribute) else self.step.format(key)
 
-    def rebuild(self, item: Any, entries: Entries) -> Any:
+    def rebuild(self, item: T, entries: Entries) -> T:
         """An object like `item`, with these values for all of its entries."""
         if self.put is not None and self.role is not Role.CODE:
             result = duplicate(item)
@@ -101,7 +105,7 @@ class Kind(NamedTuple):
             object.__setattr__(result, name, value)
         return result
 
-    def refill(self, item: Any, entries: Entries) -> None:
+    def refill(self, item: object, entries: Entries) -> None:
         """Give a mutable object just these entries, in place. Those that it has are left alone."""
         assert self.put is not None and self.remove is not None
         now = self.entries(item)
@@ -128,7 +132,7 @@ def _cached_properties(kind: type) -> tuple[str, ...]:
     return tuple(name for name, member in members if isinstance(member, functools.cached_property))
 
 
-def attributes(item: Any) -> Entries:
+def attributes(item: object) -> Entries:
     """Everything that an object stores itself. None of its code runs."""
     kind: type = type(item)
     entries = dict(object.__getattribute__(item, "__dict__")) if kind.__dictoffset__ else {}
@@ -140,7 +144,7 @@ def attributes(item: Any) -> Entries:
     return entries
 
 
-def _state(item: Any) -> Entries:
+def _state(item: object) -> Entries:
     """The attributes, but for those that are only derived from the others."""
     entries = attributes(item)
     for name in _cached_properties(type(item)):
@@ -148,7 +152,7 @@ def _state(item: Any) -> Entries:
     return entries
 
 
-def _set_attribute(item: Any, name: str, value: Any) -> None:
+def _set_attribute(item: object, name: str, value: object) -> None:
     """Past properties and `__setattr__`, as a frozen dataclass needs."""
     if type(item).__dictoffset__ and name not in slots(type(item)):
         object.__getattribute__(item, "__dict__")[name] = value
@@ -156,7 +160,7 @@ def _set_attribute(item: Any, name: str, value: Any) -> None:
         object.__setattr__(item, name, value)
 
 
-def duplicate(item: Any) -> Any:
+def duplicate(item: T) -> T:
     """A shallow copy of a mutable object, whose cached properties are yet to be computed."""
     readers.tell(item, whole=True)
     try:
@@ -197,42 +201,42 @@ def _captured(function: types.FunctionType) -> Entries:
     return entries | {Attribute(name): value for name, value in defaults.items() if value}
 
 
-def _capture(function: types.FunctionType, key: Any, value: Any) -> None:
+def _capture(function: types.FunctionType, key: Hashable, value: object) -> None:
     if type(key) is Global:
         function.__globals__[key.name] = value
     elif type(key) is Attribute:
         setattr(function, key.name, value)
     else:
-        cells_of(function)[key].cell_contents = value
+        cells_of(function)[str(key)].cell_contents = value
 
 
-def _release(function: types.FunctionType, key: Any) -> None:
+def _release(function: types.FunctionType, key: Hashable) -> None:
     if type(key) is Global:
         del function.__globals__[key.name]
     else:
-        del cells_of(function)[key].cell_contents
+        del cells_of(function)[str(key)].cell_contents
 
 
 def _namespace(item: object) -> Entries:
     return {name: x for name, x in vars(item).items() if not name.startswith("_abc_")}
 
 
-def _by_position(sequence: Any) -> Entries:
+def _by_position(sequence: Iterable[object]) -> Entries:
     return dict(enumerate(sequence))
 
 
-def _set_position(sequence: Any, position: int, value: Any) -> None:
+def _set_position(sequence: MutableSequence[object], position: int, value: object) -> None:
     if position == len(sequence):
         sequence.append(value)
     else:
         sequence[position] = value
 
 
-def _like_tuple(item: Any, values: list[Any]) -> Any:
+def _like_tuple(item: tuple[object, ...], values: list[object]) -> object:
     return getattr(type(item), "_make", type(item))(values)
 
 
-def _like_proxy(item: Any, values: list[Any]) -> Any:
+def _like_proxy(item: Iterable[object], values: list[object]) -> object:
     return types.MappingProxyType(dict(zip(item, values)))
 
 
@@ -251,7 +255,7 @@ FUNCTION = Kind(Role.CODE, _captured, ".{}", _capture, _release)
 NAMESPACE = Kind(Role.OBJECT, _namespace, ".{}", setattr, delattr)
 """A class or a module. To a tree these are leaves, but code can assign to them."""
 
-_CONTAINERS: list[tuple[Any, Kind]] = [
+_CONTAINERS: list[tuple[ClassInfo, Kind]] = [
     (tuple, TUPLE),
     (list | collections.deque, SEQUENCE),
     (dict, MAPPING),
@@ -259,7 +263,7 @@ _CONTAINERS: list[tuple[Any, Kind]] = [
     (ValuesView | ItemsView, TUPLE._replace(make=lambda _, values: values)),
     (set | frozenset, Kind(Role.OBJECT, _by_position, _ITEM)),  # A copy has another order.
 ]
-_OTHERS: list[tuple[Any, Kind | None]] = [
+_OTHERS: list[tuple[ClassInfo, Kind | None]] = [
     (type | types.ModuleType | enum.Enum | int | float | str | bytes, None),
     (types.FunctionType, FUNCTION),
     (types.MethodType, _fields("__func__", "__self__")),
@@ -272,20 +276,23 @@ _OTHERS: list[tuple[Any, Kind | None]] = [
 def _with_attributes(base: Kind) -> Kind:
     """The kind of a subclass of a container, whose instances may have attributes too."""
 
-    def entries(item: Any) -> Entries:
+    def entries(item: object) -> Entries:
         extras = {} if getattr(item, "__dict__", None) is item else _state(item)
         return base.entries(item) | {Attribute(name): value for name, value in extras.items()}
 
-    def either(of_attribute: Any, of_item: Any) -> Any:
-        def change(item: Any, key: Any, *value: Any) -> None:
+    def either(of_attribute: _Change, of_item: _Change | None) -> _Change | None:
+        if of_item is None:
+            return None
+
+        def change(item: object, key: object, *value: object) -> None:
             if type(key) is Attribute:
                 of_attribute(item, key.name, *value)
             else:
                 of_item(item, key, *value)
 
-        return of_item and change
+        return change
 
-    put, remove = either(OBJECT.put, base.put), either(OBJECT.remove, base.remove)
+    put, remove = either(_set_attribute, base.put), either(object.__delattr__, base.remove)
     return base._replace(entries=entries, put=put, remove=remove)
 
 

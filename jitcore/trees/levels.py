@@ -12,17 +12,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from jitcore.autodiff.variable import Variable
+from jitcore.ir.dtypes import NDArray
 from jitcore.trees.kinds import (
     MAPPING,
     RECORD,
     SEALED,
     TUPLE,
     Attribute,
+    ClassInfo,
     Kind,
     Role,
     duplicate,
@@ -32,16 +34,18 @@ from jitcore.trees.kinds import (
 from jitcore.trees.origins import package_of
 from jitcore.trees.places import Place, holds_arrays, is_data, owners, rebuilt, walk
 
+T = TypeVar("T")
+
 
 class Branch(NamedTuple):
     """One level of a tree."""
 
     children: Sequence[Any]
     extra: Any  # The length, the keys or the names, or what `_split` gave.
-    join: Callable[[Sequence[Any]], Any]  # A tree like this one, with other children.
+    join: Callable[[Sequence[object]], Any]  # A tree like this one, with other children.
 
 
-def _sequence(tree: Any) -> Branch:
+def _sequence(tree: list[object] | tuple[object, ...]) -> Branch:
     return Branch(tree, len(tree), type(tree))
 
 
@@ -49,12 +53,12 @@ def _named_tuple(tree: Any) -> Branch:
     return Branch(tree, len(tree), tree._make)
 
 
-def _dict(tree: dict[Any, Any]) -> Branch:
+def _dict(tree: dict[object, object]) -> Branch:
     keys = tuple(tree)
     return Branch(list(tree.values()), keys, lambda new: dict(zip(keys, new)))
 
 
-def _ndarray(tree: Any) -> Branch | None:
+def _ndarray(tree: NDArray) -> Branch | None:
     if tree.dtype != object or not holds_arrays(children := list(tree.flat)):
         return None
     return Branch(children, tree.shape, lambda new: np.fromiter(new, object).reshape(tree.shape))
@@ -65,7 +69,7 @@ def _sealed(tree: Any) -> Branch:
     return Branch(children, extra, lambda new: kind._join(new, extra))
 
 
-def _container(kind: Kind, tree: Any) -> Branch | None:
+def _container(kind: Kind, tree: object) -> Branch | None:
     entries = kind.entries(tree)
     extras = [key for key in entries if type(key) is Attribute]
     if extras and holds_arrays([entries[key] for key in extras]):
@@ -76,13 +80,13 @@ def _container(kind: Kind, tree: Any) -> Branch | None:
     return Branch(children, extra, lambda new: kind.rebuild(tree, entries | dict(zip(keys, new))))
 
 
-def _record(names: tuple[str, ...], declared: frozenset[str], tree: Any) -> Branch | None:
+def _record(names: tuple[str, ...], declared: frozenset[str], tree: object) -> Branch | None:
     if not declared.issuperset(getattr(tree, "__dict__", ())):
         extras = [value for name, value in RECORD.entries(tree).items() if name not in declared]
         if holds_arrays(extras):
             return _object(tree)
 
-    def join(children: Sequence[Any]) -> Any:
+    def join(children: Sequence[object]) -> object:
         result = duplicate(tree)
         for name, child in zip(names, children):
             object.__setattr__(result, name, child)  # A frozen dataclass has no other way.
@@ -91,7 +95,7 @@ def _record(names: tuple[str, ...], declared: frozenset[str], tree: Any) -> Bran
     return Branch([getattr(tree, name) for name in names], names, join)
 
 
-def _is_closed(item: Any) -> bool:
+def _is_closed(item: object) -> bool:
     """Whether this is an object of ours from which no way leads back to one of the user's."""
     return kind_of(type(item)) is SEALED and not any(
         (kind := kind_of(type(place.value))) and (kind.role is Role.OBJECT or kind is RECORD)
@@ -99,7 +103,7 @@ def _is_closed(item: Any) -> bool:
     )
 
 
-def _object(tree: Any, wanted: Any = Variable, numbers: bool = True) -> Branch | None:
+def _object(tree: object, wanted: ClassInfo = Variable, numbers: bool = True) -> Branch | None:
     places = list(walk(tree, lambda place: is_data(place) and not _is_closed(place.value)))
     ends = [p for p in places if isinstance(p.value, wanted) or _is_closed(p.value)]
     if not ends:
@@ -117,27 +121,30 @@ def _object(tree: Any, wanted: Any = Variable, numbers: bool = True) -> Branch |
     return Branch(children, names, lambda new: rebuilt(tree, places, dict(zip(chosen, new))))
 
 
-def _plain(tree: Any) -> Branch | None:
+def _plain(tree: object) -> Branch | None:
     """The items of an iterable need not be its attributes."""
     return (
         None if hasattr(type(tree), "__iter__") and not isinstance(tree, Mapping) else _object(tree)
     )
 
 
-def _declared(kind: Any) -> tuple[str, ...]:
+def _declared(kind: type) -> tuple[str, ...]:
     if dataclasses.is_dataclass(kind):
         return tuple(field.name for field in dataclasses.fields(kind))
-    return tuple(kind.DRJIT_STRUCT)
+    return tuple(getattr(kind, "DRJIT_STRUCT", ()))
 
 
-class _Splitters(dict[type, Callable[[Any], Branch | None] | None]):
+_Splitter = Callable[..., Branch | None]
+
+
+class _Splitters(dict[type, _Splitter | None]):
     """For each type, what takes its instances apart."""
 
-    def __missing__(self, of: type) -> Callable[[Any], Branch | None] | None:
+    def __missing__(self, of: type) -> _Splitter | None:
         if len(self) > 1024:  # Or classes that are made on the fly would never die.
             self.clear()
         kind = kind_of(of)
-        split: Any = None
+        split: _Splitter | None = None
         if of in (tuple, list, dict):
             split = _dict if of is dict else _sequence
         elif of is np.ndarray:
@@ -149,15 +156,15 @@ class _Splitters(dict[type, Callable[[Any], Branch | None] | None]):
             split = functools.partial(_record, names, frozenset(names))
         elif kind is not None:
             container = functools.partial(_container, kind)
-            by_role = {Role.CONTAINER: container, Role.SEALED: _sealed, Role.OBJECT: _plain}
-            split = by_role.get(kind.role)
+            others: dict[Role, _Splitter] = {Role.SEALED: _sealed, Role.OBJECT: _plain}
+            split = container if kind.role is Role.CONTAINER else others.get(kind.role)
         return self.setdefault(of, split)
 
 
 _splitters = _Splitters()
 
 
-def branch(tree: Any, of_iterables: bool = False) -> Branch | None:
+def branch(tree: object, of_iterables: bool = False) -> Branch | None:
     """The top level of a tree, or None for a leaf.
 
     An object that can be iterated is a leaf to those who want its items, unless `of_iterables`.
@@ -171,7 +178,7 @@ def listed(tree: Any) -> Any:
     return list(tree) if hasattr(type(tree), "__next__") and not _splitters[type(tree)] else tree
 
 
-def field_names(tree: Any) -> tuple[str, ...]:
+def field_names(tree: object) -> tuple[str, ...]:
     """The names of the children of a record or an object. Empty for any other tree."""
     kind = kind_of(type(tree))
     if kind is not None and (kind is RECORD or kind.role is Role.OBJECT):
@@ -179,7 +186,7 @@ def field_names(tree: Any) -> tuple[str, ...]:
     return tuple(getattr(type(tree), "_fields", None) or getattr(type(tree), "DRJIT_STRUCT", ()))
 
 
-def variables(tree: Any) -> Iterator[Variable]:
+def variables(tree: object) -> Iterator[Variable]:
     """The flat arrays and cooperative vectors in a tree."""
     return iter(_collect((tree,), []))
 
@@ -201,10 +208,10 @@ def _collect(trees: Iterable[Any], found: list[Variable]) -> list[Variable]:
     return found
 
 
-def map_tree(function: Callable[[Any], Any], tree: Any, stop: Any = Variable) -> Any:
+def map_tree(function: Callable[[Any], object], tree: T, stop: ClassInfo = Variable) -> T:
     """A tree with `function(x)` in place of each instance `x` of the type or types `stop`."""
     if isinstance(tree, stop):
-        return function(tree)
+        return function(tree)  # type: ignore[return-value]
     split = _splitters[type(tree)]
     if split is _plain:
         # A placeholder of ours may stand where an array was.
@@ -214,4 +221,5 @@ def map_tree(function: Callable[[Any], Any], tree: Any, stop: Any = Variable) ->
         level = split and split(tree)
     if level is None:
         return tree
-    return level.join([map_tree(function, child, stop) for child in level.children])
+    mapped: T = level.join([map_tree(function, child, stop) for child in level.children])
+    return mapped

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar, cast
 
 from jitcore.autodiff.variable import Variable
-from jitcore.trees.kinds import ABSENT, FUNCTION, Kind, Role, duplicate, kind_of, readers
+from jitcore.trees.kinds import ABSENT, FUNCTION, ClassInfo, Kind, Role, duplicate, kind_of, readers
 from jitcore.trees.origins import is_inert
+
+T = TypeVar("T")
 
 
 class Place:
@@ -26,7 +28,7 @@ class Place:
         return places[::-1]
 
     @property
-    def path(self) -> tuple[Any, ...]:
+    def path(self) -> tuple[object, ...]:
         """The keys that lead here from the root."""
         return tuple(place.key for place in self._lineage())
 
@@ -41,14 +43,14 @@ class Place:
     def can_set(self) -> bool:
         return self.kind.put is not None
 
-    def get(self) -> Any:
+    def get(self) -> object:
         """What is there now, or ABSENT."""
         if type(self.owner) is list:
             return self.owner[self.key] if self.key < len(self.owner) else ABSENT
         entries = self.owner if type(self.owner) is dict else self.kind.entries(self.owner)
         return entries.get(self.key, ABSENT)
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         """Put a value there, or with ABSENT remove the entry."""
         if self.kind.put is None or self.kind.remove is None:
             raise TypeError(f"cannot assign '{self.label}', part of a {type(self.owner).__name__}")
@@ -69,7 +71,7 @@ def is_reachable(place: Place) -> bool:
     return kind_of(type(place.value)) is not FUNCTION or not is_inert(place.value.__module__)
 
 
-def _inside(parent: Place | str, item: Any, enter: object) -> list[Place]:
+def _inside(parent: Place | str, item: object, enter: object) -> list[Place]:
     if (kind := kind_of(type(item))) is None:
         return []
     if enter is not is_reachable:  # That is a search for what some code may touch by itself.
@@ -77,7 +79,9 @@ def _inside(parent: Place | str, item: Any, enter: object) -> list[Place]:
     return [Place(parent, kind, item, *entry) for entry in reversed(kind.entries(item).items())]
 
 
-def walk(root: Any, enter: Callable[[Place], bool] = is_data, label: str = "") -> Iterator[Place]:
+def walk(
+    root: object, enter: Callable[[Place], bool] = is_data, label: str = ""
+) -> Iterator[Place]:
     """All places in `root`, depth first. An object that several of them hold is entered once.
 
     `enter` is asked about each value that has entries, a tensor or a nested array included.
@@ -91,13 +95,13 @@ def walk(root: Any, enter: Callable[[Place], bool] = is_data, label: str = "") -
             todo += _inside(place, value, enter)
 
 
-def holds_arrays(root: Any, enter: Callable[[Place], bool] = is_data) -> bool:
+def holds_arrays(root: object, enter: Callable[[Place], bool] = is_data) -> bool:
     return isinstance(root, Variable) or any(
         isinstance(place.value, Variable) for place in walk(root, enter)
     )
 
 
-def owners(places: list[Place], ends: list[Place]) -> dict[int, Any]:
+def owners(places: list[Place], ends: list[Place]) -> dict[int, object]:
     """The objects, by their ids, from which the `places` of a walk lead to one of `ends`."""
     holders = collections.defaultdict(list)
     for place in places:
@@ -110,7 +114,7 @@ def owners(places: list[Place], ends: list[Place]) -> dict[int, Any]:
     return found
 
 
-def rebuilt(root: Any, places: list[Place], new: dict[Place, Any]) -> Any:
+def rebuilt(root: T, places: list[Place], new: Mapping[Place, object]) -> T:
     """A copy of `root` with new values in some `places` of a walk. It shares all that it can."""
     changed = owners(places, list(new))
     contents: dict[int, list[Place]] = {key: [] for key in changed}
@@ -123,26 +127,29 @@ def rebuilt(root: Any, places: list[Place], new: dict[Place, Any]) -> Any:
     for key, copy in list(copies.items()):
         for place in contents[key]:
             place.kind.put(copy, place.key, copier.value(place))  # type: ignore[misc]
-    return copier.counterpart(root)
+    return cast(T, copier.counterpart(root))
 
 
 class _Copier(NamedTuple):
     contents: dict[int, list[Place]]  # Of each object that changes, by its id.
-    new: dict[Place, Any]
-    copies: dict[int, Any]
+    new: Mapping[Place, object]
+    copies: dict[int, object]
 
-    def value(self, place: Place) -> Any:
+    def value(self, place: Place) -> object:
         return self.new[place] if place in self.new else self.counterpart(place.value)
 
-    def counterpart(self, item: Any) -> Any:
+    def counterpart(self, item: object) -> object:
         if id(item) not in self.copies and (own := self.contents.get(id(item))):
             self.copies[id(item)] = own[0].kind.rebuild(item, {p.key: self.value(p) for p in own})
         return self.copies.get(id(item), item)
 
 
 def replaced(
-    root: Any, function: Callable[[Any], Any], stop: Any, enter: Callable[[Place], bool] = is_data
-) -> Any:
+    root: T,
+    function: Callable[[Any], object],
+    stop: ClassInfo,
+    enter: Callable[[Place], bool] = is_data,
+) -> T:
     """`root` with `function(x)` for each `x` of the type or types `stop` inside it.
 
     Only the objects that lead to a change are copied. Shared ones stay shared.

@@ -178,6 +178,6 @@ def test_allclose_is_not_fooled_by_infinities_or_wrapping(t):
 
 
 def test_every_function_is_exported_under_its_own_name_with_a_docstring():
-    for name in mathematics.__all__:
+    for name in filter(vars(mathematics).__contains__, jc.__all__):
         value = getattr(jc, name)
         assert isinstance(value, float) or (value.__name__ == name and value.__doc__), name

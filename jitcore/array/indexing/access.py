@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from jitcore.array.base import Flat, compute
 from jitcore.array.indexing import layout, temporaries
@@ -22,7 +21,7 @@ _LINE = 16  # Elements in a line of the cache.
 _LARGE = 1 << 16  # Elements that take longer to copy than a small kernel takes to launch.
 
 
-def read(array: Flat, shape: Shape, key: Any) -> tuple[Flat, Shape]:
+def read(array: Flat, shape: Shape, key: object) -> tuple[Flat, Shape]:
     """The elements and the shape of `tensor[key]`."""
     window, arrays = parse(array, shape, key)
     if view := window.view:
@@ -72,7 +71,7 @@ def _apart(array: Flat, value: Flat, size: int) -> Flat:
     return value._of(reindexing.through_memory(value._node), value._vertex)
 
 
-def write(array: Flat, shape: Shape, key: Any, value: Flat, own: Shape) -> None:
+def write(array: Flat, shape: Shape, key: object, value: Flat, own: Shape) -> None:
     """`tensor[key] = value`, for a value of shape `own`."""
     window, arrays = parse(array, shape, key)
     own, view = _fitted(own, window.shape), window.view
@@ -94,7 +93,7 @@ def write(array: Flat, shape: Shape, key: Any, value: Flat, own: Shape) -> None:
         primitives.scatter(array, [entry], array._as(VarType.Bool)(valid), Access(checked))
 
 
-def write_masked(array: Flat, shape: Shape, mask: Flat, value: Any, own: Shape) -> None:
+def write_masked(array: Flat, shape: Shape, mask: Flat, value: Flat, own: Shape) -> None:
     """`tensor[mask] = value`, with a value for each element or for each true one."""
     if len(value) == 1 or own == shape:
         array._rebind(compute(Op.SELECT, mask, value, array))

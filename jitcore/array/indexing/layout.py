@@ -10,16 +10,16 @@ import contextlib
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.exceptions import AxisError
 
-from jitcore.array.base import Flat
+from jitcore.array.base import Flat, FlatBase
 from jitcore.array.kinds import is_array
 from jitcore.autodiff import bodies, primitives
 from jitcore.autodiff.rearranging import viewed
-from jitcore.ir.dtypes import VarType
+from jitcore.ir.dtypes import Number, VarType
 from jitcore.ir.ops import Access, Op
 from jitcore.runtime import commands, scheduler
 from jitcore.tracing import indices, regions, views
@@ -40,7 +40,7 @@ def as_shape(shape: Any) -> Shape:
         raise TypeError(f"expected an integer or several, got {shape!r:.60}") from None
 
 
-def checked_index(key: Any, size: int, within: str) -> int:
+def checked_index(key: SupportsIndex, size: int, within: str) -> int:
     """An index that may count from the end, as one that counts from the start.
 
     `within` describes what is indexed, with `{}` for its size.
@@ -136,7 +136,7 @@ def widened(array: Flat, width: int) -> Flat:
     return array._like(array if len(array) == width else primitives.broadcast(array, width))
 
 
-def filled(like: Flat, value: Any, width: int) -> Flat:
+def filled(like: Flat, value: Number, width: int) -> Flat:
     """An array of the type of `like` whose elements are all `value`."""
     return widened(type(like)(value), width)
 
@@ -146,7 +146,7 @@ def unfilled(like: Flat, width: int) -> Flat:
     return like._of(blank(like._node.device, like._dtype, width))
 
 
-def take(array: Flat, index: Flat, mask: Any = True) -> Flat:
+def take(array: Flat, index: Flat, mask: FlatBase | bool = True) -> Flat:
     """`array[index]` for indices that are in range wherever `mask` holds, and 0 elsewhere."""
     active = array._as(VarType.Bool)(mask)
     if not (len(array) and len(index)):
@@ -160,7 +160,7 @@ def in_range(index: Flat, size: int, active: Flat) -> Flat:
     return active._like(primitives.gather(widened(always(active), size), index, active))
 
 
-def put(target: Flat, value: Flat, index: Flat, mask: Any = True) -> None:
+def put(target: Flat, value: Flat, index: Flat, mask: FlatBase | bool = True) -> None:
     """`target[index] = value` for indices that are in range wherever `mask` holds."""
     active = target._as(VarType.Bool)(mask)
     primitives.scatter(target, [(value, index)], active, Access(checked=False))

@@ -9,12 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jitcore.array.base import ArrayBase, FlatBase
-from jitcore.array.hints import Operand
 from jitcore.array.indexing import layout
 from jitcore.array.kinds import unshaped
 from jitcore.tracing import regions
@@ -62,7 +61,7 @@ class Deferred(ArrayBase):
         self._select()
         setattr(self, name, value)
 
-    def _update(self, name: str, other: Operand) -> ArrayBase:
+    def _update(self, name: str, other: Any) -> ArrayBase:
         """An in-place operator works on all lanes, unless `other` has a value per true element."""
         source, mask = self._selection
         other = unselected(other, mask)
@@ -85,7 +84,8 @@ def _deferred_type(cls: type) -> type[Deferred]:
 def deferred(source: ArrayBase, mask: FlatBase) -> ArrayBase:
     """`source[mask]`, for a flat array or a tensor, and a flat mask of its elements."""
     source, mask = source.__copy__(), mask.__copy__()
-    result = object.__new__(_deferred_type(source.__class__))
+    kind: type = source.__class__
+    result = object.__new__(_deferred_type(kind))
     object.__setattr__(result, "_selection", (source, mask))
     return result
 

@@ -6,12 +6,13 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from jitcore.array import dlpack
-from jitcore.array.base import ArrayBase, FlatBase
+from jitcore.array.base import ArrayBase, Flat, FlatBase
 from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.kinds import unshaped
@@ -28,7 +29,7 @@ _BOUNDS = {int, type(None)}
 class Indices(NamedTuple):
     """An array of integers or Booleans within a subscript."""
 
-    values: FlatBase
+    values: Any  # A flat array, of the kind that is indexed.
     shape: Shape
     extremes: tuple[int, ...] | None = None  # If the host knows them.
 
@@ -37,11 +38,19 @@ class Indices(NamedTuple):
         return self.values._dtype is VarType.Bool
 
 
+Entry = Indices | slice | int | EllipsisType | None
+"""One part of a subscript."""
+
+
 class _Array(NamedTuple):
     """What the layout of a selection needs to know of an index array."""
 
     shape: Shape  # For a mask, that of the positions where it is true.
     mask: Shape | None
+
+
+_Key = _Array | tuple[int | None, ...] | int | EllipsisType | None
+"""An `Entry` that can be hashed. The tuple stands for a slice."""
 
 
 class _Lookup(NamedTuple):
@@ -63,9 +72,10 @@ class Window(NamedTuple):
     lookups: tuple[_Lookup, ...]
     trailing: int  # The number of axes after those that the lookups make.
 
-    def locate(self, like: FlatBase, arrays: Sequence[Indices]) -> tuple[FlatBase, Any]:
+    def locate(self, like: Flat, arrays: Sequence[Indices]) -> tuple[Flat, Flat | Literal[True]]:
         """The position of each element, and whether it is in range. If not, that is reported."""
-        index, valid = layout.positions(like, self.shape, self.strides), True
+        index = layout.positions(like, self.shape, self.strides)
+        valid: Flat | Literal[True] = True
         if self.offset or self.view:
             index = layout.shifted(index, self.offset)
         for (values, _, extremes), (own, axis, size, stride) in zip(arrays, self.lookups):
@@ -78,7 +88,7 @@ class Window(NamedTuple):
         return index, valid
 
 
-def _normalized(index: FlatBase, size: int, trusted: bool) -> tuple[FlatBase, Any]:
+def _normalized(index: Flat, size: int, trusted: bool) -> tuple[Flat, Flat | Literal[True]]:
     """Indices that may count from the end as UInt32 positions, and which of them are in range."""
     given, fault = index._node, Fault.UNSIGNED_INDEX
     node = cast(given, VarType.Int64 if size >= 2**31 else given.dtype.wide)
@@ -101,7 +111,7 @@ def _position(index: int, axis: int, size: int) -> int:
     return layout.checked_index(index, size, f"axis {axis} of size {{}}")
 
 
-def as_entry(like: FlatBase, key: Any) -> Any:
+def as_entry(like: FlatBase, key: object) -> Entry:
     """One part of a subscript as None, Ellipsis, a slice, an integer or Indices."""
     if key is None or key is Ellipsis or isinstance(key, slice | Indices):
         return key
@@ -124,7 +134,7 @@ def as_entry(like: FlatBase, key: Any) -> Any:
     )
 
 
-def _axes_taken(part: Any) -> int:
+def _axes_taken(part: _Key) -> int:
     if type(part) is _Array and part.mask is not None:
         return len(part.mask)
     return int(part is not None and part is not Ellipsis)
@@ -140,7 +150,7 @@ def _lookup(array: _Array, shape: Shape, axis: int) -> _Lookup:
     return _Lookup(array.shape, axis, math.prod(shape[axis:end]), math.prod(shape[end:]))
 
 
-def _block(parts: Sequence[Any]) -> tuple[Shape, bool]:
+def _block(parts: Sequence[_Key]) -> tuple[Shape, bool]:
     """The axes that the index arrays make, and whether those stand side by side."""
     found = [i for i, part in enumerate(parts) if type(part) in (_Array, int)]
     try:
@@ -151,7 +161,7 @@ def _block(parts: Sequence[Any]) -> tuple[Shape, bool]:
 
 
 @functools.lru_cache(views.CAPACITY)
-def _window(shape: Shape, *parts: Any) -> Window:
+def _window(shape: Shape, *parts: _Key) -> Window:
     """A slice has no hash, so it comes as a tuple."""
     spare, ellipses = len(shape) - sum(map(_axes_taken, parts)), parts.count(Ellipsis)
     if spare < 0:
@@ -170,11 +180,12 @@ def _window(shape: Shape, *parts: Any) -> Window:
             place = len(sizes)
         else:
             stride = math.prod(shape[axis + 1 :])
-            if type(part) is int:
-                span = range(start := _position(part, axis, shape[axis]), start + 1)
-            else:
+            if type(part) is tuple:
                 sizes.append(len(span := range(shape[axis])[slice(*part)]))
                 strides.append(span.step * stride)
+            else:
+                assert type(part) is int
+                span = range(start := _position(part, axis, shape[axis]), start + 1)
             spans.append(span)
             offset += span.start * stride
         axis += _axes_taken(part)
@@ -188,7 +199,7 @@ def _window(shape: Shape, *parts: Any) -> Window:
     return Window(tuple(sizes), None, tuple(strides), offset, tuple(lookups), trailing)
 
 
-def parse(like: FlatBase, shape: Shape, key: Any) -> tuple[Window, list[Indices]]:
+def parse(like: FlatBase, shape: Shape, key: object) -> tuple[Window, list[Indices]]:
     """The elements that `key` selects from a tensor of this shape, and its index arrays."""
     parts, arrays = [], []
     for part in key if type(key) is tuple else (key,):

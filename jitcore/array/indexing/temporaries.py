@@ -16,7 +16,7 @@ from typing import Any, TypeVar, cast
 from weakref import ref
 
 from jitcore import trees
-from jitcore.array.base import ArrayBase, FlatBase
+from jitcore.array.base import ArrayBase, Flat, FlatBase
 from jitcore.array.indexing import layout
 from jitcore.array.kinds import is_tensor
 from jitcore.autodiff.rearranging import viewed
@@ -25,6 +25,7 @@ from jitcore.tracing.node import Node
 from jitcore.tracing.views import View
 
 F = TypeVar("F", bound=Callable[..., None])
+T = TypeVar("T")
 
 _MAX_STEPS = 8  # Or `x = x[1:]` in a loop would remember every step.
 _STORES = {opcode.opmap.get(name) for name in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR")}
@@ -40,14 +41,14 @@ def _steps(array: FlatBase) -> tuple[_Step, ...]:
     return getattr(array, "_origin", ())
 
 
-def taken_from(source: FlatBase, part: FlatBase, view: View | None = None) -> FlatBase:
+def taken_from(source: FlatBase, part: Flat, view: View | None = None) -> Flat:
     """`part`, noted as a view of `source` that has none of its elements twice."""
     step = ref(source), ref(source._node), view
     part._origin = step, *_steps(source)[:_MAX_STEPS]  # type: ignore[attr-defined]
     return part
 
 
-def copied_from(sources: Any, copies: Any) -> Any:
+def copied_from(sources: object, copies: T) -> T:
     """`copies`, noted as those of the arrays in another tree."""
     for source, copy in zip(trees.variables(sources), trees.variables(copies)):
         taken_from(cast("FlatBase", source), cast("FlatBase", copy))
@@ -105,7 +106,7 @@ def _pass_on(targets: list[ArrayBase], needed: bool = True) -> None:
                 _write_back(target, leaf)
 
 
-def _assigns_to_temporary(frame: FrameType, target: Any) -> bool:
+def _assigns_to_temporary(frame: FrameType, target: object) -> bool:
     if frame.f_code.co_code[frame.f_lasti] not in _STORES:
         return False  # A call, whose stack has handed its references over.
     return not (_BORROWS and id(target) in map(id, frame.f_locals.values()))
@@ -115,7 +116,7 @@ def assigns(method: F) -> F:
     """Mark a `__setitem__`, a `__setattr__` or a setter, which Python may call on a temporary."""
 
     @functools.wraps(method)
-    def checked(*args: Any) -> None:
+    def checked(*args: object) -> None:
         # The tuple, the stack of the statement and `getrefcount` hold a temporary.
         if sys.getrefcount(args[0]) > 3 or not _assigns_to_temporary(sys._getframe(1), args[0]):
             return method(*args)
@@ -131,7 +132,7 @@ def scatters(position: int) -> Callable[[F], F]:
 
     def decorate(function: F) -> F:
         @functools.wraps(function)
-        def checked(*args: Any, **keywords: Any) -> Any:
+        def checked(*args: object, **keywords: object) -> object:
             given: Any = args if len(args) > position else keywords
             key: Any = position if given is args else "target"
             # Only the arguments and `getrefcount` hold a temporary.

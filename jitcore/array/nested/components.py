@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 
 from jitcore.array import dlpack, promotion, text
-from jitcore.array.base import ArrayBase, VarState, array_type, common_state, compute
+from jitcore.array.base import ArrayBase, Operand, VarState, array_type, common_state, compute
 from jitcore.array.flat import FlatArray
+from jitcore.array.hints import A
 from jitcore.array.indexing import selection, temporaries
-from jitcore.array.kinds import Rank, is_tensor
-from jitcore.array.tensor import tensor_type
+from jitcore.array.kinds import Rank
+from jitcore.array.tensor import Tensor, tensor_type
 from jitcore.autodiff import primitives
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.operators import BINARY, binary_operators
@@ -22,19 +23,21 @@ from jitcore.ir.ops import Op
 from jitcore.tracing.node import common_width
 from jitcore.trees import evaluation
 
+T = TypeVar("T")
+
 _SCALARS = (FlatArray, int, float, complex, np.generic)
 _SHARED = FlatArray, int, float  # The scalars that need no converting.
 _width_of = operator.attrgetter("_node.width")
 set_slot, _new = object.__setattr__, object.__new__
 
 
-def _componentwise(name: str, op: Op, reflected: bool) -> Callable[[Any, Any], Any]:
+def _componentwise(name: str, op: Op, reflected: bool) -> Callable[[Components, object], ArrayBase]:
     """An operator, with a shortcut for operands that need no lining up."""
     swapped = reflected and not op.comparison
     operate = getattr(operator, name.replace("r", "", 1) if swapped else name)
 
-    def method(self: Any, other: Any) -> Any:
-        own, cls, parts = self._parts, type(self), []
+    def method(self: Components, other: Any) -> ArrayBase:
+        own, cls, parts = self._parts, type(self), list[ArrayBase]()
         if type(other) is cls and name in cls._paired and len(other._parts) == len(own) > 0:
             rows = (other._parts, own) if swapped else (own, other._parts)
             parts += map(operate, *rows)
@@ -70,8 +73,8 @@ class Components(ArrayBase):
     _paired: ClassVar[Container[str]] = frozenset(BINARY)
     _scaling: ClassVar[Container[str]] = frozenset(BINARY)
 
-    def __init__(self, *args: Any, flip_axes: bool = False) -> None:
-        part: Any = array_type(self._element, self._dtype, self._backend)
+    def __init__(self, *args: object, flip_axes: bool = False) -> None:
+        part: Callable[..., ArrayBase] = array_type(self._element, self._dtype, self._backend)
         if not args:
             parts = [part() for _ in range(self._size or 0)]
         elif flip_axes and self._depth > 1:
@@ -90,12 +93,12 @@ class Components(ArrayBase):
         return array_type(cls._element, cls._dtype, cls._backend)
 
     @classmethod
-    def _plain(cls) -> type[Any]:
+    def _plain(cls) -> type[Components]:
         """The type with the same components that has no algebra of its own."""
         return cls
 
     @classmethod
-    def _adopt(cls, parts: list[Any]) -> Any:
+    def _adopt(cls, parts: Sequence[ArrayBase]) -> Self:
         """An array of this kind that takes over new components, in a type that holds them all."""
         if parts:
             first = type(parts[0])
@@ -109,15 +112,15 @@ class Components(ArrayBase):
         return result
 
     @classmethod
-    def _spread(cls, value: Any, size: int) -> Sequence[Any]:
+    def _spread(cls, value: object, size: int) -> Sequence[object]:
         """The components of the array that a single value stands for."""
         return [value] * size
 
     @classmethod
-    def _unpack(cls, source: Any, flip_axes: bool = False) -> Sequence[Any]:
+    def _unpack(cls, source: object, flip_axes: bool = False) -> Sequence[object]:
         """What makes each component, given anything that makes an array of this type."""
-        if type(source) in (tuple, list) and len(source) == cls._size:
-            return source  # type: ignore[no-any-return]
+        if (type(source) is tuple or type(source) is list) and len(source) == cls._size:
+            return source
         if not isinstance(source, ArrayBase) and dlpack.is_on_gpu(source):
             source = tensor_type(cls)(source)
         values = components_of(source, cls._depth, flip_axes)
@@ -131,14 +134,14 @@ class Components(ArrayBase):
             raise TypeError(f"{cls.__name__} has {cls._size} components, got {got}")
         return values
 
-    def _split(self) -> tuple[Sequence[Any], Any]:
+    def _split(self) -> tuple[Sequence[ArrayBase], int]:
         return self._parts, len(self._parts)
 
     @classmethod
-    def _join(cls, children: Sequence[Any], size: Any) -> Any:
+    def _join(cls, children: Sequence[object], size: int) -> Self:
         if not all(isinstance(child, ArrayBase) for child in children):
             return cls(children)
-        return cls._adopt([type(child)(child) for child in children])
+        return cls._adopt([type(child)(child) for child in cast("Sequence[ArrayBase]", children)])
 
     def _leaves(self) -> list[FlatArray]:
         """The flat arrays, in row-major order."""
@@ -161,7 +164,7 @@ class Components(ArrayBase):
                 leaf._rebind(primitives.broadcast(leaf, width))
         return self
 
-    def _line_up(self, operands: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+    def _line_up(self, operands: Sequence[object]) -> Iterator[tuple[Any, ...]]:
         """The operands of an op on each component."""
         rows = [components_of(operand, self._depth) for operand in operands]
         sizes = {len(row) for row in rows if row is not None}
@@ -182,15 +185,19 @@ class Components(ArrayBase):
                 rows[position] = [row[0]] * size
         return zip(*rows)
 
-    def _each(self, operands: Sequence[Any], function: Callable[[Any, Any], Any]) -> Any:
+    def _each(
+        self,
+        operands: Sequence[object],
+        function: Callable[[ArrayBase, Sequence[object]], ArrayBase],
+    ) -> Self:
         """An array of `function(highest_ranked, operands)` for each component."""
         at = next(i for i, operand in enumerate(operands) if operand is self)
         return self._adopt([function(column[at], column) for column in self._line_up(operands)])
 
-    def _lift(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    def _lift(self, function: Callable[..., ArrayBase], operands: Sequence[object]) -> ArrayBase:
         return self._each(operands, lambda part, column: part._lift(function, column))
 
-    def _compute(self, op: Op, operands: Sequence[Any]) -> Any:
+    def _compute(self, op: Op, operands: Sequence[object]) -> ArrayBase:
         if self._depth == 1 and self._plain() is type(self):
             size, rows = len(self._parts), []
             for operand in operands:
@@ -203,34 +210,35 @@ class Components(ArrayBase):
             else:  # Nothing has to be lined up.
                 return self._adopt([compute(op, *column) for column in zip(*rows)])
 
-        def apply(part: Any, column: Sequence[Any]) -> Any:
+        def apply(part: ArrayBase, column: Sequence[object]) -> ArrayBase:
             result = part._apply(op, *column)
             return part._compute(op, column) if result is NotImplemented else result
 
         return self._each(operands, apply)
 
-    def _map(self, function: Callable[[Any], Any]) -> Any:
+    def _map(self, function: Callable[[FlatArray], ArrayBase]) -> Self:
         """An array that takes over `function(leaf)` for each flat array."""
         inner = function if self._depth == 1 else lambda part: part._map(function)
         return self._adopt(list(map(inner, self._parts)))
 
-    def _update(self, name: str, other: Any) -> Any:
+    def _update(self, name: str, other: Operand) -> ArrayBase:
         # In `v[mask] += w`, the components are deferred selections. See `indexing/selection.py`.
         selections = [getattr(leaf, "_selection", None) for leaf in self._leaves()]
         if not (selections and all(selections)):
             return super()._update(name, other)
         sources, masks = zip(*selections)
 
-        def unselected(leaf: Any) -> Any:
+        def unselected(leaf: T) -> T:
             return functools.reduce(selection.unselected, masks, leaf)
 
         whole = other._map(unselected) if isinstance(other, Components) else unselected(other)
         lanes = whole if isinstance(whole, FlatArray | Components) else type(self)(whole)
         if lanes.shape[-1] not in (1, *map(len, sources + masks)):
             return super()._update(name, other)
-        result = getattr(self._map(lambda leaf: leaf._selection[0]), name)(whole)
-        remaining = iter(masks)
-        return result._map(lambda leaf: selection.deferred(leaf, next(remaining)))
+        originals, remaining = iter(sources), iter(masks)
+        result = getattr(self._map(lambda _: next(originals)), name)(whole)
+        updated: Components = result._map(lambda leaf: selection.deferred(leaf, next(remaining)))
+        return updated
 
     def _assign(self, source: Self) -> None:
         if len(source) != len(self):
@@ -254,13 +262,13 @@ class Components(ArrayBase):
         return common_state(self._parts)
 
     @property
-    def array(self) -> Any:
+    def array(self) -> Components:
         """The same components, in a type whose operators work on each one separately."""
         plain = self._plain()
         return self if plain is type(self) else temporaries.copied_from(self, plain(self))
 
     @array.setter
-    def array(self, value: Any) -> None:
+    def array(self, value: object) -> None:
         self._assign(type(self)(self._plain()(value)))
 
     def numpy(self) -> NDArray:
@@ -277,7 +285,7 @@ class Components(ArrayBase):
     def __iter__(self) -> Iterator[Any]:
         return iter(self._parts)
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: Operand) -> Any:
         """The dot product."""
         if not isinstance(other, Components) or other._depth > 1:
             return NotImplemented
@@ -295,7 +303,7 @@ class Components(ArrayBase):
 _set_parts = Components._parts.__set__  # type: ignore[attr-defined,misc]
 
 
-def components_of(value: Any, depth: int, flip_axes: bool = False) -> Sequence[Any] | None:
+def components_of(value: object, depth: int, flip_axes: bool = False) -> Sequence[object] | None:
     """The entries along the outermost axis, or None for a value that every component shares."""
     if isinstance(value, Components):
         return None if value._depth < depth else value._parts
@@ -306,7 +314,7 @@ def components_of(value: Any, depth: int, flip_axes: bool = False) -> Sequence[A
     value = dlpack.readable(value)
     if not isinstance(value, ArrayBase) and hasattr(value, "__array__"):
         value = np.asarray(value)
-    if isinstance(value, np.ndarray) or is_tensor(value):
+    if isinstance(value, np.ndarray | Tensor):
         if not value.ndim:
             return None
         count = value.shape[-1 if flip_axes else 0]
@@ -317,21 +325,21 @@ def components_of(value: Any, depth: int, flip_axes: bool = False) -> Sequence[A
     return list(value)
 
 
-def as_scalar(value: Any) -> Any:
+def as_scalar(value: object) -> object:
     """A tensor or a NumPy value without axes, as a flat array or a Python number."""
-    if is_tensor(value):
+    if isinstance(value, Tensor):
         return value if value.ndim else value.array
     return value.item() if isinstance(value, np.generic | np.ndarray) and not value.ndim else value
 
 
-def is_scalar(value: Any) -> bool:
+def is_scalar(value: object) -> bool:
     """Whether this is one real number per lane."""
     if isinstance(value, np.generic | np.ndarray):
         return not value.ndim and value.dtype.kind != "c"
     return isinstance(value, FlatArray | int | float)
 
 
-def total(terms: Iterable[Any]) -> Any:
+def total(terms: Iterable[A]) -> A:
     """The sum of some terms. Unlike Python's `sum` it adds no zero, which would lose a -0.0."""
     first, *rest = terms
     return sum(rest, first)

@@ -10,8 +10,9 @@ import copy
 import dis
 import functools
 import sys
+from collections.abc import Sequence
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import ref
 
 from jitcore.array.base import ArrayBase
@@ -54,7 +55,7 @@ def _statement() -> FrameType:
     return frame
 
 
-def assign(parts: list[Any], position: int, value: Any) -> None:
+def assign(parts: Sequence[ArrayBase], position: int, value: object) -> None:
     """Give a component the value that `value` had when the statement computed it."""
     if known := _displaced.pop(id(value), None):
         frame = _statement()

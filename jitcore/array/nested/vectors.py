@@ -28,7 +28,7 @@ class Nested(Components):
 
     _letters: ClassVar[str] = "xyzw"  # The components' names.
 
-    def _position(self, key: Any) -> int:
+    def _position(self, key: object) -> int:
         if isinstance(key, ArrayBase) or not hasattr(key, "__index__"):
             raise TypeError(
                 f"{type(self).__name__} takes an integer, a slice or a mask as its index, got "
@@ -36,7 +36,7 @@ class Nested(Components):
             )
         return checked_index(key, len(self), "the {} components of " + type(self).__name__)
 
-    def _entries(self, key: Any) -> tuple[Any, ...]:
+    def _entries(self, key: object) -> tuple[object, ...]:
         """A subscript as one index for each of the leading axes."""
         entries = key if isinstance(key, tuple) else (key,)
         for at, entry in enumerate(entries):
@@ -47,7 +47,7 @@ class Nested(Components):
             self._widen()  # The last index counts lanes, of which a component may hold just one.
         return entries or (slice(None),)
 
-    def _masks(self, key: Any) -> Sequence[Any]:
+    def _masks(self, key: object) -> Sequence[object]:
         """The mask of each component."""
         of_lanes = isinstance(key, np.ndarray) and key.ndim == 1
         masks = None if of_lanes else components_of(key, self._depth)
@@ -57,7 +57,7 @@ class Nested(Components):
             )
         return masks or [key] * len(self)
 
-    def _vector(self, values: Sequence[Any]) -> Any:
+    def _vector(self, values: Sequence[Components]) -> Nested | list[Components]:
         """Copies of some components: in a vector, or in a list if they are nested themselves."""
         if any(isinstance(value, Nested) for value in values):
             kind = SQUARES.get(len(values)) if len(values[0]) == len(values) else None
@@ -67,7 +67,7 @@ class Nested(Components):
             kind = VECTORS.get(len(values), ArrayX)
         return temporaries.copied_from(values, array_type(kind, self._dtype, self._backend)(values))
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         if type(key) is int and 0 <= key < len(parts := self._parts):
             return parts[key]
         if _is_mask(key):
@@ -78,7 +78,7 @@ class Nested(Components):
         return _descend(self._parts[self._position(head)], rest)
 
     @temporaries.assigns
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         if _is_mask(key):
             key = copy.copy(key)  # It might be one of these components.
             if isinstance(value, list | tuple):
@@ -97,7 +97,7 @@ class Nested(Components):
         else:
             swaps.assign(self._parts, self._position(head), value)
 
-    def _store(self, positions: Sequence[int], value: Any, rest: Sequence[Any] = ()) -> None:
+    def _store(self, positions: Sequence[int], value: object, rest: Sequence[object] = ()) -> None:
         """Assign to several components, or to the same elements of each."""
         depth = self._depth - sum(not isinstance(entry, slice) for entry in rest)
         values = components_of(value, max(depth, 1))
@@ -123,7 +123,7 @@ class Nested(Components):
         return self._vector([self._parts[position] for position in positions])
 
     @temporaries.assigns
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if hasattr(type(self), name):
             set_slot(self, name, value)
         elif len(name) == 1:
@@ -132,17 +132,17 @@ class Nested(Components):
             self._store(self._swizzle(name), value)
 
 
-def _is_mask(key: Any) -> bool:
+def _is_mask(key: object) -> bool:
     if isinstance(key, ArrayBase):
         return key._dtype is VarType.Bool
     return isinstance(key, bool) or (isinstance(key, np.ndarray) and key.dtype == bool)
 
 
-def _key(entries: Sequence[Any]) -> Any:
+def _key(entries: Sequence[object]) -> object:
     return entries[0] if len(entries) == 1 else tuple(entries)
 
 
-def _descend(part: Any, entries: Sequence[Any]) -> Any:
+def _descend(part: ArrayBase, entries: Sequence[object]) -> Any:
     return part[_key(entries)] if entries else part
 
 
