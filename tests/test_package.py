@@ -53,6 +53,7 @@ COOP = """
 NN = """
     Module Sequential Linear Cast ScaleAdd ReLU LeakyReLU Sigmoid Softplus Tanh Exp Exp2 SinEncode
     TriEncode HashGridEncoding HashEncodingLayer
+    SiLU Squareplus Sine Frequency TriangleWave OneBlob SphericalHarmonics Grid Composite
 """
 OPT = """
     Optimizer SGD RMSProp Adam AdamW GradScaler save_checkpoint load_checkpoint

@@ -12,16 +12,37 @@ from jitcore.coop import (
     view,
     zeros_like,
 )
-from jitcore.nn.activations import Exp, Exp2, LeakyReLU, ReLU, Sigmoid, Softplus, Tanh
-from jitcore.nn.encodings import SinEncode, TriEncode
+from jitcore.nn.activations import (
+    Exp,
+    Exp2,
+    LeakyReLU,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Sine,
+    Softplus,
+    Squareplus,
+    Tanh,
+)
+from jitcore.nn.composite import Composite
+from jitcore.nn.encodings import (
+    Frequency,
+    OneBlob,
+    SinEncode,
+    SphericalHarmonics,
+    TriangleWave,
+    TriEncode,
+)
+from jitcore.nn.grid import Grid
 from jitcore.nn.hashgrid import HashEncodingLayer, HashGridEncoding
 from jitcore.nn.layers import Cast, Linear, ScaleAdd, Sequential
 from jitcore.nn.module import Module
 
 __all__ = [
-    "Module", "Sequential", "Linear", "Cast", "ScaleAdd",
-    "ReLU", "LeakyReLU", "Sigmoid", "Softplus", "Tanh", "Exp", "Exp2",
-    "SinEncode", "TriEncode", "HashGridEncoding", "HashEncodingLayer",
+    "Module", "Sequential", "Composite", "Linear", "Cast", "ScaleAdd",
+    "ReLU", "LeakyReLU", "SiLU", "Sigmoid", "Softplus", "Squareplus", "Sine", "Tanh", "Exp", "Exp2",
+    "SinEncode", "TriEncode", "Frequency", "TriangleWave", "OneBlob", "SphericalHarmonics",
+    "Grid", "HashGridEncoding", "HashEncodingLayer",
     "CoopVec", "MatrixView", "view", "pack", "unpack", "zeros_like", "cast",
     "matvec", "outer_product_accumulate", "accumulate",
 ]  # fmt: skip

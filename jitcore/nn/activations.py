@@ -8,7 +8,7 @@ from jitcore.array.base import Operand
 from jitcore.array.derivatives import detach
 from jitcore.array.hints import A, Mask
 from jitcore.nn.module import Module
-from jitcore.ops.mathematics import exp, exp2, log, maximum, select, tanh
+from jitcore.ops.mathematics import exp, exp2, log, maximum, select, sin, sqrt, tanh
 
 
 def _choose(condition: Mask, a: A, b: A | float) -> A:
@@ -53,13 +53,22 @@ class Sigmoid(Module):
         return _choose(positive, 1 - tail, tail)
 
 
-class Softplus(Module):
-    """`log(1 + exp(beta * x)) / beta`, a smooth ReLU that overflows nowhere."""
+class SiLU(Module):
+    """`x / (1 + exp(-x))`, also known as Swish."""
 
+    def __call__(self, arg: A, /) -> A:
+        return arg * Sigmoid()(arg)
+
+
+class _SmoothReLU(Module):
     def __init__(self, beta: float = 1.0) -> None:
         if not beta > 0:
-            raise ValueError(f"Softplus: expected a positive beta, got {beta}")
+            raise ValueError(f"{type(self).__name__}: expected a positive beta, got {beta}")
         self.beta = beta
+
+
+class Softplus(_SmoothReLU):
+    """`log(1 + exp(beta * x)) / beta`, a smooth ReLU that overflows nowhere."""
 
     def __call__(self, arg: A, /) -> A:
         positive, folded = _fold(arg)
@@ -67,6 +76,24 @@ class Softplus(Module):
         total = 1 + small
         lost = detach(small - (total - 1))  # What the sum rounded away is all of the far tail.
         return _choose(positive, arg, 0) + (log(total) + lost) * (1 / self.beta)
+
+
+class Squareplus(_SmoothReLU):
+    """`(x + sqrt(x**2 + 4 / beta**2)) / 2`, a smooth ReLU without an exponential."""
+
+    def __call__(self, arg: A, /) -> A:
+        x = arg._astype(arg._dtype.wide)  # The square would overflow Float16.
+        positive, folded = _fold(x)
+        knee = 4 / self.beta**2
+        tail = knee / 2 / (sqrt(x * x + knee) - folded)  # In this form nothing cancels.
+        return (_choose(positive, x, 0) + tail)._astype(arg._dtype)
+
+
+class Sine(Module):
+    """`sin(x)`."""
+
+    def __call__(self, arg: A, /) -> A:
+        return sin(arg)
 
 
 class Tanh(Module):

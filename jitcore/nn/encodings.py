@@ -1,19 +1,66 @@
-"""Encodings of each input as waves of doubling frequency."""
+"""Encodings without parameters."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from typing import Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self
 
+from jitcore.array.base import array_type
 from jitcore.array.flat import FlatArray
-from jitcore.array.tensor import Tensor
-from jitcore.coop import CoopVec, cast
-from jitcore.nn.layers import Features, on_vectors
-from jitcore.nn.module import Module
+from jitcore.array.nested.vectors import ArrayX
+from jitcore.array.tensor import Tensor, tensor_type
+from jitcore.coop import CoopVec
+from jitcore.nn.layers import Features
+from jitcore.nn.module import Module, at_least
 from jitcore.ops import mathematics
+from jitcore.ops.creation import zeros_like
 from jitcore.ops.fragments import traced_once
 from jitcore.random.generator import Generator
+
+
+def on_coordinates(
+    module: Module, function: Callable[[list[Any]], Sequence[FlatArray]], arg: Iterable[object]
+) -> Any:
+    """Apply a function of flat arrays to a CoopVec, to the rows of a tensor, or to a sequence."""
+    if isinstance(arg, CoopVec):
+        return CoopVec(function(list(arg)))
+    if isinstance(arg, Tensor) and arg.ndim:
+        rows = on_coordinates(module, function, [row.array for row in arg])
+        return tensor_type(rows)(rows, (len(rows), *arg.shape[1:]))
+    if isinstance(arg, Tensor) or not isinstance(arg, Iterable):
+        raise TypeError(
+            f"{type(module).__name__}: expected a CoopVec or a tensor of shape (features, n), got "
+            f"{type(arg).__name__}. Make a vector with nn.CoopVec(x, y, ...)"
+        )
+    features = function([arg] if isinstance(arg, FlatArray) else list(arg))
+    return array_type(ArrayX, features[0]._dtype, features[0]._backend)(features)
+
+
+class _Encoding(Module):
+    """A fixed function, which is computed in float32 or better and gives the type of its input."""
+
+    def _features(self, coordinates: list[FlatArray]) -> Iterable[FlatArray]:
+        raise NotImplementedError
+
+    def _count(self, size: int) -> int:
+        """The number of features for so many inputs, or a negative one if that is unknown."""
+        raise NotImplementedError
+
+    def _encode(self, coordinates: list[FlatArray]) -> list[FlatArray]:
+        # Float16 cannot hold the phase of a high octave, for one.
+        flat = type(coordinates[0])
+        wide = flat._as(flat._dtype.wide)
+        return list(map(flat, self._features(list(map(wide, coordinates)))))
+
+    def _alloc(self, dtype: type[Tensor], size: int, rng: Generator, /) -> tuple[Self, int]:
+        return self, max(self._count(size), -1)
+
+    @traced_once
+    def __call__(self, arg: Features, /) -> Features:
+        return on_coordinates(self, self._encode, arg)  # type: ignore[no-any-return]
 
 
 def _centred(phase: FlatArray) -> FlatArray:
@@ -21,33 +68,29 @@ def _centred(phase: FlatArray) -> FlatArray:
     return phase - mathematics.round(phase)
 
 
-class _Waves(Module):
+def _triangle(phase: FlatArray) -> FlatArray:
+    """The triangle wave of period 1 with the zeros and the peaks of a cosine."""
+    return 1 - 4 * abs(_centred(phase))
+
+
+class _Waves(_Encoding):
+    _lowest = 1.0  # The frequency of the first octave.
+    _per_octave = 2
+
     def __init__(self, octaves: int = 0, shift: float = 0) -> None:
-        if operator.index(octaves) < 0:
-            raise ValueError(f"{type(self).__name__}: expected octaves >= 0, got {octaves}")
-        self.octaves = octaves
+        self.octaves = at_least(0, self, octaves=octaves)
         self.shift = shift
 
-    def _pair(self, phase: FlatArray) -> tuple[FlatArray, FlatArray]:
-        """The sine-like and the cosine-like wave, of period 1."""
+    def _waves(self, phase: FlatArray) -> Sequence[FlatArray]:
+        """The features of one octave, whose period is 1."""
         raise NotImplementedError
 
-    def _encode(self, vector: CoopVec) -> CoopVec:
-        # Float16 cannot hold the phase of a high octave.
-        wide = cast(vector, vector.type._as(vector._dtype.wide))
-        waves = [
-            self._pair(_centred(x * 2.0**i) + i * self.shift % 1)
-            for x in wide
-            for i in range(self.octaves)
-        ]
-        return cast(CoopVec(waves), vector.type)
+    def _features(self, coordinates: list[FlatArray]) -> Iterator[FlatArray]:
+        for x, i in itertools.product(coordinates, range(self.octaves)):
+            yield from self._waves(_centred(x * (self._lowest * 2**i)) + i * self.shift % 1)
 
-    def _alloc(self, dtype: type[Tensor], size: int, rng: Generator, /) -> tuple[Self, int]:
-        return self, -1 if size < 0 else size * 2 * self.octaves
-
-    @traced_once
-    def __call__(self, arg: Features, /) -> Features:
-        return on_vectors(self, self._encode, arg)
+    def _count(self, size: int) -> int:
+        return size * self._per_octave * self.octaves
 
 
 class SinEncode(_Waves):
@@ -56,12 +99,94 @@ class SinEncode(_Waves):
     `i` runs over the `octaves`, so the vector grows `2 * octaves` times. The period is 1.
     """
 
-    def _pair(self, phase: FlatArray) -> tuple[FlatArray, FlatArray]:
+    def _waves(self, phase: FlatArray) -> Sequence[FlatArray]:
         return mathematics.sincos(phase * math.tau)
 
 
 class TriEncode(_Waves):
     """Like `SinEncode`, with triangle waves through the same zeros and peaks, which cost less."""
 
-    def _pair(self, phase: FlatArray) -> tuple[FlatArray, FlatArray]:
-        return 1 - 4 * abs(_centred(phase - 0.25)), 1 - 4 * abs(_centred(phase))
+    def _waves(self, phase: FlatArray) -> Sequence[FlatArray]:
+        return _triangle(phase - 0.25), _triangle(phase)
+
+
+class Frequency(SinEncode):
+    """Each input `x` becomes `sin(2**i pi x), cos(2**i pi x)` for `i` below `n_frequencies`."""
+
+    _lowest = 0.5
+
+    def __init__(self, n_frequencies: int = 12) -> None:
+        super().__init__(at_least(1, self, n_frequencies=n_frequencies))
+
+
+class TriangleWave(_Waves):
+    """Like `Frequency`, with one triangle wave in place of each pair.
+
+    Wave `i` is `4 * abs(p % 1 - 0.5) - 1` for `p = 2**i * x / 2 + i / 4`.
+    """
+
+    _lowest, _per_octave = 0.5, 1
+
+    def __init__(self, n_frequencies: int = 12) -> None:
+        super().__init__(at_least(1, self, n_frequencies=n_frequencies), shift=0.25)
+
+    def _waves(self, phase: FlatArray) -> Sequence[FlatArray]:
+        return (_triangle(phase),)
+
+
+class OneBlob(_Encoding):
+    """Each input in [0, 1] becomes the share of a blob around it in each of `n_bins` equal bins.
+
+    The blob is a quartic kernel whose radius is one bin. It wraps around the ends of the interval.
+    """
+
+    def __init__(self, n_bins: int = 16) -> None:
+        self.n_bins = at_least(1, self, n_bins=n_bins)
+
+    def _mass(self, distance: FlatArray) -> FlatArray:
+        """How much of the blob and of its two images lies before an edge, less a constant."""
+        image: FlatArray = mathematics.clip(mathematics.round(distance), -1, 1)
+        u: FlatArray = mathematics.clip((distance - image) * self.n_bins, -1, 1)
+        return image + u * (15 / 16 + u * u * (u * u * (3 / 16) - 5 / 8))
+
+    def _features(self, coordinates: list[FlatArray]) -> Iterator[FlatArray]:
+        for x in coordinates:
+            edges = [self._mass(i / self.n_bins - x) for i in range(self.n_bins)]
+            yield from map(operator.sub, [*edges[1:], edges[0] + 1], edges)
+
+    def _count(self, size: int) -> int:
+        return size * self.n_bins
+
+
+class SphericalHarmonics(_Encoding):
+    """The first `degree**2` real spherical harmonics of a direction `v`, given as `(v + 1) / 2`.
+
+    They come in the order of their band `l`, and within it of `m` from `-l` to `l`. They are
+    orthonormal, and have the Condon-Shortley phase.
+    """
+
+    def __init__(self, degree: int = 4) -> None:
+        self.degree = at_least(1, self, degree=degree)
+
+    def _features(self, coordinates: list[FlatArray]) -> Iterable[FlatArray]:
+        if len(coordinates) != 3:
+            raise ValueError(f"SphericalHarmonics: expected 3 inputs, got {len(coordinates)}")
+        x, y, z = (2 * coordinate - 1 for coordinate in coordinates)
+        flat, found = type(x), {}
+        real, imaginary, lowest = zeros_like(x) + 1, flat(0), 0.5 / math.sqrt(math.pi)
+        for m in range(self.degree):
+            # The normalised Legendre functions of order m, whose factor sin(theta)**m is in
+            # the power (x + iy)**m instead.
+            before, legendre, last_gain = flat(0), flat(lowest * math.sqrt(2 if m else 1)), 1.0
+            for band in range(m, self.degree):
+                found[band, -m] = legendre * imaginary
+                found[band, m] = legendre * real
+                gain = math.sqrt((4 * (band + 1) ** 2 - 1) / ((band + 1) ** 2 - m**2))
+                before, legendre = legendre, z * legendre * gain - before * (gain / last_gain)
+                last_gain = gain
+            real, imaginary = real * x - imaginary * y, real * y + imaginary * x
+            lowest *= -math.sqrt((2 * m + 3) / (2 * m + 2))
+        return [found[key] for key in sorted(found)]
+
+    def _count(self, size: int) -> int:
+        return self.degree**2

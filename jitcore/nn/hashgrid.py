@@ -2,39 +2,30 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
-from jitcore.array.base import ArrayBase, Operand, array_type
+from jitcore.array.base import ArrayBase, Operand
 from jitcore.array.derivatives import detach, grad_enabled
-from jitcore.array.flat import FlatArray, flat_type, wrap
-from jitcore.array.hints import Mask
+from jitcore.array.flat import FlatArray, flat_type
 from jitcore.array.kinds import is_subtype
-from jitcore.array.nested.vectors import ArrayX
 from jitcore.array.tensor import Tensor
-from jitcore.autodiff import primitives
 from jitcore.coop import CoopVec
-from jitcore.ir.dtypes import VarType
-from jitcore.nn.layers import on_vectors
-from jitcore.nn.levels import Layout, Level, levels
+from jitcore.nn.interpolation import Interpolated
+from jitcore.nn.levels import PRIMES, Layout, Level, levels
 from jitcore.nn.module import Module, generator_or
-from jitcore.ops.fragments import traced_once
-from jitcore.ops.mathematics import cos, floor, fma, select
+from jitcore.ops.mathematics import cos
 from jitcore.random.generator import Generator
 from jitcore.trees import evaluation
-
-# The customary multipliers, one for each axis. Stored tables depend on them.
-_PRIMES = (1, 2654435761, 805459861, 3674653429, 2097192037, 1434869437, 2165219737)
 
 
 def _setting(name: str) -> Any:
     return property(lambda grid: grid._settings[name], doc=f"The constructor's `{name}`.")
 
 
-class HashGridEncoding(Module):
+class HashGridEncoding(Interpolated):
     """Features interpolated in grids of rising resolution over the unit cube of `dimension` axes.
 
     Level `i` has `base_resolution * per_level_scale**i` vertices along each axis, each with
@@ -78,9 +69,9 @@ class HashGridEncoding(Module):
         for name, value in sizes.items():
             if not value > 0:
                 raise ValueError(f"HashGridEncoding: expected a positive {name}, got {value}")
-        if dimension > len(_PRIMES):
+        if dimension > len(PRIMES):
             raise ValueError(
-                f"HashGridEncoding: expected 1 to {len(_PRIMES)} dimensions, got {dimension}"
+                f"HashGridEncoding: expected 1 to {len(PRIMES)} dimensions, got {dimension}"
             )
         self._settings = sizes | {
             "align_corners": align_corners,
@@ -149,24 +140,13 @@ class HashGridEncoding(Module):
     def _levels(self) -> tuple[Level, ...]:
         return levels(self._layout(len(self.data)))
 
+    def _shift(self) -> float:
+        return 0.0 if self.align_corners and not self.torchngp_compat else 0.5
+
     def _corners(
         self, position: Sequence[FlatArray], level: Level
     ) -> list[tuple[FlatArray, FlatArray]]:
-        """The entry in the table and the weight of each vertex of the cell around a position."""
-        shift = 0.0 if self.align_corners and not self.torchngp_compat else 0.5
-        dense = level.resolution**self.dimension <= level.size
-        combine = operator.add if dense else operator.xor
-        corners: list[tuple[Any, Any]] = [(0, 1)]
-        for axis, x in enumerate(position):
-            scaled = fma(x, level.scale, shift)
-            cell = floor(detach(scaled))
-            stride = level.resolution**axis if dense else _PRIMES[axis]
-            first = cell._astype(VarType.Int32)._astype(VarType.UInt32) * stride
-            fraction = scaled - cell
-            sides = (first, 1 - fraction), (first + stride, fraction)
-            pairs = itertools.product(sides, corners)
-            corners = [(combine(a, b), u * v) for (a, u), (b, v) in pairs]
-        return [(key % level.size + level.offset, self._smoothed(w)) for key, w in corners]
+        return [(entry, self._smoothed(w)) for entry, w in super()._corners(position, level)]
 
     def _smoothed(self, weight: FlatArray) -> FlatArray:
         if not (self.smooth_weight_gradients and grad_enabled(weight)):
@@ -174,46 +154,8 @@ class HashGridEncoding(Module):
         smooth: FlatArray = cos(weight * math.pi) * (-0.5 * self.smooth_weight_lambda)
         return weight + (smooth - detach(smooth))
 
-    def _read(self, entry: FlatArray, mask: FlatArray) -> Iterator[FlatArray]:
-        # An entry is a remainder, so it is in range. Hundreds of checks would be slow to compile.
-        first = entry * self.n_features_per_level
-        for i in range(self.n_features_per_level):
-            yield wrap(primitives.gather(self.data, first + i, mask, checked=False))
-
-    def _features(self, p: Iterable[object], active: Mask) -> list[FlatArray]:
-        coordinates = [p] if isinstance(p, FlatArray) else list(p)
-        if len(coordinates) != self.dimension:
-            raise ValueError(
-                f"HashGridEncoding: expected {self.dimension} coordinates, got {len(coordinates)}"
-            )
-        # Float16 can neither tell fine cells apart nor sum the corners well.
-        dtypes = [x._dtype for x in (self.data, *coordinates) if isinstance(x, ArrayBase)]
-        real = self.data._as(VarType.Float64 if VarType.Float64 in dtypes else VarType.Float32)
-        position = [select(active, real(x), 0) for x in coordinates]
-        mask = real._as(VarType.Bool)(active)
-        features: list[FlatArray] = []
-        for level in self._levels():
-            terms = [
-                [real(x) * weight for x in self._read(entry, mask)]
-                for entry, weight in self._corners(position, level)
-            ]
-            features += [self.dtype(sum(column[1:], column[0])) for column in zip(*terms)]
-        return features
-
     def _alloc(self, dtype: type[Tensor], size: int, rng: Generator, /) -> tuple[Self, int]:
         return self, self.n_output_features
-
-    @traced_once
-    def __call__(self, p: Iterable[object], active: Mask = True) -> Any:
-        """The features at the positions `p`, level after level, and 0 where `active` is false.
-
-        A CoopVec gives a CoopVec, and a tensor a tensor. Other sequences of coordinates, such as an
-        `Array3f`, give an `ArrayXf`, or its like for the table's type.
-        """
-        if isinstance(p, CoopVec | Tensor):
-            given: Any = p
-            return on_vectors(self, lambda x: CoopVec(self._features(x, active)), given)
-        return array_type(ArrayX, self.data._dtype, self.data._backend)(self._features(p, active))
 
     def __repr__(self) -> str:
         settings = "".join(f", {name}={value}" for name, value in self._settings.items())

@@ -14,12 +14,17 @@ from typing import NamedTuple
 
 _TOLERANCE = 1e-12
 
+# The customary multipliers, one for each axis. Stored tables depend on them.
+PRIMES = (1, 2654435761, 805459861, 3674653429, 2097192037, 1434869437, 2165219737)
+
 
 class Level(NamedTuple):
     scale: float  # Cells per unit of length.
     resolution: int  # Vertices along an axis.
     size: int  # Vertices in the table.
     offset: int
+    strides: tuple[int, ...]  # What each coordinate of a vertex is multiplied by.
+    hashed: bool  # Whether those products are combined by XOR, and not added.
 
 
 class Layout(NamedTuple):
@@ -84,7 +89,9 @@ def levels(layout: Layout) -> tuple[Level, ...]:
         resolution = math.ceil(span * (1 - _TOLERANCE)) + (layout.enlarged >> i & 1)
         vertices = resolution**layout.dimension
         size = min(vertices + -vertices % layout.n_features_per_level, layout.hashmap_size)
-        result.append(Level(span - 1, resolution, size, offset))
+        hashed = vertices > size
+        strides = PRIMES if hashed else tuple(resolution**i for i in range(layout.dimension))
+        result.append(Level(span - 1, resolution, size, offset, strides, hashed))
         offset += size
     return tuple(result)
 

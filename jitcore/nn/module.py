@@ -7,7 +7,7 @@ import dis
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from types import FrameType
 from typing import Any, Self
 
@@ -211,6 +211,23 @@ def _has_read(frame: FrameType, name: str) -> bool:
         is_read = step.opname == "LOAD_ATTR" and step.argval == name
         found = is_read or (found and not step.opname.startswith(("STORE", "POP_TOP")))
     return found
+
+
+def at_least(least: int, owner: Module, **setting: int) -> int:
+    """The one setting given, which must be an integer no smaller than `least`."""
+    ((name, value),) = setting.items()
+    if operator.index(value) < least:
+        raise ValueError(f"{type(owner).__name__}: expected {name} >= {least}, got {value}")
+    return operator.index(value)
+
+
+def one_of(choices: Collection[str], **setting: object) -> str:
+    """The choice that the one setting given names, in either letter case."""
+    ((name, value),) = setting.items()
+    for choice in choices:
+        if choice.lower() == str(value).lower():
+            return choice
+    raise ValueError(f"unknown {name} {value!r}: expected one of {', '.join(choices)}")
 
 
 def generator_or(rng: Generator | None, seed: int) -> Generator:
