@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from jitcore.backends.interface import Device
 from jitcore.backends.memory import Buffer, Pool
 from jitcore.ir.dtypes import NDArray
 
-_ALIGNMENT = 64
+_ALIGNMENT, _PAGE = 64, 4096
 
 
 def as_ndarray(buffer: Buffer) -> NDArray:
@@ -41,12 +42,16 @@ class HostDevice(Device):
 
     def __init__(self) -> None:
         self._allocations: dict[int, NDArray] = {}
+        self._skews = itertools.cycle(i * 39 * _ALIGNMENT % _PAGE for i in range(64))
         self.pool = Pool(self._acquire, self._release, self.name)
 
     def _acquire(self, nbytes: int) -> int:
         # NumPy asks for huge pages, which spares large arrays most of their page faults.
-        block = np.empty(nbytes + _ALIGNMENT, np.uint8)
-        address: int = -(-block.ctypes.data // _ALIGNMENT) * _ALIGNMENT
+        # Large arrays would all start alike within a page, and compete for one set of the cache.
+        import os
+        skew = next(self._skews) * (nbytes >= 16 * _PAGE) * int(os.environ.get("SK",1))
+        block = np.empty(nbytes + skew + _ALIGNMENT, np.uint8)
+        address: int = -(-block.ctypes.data // _ALIGNMENT) * _ALIGNMENT + skew
         self._allocations[address] = block
         return address
 

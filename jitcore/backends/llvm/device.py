@@ -10,13 +10,20 @@ from jitcore.backends.llvm.launcher import Launcher
 from jitcore.backends.llvm.threads import thread_count
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
-from jitcore.ir.ops import Vote
+from jitcore.ir.ops import Op, Vote
 from jitcore.ir.passes import lower
 from jitcore.ir.sort import Plan
 from jitcore.lowering.cpu import axes, sorting
 from jitcore.lowering.cpu.kernels import program
+from jitcore.lowering.cpu.lines import is_index
 from jitcore.lowering.cpu.routines import ROUTINES
 from jitcore.lowering.cpu.target import Target
+
+
+def _keeps(op: Op, source: VarType, dtype: VarType, approximate: bool) -> bool:
+    """Divisions of indices are expanded only when they have told where the rows of a grid end."""
+    divides = op in (Op.MULHI, Op.FLOORDIV, Op.MOD) and is_index(dtype) and not approximate
+    return divides or arithmetic.supports(op, source, dtype, approximate)
 
 
 class LLVMDevice(HostDevice):
@@ -32,7 +39,7 @@ class LLVMDevice(HostDevice):
         self.fingerprint = " ".join((self.name, engine.VERSION, *target))
 
     def lower(self, kernel: Kernel) -> Kernel:
-        return lower(kernel, arithmetic.supports, lambda *_: Vote.THREAD)
+        return lower(kernel, _keeps, lambda *_: Vote.THREAD)
 
     def longest_span(self, outer: int, size: int, inner: int) -> int:
         return axes.longest_span(inner)

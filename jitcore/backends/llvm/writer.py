@@ -69,6 +69,8 @@ class Reg:
             return self
         if self.is_constant:
             return Reg(self.code, self.kind, width, f"splat ({self})")
+        if self.kind == "i1":  # LLVM would spread it by way of bytes and words.
+            return self.to("sext", "i32").splat(width).test("slt", 0)
         one = self.code.assign(
             self.kind, 1, f"insertelement <1 x {self.kind}> poison, {self}, i32 0"
         )

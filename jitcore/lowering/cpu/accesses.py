@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
+from typing import NamedTuple
 
 from jitcore.ir.builder import Value, select
 from jitcore.ir.dtypes import VarType, sized
@@ -16,6 +17,8 @@ from jitcore.lowering.cpu import copies, lanewise, patterns
 from jitcore.lowering.cpu.fields import fields_of, interleave
 from jitcore.lowering.cpu.job import Field
 from jitcore.lowering.cpu.lanewise import Action
+from jitcore.lowering.cpu.lines import Line, Lines
+from jitcore.lowering.cpu.packets import Packet
 from jitcore.lowering.cpu.patterns import Pattern
 from jitcore.lowering.cpu.plan import Plan
 from jitcore.lowering.cpu.sinks import store_packets
@@ -26,7 +29,8 @@ from jitcore.lowering.warps import Write
 _MAX_SHORTCUTS = 96
 """With more accesses than this, paths for regular indices would take too long to compile."""
 _MAX_MERGED = 8  # Likewise for writes and the merging of their runs.
-_MAX_PREFETCHED, _AHEAD = 8, 4096  # Reads in a kernel, and bytes.
+import os
+_MAX_PREFETCHED, _AHEAD = int(os.environ.get('PF',8)), 4096  # Reads in a kernel, and bytes.
 _MAX_SKIPPED = 8  # The step up to which loading all elements is faster than gathering some.
 
 
@@ -80,12 +84,22 @@ def _load_records(code: Worker, first: Pointer, step: int, count: int) -> list[V
     return [code.permute(field, field, reversed(range(width))) for field in fields]
 
 
+class _Adjacent(NamedTuple):
+    """If it `holds`, the active lanes access the elements from `place` on, or else none does."""
+
+    holds: Value
+    place: Pointer
+    condition: Value  # Whether they do.
+
+
 class Accesses:
     """Lowers the accesses of one kernel. Each takes its value, its instruction and its operands."""
 
+    packet: Packet
+    lines: Lines
+
     def __init__(self, code: Worker, plan: Plan) -> None:
         self.code, self.plan, kernel = code, plan, plan.kernel
-        self.firsts: dict[int, Value] = {}  # Of the values whose step is sure: that of lane 0.
         self._records = find_records(kernel, plan.placement, code.layout.private, MAX_STRIDE)
         self._fields: dict[int, Value] = {}  # Of records: read ahead, or yet to be written.
         self._shortcuts = len(kernel.find(Op.GATHER, Op.READ, Op.WRITE)) <= _MAX_SHORTCUTS
@@ -120,25 +134,43 @@ class Accesses:
         """One element of all lanes' local memory."""
         return self._local(access).step(select(self.code.any(mask), index, 0), self.code.width)
 
+    def _line(self, access: int) -> Line | None:
+        """That of the index of a record's first field."""
+        line = self.lines.get(self.plan.kernel.instrs[access].args[-2])
+        if line is None or self.plan.origin(access).op is Op.LOCAL:
+            return None
+        return line._replace(origin=line.origin - self._records.get(access, [access]).index(access))
+
     def _step(self, access: int) -> int | None:
         """The likely distance between the elements of neighbouring lanes."""
         if self.plan.origin(access).op is Op.LOCAL:
             return 1 if self._shortcuts else None
-        step = self.plan.step(access)
-        if step and (step.sure or self._shortcuts):
-            return step.size
+        if line := self._line(access):
+            return 1 if line.step is None else line.step
+        if self._shortcuts and (step := self.plan.step(access)) is not None:
+            return step
         # Lanes that walk through a list together find their next index in one place.
         return 0 if self._shortcuts and self.plan.diverges(access) else None
 
     def _patterns(self, access: int, index: Value, mask: Value, step: int) -> list[Pattern]:
-        code, source = self.code, self.plan.kernel.instrs[access].args[-2]
-        is_local = self.plan.origin(access).op is Op.LOCAL
-        if source in self.firsts and not is_local:
-            field = self._records.get(access, [access]).index(access)
-            return patterns.certain(code, self.firsts[source] - field)
+        code, is_local = self.code, self.plan.origin(access).op is Op.LOCAL
+        if line := self._line(access):
+            return [Pattern(line.rises_by(step), (line.at(self.packet.start),))]
         if self.plan.diverges(access):
             return patterns.among_active(code, index, step, mask)
         return patterns.among_all(code, index, step)[: 2 if abs(step) <= 1 and not is_local else 1]
+
+    def _adjacent(self, access: int, base: Pointer, mask: Value) -> _Adjacent | None:
+        line, condition, packet = self._line(access), self.packet.condition(mask), self.packet
+        if not line or line.step not in (1, None) or condition is None:
+            return None
+        if packet.end is not None and not self.code.target.masks(base.dtype.itemsize):
+            return None
+        # The indices of inactive lanes may have wrapped around.
+        known = packet.start if packet.begin is None else packet.begin
+        place = base + (line.origin + known.cast(U32))
+        place += 0 if packet.begin is None else packet.start - known
+        return _Adjacent(line.rises_by(1), place, condition)
 
     def _inside(self, access: int, pattern: Pattern, span: int) -> Value:
         """Whether a pattern holds, and so many elements from each start on lie in the memory."""
@@ -167,18 +199,32 @@ class Accesses:
         if origin.op is Op.LOCAL and not index.length:
             return [select(mask, self._row(access, index, mask).load(code.width), 0)]
         base, index = self._locate(access, index)
-        # The lanes past the end of the launch may hold anything.
-        is_whole = self.plan.kernel.instrs[self.plan.kernel.instrs[access].args[-1]].op is Op.ACTIVE
+        condition = self.packet.condition(mask)  # Lanes that are not active may hold anything.
 
         def masked(fields: list[Value]) -> list[Value]:
-            return fields if is_whole else [select(mask, field, 0) for field in fields]
+            return [select(mask if condition is None else condition, x, 0) for x in fields]
 
         if not index.length:
             zeros, first = [code.literal(base.dtype, 0)] * count, base + index
+            wanted = self.packet.any(mask)
             return masked(
-                code.either(code.any(mask), lambda: [first[i] for i in range(count)], lambda: zeros)
+                code.either(wanted, lambda: [first[i] for i in range(count)], lambda: zeros)
             )
         scattered = partial(_gather_records, code, base, index, mask, count)
+
+        def prefetch(place: Pointer, step: int) -> None:
+            if self._prefetches and step > 0 and origin.op is Op.MEMORY:
+                code.prefetch(place + _AHEAD // base.dtype.itemsize, step * code.width)
+
+        def load_adjacent(place: Pointer, condition: Value) -> list[Value]:
+            def load() -> list[Value]:
+                prefetch(place, 1)
+                return [(place + i).load(code.width, self.packet.active) for i in range(count)]
+
+            return code.either(condition, load, lambda: [code.full(base.dtype, code.width)] * count)
+
+        if adjacent := self._adjacent(access, base, mask):
+            return code.either(adjacent.holds, partial(load_adjacent, *adjacent[1:]), scattered)
         step = self._step(access)
         if step is None or abs(step) > max(count, _MAX_SKIPPED):
             return scattered()
@@ -187,9 +233,7 @@ class Accesses:
             first, *second = (_load_records(code, base + x, step, count) for x in pattern.starts)
             if pattern.early is not None:
                 return masked([select(pattern.early, *pair) for pair in zip(first, *second)])
-            if self._prefetches and step > 0 and origin.op is Op.MEMORY:
-                ahead = base + pattern.starts[0] + _AHEAD // base.dtype.itemsize
-                code.prefetch(ahead, step * code.width)
+            prefetch(base + pattern.starts[0], step)
             return masked(first)
 
         reach, stride = abs(step) * (code.width - 1), abs(step) or 1
@@ -203,11 +247,39 @@ class Accesses:
     def write(
         self, value: int, instr: Instr, _: None, data: Value, index: Value, mask: Value
     ) -> None:
-        code, record = self.code, self._records.get(value, [value])
+        record = self._records.get(value, [value])
         self._fields[value] = _to_stored(data)
         if value < max(record):
             return
-        fields = [self._fields.pop(part) for part in record]
+        fields, packet = [self._fields.pop(part) for part in record], self.packet
+
+        def write_whole(whole: Packet, *fields: Value) -> None:
+            self.packet = whole
+            self._write(value, [*fields], index, whole.active)
+            self.packet = packet
+
+        if packet.whole and self._may_wait(self.plan.origins[value], packet.whole):
+            packet.complete(fields, write_whole)
+        else:
+            self._write(value, fields, index, mask)
+
+    def _may_wait(self, memory: int, whole: Packet) -> bool:
+        """Whether all that accesses a memory are writes by all lanes, at indices that go on from
+        one part of a packet to the next."""
+        instrs = self.plan.kernel.instrs
+        accesses = [instrs[x] for x, origin in self.plan.origins.items() if origin == memory]
+        return all(
+            op is Op.WRITE
+            and args[-2] in whole.lines
+            and whole.lines[args[-2]].holds.bits
+            and instrs[args[-1]].op is Op.ACTIVE
+            for op, *_, args in accesses
+            if op in (Op.WRITE, Op.READ, Op.INCREMENT, Op.LOCAL)
+        )
+
+    def _write(self, value: int, fields: list[Value], index: Value, mask: Value) -> None:
+        code, instr = self.code, self.plan.kernel.instrs[value]
+        record = self._records.get(value, [value])
         op = copies.operation(instr.attr.combine, instr.dtype)
         if self.plan.origin(value).op is Op.LOCAL and not index.length:
             row = self._row(value, index, mask)
@@ -222,7 +294,9 @@ class Accesses:
 
         def in_turn(write: Write) -> None:
             chosen = action
-            if len(fields) == 1 and not data.length:  # Only merged runs have a value for each lane.
+            if (
+                len(fields) == 1 and not fields[0].length
+            ):  # Only merged runs have a value for each lane.
                 chosen = Action(op, 1, dense=False) if write.values[0].length else Action(op, 0)
             packets = interleave(code, write.values)
             lanewise.access(code, chosen, base, index, packets, write.mask, exclusive)
@@ -248,7 +322,8 @@ class Accesses:
 
         # In a loop, and in the adjoint of a branch above all, often no lane has anything to write.
         may_be_idle = self.plan.diverges(value) or (op and (step == 0 or not index.length))
-        with code.when(code.any(mask)) if may_be_idle else nullcontext():
+        may_be_idle = may_be_idle or self.packet.condition(mask) is not None
+        with code.when(self.packet.any(mask)) if may_be_idle else nullcontext():
             cases: list[tuple[Value, Arm]] = []
             if op and not index.length:
                 return alike(op, index)
@@ -272,11 +347,11 @@ class Accesses:
 
         packets = interleave(code, fields) if step > 1 else fields
 
-        def write(start: Value, when: Value | bool) -> None:
+        def write(start: Pointer, when: Value | bool) -> None:
             if when is True and not op and len(fields) == step and is_global:
-                return store_packets(code, self.plan, base + start, packets, aligned=False)
+                return store_packets(code, self.plan, start, packets, aligned=False)
             for i, packet in enumerate(packets):
-                place = base + start + i * (code.width if step > 1 else 1)
+                place = start + i * (code.width if step > 1 else 1)
                 lanewise.plainly(op, place, code.splat(packet, code.width), when)
 
         def partly(pattern: Pattern) -> None:
@@ -284,10 +359,16 @@ class Accesses:
                 [mask] if pattern.early is None else [mask & pattern.early, mask & ~pattern.early]
             )
             for start, part in zip(pattern.starts, parts):
-                write(start, code.splat(part, code.width))
+                write(base + start, code.splat(part, code.width))
 
+        cases: list[tuple[Value, Arm]]
+        if adjacent := self._adjacent(access, base, mask):
+            holds, place, _ = adjacent
+            whole, active = holds & self.packet.is_full, self.packet.active
+            cases = [(whole, partial(write, place, True))]
+            return cases + [(holds, partial(write, place, active))] * bool(active.length)
         whole = self._inside(access, found[0], span) & code.all(mask)
-        cases: list[tuple[Value, Arm]] = [(whole, partial(write, found[0].starts[0], True))]
+        cases = [(whole, partial(write, base + found[0].starts[0], True))]
         if step == 1 and self._shortcuts and code.target.masks(base.dtype.itemsize):
             cases.append((self._inside(access, found[-1], span), partial(partly, found[-1])))
         return cases

@@ -14,6 +14,7 @@ from jitcore.lowering.axes import Segments, Sink, pieces, quotient
 from jitcore.lowering.code import U32
 from jitcore.lowering.cpu.body import Body
 from jitcore.lowering.cpu.job import Field
+from jitcore.lowering.cpu.packets import Packet
 from jitcore.lowering.cpu.worker import U64, Worker
 from jitcore.lowering.memory import Pointer
 
@@ -87,20 +88,23 @@ def _compute(
     """Put `count` lanes into the batches. The lanes `ahead` of each come soon after."""
     code = body.code
 
-    def load(value: int, instr: Instr) -> Value:
-        place = code.buffer(instr.attr, instr.dtype) + first + done
-        code.prefetch(place + ahead, code.width)
-        is_inside = first + done + code.width <= code.word(Field.LANES)
-        return code.either(
-            is_inside, lambda: [place.load(code.width)], lambda: [place.load(code.width, active)]
-        )[0]
+    def compute(packet: Packet) -> None:
+        def load(value: int, instr: Instr) -> Value:
+            place = code.buffer(instr.attr, instr.dtype) + packet.start
+            code.prefetch(place + ahead, code.width)
+            return code.either(
+                (packet.start + code.width <= code.word(Field.LANES)) | (packet.end is None),
+                lambda: [place.load(code.width)],
+                lambda: [place.load(code.width, packet.active)],
+            )[0]
 
-    def keep(value: int, instr: Instr, packet: Value, *_: Value) -> None:
-        (totals[value].batch + at + done).store(code.splat(packet, code.width))
+        def keep(value: int, instr: Instr, data: Value, *_: Value) -> None:
+            place = totals[value].batch + (at - first) + packet.start
+            packet.complete([data], lambda _, data: place.store(code.splat(data, code.width)))
 
-    with code.count(0, count, code.width) as done:
-        active = code.lane < (count - done).cast(U32)
-        body.packet((first + done).cast(U32), active, {Op.LOAD: load, Op.REDUCE_AXIS: keep})
+        body.packet(packet, {Op.LOAD: load, Op.REDUCE_AXIS: keep})
+
+    body.stretches.run(first, first + count, compute)
 
 
 def reduce_axis(body: Body) -> None:

@@ -10,11 +10,14 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr, Region
 from jitcore.ir.ops import Op
 from jitcore.ir.placement import PROLOGUE, ROOT
-from jitcore.lowering.code import Shuffle
+from jitcore.lowering.code import U32, Shuffle
 from jitcore.lowering.cpu.accesses import Accesses
 from jitcore.lowering.cpu.job import Field
+from jitcore.lowering.cpu.lines import Lines
 from jitcore.lowering.cpu.matvec import Products
+from jitcore.lowering.cpu.packets import Packet
 from jitcore.lowering.cpu.plan import Plan
+from jitcore.lowering.cpu.stretches import Stretches
 from jitcore.lowering.cpu.vectors import Vectors
 from jitcore.lowering.cpu.worker import U64, Worker, held_as
 from jitcore.lowering.memory import Pointer
@@ -23,7 +26,7 @@ Rule = Callable[..., Value | None]
 """Takes a value of the kernel, its instruction and its lowered operands."""
 
 _MAX_UNIFORMS = 256
-_FASTER_WITH_LITERALS = {Op.QUOTIENT, Op.SHL, Op.SHR, Op.MIN, Op.MAX}
+_FASTER_WITH_LITERALS = {Op.QUOTIENT, Op.FLOORDIV, Op.MOD, Op.SHL, Op.SHR, Op.MIN, Op.MAX}
 _SILENT = {Op.MEMORY, Op.OPEN, Op.AFTER, Op.COMMIT, Op.SCOPE, Op.PARAM, Op.VECTOR}
 
 
@@ -31,6 +34,7 @@ class Body:
     """Making one writes the kernel's prologue."""
 
     _vectors: Vectors
+    _packet: Packet
 
     def __init__(self, code: Worker, plan: Plan) -> None:
         self.code, self.plan, self.instrs = code, plan, plan.kernel.instrs
@@ -56,17 +60,19 @@ class Body:
             Op.RESULT: lambda _, instr, region, param: param,
             Op.CHOOSE: self._choose,
         }
+        self._lines = Lines(code)
         self._block(PROLOGUE)
+        self.stretches = Stretches(code, plan, self._lines)
 
-    def packet(self, first: Value, active: Value, rules: Mapping[Op, Rule]) -> None:
-        """Lower the `code.width` lanes from `first` on. The `rules` are for LOAD and the sinks."""
-        self._first, self._vectors = (
-            first,
-            Vectors(self.code, self.plan, self.products, self.values),
-        )
+    def packet(self, packet: Packet, rules: Mapping[Op, Rule]) -> None:
+        """Lower the kernel for these lanes. The `rules` are for LOAD and the sinks."""
+        self._packet = self._accesses.packet = packet
+        self._vectors = Vectors(self.code, self.plan, self.products, self.values)
+        self._lines = self._accesses.lines = packet.lines.copy()
+        self.values |= packet.lines.scalars
         self._rules |= {
-            Op.LANE: lambda *_: first + self.code.lane,
-            Op.ACTIVE: lambda *_: active,
+            Op.LANE: lambda *_: packet.start.cast(U32) + self.code.lane,
+            Op.ACTIVE: lambda *_: packet.active,
             Op.PACK: self._vectors.pack,
             Op.EXTRACT: self._vectors.extract,
             Op.MATVEC: self._vectors.defer,
@@ -76,10 +82,10 @@ class Body:
         self._block(ROOT)
 
     def _block(self, scope: int) -> None:
-        code, values, steps = self.code, self.values, self.plan.steps
+        code, values, lines = self.code, self.values, self._lines
         for position, value in enumerate(self.plan.placement.blocks[scope]):
             op, dtype, length, _, args = instr = self.instrs[value]
-            if op in _SILENT:
+            if op in _SILENT or value in lines.scalars:
                 continue
             if op.elementwise and not length:
                 result: Value | None = code.map(op, dtype, *[self._operand(op, x) for x in args])
@@ -90,15 +96,10 @@ class Body:
                 values[value] = result
                 if scope == PROLOGUE and position >= _MAX_UNIFORMS and dtype is not VarType.Bool:
                     self._park(value)
-                elif value in steps and steps[value].sure:
-                    self._accesses.firsts[value] = self._of_first_lane(instr)
-
-    def _of_first_lane(self, instr: Instr) -> Value:
-        firsts = self._accesses.firsts
-        if instr.op in (Op.LANE, Op.PIN):
-            return firsts[instr.args[1]] if instr.args else self._first
-        operands = [firsts[x] if x in firsts else self._operand(instr.op, x) for x in instr.args]
-        return self.code.map(instr.op, instr.dtype, *operands)
+                if not result.length:
+                    lines.scalars[value] = result
+                elif value not in lines and (line := lines.derive(instr)):
+                    lines[value] = line
 
     def _park(self, value: int) -> None:
         """Keep a uniform value in memory. LLVM is slow to find room for thousands of them."""
@@ -136,6 +137,7 @@ class Body:
             code.repeat() if self.plan.kernel.repeats(region) else nullcontext() as again,
         ):
             values.update({param: variable.value for param, variable in state.items()})
+            self._lines.scalars |= {x: values[x] for x in state if not values[x].length}
             self._block(region.scope)
             self._vectors.advance(region)
             for param, following in zip(region.params, region.nexts):
@@ -162,7 +164,7 @@ class Body:
         self, value: int, instr: Instr, result: Value | None, a: Value, b: Value, failed: Value
     ) -> Value | None:
         code = self.code
-        with code.when(code.any(failed), rare=True):
+        with code.when(self._packet.any(failed), rare=True):
             record = code.pointer(Field.FAULT, VarType.Int64)
             zero, number = (code.literal(VarType.Int64, x) for x in (0, instr.attr.code))
             is_first = record.compare_and_swap(zero, number) == 0

@@ -7,11 +7,11 @@ from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.ops import Op
 from jitcore.ir.passes import Supports
 from jitcore.ir.placement import ROOT
-from jitcore.lowering.code import U32
 from jitcore.lowering.cpu import copies
 from jitcore.lowering.cpu.axes import reduce_axis
-from jitcore.lowering.cpu.body import Body, Rule
+from jitcore.lowering.cpu.body import Body
 from jitcore.lowering.cpu.job import Field
+from jitcore.lowering.cpu.packets import Packet
 from jitcore.lowering.cpu.plan import Plan
 from jitcore.lowering.cpu.sinks import Reduction, Scan, Total, store_packets
 from jitcore.lowering.cpu.target import Target
@@ -29,30 +29,32 @@ def _packets(body: Body, chunk: Chunk, totals: dict[int, Total]) -> None:
     ahead = distances.get(len(plan.kernel.find(Op.LOAD)), 0)
     addresses = select(chunk.partial, code.word(Field.TAIL), len(Field))
 
-    def load(value: int, instr: Instr) -> Value:
-        place = code.pointer(addresses + instr.attr, instr.dtype) + start
-        if ahead:
-            code.prefetch(place + ahead // instr.dtype.itemsize, code.width)
-        return place.load(code.width)
+    def compute(packet: Packet) -> None:
+        def load(value: int, instr: Instr) -> Value:
+            place = code.pointer(addresses + instr.attr, instr.dtype) + packet.start
+            if ahead:
+                code.prefetch(place + ahead // instr.dtype.itemsize, code.width)
+            return place.load(code.width)
 
-    def store(value: int, instr: Instr, packet: Value) -> None:
-        store_packets(code, plan, code.buffer(instr.attr, instr.dtype) + start, [packet])
+        def store(value: int, instr: Instr, data: Value) -> None:
+            place = code.buffer(instr.attr, instr.dtype) + packet.start
+            packet.complete([data], lambda _, data: store_packets(code, plan, place, [data]))
 
-    def add(value: int, instr: Instr, packet: Value) -> None:
-        totals[value].add(packet, start, active)
+        def add(value: int, instr: Instr, data: Value) -> None:
+            packet.complete([data], totals[value].add)
 
-    with code.count(chunk.start, chunk.stop, code.width) as start:
-        active = start.cast(U32) + code.lane < code.word(Field.LANES, U32)
-        rules: dict[Op, Rule] = {Op.LOAD: load, Op.STORE: store, Op.REDUCE: add, Op.SCAN: add}
-        body.packet(start.cast(U32), active, rules)
+        body.packet(packet, {Op.LOAD: load, Op.STORE: store, Op.REDUCE: add, Op.SCAN: add})
         code.spend(plan.cost(ROOT))
+
+    body.stretches.run(chunk.start, chunk.stop, compute)
 
 
 def program(kernel: Kernel, lowered: Kernel, target: Target, supports: Supports) -> Worker:
     """`lowered` is the kernel after the passes."""
     plan, instrs = Plan(lowered), lowered.instrs
-    code = Worker(kernel, target, supports, plan.packet_width(target), plan.total_cost())
+    code = Worker(kernel, target, supports, plan.packet_width(target))
     body = Body(code, plan)
+    code.cost = body.stretches.cost
     if lowered.find(Op.REDUCE_AXIS):
         reduce_axis(body)
         return code

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from jitcore.ir.builder import Value, select
-from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
 from jitcore.lowering.code import U32
 from jitcore.lowering.cpu.worker import Worker
@@ -41,10 +40,6 @@ def _split(code: Worker, index: Value) -> tuple[Value, Value]:
 
 def _rising(code: Worker, step: int) -> Value:
     return code.sequence([step * lane % 2**32 for lane in range(code.width)])
-
-
-def certain(code: Worker, first: Value) -> list[Pattern]:
-    return [Pattern(code.literal(VarType.Bool, True), (first,))]
 
 
 def among_all(code: Worker, index: Value, step: int) -> list[Pattern]:

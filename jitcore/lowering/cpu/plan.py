@@ -9,14 +9,14 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.ops import Op
 from jitcore.ir.placement import PROLOGUE, ROOT, Placement
-from jitcore.lowering.cpu.steps import Step, find_steps
+from jitcore.lowering.cpu.steps import find_steps
 from jitcore.lowering.cpu.target import Target
 from jitcore.lowering.cpu.uniformity import varying_values
 
 _ACCESSES = Op.GATHER, Op.READ, Op.WRITE, Op.INCREMENT
 _WEIGHTS = {
     **dict.fromkeys((Op.LOAD, Op.STORE, Op.REDUCE, Op.REDUCE_AXIS), 4),
-    **dict.fromkeys((Op.DIV, Op.SQRT, Op.QUOTIENT), 8),
+    **dict.fromkeys((Op.DIV, Op.SQRT, Op.QUOTIENT, Op.FLOORDIV, Op.MOD), 8),
     Op.SCAN: 48,
     **dict.fromkeys(_ACCESSES, 64),
 }
@@ -32,7 +32,7 @@ class Plan:
         indexed = kernel.find(*_ACCESSES)
         self.steps = find_steps(kernel, self.varying) if indexed else {}
         self._loops = {loop.scope for loop in kernel.loops()}
-        self._regular = {x for x in indexed if (step := self.step(x)) and 0 < abs(step.size) <= 16}
+        self._regular = {x for x in indexed if (step := self.step(x)) and abs(step) <= 16}
         moved = [*kernel.find(Op.LOAD, Op.STORE, Op.SCAN), *self._streams()]
         self.lane_bytes = sum(kernel.instrs[value].dtype.itemsize for value in moved)
         self.stores = len(kernel.find(Op.STORE, Op.SCAN, Op.WRITE))
@@ -46,7 +46,7 @@ class Plan:
         """The MEMORY, OPEN or LOCAL that an access names."""
         return self.kernel.instrs[self.origins[self.kernel.instrs[access].args[0]]]
 
-    def step(self, access: int) -> Step | None:
+    def step(self, access: int) -> int | None:
         return self.steps.get(self.kernel.instrs[access].args[-2])
 
     def diverges(self, value: int) -> bool:
@@ -54,7 +54,7 @@ class Plan:
         scope = self.placement.scopes[value]
         return scope >= 0 and not self.kernel.is_rolled(scope)
 
-    def _weight(self, value: int) -> int:
+    def weight(self, value: int) -> int:
         """Roughly how many SIMD instructions it takes for each register of lanes."""
         op, _, length, attr, _ = self.kernel.instrs[value]
         if op in (Op.MATVEC, Op.OUTER):
@@ -71,7 +71,7 @@ class Plan:
         for value in self.placement.blocks[scope]:
             op, *_, args = self.kernel.instrs[value]
             if op is not Op.REGION:
-                total += self._weight(value)
+                total += self.weight(value)
             else:
                 total += (
                     trips * self.cost(args[0])
@@ -102,12 +102,11 @@ class Plan:
             if any(instr.dtype is VarType.Float64 for instr in products):
                 registers //= 2
         elif len(kernel.instrs) < 48 and scatters and not kernel.find(Op.REGION):
-            registers = (
-                4  # A short kernel would mostly enter and leave the loop over a write's lanes.
-            )
+            # A short kernel would mostly enter and leave the loop over a write's lanes.
+            registers = 4
         elif self._loops:  # Each turn costs a packet some scalar work, however wide it is.
             registers = 2 if self._longest_turn() < 400 else 1
         else:
             # With many values alive, a second register of each would only be spilled.
-            registers = 2 if len(kernel.instrs) < 400 and len(kernel.find(Op.LOAD)) < 8 else 1
+            registers = 2 if len(kernel.instrs) < 400 and len(kernel.find(Op.LOAD)) < int(__import__('os').environ.get('LD',8)) else 1
         return registers * target.vector_bytes // 4

@@ -11,6 +11,7 @@ from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import ReduceOp
 from jitcore.lowering.code import Variable
 from jitcore.lowering.cpu.job import MAX_CHUNKS, Field
+from jitcore.lowering.cpu.packets import Packet
 from jitcore.lowering.cpu.plan import Plan
 from jitcore.lowering.cpu.worker import LINE, Chunk, Worker
 from jitcore.lowering.memory import Pointer
@@ -61,7 +62,7 @@ class Total(ABC):
         self._partials[self._chunk.number] = self._partial()
 
     @abstractmethod
-    def add(self, packet: Value, start: Value, active: Value) -> None: ...
+    def add(self, packet: Packet, data: Value) -> None: ...
 
     @abstractmethod
     def _partial(self) -> Value: ...
@@ -80,9 +81,9 @@ class Reduction(Total):
     def __init__(self, code: Worker, instr: Instr) -> None:
         super().__init__(code, instr, instr.attr[1])
 
-    def add(self, packet: Value, start: Value, active: Value) -> None:
-        old = self._running.value
-        self._running.value = select(active, old.apply(self._op, packet.cast(self._dtype)), old)
+    def add(self, packet: Packet, data: Value) -> None:
+        terms = select(packet.active, data, self._neutral.cast(data.dtype)).cast(self._dtype)
+        self._running.value = self._running.value.apply(self._op, terms)
 
     def _partial(self) -> Value:
         return self._code.fold(self._op, self._running.value)
@@ -100,11 +101,13 @@ class Scan(Total):
         spool = code.word(Field.SPOOL) + code.word(Field.CHUNK) * (8 * number)
         self._spool = (code.own_scratch + spool).view(self._dtype)
 
-    def add(self, packet: Value, start: Value, active: Value) -> None:
+    def add(self, packet: Packet, data: Value) -> None:
         code, width, before = self._code, self._code.width, self._running.value
-        sums = code.warp_scan(code.splat(packet.cast(self._dtype), width)) + before
+        sums = code.warp_scan(code.splat(data.cast(self._dtype), width)) + before
         earlier = code.permute(before, sums, range(width - 1, 2 * width - 1))
-        (self._spool + (start - self._chunk.start)).store(earlier if self._exclusive else sums)
+        (self._spool + (packet.start - self._chunk.start)).store(
+            earlier if self._exclusive else sums
+        )
         self._running.value = code.permute(sums, sums, [width - 1] * width)
 
     def _partial(self) -> Value:

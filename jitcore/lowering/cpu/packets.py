@@ -1,0 +1,70 @@
+"""A packet: the adjacent lanes that a thread computes at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jitcore.ir.builder import Value, select
+from jitcore.ir.dtypes import VarType
+from jitcore.ir.ops import Op
+from jitcore.lowering.code import U32
+from jitcore.lowering.cpu.lines import Lines
+from jitcore.lowering.cpu.worker import Worker, held_as
+
+
+class Packet(NamedTuple):
+    """The lanes from `start` on. Those from `begin` to `end` are active, where these are given."""
+
+    code: Worker
+    lines: Lines  # What holds for the active lanes.
+    start: Value
+    begin: Value | None
+    end: Value | None
+    whole: Packet | None = None  # If it is computed in several parts: the packet of them all.
+
+    @property
+    def active(self) -> Value:
+        if self.end is None:
+            return self.code.literal(VarType.Bool, True)
+        begin, lane = self.start if self.begin is None else self.begin, self.code.lane
+        count = (self.end - begin).cast(U32)
+        if self.begin is None:  # AVX2 compares only signed numbers.
+            return lane.bitcast(VarType.Int32) < count.bitcast(VarType.Int32)
+        return lane + (self.start - begin).cast(U32) < count
+
+    def condition(self, mask: Value) -> Value | None:
+        """The scalar that gives this mask as `active & scalar`, if there is one."""
+        if not mask.length:
+            return mask
+        if mask.instr.op is not Op.AND:
+            return mask.like(True) if mask.index == self.active.index else None
+        a, b = (self.condition(self.code.value(arg)) for arg in mask.instr.args)
+        return None if a is None or b is None else a & b
+
+    def any(self, mask: Value) -> Value:
+        condition = self.condition(mask)
+        return self.code.any(mask) if condition is None else condition
+
+    @property
+    def is_full(self) -> Value:
+        full = self.code.literal(VarType.Bool, True)
+        if self.begin is not None:
+            full &= self.begin <= self.start
+        return full if self.end is None else full & (self.start + self.code.width <= self.end)
+
+    def complete(self, parts: Sequence[Value], use: Callable[..., None]) -> None:
+        """Call `use(whole packet, *values)`, once the values of all its lanes are known.
+
+        Storing a part of a line would wait for the line to be read from memory.
+        """
+        code, whole, values = self.code, self.whole, []
+        if whole is None or self.end is None:
+            return use(self, *parts)
+        for part in parts:
+            kept = code.scratch(held_as(part.dtype), code.width)
+            earlier = code.held(kept, part.dtype, code.width)
+            values.append(select(self.active, part, earlier))
+            code.hold(kept, values[-1])
+        with code.when((self.start + code.width <= self.end) | (self.end == whole.end)):
+            use(whole, *values)
