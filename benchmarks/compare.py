@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 
+import accesses  # noqa: F401
 import arrays  # noqa: F401
 import operators  # noqa: F401
 import patterns  # noqa: F401

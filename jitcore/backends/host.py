@@ -48,8 +48,7 @@ class HostDevice(Device):
     def _acquire(self, nbytes: int) -> int:
         # NumPy asks for huge pages, which spares large arrays most of their page faults.
         # Large arrays would all start alike within a page, and compete for one set of the cache.
-        import os
-        skew = next(self._skews) * (nbytes >= 16 * _PAGE) * int(os.environ.get("SK",1))
+        skew = next(self._skews) * (nbytes >= 16 * _PAGE)
         block = np.empty(nbytes + skew + _ALIGNMENT, np.uint8)
         address: int = -(-block.ctypes.data // _ALIGNMENT) * _ALIGNMENT + skew
         self._allocations[address] = block

@@ -8,8 +8,8 @@ import pytest
 import jitcore as jc
 from jitcore.lowering.cpu import stretches
 from jitcore.runtime import cache
-from tests.array.test_stencils import linear_function, neighbours, noise
 from tests.backends.test_llvm_code import cpu, llvm  # noqa: F401
+from tests.ops.test_stencils import linear_function, neighbours, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:this line has compiled")
 HOST = pytest.mark.parametrize("cpu", ["host"], indirect=True)
@@ -30,14 +30,18 @@ def check_views(t, seed):
     equal(got.numpy(), want)
 
 
+def where(xp, *operands):
+    return (jc.select if xp is jc else np.where)(*operands)
+
+
 INDICES = [
     lambda xp, i, n: i % n + n * (i // n % 3),
     lambda xp, i, n: (i - 2 * n) % n,
     lambda xp, i, n: (i - 2 * n) // n % 7 + i,
     lambda xp, i, n: xp.minimum(i % n + 1, n - 1) + xp.maximum(5, n - i % n),
-    lambda xp, i, n: xp.where((i % n == 40) | (i % n >= n - 2), i // 3, i),
-    lambda xp, i, n: xp.where((n - i <= 9) & (i != 2 * n), i + 2, 3 * i % 50),
-    lambda xp, i, n: xp.where(i + (2**31 - n) < 2**31 - 9, i, i + 7),
+    lambda xp, i, n: where(xp, (i % n == 40) | (i % n >= n - 2), i // 3, i),
+    lambda xp, i, n: where(xp, (n - i <= 9) & (i != 2 * n), i + 2, 3 * i % 50),
+    lambda xp, i, n: where(xp, i + (2**31 - n) < 2**31 - 9, i, i + 7),
     lambda xp, i, n: (i + 77 & 255) + (i - n >> 9 & 3),
 ]
 

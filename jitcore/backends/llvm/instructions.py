@@ -22,6 +22,7 @@ from jitcore.lowering.memory import Space
 
 _ATOMICS = {(Op.ADD, "f"): "fadd", (Op.MIN, "u"): "umin", (Op.MAX, "u"): "umax"}
 _BLOCK_SIZE = 256
+_ON_WIDE_MASKS = {Op.AND, Op.OR, Op.XOR, Op.NOT, Op.BROADCAST, Op.VARIABLE, Op.SET, Op.GET}
 
 
 class _Open(NamedTuple):
@@ -70,6 +71,7 @@ class Emitter(Function):
         self._open: list[_Open] = []
         self._variables: dict[int, Reg] = {}
         self._regs: list[Reg] = []
+        self._narrow: dict[int, tuple[str, Reg]] = {}  # Masks as their own block has them.
 
     def write(self, instrs: Sequence[Instr]) -> None:
         self._instrs, self._sets, regs = instrs, _set_inside(instrs), self._regs
@@ -78,9 +80,14 @@ class Emitter(Function):
         for self._value, instr in enumerate(instrs):
             if self.block is not block:
                 block, size, unused = self.block, 0, {}
-            args = [regs[arg] for arg in instr.args]
             rule = Emitter._compute if instr.op.elementwise else RULES[instr.op]
-            regs.append(result := rule(self, instr, *args) or self.job)
+            wide = instr.op in _ON_WIDE_MASKS and self._is_mask(instr)
+            result = (
+                rule(self, instr, *[self._operand(arg, wide) for arg in instr.args]) or self.job
+            )
+            if result.kind == "i1" and self._is_mask(instr):
+                self._narrow[self._value], result = (self.block, result), result.to("sext", "i32")
+            regs.append(result)
             for arg in instr.args:
                 unused.pop(arg, None)
             if instr.op.elementwise and not result.is_constant:
@@ -88,6 +95,21 @@ class Emitter(Function):
                 if size == _BLOCK_SIZE:
                     self._end_basic_block(unused)
         self.line("ret void")
+
+    def _is_mask(self, instr: Instr) -> bool:
+        """Without mask registers, a vector of Booleans is held as 0 or -1 in 32 bits each.
+
+        LLVM would pack it into bytes for logic, and to carry it from one block to another.
+        """
+        return instr.dtype is VarType.Bool and instr.length > 0 and not self.target.has("avx512f")
+
+    def _operand(self, value: int, wide: bool) -> Reg:
+        reg, (block, narrow) = self._regs[value], self._narrow.get(value, ("", self.job))
+        if wide:
+            return reg.to("sext", "i32") if reg.kind == "i1" else reg
+        if block == self.block:
+            return narrow
+        return reg.test("slt", 0) if self._is_mask(self._instrs[value]) else reg
 
     def _end_basic_block(self, unused: dict[int, Reg]) -> None:
         """A branch that is never taken. LLVM's time is quadratic in the length of a block.

@@ -14,6 +14,7 @@ from jitcore.ir.ops import Op
 from jitcore.ir.records import MAX_STRIDE, find_records, split_index, stride_of
 from jitcore.lowering.code import U32, Arm
 from jitcore.lowering.cpu import copies, lanewise, patterns
+from jitcore.lowering.cpu.blocks import transposed
 from jitcore.lowering.cpu.fields import fields_of, interleave
 from jitcore.lowering.cpu.job import Field
 from jitcore.lowering.cpu.lanewise import Action
@@ -28,9 +29,9 @@ from jitcore.lowering.warps import Write
 
 _MAX_SHORTCUTS = 96
 """With more accesses than this, paths for regular indices would take too long to compile."""
+_MAX_UNROLLED = 16  # Likewise for records that take a load in each lane.
 _MAX_MERGED = 8  # Likewise for writes and the merging of their runs.
-import os
-_MAX_PREFETCHED, _AHEAD = int(os.environ.get('PF',8)), 4096  # Reads in a kernel, and bytes.
+_MAX_PREFETCHED, _AHEAD = 2, 4096  # Reads in a kernel, and bytes.
 _MAX_SKIPPED = 8  # The step up to which loading all elements is faster than gathering some.
 
 
@@ -60,13 +61,33 @@ def _gather(code: Worker, base: Pointer, index: Value, mask: Value, count: int =
     return (words >> (byte & 3) * 8).cast(word)
 
 
+def _load_each(code: Worker, base: Pointer, index: Value, mask: Value, count: int) -> list[Value]:
+    """A load for each lane, of up to 16 bytes. That beats a gather for each field."""
+    side, safe = 1 << (count - 1).bit_length(), select(mask, index, 0)
+
+    def load() -> list[Value]:
+        records = [(base + at).load(count * (count > 1)) for at in safe]
+        if count < side:
+            records = [
+                code.permute(x, x, [*range(count), *[count - 1] * (side - count)]) for x in records
+            ]
+        return transposed(code, [code.pack(records[i::side]) for i in range(side)])[:count]
+
+    fields = code.either(code.any(mask), load, lambda: [code.full(base.dtype, code.width)] * count)
+    return [select(mask, field, 0) for field in fields]
+
+
 def _gather_records(
-    code: Worker, base: Pointer, index: Value, mask: Value, count: int
+    code: Worker, base: Pointer, index: Value, mask: Value, count: int, unrolled: bool
 ) -> list[Value]:
     """As many fields as fill a word of 4 or 8 bytes are fetched as that word."""
     fields: list[Value] = []
+    itemsize = base.dtype.itemsize
     while left := count - len(fields):
-        size = next((n for n in (4, 2) if n <= left and n * base.dtype.itemsize in (4, 8)), 1)
+        if unrolled and itemsize >= 4 and (left * itemsize > 8 or not code.target.gathers):
+            fields += _load_each(code, base + len(fields), index, mask, min(left, 16 // itemsize))
+            continue
+        size = next((n for n in (4, 2) if n <= left and n * itemsize in (4, 8)), 1)
         words = _gather(code, base + len(fields), index, mask, size)
         fields += fields_of(code, code.regroup(words, base.dtype), size)
     return fields
@@ -106,6 +127,7 @@ class Accesses:
         self._merges = len(kernel.find(Op.WRITE)) <= _MAX_MERGED
         reads = {self._records.get(value, [value])[0] for value in kernel.find(Op.GATHER)}
         self._prefetches = len(reads) <= _MAX_PREFETCHED
+        self._unrolls = len(reads) <= _MAX_UNROLLED
         self._locals: dict[int, Pointer] = {}
 
     def size(self, origin: Instr) -> Value:
@@ -210,7 +232,7 @@ class Accesses:
             return masked(
                 code.either(wanted, lambda: [first[i] for i in range(count)], lambda: zeros)
             )
-        scattered = partial(_gather_records, code, base, index, mask, count)
+        scattered = partial(_gather_records, code, base, index, mask, count, self._unrolls)
 
         def prefetch(place: Pointer, step: int) -> None:
             if self._prefetches and step > 0 and origin.op is Op.MEMORY:

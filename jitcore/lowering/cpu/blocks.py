@@ -8,7 +8,7 @@ from dataclasses import replace
 from jitcore.ir.builder import Value
 from jitcore.ir.ops import Op
 from jitcore.lowering.code import Index
-from jitcore.lowering.cpu.worker import Worker
+from jitcore.lowering.cpu.worker import Worker, held_as
 from jitcore.lowering.memory import Pointer
 
 
@@ -48,9 +48,29 @@ def multiply_add(
 
 
 def transposed(code: Worker, rows: Sequence[Value]) -> list[Value]:
-    """A square of registers, transposed by interleaving its two halves again and again."""
-    side, half = len(rows), len(rows) // 2
-    zips = [[start + i // 2 + i % 2 * side for i in range(side)] for start in (0, half)]
-    for _ in range(side.bit_length() - 1):
-        rows = [code.permute(a, b, order) for a, b in zip(rows, rows[half:]) for order in zips]
-    return list(rows)
+    """A square of registers, or several side by side, each transposed.
+
+    Shuffles are cheapest within 16 bytes, so this transposes the small blocks first.
+    """
+    side, length = len(rows), rows[0].length
+    block = min(side, 16 // held_as(rows[0].dtype).itemsize)
+
+    def zipped(rows: Sequence[Value], unit: int) -> Sequence[Value]:
+        """Transpose squares of so many adjacent elements, by interleaving again and again."""
+        count = len(rows)
+        turns = [divmod(i // unit, count) for i in range(length)]
+        low = [
+            (at * count + j // 2) * unit + j % 2 * length + i % unit
+            for i, (at, j) in enumerate(turns)
+        ]
+        orders = low, [x + count // 2 * unit for x in low]
+        for _ in range(count.bit_length() - 1):
+            rows = [code.permute(a, b, x) for a, b in zip(rows, rows[count // 2 :]) for x in orders]
+        return rows
+
+    rows = [row for i in range(0, side, block) for row in zipped(rows[i : i + block], 1)]
+    return [
+        row
+        for group in zip(*(zipped(rows[i::block], block) for i in range(block)))
+        for row in group
+    ]

@@ -121,6 +121,7 @@ class Body:
 
     def _region(self, value: int, instr: Instr, *_: Value | None) -> None:
         code, values, region = self.code, self.values, Region.of(instr)
+        repeats = self.plan.kernel.repeats(region)
         state = {
             param: code.variable(
                 code.splat(values[self.instrs[param].args[1]], self._length(param))
@@ -134,7 +135,7 @@ class Body:
         with (
             self._vectors.inside(region),
             code.when(code.any(values[self.instrs[region.scope].args[0]])),
-            code.repeat() if self.plan.kernel.repeats(region) else nullcontext() as again,
+            code.interruptible(self.plan.cost(region.scope)) if repeats else nullcontext() as again,
         ):
             values.update({param: variable.value for param, variable in state.items()})
             self._lines.scalars |= {x: values[x] for x in state if not values[x].length}
@@ -144,7 +145,6 @@ class Body:
                 if param in state:
                     state[param].value = values[following]
             if again:
-                code.spend(self.plan.cost(region.scope))
                 again(code.any(values[region.again]))
         values.update({param: variable.value for param, variable in state.items()})
 

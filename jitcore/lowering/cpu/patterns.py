@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jitcore.ir.builder import Value, select
+from jitcore.ir.builder import Value
 from jitcore.ir.ops import Op
-from jitcore.lowering.code import U32
+from jitcore.lowering.code import U32, Shuffle
 from jitcore.lowering.cpu.worker import Worker
 
 
@@ -57,5 +57,5 @@ def among_all(code: Worker, index: Value, step: int) -> list[Pattern]:
 def among_active(code: Worker, index: Value, step: int, mask: Value) -> list[Pattern]:
     """For regions, where the lanes that have left may hold anything."""
     starts = index - _rising(code, step) if step else index
-    start = code.fold(Op.MAX, select(mask, starts, 0))
+    start = code.shuffle(starts, Shuffle.FROM, code.ballot(mask).apply(Op.TZCNT) % code.width)
     return [Pattern(~code.any((starts != start) & mask), (start,))]

@@ -108,5 +108,5 @@ class Plan:
             registers = 2 if self._longest_turn() < 400 else 1
         else:
             # With many values alive, a second register of each would only be spilled.
-            registers = 2 if len(kernel.instrs) < 400 and len(kernel.find(Op.LOAD)) < int(__import__('os').environ.get('LD',8)) else 1
+            registers = 2 if len(kernel.instrs) < 400 else 1
         return registers * target.vector_bytes // 4

@@ -147,6 +147,21 @@ class Worker(Warps):
             self._fuel.store(_FUEL)
             self._ask(Post.POLL)
 
+    @contextlib.contextmanager
+    def interruptible(self, cost: int) -> Iterator[Callable[[Value], None]]:
+        """A `repeat` whose turns `spend`. It is left for the call, or LLVM would keep its state in
+        memory."""
+        goes_on = self.variable(self.literal(VarType.Bool, False))
+        with self.repeat() as resume:
+            with self.repeat() as again:
+                wishes: list[Value] = []
+                yield wishes.append
+                goes_on.value = wishes[0]
+                self._fuel.store(left := self._fuel.load() - cost)
+                again(wishes[0] & (left >= 0))
+            self.spend(0)
+            resume(goes_on.value)
+
     def keep_order(self, chunk: Chunk) -> None:
         """Wait until all earlier chunks have come here. What they wrote before can then be read."""
         self._ask(Post.KEEP_ORDER, chunk.number)
