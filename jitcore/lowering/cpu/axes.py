@@ -1,10 +1,14 @@
 """REDUCE_AXIS on a CPU. A batch of lanes is computed into the cache, and then reduced there.
 
+Rows that are in memory already are reduced where they lie.
+
 So packets are full and run along memory, whatever the shape. A batch is some rows of a segment, or
 several short segments, and has only some columns of wide ones.
 """
 
 from __future__ import annotations
+
+from functools import partial
 
 from jitcore.ir.builder import Value, select
 from jitcore.ir.kernel import Instr
@@ -12,6 +16,7 @@ from jitcore.ir.ops import Op
 from jitcore.ir.placement import ROOT
 from jitcore.lowering.axes import Segments, Sink, pieces, quotient
 from jitcore.lowering.code import U32
+from jitcore.lowering.cpu.blocks import transposed
 from jitcore.lowering.cpu.body import Body
 from jitcore.lowering.cpu.job import Field
 from jitcore.lowering.cpu.packets import Packet
@@ -21,6 +26,8 @@ from jitcore.lowering.memory import Pointer
 _BATCH, _COLUMNS = 4096, 512
 _BATCHES = 64  # That are added to a result one after the other, which bounds rounding errors.
 _FEW_ROWS = 16  # More are first combined pairwise.
+_SHORT = 128  # The longest rows that are reduced side by side.
+_SLACK = 16 * _SHORT  # The elements that this may read past a batch.
 _AHEAD = 4096  # Bytes.
 
 
@@ -32,29 +39,51 @@ class _Total(Sink):
     def __init__(self, code: Worker, instr: Instr) -> None:
         super().__init__(code, instr)
         self.code, self.side = code, code.side(self.dtype)
-        self.batch = code.scratch(self.dtype, _BATCH + 4 * code.width)
+        self.batch = code.scratch(self.dtype, _BATCH + _SLACK)
 
     def _first(self, count: Value) -> Value:
         return self.code.sequence(range(self.side)) < count.cast(U32)
 
-    def of_rows(self, results: Pointer, count: Value, size: Value, continues: Value) -> None:
+    def _rest(self, terms: Pointer, size: Value) -> Value:
+        """The elements of a row that fill no vector."""
+        whole = size & 2**64 - self.side
+        return select(self._first(size - whole), (terms + whole).load(self.side), self.neutral)
+
+    def of_long_rows(
+        self, results: Pointer, batch: Pointer, count: Value, size: Value, continues: Value
+    ) -> None:
         """Reduce `count` runs of `size` elements."""
         code, side = self.code, self.side
         many, whole = (size & 2**64 - x for x in (4 * side, side))
         with code.count(0, count) as number:
-            terms = self.batch + number * size
-            rest = select(self._first(size - whole), (terms + whole).load(side), self.neutral)
-            total = code.variable(rest)
-            with code.when(many != 0):
-                totals = code.variable(terms.load(4 * side))
-                with code.count(4 * side, many, 4 * side) as i:
-                    totals.value = self.combined(totals.value, (terms + i).load(4 * side))
-                parts = (totals.value[i * side : (i + 1) * side] for i in range(4))
-                total.value = self.combined(rest, *parts)
+            terms = batch + number * size
+            totals = code.variable(code.splat(self.neutral, 4 * side))
+            with code.count(0, many, 4 * side) as i:
+                code.prefetch(terms + i + _AHEAD // self.dtype.itemsize, 4 * side)
+                totals.value = self.combined(totals.value, (terms + i).load(4 * side))
+            parts = (totals.value[i * side : (i + 1) * side] for i in range(4))
+            total = code.variable(self.combined(self._rest(terms, size), *parts))
             with code.count(many, whole, side) as i:
                 total.value = self.combined(total.value, (terms + i).load(side))
             before = select(continues, (results + number).load(when=continues), self.neutral)
             results[number] = self.combined(before, code.fold(self.op, total.value))
+
+    def of_short_rows(self, results: Pointer, batch: Pointer, count: Value, size: Value) -> None:
+        """The same for a vector of rows at a time."""
+        code, side = self.code, self.side
+        with code.count(0, count, side) as number:
+            rows = [batch + number * size + size * i for i in range(side)]
+            totals = [code.variable(self._rest(row, size)) for row in rows]
+            with code.count(0, size & 2**64 - side, side) as i:
+                code.prefetch(rows[0].step(i, side) + _AHEAD // self.dtype.itemsize, side * side)
+                for total, row in zip(totals, rows):
+                    total.value = self.combined(total.value, (row + i).load(side))
+            found = self.combined(*transposed(code, [total.value for total in totals]))
+            code.either(
+                number + side <= count,
+                lambda: (results + number).store(found),
+                lambda: (results + number).store(found, self._first(count - number)),
+            )
 
     def of_columns(
         self, results: Pointer, count: Value, rows: Value, columns: Value, continues: Value
@@ -119,10 +148,13 @@ def reduce_axis(body: Body) -> None:
     group = select(is_wide, 1, quotient(height, span).apply(Op.MAX, 1))  # The segments of a task.
     tasks = pieces(all_segments := segments.total, group) * across
     ahead = select(is_wide, height * inner, _AHEAD // 4)
+    only_loads = all(instrs[total.operand].op is Op.LOAD for total in totals.values())
     with (
         code.working(),
         code.chunks() as chunk,
-        code.count(*(quotient(x * tasks, lanes) for x in (chunk.start, chunk.stop))) as task,
+        code.count(
+            quotient(chunk.start * tasks, lanes), quotient(chunk.stop * tasks, lanes)
+        ) as task,
     ):
         number = quotient(task, across)
         segment, column = number * group, (task - number * across) * _COLUMNS
@@ -134,13 +166,20 @@ def reduce_axis(body: Body) -> None:
         with code.count(0, all_rows, height) as top:
             rows = height.apply(Op.MIN, all_rows - top)
             length = select(is_wide, columns, count * rows * inner)
-            with code.count(0, select(is_wide, rows, 1)) as row:
-                start = first + (top + row) * inner + column
-                _compute(body, totals, start, length, row * columns, ahead)
+            start = first + top * inner + column
+            in_place = (inner == 1) & (start + length + _SLACK <= lanes) & only_loads
+            with code.when(~in_place), code.count(0, select(is_wide, rows, 1)) as row:
+                _compute(body, totals, start + row * inner, length, row * columns, ahead)
             for total in totals.values():
                 results = code.buffer(total.slot, total.dtype) + (segment * inner + column)
-                with code.when(inner == 1):
-                    total.of_rows(results, count, rows, top != 0)
-                with code.when(inner != 1):
-                    total.of_columns(results, count, rows, columns, top != 0)
+                terms = total.batch
+                if only_loads:
+                    stored = code.buffer(instrs[total.operand].attr, total.dtype) + start
+                    terms = code.pointer_if(in_place, stored, terms)
+                ways = [
+                    partial(total.of_columns, results, count, rows, columns, top != 0),
+                    partial(total.of_short_rows, results, terms, count, rows),
+                    partial(total.of_long_rows, results, terms, count, rows, top != 0),
+                ]
+                code.either(inner != 1, ways[0], partial(code.either, span <= _SHORT, *ways[1:]))
             code.spend(body.plan.cost(ROOT) * _BATCH // code.width)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from jitcore.ir.builder import Value, select
 from jitcore.ir.dtypes import Number, VarType, sized
 from jitcore.ir.kernel import Instr
@@ -48,9 +46,7 @@ def _copy(code: Worker, memory: Instr) -> Pointer:
 def target(code: Worker, memory: Instr) -> Pointer:
     """What a thread accesses for a MEMORY or an OPEN."""
     buffer, has_copy = code.buffer(memory.attr, stored(memory.dtype)), exists(code, memory)
-    if has_copy.bits == 0:
-        return buffer
-    return replace(buffer, address=select(has_copy, _copy(code, memory).address, buffer.address))
+    return buffer if has_copy.bits == 0 else code.pointer_if(has_copy, _copy(code, memory), buffer)
 
 
 def clear(code: Worker, memory: Instr) -> None:

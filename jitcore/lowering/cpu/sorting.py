@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 from jitcore.ir.builder import Value, select
 from jitcore.ir.dtypes import VarType
@@ -227,17 +226,15 @@ class _Sorter:
         with code.count(*self._rows(lane)) as row, code.count(*digits) as shift:
             half = (shift & DIGIT_BITS != 0).cast(U64) * size
             sources = [
-                self._either(shift == 0, first, spare + (size - half))
+                self.code.pointer_if(shift == 0, first, spare + (size - half))
                 for first, spare in zip((self.source + row * size, numbered), spares)
             ]
             targets = [spare + half for spare in spares]
             result = results[self.indexed] + row * size
-            targets[self.indexed] = self._either(keys.is_last(shift), result, targets[self.indexed])
+            targets[self.indexed] = self.code.pointer_if(
+                keys.is_last(shift), result, targets[self.indexed]
+            )
             self._sort_by_digit(sources, targets, size, shift, code.scratch(U32, DIGITS))
-
-    def _either(self, condition: Value, a: Pointer, b: Pointer) -> Pointer:
-        address = select(condition, self.code.flat(a).address, self.code.flat(b).address)
-        return replace(a, address=address, offset=0)
 
     @contextlib.contextmanager
     def _tiles(self, lane: Value) -> Iterator[tuple[Value, Value, _Arrays, Pointer]]:
@@ -257,7 +254,7 @@ class _Sorter:
         row, shift = self.keys.locate(lane.cast(U32))[0].cast(U64), self.keys.shift
         with self._tiles(lane) as (column, count, (source, order), counts):
             numbered = self._numbered(column, select(shift == 0, count, 0))
-            sources = source, self._either(shift == 0, numbered, order)
+            sources = source, self.code.pointer_if(shift == 0, numbered, order)
             targets = [x + row * self.size + column for x in (self.sorted_keys, self.sorted_order)]
             self._sort_by_digit(sources, targets, count, shift, counts)
 

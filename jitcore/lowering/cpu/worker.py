@@ -192,6 +192,10 @@ class Worker(Warps):
         address = self.emit(Op.OFFSET, U64, operands, 1) if pointer.offset else pointer.address
         return replace(pointer, address=address, offset=0)
 
+    def pointer_if(self, condition: Value, a: Pointer, b: Pointer) -> Pointer:
+        address = select(condition, self.flat(a).address, self.flat(b).address)
+        return replace(a, address=address, offset=0)
+
     def side(self, dtype: VarType) -> int:
         """The elements in a SIMD register."""
         return self.target.vector_bytes // held_as(dtype).itemsize
