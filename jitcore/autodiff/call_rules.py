@@ -10,7 +10,7 @@ from jitcore.autodiff import tape
 from jitcore.autodiff.calls import Call, Function, Group, isolated, stand_in
 from jitcore.autodiff.sweep import Rule, Sweep
 from jitcore.autodiff.tape import Handle, Vertex
-from jitcore.autodiff.terms import Addend, Partial, Term, add_all
+from jitcore.autodiff.terms import Addend, Partial, Sum, Term, add_all
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
@@ -155,8 +155,7 @@ def _transpose(sweep: Sweep, group: Group, given: dict[int, Partial], active: Te
     outputs: list[tuple[int, Any]] = []
     chains: list[tuple[int, tuple[Node, Node]]] = []
     for position, end in enumerate(group.inputs):
-        if (arrived := sweep.sums.pop(end, None)) is None:
-            continue
+        arrived = sweep.sums.pop(end, Sum())
         addends, arrived.addends = arrived.addends, []
         if sweep.create_graph:  # Each write needs a vertex of its own.
             outputs += [(position, addend) for addend in addends]

@@ -94,7 +94,7 @@ def arithmetic(cls: type[V], op: Op, a: Node, b: Node, x: Handle | None, y: Hand
     """`apply` for `+`, `-`, `*`, `/` and `%`, given the nodes and the handles of the operands."""
     out = node.binary(op, a, b)
     if state.visibility is EVERYTHING:
-        first, second = inputs = x and x.vertex, y and y.vertex
+        first, second = inputs = x.vertex if x else None, y.vertex if y else None
     else:
         first, second = inputs = visible(x), visible(y)
     pick = derivatives.saving(op, first is not None, second is not None)
@@ -153,8 +153,8 @@ def scatter(
         inputs.append(value._vertex and tracked(value))
     if regions.stack.frames:
         memory.scatter(target, pairs, mask._node, access)
-        for source, (value, index) in zip(inputs, pairs):
-            saved = [None, None, index, regions.restrict(mask._node, value, index)]
+        for source, pair in zip(inputs, pairs):
+            saved = [None, None, pair[1], regions.restrict(mask._node, *pair)]
             recording.write(Op.WRITE, target, base, access, [None, source], saved)
     elif (base or any(inputs)) and target._node.dtype.is_float:
         _scatter_tracked(target, base, pairs, inputs, mask._node, access, distinct)
@@ -196,7 +196,7 @@ def _scatter_tracked(
         access = Access(access.checked)
         masks = _winners(target._node.width, indices, masks, access)
     if combine is ReduceOp.Mul:
-        result = record(Mark.REFUSED, target._node, (base, *inputs), attr=_NO_PRODUCT)
+        result: Variable = record(Mark.REFUSED, target._node, (base, *inputs), attr=_NO_PRODUCT)
         target._vertex = result._vertex
         return
     # Entries under one mask are one vertex, so that their derivatives share a kernel too.

@@ -65,7 +65,7 @@ def _nodes(parts: Iterable[Partial]) -> list[Node]:
 def _evaluate(sweep: Sweep, step: list[Vertex]) -> None:
     """Store the cotangents that a step has passed on, so that the next one starts from memory."""
     nodes = []
-    sources = chain.from_iterable([vertex.inputs for vertex in step])
+    sources = filter(None, chain.from_iterable([vertex.inputs for vertex in step]))
     for vertex in dict.fromkeys(filter(sweep.sums.__contains__, sources)):
         if vertex.length or (arrived := sweep.sums[vertex]).slots:
             continue

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
 from jitcore.backends.interrupts import Hold
-from jitcore.backends.reserve import BARRED, Block, Reserve
+from jitcore.backends.reserve import BARRED, MOST_PIECES, Block, Reserve
 from jitcore.ir.dtypes import VarType
 
 PADDING = 1024
@@ -18,6 +18,7 @@ PADDING = 1024
 
 _IDLE_ALLOWANCE = 256 << 20  # Or a quarter of the peak, if that is more.
 _REVIEW_BYTES = 16 << 20  # The pool grows by this much before it looks for something to release.
+_BATCH_BYTES = 64 << 20  # The most that is acquired at once for several buffers.
 _STALE_SECONDS = 10.0
 _REMEMBERED_MISSES = 1024
 _new = object.__new__
@@ -88,6 +89,7 @@ class Pool:
         self._retired: dict[int, list[int]] = defaultdict(_Retired)
         self._reserve = Reserve(self._free)
         self._misses: dict[tuple[int, int], None] = {}
+        self._grown: Counter[int] = Counter()  # Blocks acquired since the last release, by size.
         self._peak = self._unreviewed = 0
         self._tidied = time.monotonic()
         self.lender: Lender | None = None  # Allocates instead, if set.
@@ -170,23 +172,30 @@ class Pool:
         return False
 
     def _grow(self, capacity: int) -> int:
+        """Acquire a block. A size of which ever more is needed, as by a tape, comes in batches."""
+        count = max(1, min(self._grown[capacity] // 8, _BATCH_BYTES // capacity, MOST_PIECES))
         try:
-            address = self._acquire(capacity)
+            address = self._acquire(capacity * count)
         except MemoryError:
             self.flush()
             try:
-                address = self._acquire(capacity)
+                address, count = self._acquire(capacity), 1
             except MemoryError:
                 raise MemoryError(
                     f"cannot allocate {capacity} bytes on {self._name}, "
                     f"where arrays hold {self.reserved} bytes"
                 ) from None
-        self._unreviewed += capacity
-        self.reserved += capacity
+        self._grown[capacity] += count
+        self._unreviewed += capacity * count
+        self.reserved += capacity * count
+        if count > 1:
+            with Hold():
+                self._reserve.divide(address, capacity, count, time.monotonic())
         return address
 
     def _free(self, address: int, nbytes: int) -> None:
         self.reserved -= nbytes
+        self._grown.clear()
         self._release(address, nbytes)
 
     def _clear_free_lists(self) -> None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-_MOST_PIECES = 64
+MOST_PIECES = 64
 """No piece is cut that is a smaller part of its allocation, all of which it keeps from release."""
 
 
@@ -39,6 +39,13 @@ class Reserve:
             self._barred.append(block)
         else:
             self._by_size.setdefault(block.size, []).append(block)
+
+    def divide(self, address: int, size: int, count: int, now: float) -> None:
+        """Keep all but the first of `count` pieces of a new allocation."""
+        for start in reversed(range(address, address + size * count, size)):
+            self._origins[start] = address, size * count
+            if start != address:
+                self.add(Block(now, start, size))
 
     def take(self, size: int) -> int | None:
         """The address of the newest block of exactly this size."""
@@ -86,7 +93,7 @@ class Reserve:
         fits = [
             (room, run)
             for run in self._runs(blocks)
-            if (room := _size(run)) >= size and self._origin(run[0])[1] <= _MOST_PIECES * size
+            if (room := _size(run)) >= size and self._origin(run[0])[1] <= MOST_PIECES * size
         ]
         if not fits:
             return None

@@ -107,7 +107,8 @@ def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], list[int], list[r
     for node in roots:
         key += node.device, order.setdefault(node, len(order))
     widths: dict[Hashable, int] = {1: 0}  # A plan depends only on which of them are equal.
-    nodes, edges, numbers, repeats, width = [*order], [], [], [], 1
+    edges: list[Node] = []
+    nodes, numbers, repeats, width = [*order], [], [], 1
     for node in nodes:  # Which grows on the way.
         op, args = node.op, node.args
         if op is LITERAL:

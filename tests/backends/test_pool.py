@@ -92,6 +92,15 @@ def test_a_step_that_repeats_stops_calling_the_system(seed):
     assert not allocate.held and allocate.pool.reserved == allocate.pool.idle == 0
 
 
+def test_many_arrays_of_one_size_take_few_calls_and_are_all_released():
+    allocate = System()
+    arrays = [allocate(1) for _ in range(1000)]
+    assert allocate.calls < 70 and allocate.most_held <= 1.07 * allocate.most_live
+    del arrays
+    allocate.pool.flush()
+    assert not allocate.held
+
+
 def test_phases_of_a_step_share_their_memory():
     allocate, calls = System(), []
     for _, size in itertools.product(range(4), (1024, 700, 300)):
