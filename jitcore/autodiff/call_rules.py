@@ -211,7 +211,7 @@ def _derive(
     sources: list[Vertex | None] = []
     if sweep.create_graph:
         sources = [*map(tape.visible, map(Handle, inputs)), *map(tape.tracked, terms.terms)]
-    return derivative, *derivative.function(nodes, sources, lanes)
+    return derivative, *derivative.function(nodes, sources, lanes, itertools.repeat(Term))
 
 
 def pull(sweep: Sweep, call: Vertex, parts: Parts) -> Sequence[int]:

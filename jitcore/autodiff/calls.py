@@ -10,7 +10,7 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -167,16 +167,20 @@ class Function:
         self.has_plain_tables = all(s in given and (s, False) not in uses for s, t in uses if t)
 
     def __call__(
-        self, operands: Sequence[Node], sources: Sequence[Vertex | None], lanes: int
-    ) -> tuple[list[Variable], list[Node]]:
-        """The results for these nodes and vertices, and all nodes of the template."""
+        self,
+        operands: Sequence[Node],
+        sources: Iterable[Vertex | None],
+        lanes: int,
+        kinds: Iterable[type[Variable]],
+    ) -> tuple[list[Any], list[Node]]:
+        """The results for these nodes and vertices, as `kinds`, and all nodes of the template."""
         if self._uploads and (listener := commands.current.listener) is not None:
             for node in self._uploads:
                 listener.uploaded(node)
         template = self.template
         nodes = template.make(operands, lanes)
         if not any(self._exits):
-            return [Variable._of(nodes[i]) for i in template.results], nodes
+            return [kind._of(nodes[i]) for kind, i in zip(kinds, template.results)], nodes
         outer = dict(zip(self._ends, sources))
         made: dict[Vertex | None, Variable] = {}
         saved = [nodes[i] for i in template.kept.values()]
@@ -188,12 +192,12 @@ class Function:
                 made[inner] = tape.record(Op.RESULT, value, [whole], (), slot)
                 outer[inner] = tape.vertex_of(made[inner])
         results = []
-        for vertex, place in zip(self._exits, template.results):
+        for kind, vertex, place in zip(kinds, self._exits, template.results):
             if vertex in made and place == self._places[vertex]:
-                results.append(made[vertex])
+                results.append(kind._like(made[vertex]))
             else:  # An operand as it came, or a second value with the derivative of another.
                 source = None if vertex is None else outer[vertex]
-                results.append(tape.variable_of(nodes[place], source))
+                results.append(kind._like(tape.variable_of(nodes[place], source)))
         return results, nodes
 
     def _vertex(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import numbers
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -71,7 +72,7 @@ class Trace:
             found = {id(param): (i, param) for i, param in enumerate(params)}
             self._build = _builder(result, found)
             new = [array for _, array in found.values()][len(params) :]
-            self._likes = [array._like for array in new]
+            self._kinds = [*map(type, new), *[Variable] * len(params)]
             self._changed = [i for i, x in enumerate(params) if (x._node, x._vertex) != before[i]]
             return [*new, *(params[i] for i in self._changed)]
 
@@ -79,13 +80,13 @@ class Trace:
 
     def __call__(self, operands: Operands) -> Any:
         arrays = operands.arrays
-        sources = list(map(tape.vertex_of, arrays))
-        values, _ = self.function(operands.nodes, sources, operands.lanes)
-        for position, value in zip(self._changed, values[len(self._likes) :]):
+        sources = map(tape.vertex_of, arrays)
+        values, _ = self.function(operands.nodes, sources, operands.lanes, self._kinds)
+        for position, value in zip(self._changed, values[len(values) - len(self._changed) :]):
             if arrays[position]._node.op is LOAD and value._node.scope is None:
                 scheduler.schedule(value._node)  # A generator's state, say, stays in memory.
             arrays[position]._rebind(value)
-        return self._build([*arrays, *map(operator.call, self._likes, values)])
+        return self._build([*arrays, *values])
 
 
 def _builder(tree: object, found: dict[int, tuple[int, Variable]]) -> _Builder:
@@ -114,24 +115,29 @@ class _Unknown(Exception):
 
 
 _PLAIN = {int, str, type(None)}
+_MAX_ITEMS = 1 << 17  # More of them are taken for a cycle.
 
 
-def _describe(items: Iterable[Any], key: list[object], operands: dict[int, Variable]) -> None:
+def _describe(items: list[Any], key: list[object], operands: dict[int, Variable]) -> None:
     """Add the structure and the settings of objects to a key, and their arrays to `operands`."""
-    for item in items:
+    for item in itertools.islice(items, _MAX_ITEMS):  # Which grow on the way.
         of: type = type(item)
         if of in _PLAIN:
             key.append(item)
         elif of is tuple or of is list:
             key += of, len(item)
-            _describe(item, key, operands)
+            items += item
+        elif of is bool or of is float:
+            key += of, item or repr(item)  # 0.0 and -0.0 are equal.
         elif isinstance(item, Variable):
             key += of, id(item) in operands and [*operands].index(id(item)) + 1
             operands[id(item)] = item
         else:
             detail, children = _parts(of)(item)
             key += of, detail
-            _describe(children, key, operands)
+            items += children
+    if len(items) > _MAX_ITEMS:
+        raise _Unknown
 
 
 @functools.lru_cache(1024)
@@ -139,16 +145,16 @@ def _parts(of: type) -> Callable[[Any], tuple[Hashable, Iterable[object]]]:
     """What gives the settings and the children of an instance. The user's classes have none."""
     if of is dict:
         return lambda item: (tuple(item), item.values())
-    if of is float or issubclass(of, np.number):
-        return lambda item: (item or repr(item), ())  # 0.0 and -0.0 are equal.
-    if of is bool or issubclass(of, type | enum.Enum):
+    if issubclass(of, np.number):
+        return lambda item: (item.tobytes(), ())
+    if issubclass(of, type | enum.Enum):
         return lambda item: (item, ())
     if not of.__module__.startswith("jitcore."):
         raise _Unknown
     if issubclass(of, tuple):
         return lambda item: (None, item)
     if of.__dictoffset__:
-        return lambda item: (tuple(vars(item)), vars(item).values())
+        return lambda item: ((*item.__dict__,), item.__dict__.values())
     return lambda item: item._split()[::-1]
 
 
@@ -175,12 +181,13 @@ def traced_once(function: Callable[P, T]) -> Callable[P, T]:
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         if calls.is_tracing():
             return function(*args, **kwargs)
-        key: list[object] = [function, *kwargs]
+        key: list[object] = [function, len(args), *kwargs]
         found: dict[int, Variable] = {}
         try:
-            _describe((*args[1:], *kwargs.values()), key, found)
-            stretchy = len(found) if not any(map(_is_tensor_type, key)) else 0
-            _describe(args[:1], key, found)
+            if len(args) > 1 or kwargs:
+                _describe([*args[1:], *kwargs.values()], key, found)
+            stretchy = len(found) if found and not any(map(_is_tensor_type, key)) else 0
+            _describe([*args[:1]], key, found)
         except _Unknown:
             return function(*args, **kwargs)
 

@@ -69,12 +69,12 @@ class Ledger:
         self._catch_up()
         found = [v for each in parameters.values() for v in vertices(each.value) if v and v.grad]
         is_known = all(v.order > _witnessed.since and v.flow is not Flow.SEED for v in found)
-        if found and is_known and _scaled.isdisjoint(found):
+        if found and is_known and not any(map(_scaled.__contains__, found)):
             raise RuntimeError(
                 "scaler.step: the scaled loss has not reached this optimizer, but one that was not "
                 "scaled has. Call backward(scaler.scale(loss)), or use opt.step() for this one"
             )
-        if is_known and not _mixed.isdisjoint(found):
+        if is_known and _mixed and any(map(_mixed.__contains__, found)):
             raise RuntimeError(
                 "scaler.step: a gradient is the sum of a scaled loss and of one that was not "
                 "scaled. Scale all terms, as in backward(scaler.scale(a + b)), or none"
