@@ -24,9 +24,10 @@ from jitcore.ir.ops import Op
 from jitcore.runtime import commands
 from jitcore.tracing import regions
 from jitcore.tracing.flags import Setting
+from jitcore.tracing.graph import behind
 from jitcore.tracing.node import LOAD, Node, literal, realm
 from jitcore.tracing.pending import pending
-from jitcore.tracing.templates import ANY_WIDTH, Template, behind, placeholder
+from jitcore.tracing.templates import ANY_WIDTH, Template, placeholder
 
 _HIDDEN, _DORMANT, _ACTIVE = 1, 2, 3
 _ACROSS_LANES = {Op.REDUCE, Op.REDUCE_AXIS, Op.SCAN, Op.COMMIT, Op.SCOPE}

@@ -17,8 +17,9 @@ from jitcore.autodiff.calls import Group, Untraceable
 from jitcore.autodiff.memo import Memo
 from jitcore.autodiff.tape import Mark, Vertex
 from jitcore.ir.ops import Op, ReduceOp
+from jitcore.tracing.graph import behind
 from jitcore.tracing.node import BOOL, LITERAL, Node, fresh
-from jitcore.tracing.templates import behind, placeholder
+from jitcore.tracing.templates import placeholder
 
 MAX_STAGES = 16
 """A segment that needs more kernels in a row is a time loop. The rules give each of its steps the

@@ -12,6 +12,7 @@ from jitcore.autodiff.terms import Term
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
 from jitcore.tracing import regions
+from jitcore.tracing.graph import postorder
 from jitcore.tracing.node import Node, Scope, fresh, make
 
 _UNREPEATABLE = (
@@ -95,17 +96,15 @@ class Replay:
         return self._is_inside(token)
 
     def copy(self, root: Node) -> Node:
-        nodes, todo = self.nodes, [root]
-        while todo:
-            node = todo.pop()
-            if node in nodes or not self._is_inside(node):
-                continue
-            operands = self._operands(node)
-            if missing := [x for x in operands if x not in nodes and self._is_inside(x)]:
-                todo += [node, *missing]
-            else:
-                nodes[node] = self._rebuild(node, tuple(nodes.get(x, x) for x in operands))
+        nodes = self.nodes
+        for node in postorder([root], lambda x: self._operands(x) if self._is_new(x) else ()):
+            if self._is_new(node):
+                args = tuple([nodes.get(x, x) for x in self._operands(node)])
+                nodes[node] = self._rebuild(node, args)
         return nodes.get(root, root)
+
+    def _is_new(self, node: Node) -> bool:
+        return node not in self.nodes and self._is_inside(node)
 
     def _rebuild(self, node: Node, args: tuple[Node, ...]) -> Node:
         op, dtype, attr = node.op, node.dtype, node.attr

@@ -131,14 +131,14 @@ def reverse(
     return passed
 
 
-def forward(sweep: Sweep, vertices: list[Vertex]) -> Iterator[Vertex]:
-    """The vertices, for the caller to push. The tangents that leave a step are evaluated."""
+def forward(sweep: Sweep, vertices: list[Vertex]) -> None:
+    """Push through some vertices. The tangents that leave a step are evaluated."""
     steps = [vertices[::-1]] if regions.is_symbolic() else _steps(vertices)
     leaving: set[Vertex] = set()
     for step in steps[:-1]:
         leaving |= {source for vertex in step for source in vertex.sources()} - {*step}
     for step in reversed(steps):
-        yield from reversed(step)
+        sweep.forward(reversed(step))
         tangents = sweep.tangents_of(filter(leaving.__contains__, step))
         if nodes := _nodes(part for part in tangents if isinstance(part, Partial)):
             scheduler.evaluate(nodes)

@@ -12,7 +12,6 @@ from jitcore.ir.ops import Op
 from jitcore.tracing import regions
 
 Given = list[tuple[Vertex, Partial]]
-_Ends = Sequence[Vertex | None]
 _MIXING = {Op.REDUCE, Op.SCAN, Op.WRITE, Op.OUTER, Op.MATMUL}
 _ACROSS_LANES = (
     "inside a symbolic loop or branch, each lane has a gradient of its own, but this one would be "
@@ -90,34 +89,39 @@ class Span:
         sweep, vertices = self._sweep((vertex for vertex, _ in tangents), self._is_linked(tangents))
         with sweep.tracking(), regions.unmasked():
             sweep.tangents.update((vertex, part.fitted(vertex)) for vertex, part in tangents)
-            sweep.forward(vertices)
+            segments.forward(sweep, vertices)
             return {v: part.dense() for v in outputs if (part := sweep.tangents.get(v))}
 
-    def pull_for(
-        self, sweep: Sweep, whole: Vertex, ends: _Ends, cotangents: dict[int, Partial]
-    ) -> None:
-        """The rule of a vertex that stands for this span, and has the results `ends`."""
-        inner = sweep.nested(dependents(filter(sweep.wants, whole.sources()), self.inner))
+
+class Deferred:
+    """The attribute of a vertex that stands for a span, which is recorded when a rule needs it."""
+
+    def record(self) -> tuple[Span, Sequence[Vertex | None]]:
+        """The span, and the vertices of its results."""
+        raise NotImplementedError
+
+    def pull(self, sweep: Sweep, whole: Vertex, cotangents: dict[int, Partial]) -> None:
+        span, ends = self.record()
+        inner = sweep.nested(dependents(filter(sweep.wants, whole.sources()), span.inner))
         for position, part in cotangents.items():
             inner.give(ends[position], part)
-        for step, arrived in inner.arrivals(self.inner):
+        for step, arrived in inner.arrivals(span.inner):
             inner.pull(step, arrived)
         for source, arrived in inner.sums.items():
             if (settled := arrived.settle(source)) is not None:
                 sweep.give(source, settled.flattened())
 
-    def push_for(
-        self, sweep: Sweep, whole: Vertex, ends: _Ends, tangents: list[Partial | None]
+    def push(
+        self, sweep: Sweep, whole: Vertex, tangents: list[Partial | None]
     ) -> dict[int, Partial]:
-        """Likewise in forward mode."""
-        inner = sweep.nested(set())
+        (span, ends), inner = self.record(), sweep.nested(set())
         inner.tangents.update(zip(whole.sources(), tangents))
-        inner.forward(self.inner)
+        inner.forward(span.inner)
         parts = enumerate(inner.tangents_of(ends))
         return {position: part.flattened() for position, part in parts if part is not None}
 
 
-class _Postponed:
+class _Postponed(Deferred):
     """Gradients whose own graph is recorded only when a traversal comes by.
 
     Recording it makes the reverse pass of a loop quadratic, and mostly nobody asks for it.
@@ -137,7 +141,7 @@ class _Postponed:
             for position, (entry, value) in enumerate(gradients.items())
         }
 
-    def _recorded(self) -> tuple[Span, _Ends]:
+    def record(self) -> tuple[Span, Sequence[Vertex | None]]:
         # Looking at the graph anew shows whether a traversal has cleared it since.
         span = Span(self.span.start, self.span.entries, (end for end, _ in self.cotangents))
         start = tape.now()
@@ -145,16 +149,6 @@ class _Postponed:
             gradients = span.gradients(self.cotangents, True)
             ends = [tape.tracked(gradients[entry]) for entry in self.entries]
         return Span(start, (), filter(None, ends)), ends
-
-    def pull(self, sweep: Sweep, whole: Vertex, cotangents: dict[int, Partial]) -> None:
-        span, ends = self._recorded()
-        span.pull_for(sweep, whole, ends, cotangents)
-
-    def push(
-        self, sweep: Sweep, whole: Vertex, tangents: list[Partial | None]
-    ) -> dict[int, Partial]:
-        span, ends = self._recorded()
-        return span.push_for(sweep, whole, ends, tangents)
 
 
 def _is_symbolic(arrived: Sum) -> bool:

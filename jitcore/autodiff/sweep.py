@@ -122,8 +122,11 @@ class Sweep:
         return result.fitted(vertex) if isinstance(result, Partial) else result
 
     def forward(self, vertices: Iterable[Vertex]) -> None:
+        """Add to the tangent of each vertex, if it was given one, what its inputs give it."""
         for vertex in vertices:
-            self.tangents[vertex] = self.push(vertex)
+            if (tangent := self.push(vertex)) is not None:
+                given = self.tangents.get(vertex)
+                self.tangents[vertex] = tangent if given is None else given.plus(tangent)
 
     def tracking(self) -> AbstractContextManager[None]:
         """The context in which rules run."""

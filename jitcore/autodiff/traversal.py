@@ -281,17 +281,10 @@ def _forward(
 ) -> Cuts:
     seeded = _with_stored(seeds, [v for v in vertices if v.flow is not _SPENT], Flow.FORWARD)
     sweep = sweep_over(vertices, options, seeded)
-    cut: list[Vertex] = []
     with sweep.tracking(), regions.unmasked():
-        for vertex in segments.forward(sweep, vertices):
-            given = [s.fitted(vertex) for s in seeded.get(vertex, ())]
-            if options.edges and not sweep.tangents.keys().isdisjoint(vertex.inputs):
-                cut.append(vertex)
-            tangent = sweep.push(vertex)
-            if given:
-                tangent = total(given if tangent is None else [*given, tangent])
-            if tangent is not None:
-                sweep.tangents[vertex] = tangent
+        for vertex, parts in seeded.items():
+            sweep.tangents[vertex] = total(part.fitted(vertex) for part in parts)
+        segments.forward(sweep, vertices)
         _guard_loops(vertices, seeded)
         with lock:
             for vertex, tangent in sweep.tangents.items():
@@ -300,7 +293,9 @@ def _forward(
                     results[vertex] = tangent.dense()
                 _pass(vertex, tangent, vertex in ends, vertex in seeded, options)
             planted.use(seeded, options.inputs)
-    return Cuts([v for v in cut if not gradients.is_foreign(v)], set(sweep.tangents))
+    reached = set(sweep.tangents)
+    cut = [v for v in vertices if options.edges and not reached.isdisjoint(v.inputs)]
+    return Cuts([v for v in cut if not gradients.is_foreign(v)], reached)
 
 
 def _pass(

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
 from jitcore.backends.interface import Device
-from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
+from jitcore.tracing.graph import postorder
 from jitcore.tracing.node import FREE, LITERAL, LOAD, STATE, Node
 
 _REGION, _REDUCE_AXIS = Op.REGION, Op.REDUCE_AXIS
@@ -34,16 +34,16 @@ def _kernel_of(sink: Node) -> Hashable:
 
 def _is_plain(root: Node, known: set[Node]) -> bool:
     """Whether a value can be computed for lanes in any order: it needs no region and no vector."""
-    seen, todo = {root}, [root]
-    while todo:
-        node = todo.pop()
-        steps: Iterable[Instr | Node] = node.attr.own() if node.op is Op.CALL else (node,)
-        if any(step.length or step.op in (_REGION, Op.LOCAL) for step in steps):
-            return False
-        if not (node.op.sink or node.op in _INDEXING):
-            todo += (unseen := [arg for arg in node.args if arg not in seen and arg not in known])
-            seen.update(unseen)
-    known |= seen
+
+    def args(node: Node) -> list[Node]:
+        is_stored = node.op.sink or node.op in _INDEXING
+        return [] if is_stored else [arg for arg in node.args if arg not in known]
+
+    nodes = postorder([root], args)
+    steps = (x for node in nodes for x in (node.attr.own() if node.op is Op.CALL else (node,)))
+    if any(step.length or step.op in (_REGION, Op.LOCAL) for step in steps):
+        return False
+    known.update(nodes)
     return True
 
 

@@ -16,10 +16,10 @@ from jitcore.ir.ops import Op
 from jitcore.runtime import cache, commands, diagnostics, hooks, plans, products, recomputation
 from jitcore.runtime.planning import launch_shape
 from jitcore.runtime.plans import Step
+from jitcore.tracing.graph import behind
 from jitcore.tracing.node import LITERAL, LOAD, Blank, Node, data, lock
 from jitcore.tracing.pending import pending
 from jitcore.tracing.regions import is_symbolic, require_concrete
-from jitcore.tracing.templates import behind
 
 _COMMIT, _OPEN = Op.COMMIT, Op.OPEN
 

@@ -10,6 +10,7 @@ from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
 from jitcore.runtime.planning import extent, operands
 from jitcore.runtime.recomputation import KEEP
+from jitcore.tracing.graph import postorder
 from jitcore.tracing.node import LITERAL, LOAD, STATE, Node
 
 
@@ -59,32 +60,30 @@ class Walk:
         attr = None if is_written else slot if op is Op.STORE else (slot, node.attr)
         self._add(node, op, attr, args)
 
+    def _operands(self, node: Node) -> tuple[Node, ...]:
+        is_leaf = self._is_data(node) or node.op in (Op.MEMORY, Op.OPEN)
+        return () if is_leaf or node in self._values else operands(node)
+
     def _visit(self, roots: tuple[Node, ...]) -> None:
         """First operands go first, which keeps few values alive in a long sum."""
-        todo = [(root, False) for root in roots[::-1]]
-        while todo:
-            node, is_ready = todo.pop()
-            if node.op is LITERAL or node in self._values:
-                continue
-            if self._is_data(node) or node.op in (Op.MEMORY, Op.OPEN, Op.INPUT):
-                self._values[node] = self._leaf(node)
-            elif is_ready:
-                attr = node.attr.count if node.op is Op.REGION else node.attr
-                self._values[node] = self._add(node, node.op, attr, operands(node))
-            else:
-                todo += (node, True), *[(arg, False) for arg in operands(node)[::-1]]
+        for node in postorder(roots, self._operands):
+            if node.op is not LITERAL and node not in self._values:
+                self._values[node] = self._add(node, *self._translate(node))
 
-    def _leaf(self, node: Node) -> int:
+    def _translate(self, node: Node) -> tuple[Op, Any, tuple[Node, ...]]:
+        """The op, the attribute and the operands that a node has in a kernel."""
         op = node.op
         if self._is_data(node):
-            op = Op.UNIFORM if node.width == 1 else LOAD
-        elif op is Op.INPUT:
+            return Op.UNIFORM if node.width == 1 else LOAD, self._slot(node), ()
+        if op is Op.INPUT:
             raise RuntimeError("an array was evaluated or read back while a fragment was traced")
-        elif not node.args:
+        if op is Op.OPEN and not node.args:
             raise RuntimeError(
                 "this value cannot be computed: it needs a write that has already run"
             )
-        return self._add(node, op, self._slot(node.args[0] if op is Op.MEMORY else node), ())
+        if op in (Op.MEMORY, Op.OPEN):
+            return op, self._slot(node.args[0] if op is Op.MEMORY else node), ()
+        return op, node.attr.count if op is Op.REGION else node.attr, operands(node)
 
     def _add(self, node: Node, op: Op, attr: Any, args: tuple[Node, ...]) -> int:
         instrs, values = self._instrs, []

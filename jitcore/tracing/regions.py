@@ -16,6 +16,7 @@ from weakref import ref
 from jitcore.backends.interface import Device
 from jitcore.ir.ops import Op, ReduceOp
 from jitcore.tracing.flags import Setting
+from jitcore.tracing.graph import postorder
 from jitcore.tracing.node import (
     BOOL,
     LOAD,
@@ -237,15 +238,9 @@ def _rewind(frame: Frame) -> None:
 def _may_read_own_writes(frame: Frame, results: list[Node]) -> bool:
     """Whether a loop uses the old value of an array that it writes, or else a copy's."""
     written = {stand_in.args[0] for _, _, stand_in in frame.first_writes}
-    todo, seen = [*results, *(chain.token for chain in frame.touched)] if written else [], set()
-    while todo:
-        node = todo.pop()
-        if node in written:
-            return True
-        if node not in seen and node.op is not Op.OPEN and node.scope is not WRITTEN:
-            seen.add(node)
-            todo += node.args
-    return False
+    roots = [*results, *(chain.token for chain in frame.touched)] if written else []
+    used = postorder(roots, lambda x: () if x.op is Op.OPEN or x.scope is WRITTEN else x.args)
+    return not written.isdisjoint(used)
 
 
 def _close(

@@ -17,6 +17,7 @@ from jitcore.ir.fragments import Fragment
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import MAX_LANES, Op
 from jitcore.tracing import memory, reindexing
+from jitcore.tracing.graph import behind
 from jitcore.tracing.node import (
     LITERAL,
     LOAD,
@@ -42,20 +43,6 @@ _LEAF = Instr(_INPUT, VarType.Bool, 0, None, ())
 def placeholder(device: Device, dtype: VarType, length: int, width: int) -> Node:
     """What a function is given in place of an operand while it is traced."""
     return fresh(_INPUT, dtype, length, None, (), width, device, None)
-
-
-def behind(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
-    """The roots and all that they are computed from, as far as `stop`, operands first."""
-    order: dict[Node, None] = {}
-    todo = [(root, False) for root in roots][::-1]
-    while todo:
-        node, ready = todo.pop()
-        if ready or node in stop:
-            order[node] = None
-        elif node not in order:
-            todo.append((node, True))
-            todo += [(arg, False) for arg in node.args[::-1] if arg not in order]
-    return list(order)
 
 
 @dataclass(eq=False, slots=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 from jitcore.autodiff import tape, traversal
-from jitcore.autodiff.spans import Span
+from jitcore.autodiff.spans import Deferred, Span
 from jitcore.autodiff.sweep import Sweep
 from jitcore.autodiff.tape import Mark, Vertex
 from jitcore.autodiff.terms import Partial, Term, lane, select
@@ -70,11 +70,12 @@ class _Run:
         return [v.order for v in span.outer] + [(v.dtype, v.width, v.length) for v in self.outputs]
 
 
-class _Checkpoint:
+class _Checkpoint(Deferred):
     """The attribute of the vertex: the call, and all that it takes to repeat it."""
 
     form: list[object]
     digest: _Digest | None
+    differs: Term | None = None  # Whether the latest repetition gave other values than the first.
 
     def __init__(self, call: functools.partial[Any]) -> None:
         self.call, self.state = call, State(reached(call))
@@ -111,8 +112,7 @@ class _Checkpoint:
         scheduler.evaluate()
         return returned
 
-    def _again(self) -> tuple[Span, list[Vertex], Term | None]:
-        """A new part of the tape, its ends, and whether the values are others than before."""
+    def record(self) -> tuple[Span, list[Vertex]]:
         present = flags.enabled
         flags.set(self.flags)
         try:
@@ -125,9 +125,9 @@ class _Checkpoint:
         traversal.alert(span.inner)
         if run.form(span) != self.form:
             raise self._changed()
-        checked = self.digest is not None and _may_read()
-        differs = self.digest.differs_from(_Digest(run.values)) if self.digest and checked else None
-        return span, list(run.outputs), differs
+        if self.digest is not None and _may_read():
+            self.differs = self.digest.differs_from(_Digest(run.values))
+        return span, list(run.outputs)
 
     def _changed(self) -> RuntimeError:
         name = getattr(self.call.func, "__name__", type(self.call.func).__name__)
@@ -137,27 +137,24 @@ class _Checkpoint:
             "library's random numbers. Pass such values as arguments, or use jitcore.rng"
         )
 
-    def _store(self, parts: list[Partial], differs: Term | None) -> None:
+    def _store(self, parts: list[Partial]) -> None:
         """Compute derivatives now, which lets go of all that was computed again for them."""
+        differs, self.differs = self.differs, None
         if not regions.is_symbolic():
             eval([part.value for part in parts], differs)
         if differs is not None and scheduler.read(differs._node).item():
             raise self._changed()
 
     def pull(self, sweep: Sweep, vertex: Vertex, cotangents: dict[int, Partial]) -> None:
-        span, ends, differs = self._again()
-        span.pull_for(sweep, vertex, ends, cotangents)
-        del span, ends
+        super().pull(sweep, vertex, cotangents)
         sums = [sweep.sums[source] for source in vertex.sources() if source in sweep.sums]
-        self._store([part for arrived in sums for part in arrived.parts.values()], differs)
+        self._store([part for arrived in sums for part in arrived.parts.values()])
 
     def push(
         self, sweep: Sweep, vertex: Vertex, tangents: list[Partial | None]
     ) -> dict[int, Partial]:
-        span, ends, differs = self._again()
-        found = span.push_for(sweep, vertex, ends, tangents)
-        del span, ends
-        self._store(list(found.values()), differs)
+        found = super().push(sweep, vertex, tangents)
+        self._store(list(found.values()))
         return found
 
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jitcore as jc
 from jitcore.autodiff import derivatives, traversal
-from jitcore.ir.ops import Op, Trait
+from jitcore.ir.ops import Op
 
 from .support import check_derivatives, check_second_derivatives, leaf, noise, read
 
@@ -34,7 +34,7 @@ def test_every_op_that_computes_floats_has_a_rule():
     constants = {Op.LITERAL, Op.ARGUMENT, Op.LANE, Op.ACTIVE, Op.LOAD, Op.UNIFORM}
     refused = {Op.LOCAL, Op.READ, Op.INPUT, Op.CALL_WRITES, Op.UNIT, Op.CHOOSE}
     floats = {op for op in Op if "f" in op.kinds and not op.comparison}
-    floats -= {op for op in Op if Trait.LOWER in op.traits}
+    floats -= {op for op in Op if op.lower}
     assert floats - no_values - constants - refused <= traversal.RULES.keys()
     for op, rules in derivatives.DERIVATIVES.items():
         assert len(rules) == len(op.operands) or op in (Op.PIN, Op.PARAM)

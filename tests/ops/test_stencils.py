@@ -8,7 +8,7 @@ import pytest
 import jitcore as jc
 from jitcore.autodiff import rearranging
 from jitcore.ir.ops import Op
-from jitcore.tracing.templates import behind
+from jitcore.tracing.graph import behind
 from tests.array.test_indexing import numbered, same
 from tests.ops.test_shapes import MODES
 

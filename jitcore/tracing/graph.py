@@ -1,0 +1,26 @@
+"""Walking the graph of nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Sequence
+
+from jitcore.tracing.node import Node
+
+
+def postorder(roots: Iterable[Node], operands: Callable[[Node], Sequence[Node]]) -> list[Node]:
+    """The roots and all that `operands` leads to, each after its operands, first ones first."""
+    order: dict[Node, None] = {}
+    todo = [(root, False) for root in roots][::-1]
+    while todo:
+        node, is_ready = todo.pop()
+        if is_ready:
+            order[node] = None
+        elif node not in order:
+            todo.append((node, True))
+            todo += [(arg, False) for arg in operands(node)[::-1] if arg not in order]
+    return [*order]
+
+
+def behind(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
+    """The roots and all that they are computed from, as far as `stop`, in postorder."""
+    return postorder(roots, lambda node: () if node in stop else node.args)
