@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from jitcore import nn, opt
 from jitcore.array import derivatives
@@ -141,7 +141,7 @@ def _object(x: object) -> Fields:
     return fields | {"attributes": state}
 
 
-def _from_object(fields: Fields) -> Any:
+def _from_object(fields: Fields) -> object:
     cls: Any = _CLASSES.get(fields["class"], fields["class"])
     state = fields["attributes"]
     if private := {name: fields[key] for key, name in _private(cls).items() if key in fields}:
@@ -170,8 +170,8 @@ def _from_parameter(fields: Fields) -> Parameter:
 
 
 class _Form(NamedTuple):
-    classes: tuple[Any, ...]
-    write: Callable[[Any], Fields]
+    classes: tuple[type, ...]
+    write: Callable[..., Fields]
     read: Callable[[Fields], object]
 
 
@@ -220,5 +220,5 @@ def _copy_of_module(module: nn.Module, memo: dict[int, object]) -> object:
     """Like a pickled module, the copy has no derivatives that would go to the original."""
     result = _from_object(copy.deepcopy(_object(module), memo))
     derivatives.disable_grad(result)
-    binding.rejoin_module(result)
+    binding.rejoin_module(cast(nn.Module, result))
     return result

@@ -92,21 +92,25 @@ def test_importing_starts_no_back_end_and_loads_no_optional_package():
 
 def test_the_stub_declares_the_types_that_exist():
     body = ast.parse((ROOT / "jitcore" / "llvm.pyi").read_text()).body
-    bases = {x.name: ast.unparse(x.bases[-1]) for x in body if isinstance(x, ast.ClassDef)}
+    classes = [x for x in body if isinstance(x, ast.ClassDef) and x.bases]
+    bases = {x.name: ast.unparse(x.bases[-1]) for x in classes}
     aliases = {x.targets[0].id: ast.unparse(x.value) for x in body if isinstance(x, ast.Assign)}
     assert {name for name in bases | aliases if name[0] != "_"} == set(TYPES)
-    private = {x.name: ast.unparse(x.bases[0]) for x in body if isinstance(x, ast.ClassDef)}
+    private = {x.name: ast.unparse(x.bases[0]) for x in classes}
     for name, (kind, _) in TYPES.items():
         assert getattr(jc.llvm, name).__name__ == aliases.get(name, name)
         base = bases[aliases.get(name, name)].partition("[")[0]
         assert private.get(base, base) == f"{kind.__module__.split('.')[-1]}.{kind.__name__}"
 
 
-def test_a_program_passes_a_strict_type_check_and_runs(tmp_path):
+def test_the_readme_and_a_program_pass_a_strict_type_check(tmp_path):
     pytest.importorskip("mypy")
     program = ROOT / "tests" / "typed_program.py"
     options = "--strict", "--follow-imports=silent", f"--cache-dir={os.devnull}"
-    python("-m", "mypy", *options, program, cwd=tmp_path, env=os.environ | {"MYPYPATH": str(ROOT)})
+    example = tmp_path / "readme.py"
+    example.write_text((ROOT / "README.md").read_text().split("```python")[1].split("```")[0])
+    environment = os.environ | {"MYPYPATH": str(ROOT)}
+    python("-m", "mypy", *options, program, example, cwd=tmp_path, env=environment)
     python("-m", "tests.typed_program", cwd=ROOT)
 
 

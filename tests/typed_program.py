@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, TypeVar, assert_type
 
 import jitcore as jc
-from jitcore import Array3f, Float, TensorXf, UInt32, coop, nn
+from jitcore import Array3f, Float, TensorXf, TensorXu, UInt32, coop, nn
 from jitcore.opt import Adam
 
 T = TypeVar("T")
@@ -49,6 +49,13 @@ holds(UInt32, assert_type((i + i) * 3 >> 1, UInt32))
 holds(Array3f, assert_type(x * v, Array3f))
 holds(Array3f, assert_type(jc.full(Array3f, 1, 2), Array3f))
 holds(Array3f, advance(v, v, x))
+holds(Float, assert_type(jc.mean(jc.maximum(jc.fma(x, x, 1), 0.5)), Float))
+holds(Float, assert_type(jc.roll(jc.cumsum(x), 1), Float))
+holds(TensorXf, assert_type(jc.sum(TensorXf([[1]]), axis=0), TensorXf))
+holds(TensorXu, assert_type(jc.transpose(TensorXu([[1]])), TensorXu))
+holds(Float, assert_type(jc.if_stmt((x,), x > 1, halve, halve), Float))
+holds(Float, assert_type(jc.vjp(halve, x)[0].grad, Float))
+holds(Float, jc.sum(v) + jc.mean(i))
 holds(Float, i * 0.5)
 holds(Float, i / 2)
 holds(Float, i * x)
@@ -75,7 +82,10 @@ if TYPE_CHECKING:
     assert_type(jc.PCG32(2).next_uint32(), UInt32)
     x + "a"  # type: ignore[operator]
     jc.sin("a")  # type: ignore[type-var]
-    jc.maximum(x, None)  # type: ignore[arg-type]
+    jc.maximum(x, None)  # type: ignore[call-overload]
+    jc.sum(x, axis="rows")  # type: ignore[arg-type]
+    jc.gather(Float, x, 0.5)  # type: ignore[arg-type]
+    Adam(lr="fast")  # type: ignore[arg-type]
     jc.rng(1).random("Float", 3)  # type: ignore[arg-type]
     jc.PCG32(2).next_uint32("a")  # type: ignore[arg-type]
     coop.matvec([[1, 2]], coop.CoopVec(x, x))  # type: ignore[arg-type]

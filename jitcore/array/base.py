@@ -35,6 +35,9 @@ class VarState(Symbol):
     Mixed = 6  # Its components differ.
 
 
+A = TypeVar("A", bound="Typed")
+
+
 def _in_place(name: str) -> Callable[[ArrayBase, Operand], Any]:
     return lambda self, other: self._update(name, other)
 
@@ -103,7 +106,7 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
 
     def _astype(self, dtype: VarType) -> Self:
         """A copy with its elements converted."""
-        return self._as(dtype)(self)  # type: ignore[call-arg]
+        return self._as(dtype)(self)
 
     def _update(self, name: str, other: Operand) -> ArrayBase:
         """The in-place form of an operator. A result of another type is a new array."""
@@ -135,7 +138,7 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
         return self
 
     @real.setter
-    def real(self, value: object) -> None:
+    def real(self, value: object) -> Any:
         self._assign_alike(value)
 
     @property
@@ -184,7 +187,7 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
         return self.numpy().item()
 
     def __copy__(self) -> Self:
-        return type(self)(self)  # type: ignore[call-arg]
+        return type(self)(self)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
@@ -243,7 +246,6 @@ class FlatBase(Variable, ArrayBase):
 
 
 Flat = TypeVar("Flat", bound=FlatBase)
-A = TypeVar("A", bound=Typed)
 _types: dict[tuple[type[Typed], VarType, JitBackend], Any] = {}
 
 
@@ -284,7 +286,7 @@ def highest_ranked(operands: Sequence[object]) -> ArrayBase | None:
 
 
 @functools.lru_cache(4096)
-def _unpromoted(op: Op, *kinds: Any) -> tuple[type[FlatBase], int, list[int]] | None:
+def _unpromoted(op: Op, *kinds: type) -> tuple[type[Variable], int, list[int]] | None:
     """Unless operands of these types need converting: the result's type, where an array is, and
     where the numbers are that Float16 may not hold."""
     first = 1 if op is Op.SELECT else 0

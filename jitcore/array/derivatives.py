@@ -8,7 +8,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from jitcore.array import elements
 from jitcore.array.elements import Element
@@ -21,6 +21,7 @@ from jitcore.ir.ops import Op
 from jitcore.trees import branch, listed, map_tree, variables
 
 T = TypeVar("T")
+V = TypeVar("V", bound=Variable)
 _NO_PLACE = (
     "a number such as x[i] holds no gradient. Read x.grad[i], or seed the slice x[i : i + 1]"
 )
@@ -38,17 +39,17 @@ class ADFlag(enum.IntFlag):
     Default = ClearEdges | ClearVertices
 
 
-def _map_elements(function: Callable[[Element], object], tree: object) -> Any:
+def _map_elements(function: Callable[[Element], object], tree: T) -> T:
     """Unlike `map_tree`, this copies only what leads to an Element."""
     if type(tree) is Element:
-        return function(tree)
+        return cast(T, function(cast(Element, tree)))
     if not elements.sources or is_array(tree) or (level := branch(tree, True)) is None:
         return tree
     children = [_map_elements(function, child) for child in level.children]
     return tree if all(map(operator.is_, children, level.children)) else level.join(children)
 
 
-def with_arrays(tree: object) -> Any:
+def with_arrays(tree: T) -> T:
     """A tree with arrays in place of the numbers that have derivatives."""
     return _map_elements(lambda x: elements.as_array(x) if elements.is_varying(x) else x, tree)
 
@@ -143,7 +144,7 @@ def replace_grad(value: Any, derivative: Any, /) -> Any:
     return result
 
 
-def as_gradient(like: Variable, value: Term | None) -> Any:
+def as_gradient(like: V, value: Term | None) -> V:
     """A gradient in the type of the array that it belongs to. None stands for zero."""
     node = like._node
     if value is None:
@@ -276,7 +277,7 @@ def _targets(args: tuple[object, ...], flags: int) -> tuple[object, int]:
     return listed(args[0]) if len(args) == 1 else args, flags
 
 
-def gradients_among(tree: object, found: Mapping[Vertex, Term | None]) -> Any:
+def gradients_among(tree: T, found: Mapping[Vertex, Term | None]) -> T:
     """A tree with the gradients that a sweep has found, each with a handle of its own vertex."""
 
     def find(variable: Variable) -> Term | None:

@@ -238,7 +238,7 @@ def as_array(element: Element, dtype: VarType | None = None) -> Any:
     """A flat array of width 1 with the value and the derivative."""
     done: dict[int, Variable] = {}
 
-    def operand(x: object) -> Any:
+    def operand(x: object) -> object:
         if type(x) is not Element:
             return x
         return done[id(x)] if x._function else _attached(x, _sum([x], done))

@@ -250,7 +250,7 @@ class FlatArray(FlatBase):
             return selection.deferred(self, mask)
         array, shape = access.read(self, self.shape, entry)
         if isinstance(key, ArrayBase) and not isinstance(key, FlatArray):
-            return key._as(self._dtype)(array, shape)  # type: ignore[call-arg]
+            return key._as(self._dtype)(array, shape)
         if len(shape) > 1:
             raise IndexError(
                 f"{type(self).__name__} has one dimension, but these indices give the shape "
@@ -274,7 +274,7 @@ class FlatArray(FlatBase):
             shape = value.shape if is_tensor(value) else array.shape
             access.write(self, self.shape, entry, array, shape)
 
-    def __pow__(self, other: Any) -> Any:
+    def __pow__(self, other: Any) -> Self:
         if type(other) is int and other == 2 and self._dtype.is_float:
             return self * self
         return self._apply(Op.POW, self, other)

@@ -191,8 +191,8 @@ class Tensor(ArrayBase):
     def __rmatmul__(self, other: Operand) -> Tensor:
         return self._product(other, self)
 
-    def __imatmul__(self, other: Operand) -> Tensor:
-        return cast(Tensor, self._update("__matmul__", other))
+    def __imatmul__(self, other: Operand) -> Self:
+        return cast(Self, self._update("__matmul__", other))
 
     def numpy(self) -> NDArray:
         return self.array.numpy().reshape(self._shape)
@@ -279,7 +279,7 @@ def first_array(source: object) -> ArrayBase | None:
     return highest_ranked([first_array(entry) for entry in source])
 
 
-def listed_type(highest: ArrayBase, source: Any) -> type[FlatArray]:
+def listed_type(highest: ArrayBase, source: object) -> type[FlatArray]:
     """The flat type for an array, or for all arrays and numbers in nested lists."""
     entries = [source]
     while any(map(host.may_hold_arrays, entries)):

@@ -41,7 +41,7 @@ class Terms:
     def __init__(self) -> None:
         self.terms: list[Variable] = []
         self.widths: list[int] = []
-        self._slots: dict[tuple[Any, ...], _Slot] = {}
+        self._slots: dict[tuple[object, ...], _Slot] = {}
 
     def _slot(self, term: Variable, width: int | None) -> _Slot:
         node, vertex = term._node, tape.tracked(term)

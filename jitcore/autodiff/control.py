@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from jitcore.autodiff import primitives, recording
 from jitcore.autodiff.bodies import WRITES, Body, Target, is_sum, is_write
@@ -124,11 +123,11 @@ class _Forward(_Derivative):
         tangents = self.carry_state(inner.tangents_of(map(copy.exit, moving)))
         return [*copy.nexts(), *tangents], copy.again()
 
-    def run(self) -> dict[Any, Partial]:
+    def run(self) -> dict[int | Target, Partial]:
         tangents = self.carry_state([self.tangents[i] for i in self.body.moving])
         final = _run(self.enter, [*self.initial, *tangents], self._step, self.body.max_iterations)
         final_tangents = _partials(final[len(self.initial) :])
-        results: dict[Any, Partial] = dict(zip(self.body.moving, final_tangents))
+        results: dict[int | Target, Partial] = dict(zip(self.body.moving, final_tangents))
         if self.whole.scope is None:
             fine = self.no_collision()
             for target, array in self.sweep.memories.items():
@@ -139,7 +138,9 @@ class _Forward(_Derivative):
 class _Reverse(_Derivative):
     """The adjoint state is the cotangents of the parameters, then the sums for the captures."""
 
-    def __init__(self, sweep: Sweep, whole: Vertex, cotangents: dict[Any, Partial]) -> None:
+    def __init__(
+        self, sweep: Sweep, whole: Vertex, cotangents: dict[int | Target, Partial]
+    ) -> None:
         given = [cotangents.get(i) for i in whole.attr.moving]
         super().__init__(sweep, whole, given)
         self.summed = {
@@ -316,7 +317,7 @@ class _Store:
         return state
 
 
-def _pull(sweep: Sweep, whole: Vertex, cotangents: dict[Any, Partial]) -> None:
+def _pull(sweep: Sweep, whole: Vertex, cotangents: dict[int | Target, Partial]) -> None:
     inner = sweep
     if whole.scope is None:
         memories = {key: g.dense() for key, g in cotangents.items() if isinstance(key, Target)}
@@ -333,7 +334,9 @@ def _pull(sweep: Sweep, whole: Vertex, cotangents: dict[Any, Partial]) -> None:
         sweep.give(source, part.where(fine))
 
 
-def _push(sweep: Sweep, whole: Vertex, tangents: list[Partial | None]) -> dict[Any, Partial]:
+def _push(
+    sweep: Sweep, whole: Vertex, tangents: list[Partial | None]
+) -> dict[int | Target, Partial]:
     if whole.scope is None:
         sweep = replace(sweep, memories={t: buffer(t) for t in whole.attr.fed}, claims={})
     return _Forward(sweep, whole, tangents).run()

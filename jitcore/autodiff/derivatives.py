@@ -12,16 +12,17 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
+from jitcore.autodiff.terms import Term
 from jitcore.ir.operators import Operators
 from jitcore.ir.ops import Op
+from jitcore.tracing.node import Node
 
-Rule = Callable[..., Any]
+Rule = Callable[..., Term]
 
 
 def _function(op: Op) -> Rule:
-    def apply(*operands: Any) -> Any:
+    def apply(*operands: Term | float) -> Term:
         return next(x for x in operands if isinstance(x, Operators))._apply(op, *operands)
 
     return apply
@@ -36,12 +37,13 @@ _BERNOULLI = 1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12 
 _RECURRENCES = 9
 
 
-def digamma(a: Any) -> Any:
+def digamma(a: Term) -> Term:
     """The derivative of lgamma: reflect, step up to where the asymptotic series holds, sum it."""
     reflected = a < 0
     x = select(reflected, 1 - a, a)
     far = x + _RECURRENCES
-    series, inverse_square = 0, 1 / (far * far)
+    inverse_square = 1 / (far * far)
+    series: Term | float = 0
     for coefficient in _BERNOULLI:
         series = (series + coefficient) * inverse_square
     value = log(far) - 0.5 / far - series
@@ -50,41 +52,41 @@ def digamma(a: Any) -> Any:
     return select(reflected, value - math.pi / tan(math.pi * (a - rint(a))), value)
 
 
-def _share(a: Any, length: Any) -> Any:
+def _share(a: Term, length: Term) -> Term:
     """The derivative of a length by one coordinate."""
     return select(length == 0, 0, select(abs(a) == math.inf, copysign(1, a), a / length))
 
 
-def _wide(x: Any) -> Any:
+def _wide(x: Term) -> Term:
     return x.cast(x._node.dtype.wide)
 
 
-def _times(g: Any, factor: Any) -> Any:
+def _times(g: Term, factor: Term) -> Term:
     """For a derivative that Float16 would compute badly, and that was given `_wide` operands."""
     return (_wide(g) * factor).cast(g._node.dtype)
 
 
-def _power(a: Any, b: Any) -> Any:
+def _power(a: Term, b: Term) -> Term:
     return b * a ** select((a == 0) & (b == 0), 1, b - 1)
 
 
-def _atan(g: Any, a: Any) -> Any:
+def _atan(g: Term, a: Term) -> Term:
     large = abs(a) > 1  # Its square may overflow.
     return g / select(large, a, 1) / select(large, a + 1 / a, 1 + a * a)
 
 
-def _atan2(g: Any, a: Any, length: Any) -> Any:
+def _atan2(g: Term, a: Term, length: Term) -> Term:
     return select(length == 0, 0, g * _share(a, length) / length)
 
 
-def _tanh(g: Any, a: Any, out: Any) -> Any:
+def _tanh(g: Term, a: Term, out: Term) -> Term:
     """`1 - out^2` would cancel as `out` nears 1. This form holds with either sign."""
     sign = copysign(1, a)
     sech = (sign + out) * exp(-sign * a)
     return g * sech * sech
 
 
-def same(g: Any) -> Any:
+def same(g: Term) -> Term:
     return g
 
 
@@ -159,7 +161,9 @@ def needs(rule: Rule) -> tuple[int, ...]:
 
 
 @functools.cache
-def saving(op: Op, *tracked: bool) -> Callable[[tuple[Any, ...]], tuple[Any, ...]] | None:
+def saving(
+    op: Op, *tracked: bool
+) -> Callable[[tuple[Node | None, ...]], tuple[Node | None, ...]] | None:
     """What picks the nodes that a vertex saves out of `(*operands, out, None)`, if it saves any."""
     used = [rule for rule, is_tracked in zip(DERIVATIVES[op], tracked) if rule and is_tracked]
     needed = {position for rule in used for position in needs(rule)}

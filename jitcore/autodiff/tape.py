@@ -311,7 +311,7 @@ def record(
     node: Node,
     inputs: Sequence[Vertex | None],
     saved: Sequence[Node | None] = (),
-    attr: Any = None,
+    attr: object = None,
     cls: type[V] = Variable,  # type: ignore[assignment]
 ) -> V:
     """The variable for a result, with a vertex if it can have a derivative."""

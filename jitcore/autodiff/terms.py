@@ -29,7 +29,7 @@ class Term(Variable, Operators):
 
     __slots__ = ()
 
-    def _apply(self, op: Op, *operands: Any) -> Term:
+    def _apply(self, op: Op, *operands: Term | Number) -> Term:
         for x in operands:
             if isinstance(x, Variable):
                 like = x._node
@@ -85,7 +85,7 @@ def buffer(like: Typed) -> Term:
     return Term._like(recording.zeros(like, like.dtype.wide, like.width * max(like.length, 1)))
 
 
-def select(condition: Term, a: Any, b: Any) -> Term:
+def select(condition: Term, a: Term | Number, b: Term | Number) -> Term:
     return condition._apply(Op.SELECT, condition, a, b)
 
 
@@ -317,14 +317,14 @@ class Sum:
     def __init__(self) -> None:
         self.parts: dict[int, Partial] = {}
         self.addends: list[Addend] = []
-        self.slots: dict[Any, Sum] = {}  # For the elements of a vector, or the results of a region.
+        self.slots: dict[int, Sum] = {}  # For the elements of a vector, or the results of a region.
 
     def add(self, part: Partial) -> None:
         width = part.value._node.width
         known = self.parts.get(width)
         self.parts[width] = part if known is None else known.plus(part)
 
-    def slot(self, key: Any) -> Sum:
+    def slot(self, key: int) -> Sum:
         return self.slots.setdefault(key, Sum())
 
     def collect(self, like: Typed) -> list[Partial]:

@@ -8,7 +8,6 @@ scan     <->  scan from the other end
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from jitcore.autodiff import derivatives, primitives, rearranging
 from jitcore.autodiff.primitives import (
@@ -300,7 +299,7 @@ def _push_matvec(sweep: Sweep, vertex: Vertex, tangents: Tangents) -> Partial | 
     return total(term.fitted(vertex) for term in terms)
 
 
-def _refuse(sweep: Sweep, vertex: Vertex, _: Any) -> None:
+def _refuse(sweep: Sweep, vertex: Vertex, _: object) -> None:
     raise RuntimeError(vertex.attr)
 
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import numpy as np
 
@@ -53,7 +52,7 @@ def _sides(place: Place) -> tuple[Part, Part]:
     """What a place held and what it holds. A number that became an array counts as one."""
     old, new = place.value, place.get()
     if isinstance(old, int | float | np.number | np.ndarray) and isinstance(new, ArrayBase):
-        old = type(new)(old)  # type: ignore[call-arg]
+        old = type(new)(old)
     return Part(old, place.label), Part(new, place.label)
 
 
@@ -116,7 +115,7 @@ class Captures:
 
     @contextlib.contextmanager
     def _traced(self, values: Sequence[object], is_loop: bool) -> Iterator[list[object]]:
-        assignments, results = self._snapshot(), list[Any]()
+        assignments, results = self._snapshot(), list[object]()
         before = [place.get() for place in self.places]
         try:
             for place, value in zip(self.places, values):
@@ -164,7 +163,7 @@ class Captures:
     @contextlib.contextmanager
     def masked(self, mask: Variable | None, shape: tuple[int, ...]) -> Iterator[list[object]]:
         """Restrict an evaluated body's assignments to a mask. The list then has their values."""
-        assignments, results = self._snapshot(), list[Any]()
+        assignments, results = self._snapshot(), list[object]()
         yield results
         for place in list(assignments.changed()):
             old, new = _sides(place)

@@ -26,7 +26,7 @@ def _flat(value: ArrayBase) -> FlatArray:
 
 
 def _search(
-    low: ArrayBase, high: ArrayBase, pred: Callable[[Any], ArrayBase], steps: int
+    low: ArrayBase, high: ArrayBase, pred: Callable[..., ArrayBase], steps: int
 ) -> ArrayBase:
     """Go on with bounds that are arrays of one type and shape."""
     shape = low.shape if isinstance(low, Tensor) else None

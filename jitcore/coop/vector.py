@@ -44,7 +44,7 @@ def _elements(source: object) -> Iterator[object]:
     elif isinstance(source, _SCALARS) or _is_flat_numpy(source):
         yield source
     elif isinstance(source, ArrayBase | np.ndarray | list | tuple | Iterator):
-        for part in source:  # type: ignore[union-attr]
+        for part in source:
             if isinstance(part, _SCALARS):
                 yield part
             else:

@@ -60,7 +60,7 @@ class Cell(Snapshot):
         except ValueError:  # Not assigned yet.
             return {}
 
-    def relevant(self, usage: Usage, context: Any) -> Relevant:
+    def relevant(self, usage: Usage, context: object) -> Relevant:
         return Relevant(dict.fromkeys(self.attributes, Use.ACTIVE), None)
 
     def context_of(self, name: str, context: object) -> object:
@@ -93,7 +93,7 @@ class Class(Fixed):
         )
         return [Link(None, "__class__", kind, "__class__") for kind in kinds]
 
-    def relevant(self, usage: Usage, context: Any) -> Relevant:
+    def relevant(self, usage: Usage, context: object) -> Relevant:
         ours = any(package_of(base.__module__) == "jitcore" for base in self.item.__mro__)
         guesses = usage.forecast and origin_of_class(self.item) is Origin.USER
         unlikely = _PRESENTATION | _CONSTRUCTORS if context == "__class__" else _PRESENTATION
@@ -130,7 +130,7 @@ class Function(Snapshot):
     def stored(self) -> dict[str, object]:
         return dict(self.item.__dict__)
 
-    def relevant(self, usage: Usage, context: Any) -> Relevant:
+    def relevant(self, usage: Usage, context: object) -> Relevant:
         if self.origin is not Origin.USER or not (self.attributes or usage.reflective):
             return Relevant({}, ())
         return self._named(

@@ -42,7 +42,7 @@ class Algebra(Nested):
     def _product(self, other: Operand) -> ArrayBase:
         raise NotImplementedError
 
-    def _quotient(self, dividend: Operand) -> Any:
+    def _quotient(self, dividend: Operand) -> ArrayBase:
         """`dividend / self`."""
         raise NotImplementedError
 
@@ -196,7 +196,7 @@ class Complex2(Hypercomplex):
         return complex(*(part.item() for part in self._parts))
 
     def __complex__(self) -> complex:
-        return self.item()  # type: ignore[no-any-return]
+        return self.item()
 
 
 class Quaternion4(Hypercomplex):

@@ -11,7 +11,7 @@ import numpy as np
 
 from jitcore.array.base import ArrayBase, highest_ranked
 from jitcore.array.flat import FlatArray
-from jitcore.array.hints import Axes, Numeric
+from jitcore.array.hints import Axes, Numeric, combines_floats, keeps_floats
 from jitcore.array.kinds import is_tensor
 from jitcore.array.nested.components import total
 from jitcore.array.nested.vectors import Nested
@@ -42,7 +42,7 @@ def _real(tree: object) -> object:
     return map_tree(lambda x: x if mathematics.is_float(x) else x / 1, tree, arrays)
 
 
-def _narrowed(result: Any, *operands: object) -> Any:
+def _narrowed(result: Any, *operands: object) -> object:
     """A result in 16 bits again, if only `_factor` made it wider."""
     dtype = arithmetic_dtype([x._dtype for x in operands if isinstance(x, ArrayBase)])
     return result._astype(dtype) if dtype.is_half and result._dtype is dtype.wide else result
@@ -58,7 +58,8 @@ def _sum(
     return reductions.sum(value, axis, mode, keepdims)
 
 
-def dot(a: Numeric, b: Numeric, /) -> Any:
+@combines_floats
+def dot(a: Numeric, b: Numeric, /) -> object:
     """The sum of `a[i] * b[i]`: over the components of vectors, or the lanes of flat arrays."""
     highest = highest_ranked((a, b))
     if not isinstance(highest, FlatArray | Nested | Tensor):
@@ -75,22 +76,25 @@ def _sum_of_squares(
     return _sum(squares, axis, mode, keepdims)
 
 
+@keeps_floats
 def squared_norm(
     value: Numeric, axis: Axes | EllipsisType = ..., mode: str | None = None, keepdims: bool = False
-) -> Any:
+) -> object:
     """The sum of the squares, along the axes that `sum` takes."""
     return _narrowed(_sum_of_squares(value, axis, mode, keepdims), value)
 
 
+@keeps_floats
 def norm(
     value: Numeric, axis: Axes | EllipsisType = ..., mode: str | None = None, keepdims: bool = False
-) -> Any:
+) -> object:
     """The Euclidean length, along the axes that `sum` takes."""
     squares = _sum_of_squares(_real(value), axis, mode, keepdims)
     return _narrowed(mathematics.sqrt(squares), value)
 
 
-def normalize(arg: Any, /) -> Any:
+@keeps_floats
+def normalize(arg: Any, /) -> object:
     """`arg / norm(arg)`. A vector of length 0 gives NaN."""
     if not isinstance(arg, ArrayBase) and branch(arg):
         length = norm(arg)

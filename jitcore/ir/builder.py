@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from jitcore.ir.dtypes import Number, VarType
 from jitcore.ir.identities import surviving_operand
@@ -85,13 +84,18 @@ class Builder:
     def __init__(self, instrs: Sequence[Instr] = ()) -> None:
         self.instrs = list(instrs)
         self._known = {instr: value for value, instr in enumerate(instrs)}
-        self._branches: dict[tuple[Any, ...], list[int]] = {}
+        self._branches: dict[tuple[object, ...], list[int]] = {}
 
     def value(self, index: int) -> Value:
         return Value(self, index, self.instrs[index])
 
     def emit(
-        self, op: Op, dtype: VarType, args: Sequence[Value] = (), attr: Any = None, length: int = 0
+        self,
+        op: Op,
+        dtype: VarType,
+        args: Sequence[Value] = (),
+        attr: object = None,
+        length: int = 0,
     ) -> Value:
         if op.elementwise and (folded := self._fold(op, dtype, args)) is not None:
             if folded.instr.length == length:

@@ -65,7 +65,7 @@ class VarType(Symbol):
         return LABELLED.get(value[0]) if isinstance(value, tuple) and value else None
 
     @functools.cached_property
-    def numpy(self) -> np.dtype[Any]:
+    def numpy(self) -> np.dtype:
         """The NumPy dtype of the same bits."""
         if not hasattr(np, self.label):  # Its import is slow, and most programs do without it.
             import ml_dtypes  # noqa: F401
@@ -126,13 +126,13 @@ def sized(kind: str, bits: int) -> VarType:
     return _SIZED[kind, bits]
 
 
-def kind_of(dtype: np.dtype[Any]) -> str:
+def kind_of(dtype: np.dtype) -> str:
     """The kind of a NumPy dtype. NumPy itself does not know that bfloat16 is a float."""
     return "f" if dtype.kind == "V" and dtype.name in LABELLED else dtype.kind
 
 
 @functools.cache
-def from_numpy(dtype: np.dtype[Any]) -> VarType:
+def from_numpy(dtype: np.dtype) -> VarType:
     """The type that holds the values of a NumPy dtype, or else the widest of its kind."""
     if kind_of(dtype) not in "biuf":
         raise TypeError(f"expected booleans, integers or floats, got NumPy dtype {dtype}")

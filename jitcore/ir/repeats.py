@@ -61,7 +61,7 @@ class Finder:
         self.scopes = Placement(kernel).scopes
         self.covered: set[int] = set()
         self._patience = _MAX_VISITS * len(kernel.instrs)
-        self._names: dict[tuple[Any, ...], int] = {}
+        self._names: dict[tuple[object, ...], int] = {}
         self.shapes: list[int] = []
         for value, instr in enumerate(kernel.instrs):
             self.shapes.append(self._shape(value, instr))
@@ -74,7 +74,7 @@ class Finder:
         a, b = args[::-1] if self.instrs[args[0]].op is Op.LITERAL else args
         return (a, b) if self.instrs[b].op is Op.LITERAL else None
 
-    def _form(self, value: int) -> tuple[Any, ...] | None:
+    def _form(self, value: int) -> tuple[object, ...] | None:
         """What the values of a column must agree in. None if no loop can compute this one."""
         op, dtype, length, attr, args = self.instrs[value]
         if op is Op.GATHER:
@@ -91,7 +91,7 @@ class Finder:
         """A number that is the same for expressions that differ only in their leaves."""
         if offset := self._offset(value):
             return self.shapes[offset[0]]
-        key: tuple[Any, ...] = (instr.dtype,)
+        key: tuple[object, ...] = (instr.dtype,)
         if (form := self._form(value)) is not None:
             key = (form, *[self.shapes[arg] for i, arg in enumerate(instr.args) if i != skipped])
         return self._names.setdefault(key, len(self._names))

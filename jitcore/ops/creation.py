@@ -78,7 +78,7 @@ def _full_nested(dtype: type[Nested], value: object, shape: tuple[int, ...]) -> 
         if len(result) != 1:
             raise ValueError(f"{len(result)} components cannot fill an array of shape {shape}")
         result = dtype([result[0]] * size)
-    return map_tree(lambda leaf: _fill(leaf, shape[-1]), result)  # type: ignore[no-any-return]
+    return map_tree(lambda leaf: _fill(leaf, shape[-1]), result)
 
 
 def _full_record(dtype: Any, fill: Callable[[type], object]) -> object:

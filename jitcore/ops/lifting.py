@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -42,7 +42,7 @@ def as_tensor(value: object, like: ArrayBase | None = None) -> Tensor:
     return array_type(Tensor, dtype, backend)(value)
 
 
-def map_arrays(function: Callable[[Any], object], tree: object) -> Any:
+def map_arrays(function: Callable[[Any], object], tree: object) -> object:
     """`function` of each array in a tree. Host values with no array among them count as one."""
     if not isinstance(tree, ArrayBase) and next(trees.variables(tree), None) is None:
         return function(as_tensor(tree))
@@ -79,13 +79,13 @@ def like_kind(result: Tensor, original: ArrayBase) -> ArrayBase:
     return result
 
 
-def along(function: Callable[[Tensor, int], Tensor], tree: object, axis: int | None) -> Any:
+def along(function: Callable[[Tensor, int], Tensor], tree: object, axis: int | None) -> object:
     """`function(tensor, axis)` of each array in a tree.
 
     An axis of None stands for the elements of a tensor in row-major order, or else for the lanes.
     """
 
-    def apply(value: ArrayBase) -> Any:
+    def apply(value: ArrayBase) -> object:
         last = value.ndim - 1
         at = last if axis is None else layout.checked_axis(axis, value.ndim)
         if isinstance(value, FlatArray | Nested) and at == last:
@@ -99,7 +99,7 @@ def along(function: Callable[[Tensor, int], Tensor], tree: object, axis: int | N
 
 
 def across_components(
-    function: Callable[[list[Any]], list[Any]], value: Nested, axis: int
+    function: Callable[[list[ArrayBase]], Sequence[ArrayBase]], value: Nested, axis: int
 ) -> Nested:
     """A nested array with `function(components)` in place of those along an axis, lane by lane."""
     if axis:

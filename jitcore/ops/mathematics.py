@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from jitcore.array.base import ArrayBase, compute, highest_ranked
-from jitcore.array.hints import N, Numeric
+from jitcore.array.hints import CombinesFloats, N, Numeric, combines_floats, keeps_floats
 from jitcore.array.kinds import Rank, is_concrete_type
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
@@ -46,7 +46,7 @@ def _entrywise(function: F) -> F:
         if highest is None or highest._rank is not Rank.MATRIX:
             return function(*operands)
         result: Any = function(*(getattr(x, "array", x) for x in operands))
-        return highest._as(result._dtype)(result)  # type: ignore[call-arg]
+        return highest._as(result._dtype)(result)
 
     return cast(F, over_trees(plain))
 
@@ -60,8 +60,8 @@ def _unary(op: Op, doc: str) -> Callable[[N], N]:
     return _named(lambda x, /: compute(op, x), op.name.lower(), doc)
 
 
-def _binary(op: Op, name: str, doc: str) -> Callable[[Numeric, Numeric], Any]:
-    return _named(lambda a, b, /: compute(op, a, b), name, doc)
+def _binary(op: Op, name: str, doc: str) -> CombinesFloats[[Numeric, Numeric]]:
+    return combines_floats(_named(lambda a, b, /: compute(op, a, b), name, doc))
 
 
 def _rounding(op: Op, doc: str) -> Callable[[N], N]:
@@ -164,34 +164,39 @@ def select(condition: Numeric, a: object, b: object, /) -> Any:
     return compute(Op.SELECT, condition, a, b)
 
 
+@combines_floats
 @over_trees
-def fma(a: Numeric, b: Numeric, c: Numeric, /) -> Any:
+def fma(a: Numeric, b: Numeric, c: Numeric, /) -> object:
     """`a * b + c`, rounded once."""
     return compute(Op.FMA, a, b, c)
 
 
+@combines_floats
 @over_trees
-def power(a: Numeric, b: Numeric, /) -> Any:
+def power(a: Numeric, b: Numeric, /) -> object:
     """`a ** b`. A negative base takes a whole exponent. Python numbers give a float."""
     if isinstance(a, int) and not isinstance(b, ArrayBase):
         a = float(a)
     return compute(Op.POW, a, b)
 
 
+@combines_floats
 @over_trees
-def hypot(a: Numeric, b: Numeric) -> Any:
+def hypot(a: Numeric, b: Numeric) -> object:
     """`sqrt(a^2 + b^2)`, with no overflow or underflow on the way."""
     return compute(Op.HYPOT, a, b)
 
 
+@combines_floats
 @over_trees
-def atan2(y: Numeric, x: Numeric, /) -> Any:
+def atan2(y: Numeric, x: Numeric, /) -> object:
     """The angle of the point (x, y), in [-pi, pi]."""
     return compute(Op.ATAN2, y, x)
 
 
+@combines_floats
 @over_trees
-def copysign(a: Numeric, b: Numeric, /) -> Any:
+def copysign(a: Numeric, b: Numeric, /) -> object:
     """The magnitude of `a` with the sign of `b`. The sign of a zero counts."""
     if is_float(a) or is_float(b):
         return compute(Op.COPYSIGN, a, b)
@@ -210,27 +215,31 @@ def square(x: Leaf, /) -> object:
     return x * x
 
 
+@keeps_floats
 @over_trees
-def rcp(x: Numeric, /) -> Any:
+def rcp(x: Numeric, /) -> object:
     """`1 / x`."""
     return compute(Op.DIV, 1, x)
 
 
+@combines_floats
 @over_trees
-def clip(value: Numeric, min: Numeric, max: Numeric) -> Any:
+def clip(value: Numeric, min: Numeric, max: Numeric) -> object:
     """`minimum(maximum(value, min), max)`."""
     return minimum(maximum(value, min), max)
 
 
+@combines_floats
 @over_trees
-def lerp(a: Numeric, b: Numeric, t: Any) -> Any:
+def lerp(a: Numeric, b: Numeric, t: Any) -> object:
     """`(1 - t) a + t b`, which is exactly `a` at t = 0 and `b` at t = 1."""
     t = t if is_float(t) else t / 1  # An unsigned one could not be negated.
     return fma(b, t, fma(a, -t, a))
 
 
+@combines_floats
 @_entrywise
-def step(a: Numeric, b: Numeric, /) -> Any:
+def step(a: Numeric, b: Numeric, /) -> object:
     """0 where `a < b`, else 1, in the type of `a + b`."""
     one = compute(Op.SELECT, True, 1, maximum(a, b))
     return compute(Op.SELECT, compute(Op.LT, a, b), 0, one)

@@ -8,14 +8,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex, cast
 
 import numpy as np
 
 from jitcore.array import algorithms
 from jitcore.array.base import ArrayBase, Operand, compute
 from jitcore.array.flat import FlatArray
-from jitcore.array.hints import Axes, Numeric
+from jitcore.array.hints import Axes, Numeric, keeps_floats, keeps_tensors
 from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.nested.vectors import Nested
@@ -64,7 +64,8 @@ def _flipping(shape: Shape, axes: Shape) -> _Plan:
     return _plan(shape, {axis: views.span(range(shape[axis])[::-1]) for axis in axes})
 
 
-def flip(value: Numeric, /, axis: Axes = None) -> Any:
+@keeps_floats
+def flip(value: Numeric, /, axis: Axes = None) -> object:
     """The elements in reverse order along an axis, several, or all."""
 
     def apply(array: ArrayBase) -> object:
@@ -88,7 +89,8 @@ def _rolling(shape: Shape, shifts: Shape, axes: Shape) -> _Plan:
     return _plan(shape, maps)
 
 
-def roll(value: Numeric, /, shift: int | Sequence[int], axis: Axes = None) -> Any:
+@keeps_floats
+def roll(value: Numeric, /, shift: int | Sequence[int], axis: Axes = None) -> object:
     """The elements moved on by `shift` along an axis, with those that leave it coming in again.
 
     Both may be tuples. Without an axis, the elements move in row-major order.
@@ -176,9 +178,10 @@ def _widths(pad_width: Operand, ndim: int) -> _Widths:
     return widths
 
 
+@keeps_floats
 def pad(
     value: Numeric, /, pad_width: Operand, mode: str = "constant", *, constant_values: Operand = 0
-) -> Any:
+) -> object:
     """An array with more elements at the ends of its axes.
 
     `pad_width` and `constant_values` are a number, a pair (before, after), or a pair for each axis.
@@ -198,10 +201,11 @@ def pad(
     for axis, ends in enumerate(_pairs(constant_values, value.ndim, "constant_values")):
         if any(widths[axis]):  # As in NumPy, the corners belong to the later axes.
             how = partial(_pad_with, ends) if plan else partial(_pad_widely, mode)
-            value = along(partial(how, *widths[axis]), value, axis)
+            value = cast(ArrayBase, along(partial(how, *widths[axis]), value, axis))
     return value.__copy__()
 
 
+@keeps_floats
 def diff(
     value: Numeric,
     /,
@@ -209,7 +213,7 @@ def diff(
     axis: int = -1,
     prepend: Operand | None = None,
     append: Operand | None = None,
-) -> Any:
+) -> object:
     """The differences of neighbours along an axis, taken `n` times. For Booleans, their `!=`.
 
     `prepend` and `append` are numbers or arrays to put at the ends of the axis first.
@@ -248,7 +252,8 @@ def _spread(tensor: Tensor, counts: Shape, outside: bool) -> Tensor:
     return shaped(layout.stretched(tensor.array, own, spread), shape)
 
 
-def tile(value: Numeric, reps: int | Sequence[int]) -> Any:
+@keeps_tensors
+def tile(value: Numeric, reps: int | Sequence[int]) -> object:
     """An array several times over: `reps` times along the last axis, or as often along each."""
     counts = tuple(map(_count, layout.as_shape(reps)))
 
@@ -276,7 +281,8 @@ def _owners(counts: FlatArray) -> FlatArray:
         return algorithms.scan(steps, (1, total, 1), exclusive=False)
 
 
-def repeat(value: Numeric, repeats: Operand, axis: int | None = None) -> Any:
+@keeps_floats
+def repeat(value: Numeric, repeats: Operand, axis: int | None = None) -> object:
     """Each element several times in a row: `repeats` is one count, or one for each.
 
     Without an axis it repeats the lanes, or the elements of a tensor, which it flattens.

@@ -16,7 +16,7 @@ from jitcore import trees
 from jitcore.array import algorithms
 from jitcore.array.base import ArrayBase, compute
 from jitcore.array.flat import FlatArray
-from jitcore.array.hints import Axes, Numeric
+from jitcore.array.hints import Axes, Reducible, keeps_floats
 from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.nested.vectors import Nested
@@ -27,7 +27,6 @@ from jitcore.ir.ops import ReduceOp
 from jitcore.ops.elementwise import aligned_children
 from jitcore.ops.lifting import as_tensor, at_common_width, vector
 
-Reducible = Numeric | Iterable[object]
 ReducedAxes = Axes | EllipsisType
 
 
@@ -145,9 +144,9 @@ def _over_array(
     return converted
 
 
-def _with_kept_axes(result: Any, value: ArrayBase, axes: Shape) -> ArrayBase:
+def _with_kept_axes(result: ArrayBase, value: ArrayBase, axes: Shape) -> ArrayBase:
     if value.ndim == 2:
-        return vector([result])
+        return vector([cast(FlatArray, result)])
     return shaped(as_tensor(result).array, layout.collapsed(value.shape, axes))
 
 
@@ -186,7 +185,7 @@ def _over_sequence(rule: _Rule, entries: list[object], axis: ReducedAxes) -> obj
 
 def _reduce(
     rule: _Rule, value: object, axis: ReducedAxes, keepdims: bool = False, mode: str | None = None
-) -> Any:
+) -> object:
     if mode not in (None, "symbolic", "evaluated"):
         raise ValueError(f"expected the mode 'symbolic', 'evaluated' or None, got {mode!r}")
     if isinstance(value, _ARRAYS):
@@ -199,9 +198,10 @@ def _reduce(
     return [result] if keepdims and not isinstance(result, list) else result
 
 
+@keeps_floats
 def sum(
     value: Reducible, axis: ReducedAxes = ..., mode: str | None = None, keepdims: bool = False
-) -> Any:
+) -> object:
     """The sum along an axis, a tuple of axes, or all of them (None).
 
     The default is all axes of a tensor, and the first axis of anything else: the components of a
@@ -211,30 +211,34 @@ def sum(
     return _reduce(_SUM, value, axis, keepdims, mode)
 
 
+@keeps_floats
 def prod(
     value: Reducible, axis: ReducedAxes = ..., mode: str | None = None, keepdims: bool = False
-) -> Any:
+) -> object:
     """The product. The arguments are those of `sum`."""
     return _reduce(_PROD, value, axis, keepdims, mode)
 
 
+@keeps_floats
 def min(
     value: Reducible, axis: ReducedAxes = ..., mode: str | None = None, keepdims: bool = False
-) -> Any:
+) -> object:
     """The smallest element: NaN if any is, and the type's highest value if there are none."""
     return _reduce(_MIN, value, axis, keepdims, mode)
 
 
+@keeps_floats
 def max(
     value: Reducible, axis: ReducedAxes = ..., mode: str | None = None, keepdims: bool = False
-) -> Any:
+) -> object:
     """The greatest element: NaN if any is, and the type's lowest value if there are none."""
     return _reduce(_MAX, value, axis, keepdims, mode)
 
 
+@keeps_floats
 def mean(
     value: Reducible, axis: ReducedAxes = ..., mode: str | None = None, keepdims: bool = False
-) -> Any:
+) -> object:
     """The average, which is a float for integers too. The arguments are those of `sum`."""
     return _reduce(_MEAN, value, axis, keepdims, mode)
 
@@ -255,7 +259,7 @@ def _truth(value: object, compare: Callable[[object, object], object]) -> object
     if not isinstance(value, leaves) and trees.branch(value) is None:
         value = _entries(value)
     elif isinstance(value, ArrayBase) and not isinstance(value, FlatArray | Nested | Tensor):
-        value = list(value)  # type: ignore[call-overload]
+        value = list(value)
     return trees.map_tree(lambda x: compare(x, False), value, (FlatArray, *leaves[1:]))
 
 

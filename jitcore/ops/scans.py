@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import operator
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from jitcore import trees
 from jitcore.array import algorithms
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray
-from jitcore.array.hints import Axes, Numeric
+from jitcore.array.hints import Axes, Numeric, keeps_floats
 from jitcore.array.indexing import layout
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.promotion import sum_dtype
@@ -24,8 +24,10 @@ from jitcore.ops.lifting import across_components, along, as_tensor, map_arrays
 from jitcore.ops.rearranging import flip
 from jitcore.tracing import views
 
+T = TypeVar("T")
 
-def _scan_entries(entries: list[Any], exclusive: bool, reverse: bool) -> list[Any]:
+
+def _scan_entries(entries: list[T], exclusive: bool, reverse: bool) -> list[T]:
     direction = -1 if reverse else 1
     entries = trees.map_tree(lambda x: x._astype(sum_dtype(x._dtype)), entries, ArrayBase)
     sums = list(itertools.accumulate(entries[::direction], over_trees(operator.add)))
@@ -54,13 +56,17 @@ def _scan(value: Numeric, axis: Axes, exclusive: bool, reverse: bool) -> object:
                 wide = array._astype(result.wide)
                 array = across_components(lambda x: _scan_entries(x, exclusive, reverse), wide, at)
             else:
-                array = along(lambda x, at: _scan_tensor(x, at, exclusive, reverse), array, at)
+                array = cast(
+                    ArrayBase,
+                    along(lambda x, at: _scan_tensor(x, at, exclusive, reverse), array, at),
+                )
         return array._astype(result)
 
     return map_arrays(scan, value)
 
 
-def prefix_sum(value: Numeric, axis: Axes = 0, reverse: bool = False) -> Any:
+@keeps_floats
+def prefix_sum(value: Numeric, axis: Axes = 0, reverse: bool = False) -> object:
     """The sum of the elements before each one, along an axis or several; with `reverse`, after it.
 
     The result has the type that `sum` gives. An axis of None stands for all elements of a tensor,
@@ -69,12 +75,14 @@ def prefix_sum(value: Numeric, axis: Axes = 0, reverse: bool = False) -> Any:
     return _scan(value, axis, exclusive=True, reverse=reverse)
 
 
-def cumsum(value: Numeric, axis: Axes = 0, reverse: bool = False) -> Any:
+@keeps_floats
+def cumsum(value: Numeric, axis: Axes = 0, reverse: bool = False) -> object:
     """Like `prefix_sum`, with each element included in its own sum."""
     return _scan(value, axis, exclusive=False, reverse=reverse)
 
 
-def block_sum(value: Numeric, block_size: int, mode: str | None = None) -> Any:
+@keeps_floats
+def block_sum(value: Numeric, block_size: int, mode: str | None = None) -> object:
     """The sum of each `block_size` consecutive elements. The last block may be shorter.
 
     A tensor is flattened. `mode` has no effect: the sums always fuse with their operand.

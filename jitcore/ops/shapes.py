@@ -11,7 +11,7 @@ from jitcore import trees
 from jitcore.array import promotion
 from jitcore.array.base import ArrayBase, highest_ranked
 from jitcore.array.flat import FlatArray
-from jitcore.array.hints import Axes, Numeric
+from jitcore.array.hints import Axes, Numeric, keeps_tensors
 from jitcore.array.indexing import access, layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.nested.vectors import Nested
@@ -151,7 +151,7 @@ def _reshape(
 ) -> Any:
     wanted = layout.as_shape(shape)
 
-    def arrange(array: ArrayBase) -> Any:
+    def arrange(array: ArrayBase) -> object:
         typed = dtype is not None and issubclass(dtype, ArrayBase)
         kind: type[ArrayBase] = dtype if dtype and typed else type(array)
         if isinstance(array, Nested) and issubclass(kind, Nested) and len(wanted) == 1:
@@ -255,7 +255,8 @@ def stack(arrays: Sequence[Numeric], /, axis: int = 0) -> Any:
     return shaped(*access.concatenated([(tensor.array, own) for tensor in tensors], at))
 
 
-def squeeze(value: Numeric, /, axis: Axes = None) -> Any:
+@keeps_tensors
+def squeeze(value: Numeric, /, axis: Axes = None) -> object:
     """A tensor without these axes of size 1, or without all such axes."""
 
     def apply(array: ArrayBase) -> object:
@@ -269,7 +270,8 @@ def squeeze(value: Numeric, /, axis: Axes = None) -> Any:
     return map_arrays(apply, value)
 
 
-def expand_dims(value: Numeric, /, axis: Axes) -> Any:
+@keeps_tensors
+def expand_dims(value: Numeric, /, axis: Axes) -> object:
     """A tensor with new axes of size 1, at these positions of the result."""
 
     def apply(array: ArrayBase) -> object:
@@ -281,7 +283,8 @@ def expand_dims(value: Numeric, /, axis: Axes) -> Any:
     return map_arrays(apply, value)
 
 
-def transpose(value: Numeric, /, axes: Sequence[int] | None = None) -> Any:
+@keeps_tensors
+def transpose(value: Numeric, /, axes: Sequence[int] | None = None) -> object:
     """A tensor with its axes in this order, or reversed. For a matrix, its transpose."""
 
     def apply(array: ArrayBase) -> object:
@@ -298,7 +301,8 @@ def transpose(value: Numeric, /, axes: Sequence[int] | None = None) -> Any:
     return map_arrays(apply, value)
 
 
-def moveaxis(arg: Numeric, /, source: Axes, destination: Axes) -> Any:
+@keeps_tensors
+def moveaxis(arg: Numeric, /, source: Axes, destination: Axes) -> object:
     """A tensor with some axes moved to other positions. The others keep their order."""
 
     def apply(array: ArrayBase) -> object:

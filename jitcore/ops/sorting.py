@@ -8,7 +8,7 @@ from typing import Any
 from jitcore.array import algorithms
 from jitcore.array.base import ArrayBase, compute
 from jitcore.array.flat import FlatArray, wrap
-from jitcore.array.hints import Numeric
+from jitcore.array.hints import Numeric, keeps_floats
 from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.nested.vectors import Nested
@@ -63,7 +63,8 @@ def argsort(value: Numeric, /, axis: int | None = -1, descending: bool = False) 
     return along(lambda tensor, at: _sorted(tensor, at, descending, True), value, axis)
 
 
-def sort(value: Numeric, /, axis: int | None = -1, descending: bool = False) -> Any:
+@keeps_floats
+def sort(value: Numeric, /, axis: int | None = -1, descending: bool = False) -> object:
     """The elements along an axis, in the order that `argsort` gives."""
 
     def arrange(tensor: Tensor, at: int) -> Tensor:

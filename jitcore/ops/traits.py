@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import flat_type
 from jitcore.array.kinds import is_concrete_type, is_tensor
 from jitcore.array.nested.vectors import Nested
-from jitcore.array.tensor import tensor_type
+from jitcore.array.tensor import Tensor, tensor_type
 from jitcore.backends.interface import JitBackend
 from jitcore.ir.dtypes import VarType
 
@@ -44,7 +44,7 @@ def type_v(arg: object, /) -> VarType | None:
     return arg._dtype if is_array_v(arg) else None
 
 
-def value_t(arg: object, /) -> Any:
+def value_t(arg: object, /) -> type:
     """The type of `arg[0]`: `Float` for `Array3f`, `float` for `Float` and for its tensors."""
     if not is_array_v(arg):
         return _type(arg)
@@ -53,12 +53,12 @@ def value_t(arg: object, /) -> Any:
     )
 
 
-def mask_t(arg: object, /) -> Any:
+def mask_t(arg: object, /) -> type:
     """The type that comparisons give: `Array3b` for `Array3f`, `bool` for a number."""
     return _with(arg, VarType.Bool)
 
 
-def array_t(arg: object, /) -> Any:
+def array_t(arg: object, /) -> type:
     """The plain form of a type: `Float` for `TensorXf`, `Array2f` for `Complex2f`."""
     if not is_array_v(arg):
         return _type(arg)
@@ -67,21 +67,21 @@ def array_t(arg: object, /) -> Any:
     return kind._plain() if issubclass(kind := _type(arg), Nested) else arg._as(arg._dtype)
 
 
-def tensor_t(arg: object, /) -> Any:
+def tensor_t(arg: object, /) -> type[Tensor] | None:
     """The tensor type with the same elements and back end, and None for what is no array."""
     return tensor_type(arg) if is_array_v(arg) else None
 
 
-def uint32_array_t(arg: object, /) -> Any:
+def uint32_array_t(arg: object, /) -> type:
     """The same kind of array with UInt32 elements, and `int` for a number."""
     return _with(arg, VarType.UInt32)
 
 
-def int32_array_t(arg: object, /) -> Any:
+def int32_array_t(arg: object, /) -> type:
     """The same kind of array with Int32 elements, and `int` for a number."""
     return _with(arg, VarType.Int32)
 
 
-def float32_array_t(arg: object, /) -> Any:
+def float32_array_t(arg: object, /) -> type:
     """The same kind of array with Float32 elements, and `float` for a number."""
     return _with(arg, VarType.Float32)

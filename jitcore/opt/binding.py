@@ -13,6 +13,7 @@ from jitcore.ops import creation
 from jitcore.opt.parameter import Parameter, precise
 from jitcore.parameters import assignment, links, places
 from jitcore.parameters.links import Link
+from jitcore.parameters.places import Network
 from jitcore.trees import evaluation
 
 
@@ -22,7 +23,7 @@ class Owner(Protocol):
     _parameters: dict[str, Parameter]
 
     def _current(self, key: str) -> Parameter: ...
-    def _assign(self, key: str, value: Any) -> None: ...
+    def _assign(self, key: str, value: ArrayBase) -> None: ...
 
 
 class Entry(NamedTuple):
@@ -35,7 +36,7 @@ def _keys_by_link(opt: Owner) -> dict[Link, str]:
     return {link: key for key, parameter in opt._parameters.items() for link in parameter.links}
 
 
-def _is_unused(held: Sequence[Link], module: Any = None) -> bool:
+def _is_unused(held: Sequence[Link], module: object = None) -> bool:
     """Whether links lead into networks that are gone, or to layers that this one has replaced."""
     return all(
         link.is_abandoned or (link.belongs_to(module) and not link.starts_at(module))
@@ -43,8 +44,9 @@ def _is_unused(held: Sequence[Link], module: Any = None) -> bool:
     )
 
 
-def entries(opt: Owner, params: Any, arrays: Mapping[str, Any]) -> list[Entry]:
+def entries(opt: Owner, params: Any, arrays: Mapping[str, object]) -> list[Entry]:
     """What the arguments of `opt.update` assign."""
+    items: list[tuple[str, Any]]
     if params is None or places.is_module(params):
         items = [] if params is None else [("", params)]
     elif hasattr(params, "keys"):
@@ -87,7 +89,7 @@ def entries(opt: Owner, params: Any, arrays: Mapping[str, Any]) -> list[Entry]:
     return result
 
 
-def serve(opt: Owner, module: Any) -> None:
+def serve(opt: Owner, module: Network) -> None:
     """Give a module the optimizer's values. It goes on getting those that no other module does."""
     follow_packing(opt)
     parameters = {key: opt._current(key) for key in opt._parameters}
@@ -103,7 +105,7 @@ def serve(opt: Owner, module: Any) -> None:
             opt._assign(key, parameters[key].value)
 
 
-def _match(opt: Owner, module: Any, parameters: dict[str, Parameter]) -> list[str]:
+def _match(opt: Owner, module: Network, parameters: dict[str, Parameter]) -> list[str]:
     """The keys that are linked to a module, by now or before. It gets copies of the others."""
     keys, own = _keys_by_link(opt), places.with_aliases(module)
     settled: dict[str, str] = {}
@@ -159,7 +161,7 @@ def follow_packing(opt: Owner) -> None:
     """After `net = nn.pack(net)`, make one parameter of the matrices that now share a buffer."""
     if not links.packed:
         return
-    buffers: dict[int, tuple[Any, dict[str, Any]]] = {}
+    buffers: dict[int, tuple[Network, dict[str, MatrixView]]] = {}
     for key, parameter in opt._parameters.items():
         for link in parameter.links if _is_unused(parameter.links) else ():
             module, view = links.packed_view(link)
@@ -169,7 +171,7 @@ def follow_packing(opt: Owner) -> None:
         _merge(opt, module, views)
 
 
-def _merge(opt: Owner, module: Any, views: dict[str, Any]) -> None:
+def _merge(opt: Owner, module: Network, views: dict[str, MatrixView]) -> None:
     buffer = next(iter(views.values())).buffer
     name, group = next(x for x in places.with_aliases(module).items() if x[1].array is buffer)
     parts = {key: opt._current(key) for key in views}
@@ -185,7 +187,7 @@ def _merge(opt: Owner, module: Any, views: dict[str, Any]) -> None:
             "or names that one buffer cannot have. Call nn.pack first, and then make the optimizer"
         )
 
-    def gathered(arrays: list[Any]) -> Any:
+    def gathered(arrays: list[Any]) -> ArrayBase:
         zeros = creation.zeros(type(arrays[0]), len(buffer))
         return assignment.filled(zeros, list(zip(views.values(), arrays)))
 
@@ -223,7 +225,7 @@ def rejoin_optimizer(opt: Owner) -> None:
         _restored[id(parameter.value)] = parameter
 
 
-def rejoin_module(module: Any) -> None:
+def rejoin_module(module: Network) -> None:
     """Link a restored module to the optimizers that were restored with it, and before it."""
     links.modules[id(module)] = module
     for array, held in places.with_aliases(module).values() if _restored else ():

@@ -6,7 +6,7 @@ import collections
 import functools
 import json
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ from jitcore.opt.scaler import GradScaler
 from jitcore.opt.state import Rate
 from jitcore.parameters import files, links, places, storage
 from jitcore.parameters.files import PARTS_KEY, VERSION_KEY, Contents, FilePath
+from jitcore.parameters.places import Network
 from jitcore.parameters.storage import Change
 from jitcore.random.generator import Generator
 from jitcore.random.pcg import PCG32
@@ -42,8 +43,8 @@ class _Stored(NamedTuple):
 class _Kind(NamedTuple):
     """How to store one kind of part, and to check and prepare its return. See `storage.Change`."""
 
-    matches: Callable[[Any], bool]
-    write: Callable[[Any], _Stored]
+    matches: Callable[[object], bool]
+    write: Callable[..., _Stored]
     read: Callable[[Place, _Stored, str], list[Change]]
 
 
@@ -55,7 +56,7 @@ def _is_plain(value: Any) -> bool:
     return is_number or value is None or type(value) in (bool, int, float, str)
 
 
-def _tagged(value: Any) -> Any:
+def _tagged(value: Any) -> object:
     """For JSON, with each container but a list as `{its type: its items}`."""
     if type(value) not in _CONTAINERS.values():
         return value
@@ -63,7 +64,7 @@ def _tagged(value: Any) -> Any:
     return items if type(value) is list else {type(value).__name__: items}
 
 
-def _untagged(note: Any) -> Any:
+def _untagged(note: object) -> Any:
     if isinstance(note, dict):
         ((name, items),) = note.items()
         return _CONTAINERS[name](_untagged(items))
@@ -80,7 +81,7 @@ def _read_value(place: Place, stored: _Stored, source: str) -> list[Change]:
     return [functools.partial(links.Link.at(place).set, new)]
 
 
-def _array_of(item: Any) -> Any:
+def _array_of(item: object) -> Any:
     if isinstance(item, Texture | MatrixView):
         return item.tensor() if isinstance(item, Texture) else item.buffer
     return item
@@ -98,7 +99,7 @@ def _read_array(place: Place, stored: _Stored, source: str) -> list[Change]:
     return [functools.partial(old._assign, links.as_leaf(new) if links.is_leaf(old) else new)]
 
 
-def _write_generator(generator: Any) -> _Stored:
+def _write_generator(generator: Generator | PCG32) -> _Stored:
     parts = storage.generator_parts(generator).items()
     return _Stored({name: storage.download_part(generator, part) for name, part in parts})
 
@@ -115,7 +116,7 @@ def _read_numpy_generator(place: Place, stored: _Stored, source: str) -> list[Ch
     return [functools.partial(setattr, bits, "state", stored.notes)]
 
 
-def _settings(item: Any) -> dict[str, Any]:
+def _settings(item: object) -> dict[str, object]:
     return {name: _tagged(x) for name, x in vars(item).items() if name[0] != "_" and _is_plain(x)}
 
 
@@ -136,9 +137,9 @@ def _read_scaler(place: Place, stored: _Stored, source: str) -> list[Change]:
 
 
 def _write_optimizer(opt: Optimizer) -> _Stored:
-    arrays: dict[str, Any] = {}
+    arrays: dict[str, ArrayBase] = {}
 
-    def rate(name: str, given: Rate | None) -> Any:
+    def rate(name: str, given: Rate | None) -> object:
         if given is None or given.is_number:
             return given and float(given.value)
         arrays[name] = given.value
@@ -179,10 +180,10 @@ def _read_optimizer(place: Place, stored: _Stored, source: str) -> list[Change]:
     return [*changes, functools.partial(vars(opt).update, settings, _rate=rate)]
 
 
-def _array(values: NDArray, like: Any, *, is_tensor: bool = False) -> Any:
+def _array(values: NDArray, like: ArrayBase, *, is_tensor: bool = False) -> ArrayBase:
     """A tensor, or an array in the form that `elements` gives."""
     kind = Tensor if is_tensor else FlatArray if values.ndim < 2 else ArrayX
-    make: Any = array_type(kind, from_numpy(values.dtype), like._backend)
+    make: type[ArrayBase] = array_type(kind, from_numpy(values.dtype), like._backend)
     return make(values)
 
 
@@ -196,10 +197,10 @@ def _rate(note: float | str | None, values: Any, like: Any) -> Rate | None:
     return rate
 
 
-def _parameter(key: str, value: Any, stored: _Stored, source: str) -> Parameter:
+def _parameter(key: str, value: ArrayBase, stored: _Stored, source: str) -> Parameter:
     (tensors, notes), wide = stored, precise(value, None)
 
-    def state(name: str, shape: tuple[int, ...] = wide.shape) -> Any:
+    def state(name: str, shape: tuple[int, ...] = wide.shape) -> ArrayBase:
         what = f"{key}/{name}"
         return _array(storage.converted(f"{what!r} in {source}", tensors[what], wide, shape), wide)
 
@@ -214,12 +215,13 @@ def _parameter(key: str, value: Any, stored: _Stored, source: str) -> Parameter:
     return parameter
 
 
-def _value(what: str, old: Parameter, values: NDArray) -> Any:
+def _value(what: str, old: Parameter, values: NDArray) -> ArrayBase:
     """A parameter takes the shape that it had, unless that is for a module to say."""
     shape = old.value.shape if old.links else None
     if old.links and old.links[0].key == "data" and hasattr(old.links[0].owner, "_layout"):
         shape = (old.links[0].owner._layout(values.size).n_params,)
-    return storage.upload(old.value, storage.converted(what, values, old.value, shape))
+    value: ArrayBase = storage.upload(old.value, storage.converted(what, values, old.value, shape))
+    return value
 
 
 def _take_over(old: Parameter, new: Parameter) -> None:
@@ -227,12 +229,12 @@ def _take_over(old: Parameter, new: Parameter) -> None:
     old.track(new.value)
 
 
-def _write_module(module: Any) -> _Stored:
+def _write_module(module: Network) -> _Stored:
     places.require_weights("save_checkpoint", module)
     return _Stored(*storage.contents_of(module))
 
 
-def _of(*classes: type) -> Callable[[Any], bool]:
+def _of(*classes: type) -> Callable[[object], bool]:
     return lambda item: isinstance(item, classes)
 
 
@@ -261,11 +263,11 @@ _KINDS = {
 }
 
 
-def _kind(item: Any) -> str | None:
+def _kind(item: object) -> str | None:
     return next((name for name, kind in _KINDS.items() if kind.matches(item)), None)
 
 
-def _parts(state: dict[str, Any]) -> Iterator[tuple[str, str, Place]]:
+def _parts(state: dict[str, object]) -> Iterator[tuple[str, str, Place]]:
     """The name, the kind and the place of each part, in containers and objects too."""
 
     def is_open(place: Place) -> bool:
@@ -292,7 +294,7 @@ def _is_counter(place: Place) -> bool:
     return is_own and isinstance(place.value, int | float) and _is_plain(place.value)
 
 
-def _is_foreign(item: Any) -> bool:
+def _is_foreign(item: object) -> bool:
     """Whether it is an object of another library, whose attributes may not be its state."""
     module = type(item).__module__
     is_other = trees.origins.is_library(module) and not trees.origins.is_inert(module)
@@ -302,7 +304,7 @@ def _is_foreign(item: Any) -> bool:
 _OPAQUE = set, frozenset, random.Random, np.random.RandomState
 
 
-def save_checkpoint(path: FilePath, /, **state: Any) -> None:
+def save_checkpoint(path: FilePath, /, **state: object) -> None:
     """Write everything that training needs to resume to one safetensors file, atomically.
 
     Each keyword names a module, an optimizer, a scaler, a generator, an array, a plain value such
@@ -319,7 +321,7 @@ def save_checkpoint(path: FilePath, /, **state: Any) -> None:
     files.write(path, Contents(tensors, {VERSION_KEY: str(files.VERSION), PARTS_KEY: text}))
 
 
-def load_checkpoint(path: FilePath, /, **state: Any) -> dict[str, Any]:
+def load_checkpoint(path: FilePath, /, **state: object) -> dict[str, Any]:
     """Return these objects to the state that `save_checkpoint` stored under their names.
 
     The result has them by name, along with the plain values of the file. If anything does not fit,
@@ -346,7 +348,12 @@ def load_checkpoint(path: FilePath, /, **state: Any) -> dict[str, Any]:
     return plain | state
 
 
-def _require_same(path: FilePath, kinds: dict[str, str], notes: Any, given: dict[str, Any]) -> None:
+def _require_same(
+    path: FilePath,
+    kinds: dict[str, str],
+    notes: Mapping[str, Mapping[str, object]],
+    given: dict[str, object],
+) -> None:
     stored = {name: x["kind"] for name, x in notes.items() if name.partition(".")[0] in given}
     faults = [
         f"it has no {kind} {name!r}" for name, kind in kinds.items() if stored.get(name) != kind

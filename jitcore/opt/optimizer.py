@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 from jitcore.array import derivatives
-from jitcore.array.base import ArrayBase, array_type
+from jitcore.array.base import ArrayBase, Operand, array_type
 from jitcore.array.flat import FlatArray, flat_type
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.tensor import Tensor
@@ -19,9 +19,15 @@ from jitcore.opt.parameter import Arrays, Parameter, precise
 from jitcore.opt.state import Rate, Stateful, aligned, shaped_like
 from jitcore.parameters import links
 from jitcore.parameters.links import Link
+from jitcore.parameters.places import Network
 from jitcore.trees import evaluation
 
-State = dict[str, Any]
+State = dict[str, ArrayBase]
+LearningRate = float | ArrayBase
+Parameters = Mapping[str, object] | Sequence[Mapping[str, object]] | None
+
+
+_Move = tuple[Arrays, bool, ArrayBase, ArrayBase, object, object]  # The arguments of `_moved`.
 
 
 class StateNames(NamedTuple):
@@ -50,8 +56,8 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
 
     def __init__(
         self,
-        lr: Any,
-        params: Mapping[str, Any] | None = None,
+        lr: LearningRate,
+        params: Parameters = None,
         *,
         mask_updates: bool = False,
         promote_fp16: bool = True,
@@ -65,11 +71,13 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
     def _state_names(self) -> StateNames:
         raise NotImplementedError
 
-    def _advance(self, value: Any, gradient: Any, rate: Any, state: State) -> Any:
+    def _advance(
+        self, value: ArrayBase, gradient: ArrayBase, rate: ArrayBase, state: State
+    ) -> ArrayBase:
         """The next value. Replaces the entries of `state` with theirs."""
         raise NotImplementedError
 
-    def _promotes(self, value: Any) -> bool:
+    def _promotes(self, value: ArrayBase) -> bool:
         return self.promote_fp16 and value._dtype.is_half
 
     def _find(self, key: str) -> Parameter:
@@ -86,7 +94,7 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
             self._assign(key, parameter.value)
         return parameter
 
-    def _assign(self, key: str, value: Any, *, keep: bool = False) -> None:
+    def _assign(self, key: str, value: ArrayBase, *, keep: bool = False) -> None:
         """Make a copy of an array a parameter's value, or with `keep`, the array itself."""
         old = self._parameters.get(key)
         if not keep:
@@ -112,7 +120,7 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
             links.lent.update(parameter.links)
         return parameter.value
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         self.update({key: value})
 
     def __delitem__(self, key: str) -> None:
@@ -132,7 +140,7 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
         settings = "".join(f", {k}={v}" for k, v in vars(self).items() if not k.startswith("_"))
         return f"{type(self).__name__}(lr={self.lr}, params={list(self)}{settings})"
 
-    def update(self, params: Mapping[str, Any] | None = None, **arrays: Any) -> None:  # type: ignore[override]
+    def update(self, params: Parameters = None, **arrays: object) -> None:  # type: ignore[override]
         """Assign all the entries of a mapping, such as a module, and the keyword arguments.
 
         From then on, each step updates the modules that hold them. If one does not fit, nothing
@@ -160,7 +168,7 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
         self._parameters[key].links = tuple(held)
         self._parameters[key].hand_out()
 
-    def _serve(self, module: Any) -> None:
+    def _serve(self, module: Network) -> None:
         """What `module.update(self)` does."""
         binding.serve(self, module)
 
@@ -170,7 +178,7 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
         return self.learning_rate()
 
     @lr.setter
-    def lr(self, value: Any) -> None:
+    def lr(self, value: LearningRate) -> None:
         self.set_learning_rate(value)
 
     def learning_rate(self, key: str | None = None) -> Any:
@@ -181,13 +189,19 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
         rate = self._rate if key is None else self._find(key).rate
         return None if rate is None else rate.given()
 
-    def set_learning_rate(self, value: Any = None, /, **rates: Any) -> None:
+    def set_learning_rate(
+        self,
+        value: LearningRate | Mapping[str, LearningRate | None] | None = None,
+        /,
+        **rates: LearningRate | None,
+    ) -> None:
         """Set the default learning rate, or with a mapping or keywords, those of parameters.
 
         None returns a parameter to the default. A new rate compiles and records nothing.
         """
         if isinstance(value, Mapping):
-            value, rates = None, {**value, **rates}
+            rates = {**value, **rates}
+            value = None
         changes = [(self._find(k), v if v is None else Rate.of(v)) for k, v in rates.items()]
         if value is not None:
             self._rate = Rate.of(value)
@@ -204,7 +218,7 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
             parameter = self._current(name)
             self._clear(parameter, parameter.value)
 
-    def _clear(self, parameter: Parameter, value: Any) -> None:
+    def _clear(self, parameter: Parameter, value: ArrayBase) -> None:
         moments, clocks = self._state_names()
         wide = precise(value, parameter.master)
         parameter.master = wide if self._promotes(value) else None
@@ -239,7 +253,9 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
         binding.refuse_idle(self)
         return ready
 
-    def step(self, *, eval: bool = True, grad_scale: Any = None, active: Any = None) -> None:
+    def step(
+        self, *, eval: bool = True, grad_scale: Operand | None = None, active: Operand | None = None
+    ) -> None:
         """Move every parameter against its gradient, times `grad_scale`, and clear the gradient.
 
         Where the mask `active` is false, nothing else changes. With `eval=False` the new state is
@@ -251,9 +267,9 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
     def _step(
         self,
         ready: dict[str, Parameter],
-        gradients: list[Any],
-        scale: Any,
-        active: Any,
+        gradients: list[ArrayBase],
+        scale: Operand | None,
+        active: Operand | None,
         eval: bool = True,
     ) -> None:
         if scale is None:
@@ -274,15 +290,21 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
         (evaluation.eval if eval else evaluation.schedule)(results, rates)
 
     def _moved(
-        self, old: Arrays, is_rounded: bool, gradient: Any, rate: Any, scale: Any, active: Any
+        self,
+        old: Arrays,
+        is_rounded: bool,
+        gradient: ArrayBase,
+        rate: ArrayBase,
+        scale: Any,
+        active: Any,
     ) -> Arrays:
         """The arithmetic of a step: a pure function of these arrays and the public settings.
 
         `scale` and `active` may be None.
         """
         # The pass is bound by memory, so it reads the value only if that may have been assigned.
-        is_current = is_rounded and old.master is not None
-        before = old.master if is_current else precise(old.value, old.master)
+        master = old.master
+        before = master if is_rounded and master is not None else precise(old.value, master)
         scalar = flat_type(before)
         moments, clocks = self._state_names()
         # A setting such as `momentum` may have changed which entries the rule needs.
@@ -312,19 +334,20 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
 
 @traced_once
 def _all_moved(
-    job: tuple[Optimizer, list[tuple[Arrays, bool, Any, Any, Any, Any]]],
+    job: tuple[Optimizer, list[_Move]],
 ) -> list[Arrays]:
     rule, moves = job
     return [rule._moved(*move) for move in moves]
 
 
-def _form(array: Any) -> Any:
+def _form(array: ArrayBase) -> object:
     """What a parameter's momentum depends on."""
     return array._as(array._dtype.wide), array.shape
 
 
-def _as_factor(scalar: Any, factor: Any) -> Any:
+def _as_factor(scalar: type[FlatArray], factor: ArrayBase | float) -> ArrayBase:
     """A number or an array as a constant factor, with the elements of a flat type."""
     if not isinstance(factor, ArrayBase):
         return scalar(float(factor))
-    return array_type(factor._kind, scalar._dtype, scalar._backend)(factor)
+    kind: type[ArrayBase] = factor._kind
+    return array_type(kind, scalar._dtype, scalar._backend)(factor)

@@ -9,11 +9,12 @@ from weakref import WeakKeyDictionary, ref
 
 from jitcore.array import derivatives
 from jitcore.array.base import ArrayBase
+from jitcore.array.flat import FlatArray
 from jitcore.array.protocols import PickledObject
 from jitcore.autodiff import tape
 from jitcore.autodiff.tape import Handle, Mark
 from jitcore.ops.mathematics import select
-from jitcore.opt.state import Rate, combined, elements
+from jitcore.opt.state import Rate, combined, elements, flat_arrays
 from jitcore.parameters import links
 from jitcore.parameters.links import Link
 from jitcore.tracing.node import Node
@@ -28,27 +29,29 @@ _earlier: WeakKeyDictionary[Handle, list[_Mark]] = WeakKeyDictionary()
 class Arrays(NamedTuple):
     """What a step replaces. All but `value` have the form that `elements` gives."""
 
-    value: Any  # What users compute with. It collects the gradient.
-    master: Any  # A 16-bit value before it was rounded, or None.
-    moments: dict[str, Any]  # As wide as the value.
-    clocks: dict[str, Any]  # Of width 1.
+    value: ArrayBase  # What users compute with. It collects the gradient.
+    master: ArrayBase | None  # A 16-bit value before it was rounded, or None.
+    moments: dict[str, ArrayBase]  # As wide as the value.
+    clocks: dict[str, ArrayBase]  # Of width 1.
 
 
-def precise(value: Any, master: Any) -> Any:
+def precise(value: ArrayBase, master: ArrayBase | None) -> ArrayBase:
     """The elements of a value in float32 or better."""
     plain = elements(value)
     widened = plain._astype(plain._dtype.wide)
     if master is None:
         return widened
     # A projection, such as a clip, must not round the elements that it leaves alone.
-    return select(type(plain)(master) == plain, master, widened)
+    kept: ArrayBase = select(type(plain)(master) == plain, master, widened)
+    return kept
 
 
-def _mark(handle: Any) -> _Mark:
-    return ref(handle), ref(handle.vertex.grad) if handle.vertex.grad else None
+def _mark(handle: Handle) -> _Mark:
+    grad = handle.vertex and handle.vertex.grad
+    return ref(handle), ref(grad) if grad else None
 
 
-def _has_gradient(tree: Any) -> bool:
+def _has_gradient(tree: object) -> bool:
     return any(vertex and vertex.grad for vertex in links.vertices(tree))
 
 
@@ -57,21 +60,23 @@ class Parameter(PickledObject):
     """The `Arrays`, and what goes with them. A copy as a tree is linked to no module."""
 
     value: Any
-    master: Any
-    moments: dict[str, Any]
-    clocks: dict[str, Any]
+    master: ArrayBase | None
+    moments: dict[str, ArrayBase]
+    clocks: dict[str, ArrayBase]
     rate: Rate | None = None
-    leaves: tuple[Any, ...] = ()  # The flat arrays of `value`, as they were when tracking began.
+    leaves: tuple[
+        FlatArray, ...
+    ] = ()  # The flat arrays of `value`, as they were when tracking began.
     links: tuple[Link, ...] = ()
-    displaced: tuple[Any, ...] = ()  # Earlier leaves, whose gradient no step has used.
+    displaced: tuple[FlatArray, ...] = ()  # Earlier leaves, whose gradient no step has used.
     is_stepping: bool = False  # From `gradient()` until the next value comes.
     is_rounded: bool = False  # Whether the value is known to be the master, rounded.
 
-    def _split(self) -> tuple[Sequence[Any], Any]:
+    def _split(self) -> tuple[Sequence[object], object]:
         return (*self.arrays(), self.rate, self.leaves), None
 
     @classmethod
-    def _join(cls, children: Sequence[Any], extra: Any) -> Self:
+    def _join(cls, children: Sequence[Any], extra: object) -> Self:
         return cls(*children)
 
     def arrays(self) -> Arrays:
@@ -89,7 +94,7 @@ class Parameter(PickledObject):
         earlier = self._retired()
         unused = () if self.is_stepping else (self.leaves, self.displaced)
         old = next(filter(_has_gradient, unused), ())
-        self.value, self.leaves = value, tuple([leaf._like(leaf) for leaf in variables(value)])
+        self.value, self.leaves = value, tuple([leaf._like(leaf) for leaf in flat_arrays(value)])
         fits = old and [*map(len, old)] == [*map(len, self.leaves)]
         self.displaced, self.is_stepping = old if fits else (), False
         self.is_rounded = False
@@ -99,7 +104,7 @@ class Parameter(PickledObject):
             links.lent.difference_update(self.links)
         self.hand_out()
 
-    def follow(self, original: Any) -> None:
+    def follow(self, original: ArrayBase) -> None:
         """Count the array that the value was copied from among its earlier ones."""
         if links.is_leaf(original):
             _earlier[self.leaves[0]._vertex] = [_mark(x._vertex) for x in variables(original)]
@@ -108,7 +113,7 @@ class Parameter(PickledObject):
         for link in self.links:
             link.set(self.value)
 
-    def replacement(self) -> Any:
+    def replacement(self) -> ArrayBase | None:
         """The array that a module was given in place of the value, or None."""
         for link in self.links:
             if (found := link.get()) is self.value:
@@ -136,7 +141,7 @@ class Parameter(PickledObject):
                 return True
         return False
 
-    def gradient(self) -> Any:
+    def gradient(self) -> ArrayBase:
         """For a step. If the value was assigned after `backward`, that of the one before."""
         self.is_stepping = True
         source = self.displaced if self.displaced and not self.has_gradient() else self.value
@@ -151,7 +156,7 @@ class Parameter(PickledObject):
 
     def _retired(self) -> list[_Mark]:
         """The value and those before it, with the gradients that they have so far."""
-        handles: list[Any] = [weak() for weak, _ in self._marks()]
+        handles: list[Handle | None] = [weak() for weak, _ in self._marks()]
         alive = [h for h in (*handles, *(leaf._vertex for leaf in self.leaves)) if h and h.vertex]
         return list(map(_mark, alive[-_REMEMBERED * len(self.leaves) :]))
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
+from jitcore.array.base import ArrayBase
 from jitcore.ops import reductions
 from jitcore.ops.mathematics import maximum, sqrt
-from jitcore.opt.optimizer import Optimizer, State, StateNames
+from jitcore.opt.optimizer import LearningRate, Optimizer, Parameters, State, StateNames
 from jitcore.opt.state import not_negative
 
 
@@ -17,7 +15,7 @@ def _fraction(name: str, value: float) -> float:
     return value
 
 
-def _average(state: State, name: str, sample: Any, decay: float) -> Any:
+def _average(state: State, name: str, sample: ArrayBase | float, decay: float) -> ArrayBase:
     """Advance an exponential moving average."""
     state[name] = state[name] + (sample - state[name]) * (1 - decay)
     return state[name]
@@ -31,8 +29,8 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        lr: Any,
-        params: Mapping[str, Any] | None = None,
+        lr: LearningRate,
+        params: Parameters = None,
         *,
         momentum: float = 0.0,
         nesterov: bool = False,
@@ -48,7 +46,9 @@ class SGD(Optimizer):
     def _state_names(self) -> StateNames:
         return StateNames(moments=("velocity",) if self.momentum else ())
 
-    def _advance(self, value: Any, gradient: Any, rate: Any, state: State) -> Any:
+    def _advance(
+        self, value: ArrayBase, gradient: ArrayBase, rate: ArrayBase, state: State
+    ) -> ArrayBase:
         if not self.momentum:
             return value - gradient * rate
         velocity = state["velocity"] = state["velocity"] * self.momentum + gradient
@@ -63,8 +63,8 @@ class RMSProp(Optimizer):
 
     def __init__(
         self,
-        lr: Any,
-        params: Mapping[str, Any] | None = None,
+        lr: LearningRate,
+        params: Parameters = None,
         *,
         alpha: float = 0.99,
         epsilon: float = 1e-8,
@@ -78,7 +78,9 @@ class RMSProp(Optimizer):
     def _state_names(self) -> StateNames:
         return StateNames(moments=("square",))
 
-    def _advance(self, value: Any, gradient: Any, rate: Any, state: State) -> Any:
+    def _advance(
+        self, value: ArrayBase, gradient: ArrayBase, rate: ArrayBase, state: State
+    ) -> ArrayBase:
         square = _average(state, "square", gradient * gradient, self.alpha)
         return value - gradient * rate / (sqrt(square) + self.epsilon)
 
@@ -93,8 +95,8 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        lr: Any,
-        params: Mapping[str, Any] | None = None,
+        lr: LearningRate,
+        params: Parameters = None,
         *,
         beta_1: float = 0.9,
         beta_2: float = 0.999,
@@ -115,7 +117,9 @@ class Adam(Optimizer):
         moments = ("mean", "square", "peak") if self.amsgrad else ("mean", "square")
         return StateNames(moments, clocks=("mean_weight", "square_weight"))
 
-    def _advance(self, value: Any, gradient: Any, rate: Any, state: State) -> Any:
+    def _advance(
+        self, value: ArrayBase, gradient: ArrayBase, rate: ArrayBase, state: State
+    ) -> ArrayBase:
         mean = _average(state, "mean", gradient, self.beta_1)
         square = _average(state, "square", gradient * gradient, self.beta_2)
         if self.amsgrad:
@@ -134,8 +138,8 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        lr: Any,
-        params: Mapping[str, Any] | None = None,
+        lr: LearningRate,
+        params: Parameters = None,
         *,
         beta_1: float = 0.9,
         beta_2: float = 0.999,
@@ -159,5 +163,7 @@ class AdamW(Adam):
             amsgrad=amsgrad,
         )
 
-    def _advance(self, value: Any, gradient: Any, rate: Any, state: State) -> Any:
+    def _advance(
+        self, value: ArrayBase, gradient: ArrayBase, rate: ArrayBase, state: State
+    ) -> ArrayBase:
         return super()._advance(value, gradient, rate, state) - value * (rate * self.weight_decay)

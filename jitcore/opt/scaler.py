@@ -6,10 +6,11 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.flat import FlatArray
+from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import VarType
 from jitcore.ops import creation, reductions
 from jitcore.ops.fragments import traced_once
@@ -19,11 +20,13 @@ from jitcore.opt.rounds import Ledger
 from jitcore.opt.state import Stateful, as_array, not_negative
 from jitcore.trees import evaluation, map_tree, variables
 
+T = TypeVar("T")
+
 # A factor of 0 or infinity could never recover.
 _SMALLEST, _LARGEST = 2.0**-64, 2.0**64
 
 
-def _widened(array: Any) -> Any:
+def _widened(array: ArrayBase) -> ArrayBase:
     """A Float16 CoopVec would round the factor to its own type, in which it is infinite."""
     return array._astype(array._dtype.wide)
 
@@ -60,42 +63,44 @@ class GradScaler(Stateful):
         self.growth_interval = not_negative("growth_interval", growth_interval)
         self.debug = debug
         self._streak: Any = 0
-        self._applied: Any = None  # The last loss's factor, which several optimizers may share.
+        self._applied: FlatArray | None = (
+            None  # The last loss's factor, which several optimizers may share.
+        )
         self._ledger = Ledger()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _ledger=Ledger())
 
-    def _split(self) -> tuple[Sequence[Any], Any]:
+    def _split(self) -> tuple[Sequence[object], object]:
         children, names = super()._split()
         return children, (names, self._ledger)
 
     @classmethod
-    def _join(cls, children: Sequence[Any], extra: Any) -> Self:
+    def _join(cls, children: Sequence[object], extra: Any) -> Self:
         scaler = super()._join(children, extra[0])
         scaler._ledger = extra[1]  # What a loop's body does with its copy counts for the original.
         return scaler
 
-    def _factor(self, like: ArrayBase) -> Any:
+    def _factor(self, like: ArrayBase) -> FlatArray:
         """The scale factor, which moves to the back end of the first array that it meets."""
         if not isinstance(self.scale_factor, ArrayBase):
             kind = array_type(FlatArray, VarType.Float32, like._backend)
             self.scale_factor = creation.opaque(kind, self.scale_factor)
             self._streak = creation.opaque(kind._as(VarType.UInt32), self._streak)
-        return self.scale_factor
+        return cast(FlatArray, self.scale_factor)
 
-    def scale(self, arg: Any, /) -> Any:
+    def scale(self, arg: T, /) -> T:
         """An array or a tree times the scale factor, in float32 or better."""
 
-        def scaled(array: Any) -> Any:
+        def scaled(array: Any) -> ArrayBase:
             self._applied = self._factor(array)
             result = _widened(array) * self._applied
-            self._ledger.note(result)
+            self._ledger.note(cast(Variable, result))
             return result
 
         return map_tree(scaled, arg)
 
-    def unscale(self, arg: Any, /) -> Any:
+    def unscale(self, arg: T, /) -> T:
         """An array or a tree divided by the scale factor. `step` does that to gradients itself."""
         return map_tree(lambda array: _widened(array) / self._factor(array), arg)
 
@@ -132,7 +137,7 @@ class GradScaler(Stateful):
 
 
 @traced_once
-def _adapted(job: tuple[GradScaler, list[Any], Any, Any]) -> list[Any]:
+def _adapted(job: tuple[GradScaler, list[FlatArray], FlatArray, FlatArray]) -> list[FlatArray]:
     """Whether all gradients are finite, what unscales them, and the next factor and streak."""
     scaler, gradients, applied, streak = job
     factor, interval = scaler.scale_factor, scaler.growth_interval

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -27,12 +27,12 @@ class Stateful(PickledObject):
 
     _transient: tuple[str, ...] = ()
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "learning_rate":
             raise AttributeError("learning_rate is a method. Call set_learning_rate, or assign lr")
         super().__setattr__(name, value)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name not in self._transient}
 
     def _settings(self) -> Self:
@@ -41,12 +41,12 @@ class Stateful(PickledObject):
         vars(result).update([item for item in vars(self).items() if item[0][0] != "_"])
         return result
 
-    def _split(self) -> tuple[Sequence[Any], Any]:
+    def _split(self) -> tuple[Sequence[object], object]:
         state = self.__getstate__()
         return list(state.values()), tuple(state)
 
     @classmethod
-    def _join(cls, children: Sequence[Any], names: Any) -> Self:
+    def _join(cls, children: Sequence[object], names: Any) -> Self:
         result = object.__new__(cls)
         vars(result).update(zip(names, children))
         return result
@@ -58,25 +58,29 @@ def not_negative(name: str, value: float) -> float:
     return value
 
 
-def combined(leaves: list[Any]) -> Any:
+def flat_arrays(value: object) -> list[FlatArray]:
+    return cast("list[FlatArray]", list(variables(value)))
+
+
+def combined(leaves: Sequence[ArrayBase]) -> ArrayBase:
     first = leaves[0]
     return first if len(leaves) == 1 else array_type(ArrayX, first._dtype, first._backend)(leaves)
 
 
-def elements(value: Any) -> Any:
+def elements(value: ArrayBase) -> ArrayBase:
     """An array of any kind as one without axes or an algebra of its own: flat, or an ArrayX."""
     if isinstance(value, FlatArray):
         return value._of(value._node)
-    return combined(list(variables(derivatives.detach(value))))
+    return combined(flat_arrays(derivatives.detach(value)))
 
 
-def element_shape(value: Any) -> tuple[int, ...]:
+def element_shape(value: ArrayBase) -> tuple[int, ...]:
     """That of `elements(value)`."""
     first, *others = variables(value)
     return (len(others) + 1, first._node.width) if others else (first._node.width,)
 
 
-def shaped_like(like: Any, source: Any) -> Any:
+def shaped_like(like: ArrayBase, source: ArrayBase) -> ArrayBase:
     """The inverse of `elements`, in the type of `like`."""
     if isinstance(like, FlatArray):
         return type(like)(source)
@@ -84,17 +88,19 @@ def shaped_like(like: Any, source: Any) -> Any:
     return map_tree(lambda leaf: type(leaf)(next(leaves)), like)
 
 
-def as_array(value: Any, like: Any) -> Any:
+def as_array(value: Any, like: ArrayBase) -> Any:
     """A list or a NumPy array as a flat array or a tensor, on the back end of another array."""
     if not isinstance(value, list | tuple | np.ndarray):
         return value
     value = np.asarray(value)
     dtype = VarType.Bool if value.dtype == bool else VarType.Float64
-    kind: Any = array_type(FlatArray if value.ndim < 2 else Tensor, dtype, like._backend)
+    kind: type[ArrayBase] = array_type(
+        FlatArray if value.ndim < 2 else Tensor, dtype, like._backend
+    )
     return kind(value)
 
 
-def aligned(what: str, given: Any, name: str, value: Any) -> Any:
+def aligned(what: str, given: object, name: str, value: ArrayBase) -> Any:
     """A mask or a factor for a parameter, in the form that `elements` gives, or of width 1."""
     if isinstance(given, FlatArray) and given._node.width == 1:
         return given._of(given._node)
@@ -108,14 +114,14 @@ def aligned(what: str, given: Any, name: str, value: Any) -> Any:
         if math.prod(theirs) == 1:
             return elements(given)
         if layout.broadcasts_to(theirs, ours):
-            flat = layout.stretched(elements(given), theirs, ours)
+            flat = layout.stretched(cast(FlatArray, elements(given)), theirs, ours)
             width = element_shape(value)[-1]
             parts = [flat[at : at + width] for at in range(0, len(flat), width)]
             return flat if len(flat) == width else combined(parts)
     else:
-        flat, (*outer, width) = elements(given), element_shape(value)
-        if flat.shape[-1] in (1, width) and flat.shape[:-1] in ((), tuple(outer)):
-            return flat
+        own, (*outer, width) = elements(given), element_shape(value)
+        if own.shape[-1] in (1, width) and own.shape[:-1] in ((), tuple(outer)):
+            return own
     raise ValueError(
         f"step: parameter {name!r} has the shape {ours}, which a {what} of shape {given.shape} "
         "does not fit. Give one value, one for each element, or a tensor that broadcasts to it"
@@ -136,18 +142,19 @@ class Rate(PickledObject):
                 raise TypeError(f"a learning rate is a number or a jitcore array, got {value!r}")
             return cls(float(value), True)
         array = derivatives.detach(value) if isinstance(value, Tensor) else elements(value)
-        if array.state is VarState.Literal:
+        if getattr(array, "state", None) is VarState.Literal:
             evaluation.make_opaque(array)
         return cls(array, False)
 
-    def store(self, like: Any) -> None:
+    def store(self, like: ArrayBase) -> None:
         """Put a number on the back end of an array."""
         if isinstance(self.value, float):
             kind = array_type(FlatArray, VarType.Float64, like._backend)
             self.value = creation.opaque(kind, self.value)
 
-    def given(self) -> Any:
+    def given(self) -> ArrayBase | float:
         if not self.is_number:
-            return self.value
+            given: ArrayBase | float = self.value
+            return given
         commands.forgo_replay("it reads a learning rate as a number. Set the rate as an array")
         return float(self.value)

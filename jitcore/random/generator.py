@@ -183,7 +183,11 @@ class Generator(Pickled):
             yield from philox((word(count), lanes, word(count >> 32), word(0)), key)[::-1]
 
     def _draw(
-        self, dtype: Any, shape: Shape, element: VarType, source: Callable[[Words, VarType], Words]
+        self,
+        dtype: Any,
+        shape: Shape,
+        element: VarType,
+        source: Callable[[Words, VarType], Words],
     ) -> Any:
         """An array shaped like a `dtype`, whose flat arrays come from `source`."""
         sizes = checked_shape(shape)
@@ -221,7 +225,12 @@ class Generator(Pickled):
         return _as_result(dtype, mathematics.fma(values, scale, loc))
 
     def integers(
-        self, dtype: type[R], shape: Shape, low: Any = 0, high: Any = None, endpoint: bool = False
+        self,
+        dtype: type[R],
+        shape: Shape,
+        low: Any = 0,
+        high: Any = None,
+        endpoint: bool = False,
     ) -> R:
         """Uniformly distributed integers in [low, high), or in [0, low) if there is no `high`.
 

@@ -109,7 +109,7 @@ def _jump(distance: int) -> tuple[int, int]:
     return power % 2**64, (power - 1) // (_MULTIPLIER - 1)
 
 
-def _precisions(name: str) -> list[Callable[..., Any]]:
+def _precisions(name: str) -> list[Callable[..., object]]:
     """The method `name`, with Float16, Float32 and Float64 as its `dtype`."""
 
     def fixed(dtype: VarType) -> Callable[..., object]:

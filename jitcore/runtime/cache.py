@@ -11,7 +11,7 @@ import itertools
 import logging
 import time
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jitcore.backends.interface import Binary, Device, Launcher
 from jitcore.ir.fragments import inline
@@ -58,7 +58,7 @@ class _Entry:
     used: int = 0
 
 
-_entries: dict[tuple[Any, ...], _Entry] = {}
+_entries: dict[tuple[object, ...], _Entry] = {}
 _clock = itertools.count()
 
 
@@ -129,7 +129,7 @@ def _arguments(entry: _Entry, code: Code, numbers: list[int]) -> dict[int, int]:
     first, last = entry.numbers, entry.compilations + 1 >= MAX_COMPILATIONS
     earlier = {i for i, source in enumerate(entry.sources) if source != i}
     dtypes = [code.instrs[value].dtype for value in _numbers(code)]
-    groups: dict[Any, int] = {}
+    groups: dict[object, int] = {}
     return {
         i: groups.setdefault(i if entry.general else (dtype, old, new), len(groups))
         for i, (dtype, old, new) in enumerate(zip(dtypes, first, numbers))

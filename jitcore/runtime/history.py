@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from jitcore.backends.interface import Device
 from jitcore.ir.dtypes import Symbol
@@ -19,7 +18,7 @@ class KernelType(Symbol):
     Memset = 2
 
 
-_launches: list[tuple[Record, Device, Any, Any]] = []
+_launches: list[tuple[Record, Device, object, object]] = []
 
 
 def hook(device: Device) -> Hook:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 
 class Script:
     """The body of a function that is being written. It can name `constants`."""
 
-    def __init__(self, **constants: Any) -> None:
+    def __init__(self, **constants: object) -> None:
         self.lines: list[str] = []
-        self.constants: dict[str, Any] = {"__name__": __name__, **constants}
+        self.constants: dict[str, object] = {"__name__": __name__, **constants}
         self._names: dict[int, str] = {}
         self._locals = map("v{}".format, itertools.count())
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: object) -> str:
         name = self._names.setdefault(id(value), f"c{len(self._names)}")
         self.constants[name] = value
         return name
@@ -26,14 +26,14 @@ class Script:
         self.lines.append(f"{name} = {expression}")
         return name
 
-    def call(self, function: Callable[..., Any], *arguments: str) -> str:
+    def call(self, function: Callable[..., object], *arguments: str) -> str:
         return f"{self.constant(function)}({', '.join(arguments)})"
 
     def compile(self, name: str, parameters: str) -> Callable[..., Any]:
         source = "\n ".join([f"def {name}({parameters}):", *self.lines])
         exec(compile(source, f"<{name} of a frozen function>", "exec"), self.constants)
-        function: Callable[..., Any] = self.constants.pop(name)  # Or the two would form a cycle.
-        return function
+        function = self.constants.pop(name)  # Or the two would form a cycle.
+        return cast("Callable[..., Any]", function)
 
 
 def listed(expressions: Iterable[str]) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Container
-from typing import Any
 
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
@@ -85,7 +84,7 @@ class Walk:
             return op, self._slot(node.args[0] if op is Op.MEMORY else node), ()
         return op, node.attr.count if op is Op.REGION else node.attr, operands(node)
 
-    def _add(self, node: Node, op: Op, attr: Any, args: tuple[Node, ...]) -> int:
+    def _add(self, node: Node, op: Op, attr: object, args: tuple[Node, ...]) -> int:
         instrs, values = self._instrs, []
         for arg in args:
             if arg.op is LITERAL:

@@ -94,7 +94,7 @@ def fresh(
     op: Op,
     dtype: VarType,
     length: int,
-    attr: Any,
+    attr: object,
     args: tuple[Node, ...],
     width: int,
     device: Device,
@@ -154,7 +154,7 @@ def checked_width(width: int) -> int:
     return width
 
 
-def _leaf(op: Op, device: Device, dtype: VarType, attr: Any, width: int) -> Node:
+def _leaf(op: Op, device: Device, dtype: VarType, attr: object, width: int) -> Node:
     key = hash((op, device, dtype, attr, width, width != 1 and realm.name))
     node = weak() if (weak := _table.get(key)) else None
     is_alike = node is not None and node.op is op and node.dtype is dtype and node.device is device
@@ -234,7 +234,7 @@ def make(
     op: Op,
     dtype: VarType,
     args: tuple[Node, ...],
-    attr: Any = None,
+    attr: object = None,
     length: int = 0,
     width: int | None = None,
 ) -> Node:
@@ -261,7 +261,7 @@ def _shared(
     op: Op,
     dtype: VarType,
     length: int,
-    attr: Any,
+    attr: object,
     args: tuple[Node, ...],
     width: int,
     device: Device,
@@ -333,7 +333,7 @@ def cast(node: Node, dtype: VarType) -> Node:
     return node if node.dtype is dtype else _unary(_CAST, dtype, node, None)
 
 
-def _unary(op: Op, dtype: VarType, a: Node, attr: Any) -> Node:
+def _unary(op: Op, dtype: VarType, a: Node, attr: object) -> Node:
     """`make`, for an element-wise op that is no identity."""
     if a.op is LITERAL or (a.scope is not None and a.scope.refusal):
         return make(op, dtype, (a,), attr, a.length)

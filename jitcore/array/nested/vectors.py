@@ -57,7 +57,7 @@ class Nested(Components):
             )
         return masks or [key] * len(self)
 
-    def _vector(self, values: Sequence[Components]) -> Nested | list[Components]:
+    def _vector(self, values: Sequence[Any]) -> Nested | list[Components]:
         """Copies of some components: in a vector, or in a list if they are nested themselves."""
         if any(isinstance(value, Nested) for value in values):
             kind = SQUARES.get(len(values)) if len(values[0]) == len(values) else None
@@ -142,7 +142,7 @@ def _key(entries: Sequence[object]) -> object:
     return entries[0] if len(entries) == 1 else tuple(entries)
 
 
-def _descend(part: ArrayBase, entries: Sequence[object]) -> Any:
+def _descend(part: ArrayBase, entries: Sequence[object]) -> object:
     return part[_key(entries)] if entries else part
 
 

@@ -75,7 +75,7 @@ class Interpreter:
                     result = cast(result, instr.dtype)
             self.values[value] = result
 
-    def _region(self, instr: Instr, *_: Any) -> None:
+    def _region(self, instr: Instr, *_: object) -> None:
         region, values, outer = Region.of(instr), self.values, self.active
         self.active = outer & values[self.kernel.instrs[region.scope].args[0]]
         state = [values[self.kernel.instrs[param].args[1]] for param in region.params]
@@ -130,13 +130,15 @@ class Interpreter:
             memory[index[lane]] += 1
         return result
 
-    def _check(self, instr: Instr, value: NDArray, a: NDArray, b: NDArray, failed: NDArray) -> Any:
+    def _check(
+        self, instr: Instr, value: NDArray, a: NDArray, b: NDArray, failed: NDArray
+    ) -> NDArray:
         for lane in np.flatnonzero(failed)[:1]:
             self.faults.append(Fault.exception(instr.attr.code, int(a[lane]), int(b[lane])))
         return value
 
     def _matvec(
-        self, instr: Instr, memory: NDArray, offset: NDArray, x: NDArray, *bias: Any
+        self, instr: Instr, memory: NDArray, offset: NDArray, x: NDArray, *bias: NDArray
     ) -> Any:
         matrix = memory[_positions(instr.attr.matrix, offset)].astype(np.float64)
         return sum(bias, matrix @ x.astype(np.float64))

@@ -31,7 +31,12 @@ class Decomposer(Builder):
         self.supports, self._vectors = supports, vectors
 
     def emit(
-        self, op: Op, dtype: VarType, args: Sequence[Value] = (), attr: Any = None, length: int = 0
+        self,
+        op: Op,
+        dtype: VarType,
+        args: Sequence[Value] = (),
+        attr: object = None,
+        length: int = 0,
     ) -> Value:
         if not op.elementwise:
             return super().emit(op, dtype, args, attr, length)
@@ -54,7 +59,7 @@ class Decomposer(Builder):
         return allowed and self.supports(op, source, dtype, True)
 
     def _expand(
-        self, op: Op, dtype: VarType, args: Sequence[Value], attr: Any, length: int
+        self, op: Op, dtype: VarType, args: Sequence[Value], attr: object, length: int
     ) -> Value:
         source = args[-1].dtype
         if source.bits < 32 and op not in _SIZE_DEPENDENT:
