@@ -69,7 +69,7 @@ class Walk:
             if node.op is not LITERAL and node not in self._values:
                 self._values[node] = self._add(node, *self._translate(node))
 
-    def _translate(self, node: Node) -> tuple[Op, Any, tuple[Node, ...]]:
+    def _translate(self, node: Node) -> tuple[Op, object, tuple[Node, ...]]:
         """The op, the attribute and the operands that a node has in a kernel."""
         op = node.op
         if self._is_data(node):

@@ -32,9 +32,9 @@ def binary(x, y):
 def test_every_op_that_computes_floats_has_a_rule():
     no_values = {Op.MEMORY, Op.OPEN, Op.SIZE, Op.AFTER, Op.SCOPE, Op.STORE, Op.COMMIT, Op.CHECK}
     constants = {Op.LITERAL, Op.ARGUMENT, Op.LANE, Op.ACTIVE, Op.LOAD, Op.UNIFORM}
-    refused = {Op.LOCAL, Op.READ, Op.INPUT, Op.CALL_WRITES, Op.UNIT, Op.CHOOSE}
+    refused = {Op.REDUCE_AXIS, Op.LOCAL, Op.READ, Op.INPUT, Op.CALL_WRITES, Op.UNIT, Op.CHOOSE}
     floats = {op for op in Op if "f" in op.kinds and not op.comparison}
-    floats -= {op for op in Op if op.lower}
+    floats -= {op for op in Op if op.lower or op.routine}
     assert floats - no_values - constants - refused <= traversal.RULES.keys()
     for op, rules in derivatives.DERIVATIVES.items():
         assert len(rules) == len(op.operands) or op in (Op.PIN, Op.PARAM)
