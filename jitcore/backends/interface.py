@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jitcore.backends.memory import Buffer, Pool
 from jitcore.ir.dtypes import NDArray, Symbol, VarType
 from jitcore.ir.kernel import Kernel
-from jitcore.ir.sort import Plan, Stage
+from jitcore.ir.sort import Plan, Sort, Stage
 
 
 class JitBackend(Symbol):
@@ -89,7 +89,7 @@ class Device(ABC):
 
     def plan_sort(self, rows: int, size: int, dtype: VarType, indexed: bool) -> Plan:
         """How to sort so many rows of `size` keys."""
-        return Plan(Stage.RADIX, rows)
+        return Plan.at_once(Sort(Stage.RADIX, indexed), rows)
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the commands so far."""

@@ -16,12 +16,13 @@ DIGITS = 1 << DIGIT_BITS
 
 
 class Stage(Symbol):
-    """What a launch does. Long rows are cut into chunks, and take the last two for each digit."""
+    """What a launch does. Long rows are cut into chunks, and take a MOVE for each digit."""
 
     COMPARE = 0  # Sorts short rows by comparing their keys.
     RADIX = 1  # Sorts whole rows, digit by digit.
-    COUNT = 2  # Counts how often each value of a digit occurs in a chunk.
-    MOVE = 3  # Moves a chunk's keys to where the counts of all chunks put them.
+    COUNT = 2  # Sorts each tile of a chunk by one digit, and counts the values of that.
+    TALLY = 3  # Counts the values of all digits in each row, and moves nothing.
+    MOVE = 4  # Moves a chunk's keys to where the counts put them.
 
 
 class Slot(IntEnum):
@@ -29,7 +30,7 @@ class Slot(IntEnum):
 
     KEYS = 0
     ORDER = 1  # The column that each key came from. The first digit needs none.
-    COUNTS = 2  # By row, tile and digit.
+    COUNTS = 2  # Zeros before a TALLY.
     SORTED_KEYS = 3  # The last MOVE leaves them out if the order is wanted.
     SORTED_ORDER = 4
 
@@ -53,12 +54,19 @@ class Sort(NamedTuple):
         return range(Slot.COUNTS, buffers)
 
 
-class Plan(NamedTuple):
-    """How a device sorts a matrix: with one launch of a stage, or from COUNT on."""
-
-    stage: Stage
+class Launch(NamedTuple):
+    sort: Sort
     lanes: int
-    room: int = 0
     chunk: int = 0
-    tiles: int = 0  # The pieces of rows that have counts of their own.
-    presorts: bool = False  # Whether COUNT also sorts each of those, and so has results.
+    shift: int = 0
+
+
+class Plan(NamedTuple):
+    """How a device sorts a matrix."""
+
+    launches: list[Launch]
+    counts: int = 0  # The size of that buffer.
+
+    @staticmethod
+    def at_once(sort: Sort, lanes: int, chunk: int = 0) -> Plan:
+        return Plan([Launch(sort, lanes, chunk)])

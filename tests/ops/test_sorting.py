@@ -64,7 +64,7 @@ def test_sizes_and_directions_share_the_two_kernels_of_a_long_sort(native, launc
         values = np.random.default_rng(0).normal(size=size).astype(np.float16)
         same(jc.sort(native.Float16(values), descending=sign < 0), sign * np.sort(sign * values))
     kernels = [kernel["ir"] for kernel in launches()]
-    assert (len(kernels), len(set(kernels))) == (8, 2)
+    assert (len(kernels), len(set(kernels))) == (6 if native.name == "cuda" else 8, 2)
 
 
 def test_a_literal_is_sorted_already(native):

@@ -117,7 +117,7 @@ class CudaDevice(Gpu):
         return axes.longest_span(outer, size, inner)
 
     def plan_sort(self, rows: int, size: int, dtype: VarType, indexed: bool) -> Plan:
-        return sorting.plan(self.processors, rows, size)
+        return sorting.plan(self.target, self.processors, rows, size, dtype, indexed)
 
     def compile(self, kernel: Kernel) -> Binary:
         ptx, facts = generate(kernel, self.target)

@@ -12,7 +12,7 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op
 from jitcore.ir.passes import Supports
-from jitcore.ir.sort import DIGIT_BITS, DIGITS, Plan, Slot, Stage
+from jitcore.ir.sort import DIGIT_BITS, DIGITS, Launch, Plan, Slot, Sort, Stage
 from jitcore.lowering.code import U32, Shuffle, Variable
 from jitcore.lowering.cpu.blocks import transposed
 from jitcore.lowering.cpu.target import Target
@@ -35,14 +35,19 @@ def plan(target: Target, threads: int, rows: int, size: int, dtype: VarType, ind
     radix = dtype.itemsize * (4 + indexed + 300 / size)
     if size <= _LONGEST_COMPARED and network < radix:
         each = -(-_TILE // (size * side)) * side
-        return Plan(Stage.COMPARE, -(-rows // each), chunk=each)
+        return Plan.at_once(Sort(Stage.COMPARE, indexed), -(-rows // each), each)
     if size <= (_LONGEST_CACHED if rows >= threads else 2 * _TILE):
         each = -(-_TILE // size)
-        return Plan(Stage.RADIX, -(-rows // each), chunk=each)
+        return Plan.at_once(Sort(Stage.RADIX, indexed), -(-rows // each), each)
     tiles = -(-size // _TILE)
     chunk = _TILE * -(-tiles * rows // (4 * threads))
     lanes = rows * -(-size // chunk)
-    return Plan(Stage.COUNT, lanes, chunk=min(chunk, size), tiles=rows * tiles, presorts=True)
+    launches = [
+        Launch(Sort(stage, indexed), lanes, min(chunk, size), shift)
+        for shift in range(0, dtype.bits, DIGIT_BITS)
+        for stage in (Stage.COUNT, Stage.MOVE)
+    ]
+    return Plan(launches, rows * tiles * DIGITS)
 
 
 class _Sorter:

@@ -15,7 +15,7 @@ from jitcore.ir.passes import Supports
 from jitcore.lowering.code import U32, Index, Shuffle
 from jitcore.lowering.gpu.division import divide
 from jitcore.lowering.gpu.target import WARP, Target
-from jitcore.lowering.gpu.words import COUNTERS, LANES, Words
+from jitcore.lowering.gpu.words import COUNTERS, LANES, STARTED, Words
 from jitcore.lowering.memory import Area, Mode, Pointer, Space, Touch
 from jitcore.lowering.warps import Warps
 
@@ -108,6 +108,12 @@ class Block(Warps):
         # The counter wraps to 0 at the last block, ready for the next kernel.
         place = self.pointer(COUNTERS, U32) + counter
         return place.atomic(Op.MOD, self.blocks - 1, when=self.thread == 0)
+
+    def in_order_of_start(self) -> Value:
+        """A number for the block. CUDA may start them in any order, but one that waits only for
+        lower numbers than this never waits for a block that cannot run."""
+        (number := self.shared(U32, 1)).store(self.ticket(STARTED), self.thread == 0)
+        return number.load()
 
     def shuffle(
         self, value: Value, how: Shuffle, distance: Index, members: Value | None = None

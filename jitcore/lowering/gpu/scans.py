@@ -2,8 +2,6 @@
 
 Each block sums its own lanes and publishes the total. It then looks back through the records of the
 blocks before it, adding their totals, until it meets one that already knows its whole prefix.
-CUDA may start blocks in any order, so they number themselves as they start: then none waits for a
-block that cannot run.
 """
 
 from __future__ import annotations
@@ -37,8 +35,7 @@ class Scans:
         if self._values:
             self._totals = block.shared(VarType.UInt64, self._count)
             self._offsets = block.shared(VarType.UInt64, self._count)
-            (number := block.shared(U32, 1)).store(block.ticket(words.STARTED), block.thread == 0)
-            self.context.number = number.load()
+            self.context.number = block.in_order_of_start()
 
     def _exclusive(self, sums: Value) -> Value:
         return select(self.block.lane != 0, self.block.shuffle(sums, Shuffle.UP, 1), 0)

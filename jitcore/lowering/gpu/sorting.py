@@ -1,7 +1,8 @@
 """SORT on a GPU. A block sorts a tile of keys by one digit in shared memory.
 
-A row that fits in a tile stays there for all digits. A longer one is cut into a chunk of tiles for
-each block that the device holds, and no block ever waits for another.
+A row that fits in a tile stays there for all digits. For a longer one, the digits of all keys are
+tallied first. Then each digit takes one pass over memory: a block publishes how many keys of its
+tile have each value, and looks back at the tiles before it, as a scan does.
 """
 
 from __future__ import annotations
@@ -14,28 +15,41 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op, Vote
 from jitcore.ir.passes import Supports
-from jitcore.ir.sort import DIGIT_BITS, DIGITS, Plan, Slot, Sort, Stage
-from jitcore.lowering.code import U32, Shuffle
+from jitcore.ir.sort import DIGIT_BITS, DIGITS, Launch, Plan, Slot, Sort, Stage
+from jitcore.lowering.code import U32
 from jitcore.lowering.gpu.block import Block
 from jitcore.lowering.gpu.target import WARP, Target
 from jitcore.lowering.gpu.words import Words
 from jitcore.lowering.memory import Pointer, Space
 from jitcore.lowering.sort_keys import Keys
 
-_THREADS, _ITEMS = 512, 8
-_TILE = _THREADS * _ITEMS
+_THREADS, _MOST_ITEMS = 512, {4: 16, 8: 12}  # For long rows. By the bytes of a key.
 _RESIDENT = 2  # Blocks on a processor.
+_LOOKED_AT = 2  # Tiles at a time.
 _COMPARING_THREADS, _LONGEST_COMPARED = 256, 64
+_ROW_ITEMS, _LONGEST_WHOLE = 8, 4096
 
 
-def plan(processors: int, rows: int, size: int) -> Plan:
+def _tile(target: Target, dtype: VarType, indexed: bool) -> int:
+    """As many keys as shared memory holds beside the counters."""
+    room = max(target.shared_bytes // _RESIDENT, 48 << 10) - (_THREADS // WARP + 3) * DIGITS * 4
+    each = dtype.wide.itemsize
+    return _THREADS * min(room // (_THREADS * (each + 4 * indexed)), _MOST_ITEMS[each])
+
+
+def plan(
+    target: Target, processors: int, rows: int, size: int, dtype: VarType, indexed: bool
+) -> Plan:
     if size <= _LONGEST_COMPARED:
-        return Plan(Stage.COMPARE, -(-rows // (_COMPARING_THREADS // size)))
-    if size <= _TILE:
-        return Plan(Stage.RADIX, rows, room=1 << (size - 1).bit_length())
-    chunk = -(-size // (_TILE * max(_RESIDENT * processors // rows, 1))) * _TILE
-    lanes = rows * -(-size // chunk)
-    return Plan(Stage.COUNT, lanes, chunk=min(chunk, size), tiles=lanes)
+        return Plan.at_once(Sort(Stage.COMPARE, indexed), -(-rows // (_COMPARING_THREADS // size)))
+    if size <= _LONGEST_WHOLE:
+        return Plan.at_once(Sort(Stage.RADIX, indexed, 1 << (size - 1).bit_length()), rows)
+    tile, shifts = _tile(target, dtype, indexed), range(0, dtype.bits, DIGIT_BITS)
+    chunk = min(-(-size // (tile * max(4 * processors // rows, 1))) * tile, size)
+    tally = Launch(Sort(Stage.TALLY, False, tile), rows * -(-size // chunk), chunk)
+    tiles = rows * -(-size // tile)
+    moves = [Launch(Sort(Stage.MOVE, indexed, tile), tiles, tile, shift) for shift in shifts]
+    return Plan([tally, *moves], len(shifts) * (rows + tiles) * DIGITS)
 
 
 class _Sorter:
@@ -43,7 +57,7 @@ class _Sorter:
 
     def __init__(self, block: Block, dtype: VarType, sort: Sort) -> None:
         self.block, self.keys, self.indexed = block, Keys(dtype, block.argument), sort.indexed
-        self.items = (sort.room or _TILE) // block.threads
+        self.room, self.items = sort.room, sort.room // block.threads
         self.first = block.warp * (WARP * self.items) + block.lane
         self.source = block.buffer(Slot.KEYS, self.keys.stored, Space.READ_ONLY)
         self.sorted_keys = block.buffer(Slot.SORTED_KEYS, self.keys.stored)
@@ -77,7 +91,7 @@ class _Sorter:
             (self.sorted_keys + position).store(bits.cast(self.keys.stored), exists)
 
     def _exist(self, count: Value) -> list[Value]:
-        return [self.first + step < count for step in self.steps]
+        return [step < count - count.apply(Op.MIN, self.first) for step in self.steps]
 
     def _load(self, start: Value, count: Value) -> list[Value]:
         """A tile. It is filled up with keys that stay at its end."""
@@ -89,9 +103,8 @@ class _Sorter:
 
     def _sum_before(self, value: Value) -> Value:
         """The sum over the earlier threads, for those that stand for digits."""
-        block, total = self.block, value
-        for distance in 1, 2, 4, 8, 16:
-            total += select(block.lane < distance, 0, block.shuffle(total, Shuffle.UP, distance))
+        block = self.block
+        total = block.warp_scan(value)
         if block.warps > 1:
             totals = block.shared(U32, block.warps)
             (totals + block.warp).store(total, block.lane == WARP - 1)
@@ -113,10 +126,8 @@ class _Sorter:
                 voted = block.ballot(is_set := digit & 1 << bit != 0)
                 peers &= select(is_set, voted, ~voted)
             # The last of the threads that share a digit counts for all of them.
-            leader = WARP - 1 - peers.apply(Op.LZCNT)
-            below = (peers & (1 << block.lane) - 1).apply(Op.POPCNT)
-            earlier = (own + digit).atomic(Op.ADD, below + 1, when=block.lane == leader)
-            ranks.append(block.shuffle(earlier, Shuffle.FROM, leader) + below)
+            ranks.append(own[digit] + (peers & (1 << block.lane) - 1).apply(Op.POPCNT))
+            (own + digit).store(ranks[-1] + 1, peers >> block.lane == 1)
         each, is_digit = max(DIGITS // block.threads, 1), block.thread < DIGITS
         column = counters.step(block.thread, each)
         places = [column + (w * DIGITS + i) for i in range(each) for w in range(block.warps)]
@@ -136,7 +147,7 @@ class _Sorter:
 
     def radix(self, row: Value) -> None:
         block, keys = self.block, self.keys
-        tile = block.shared(keys.held, block.threads * self.items)
+        tile = block.shared(keys.held, self.room)
         bits = block.variable(block.pack(self._load(row * keys.size, keys.size)))
         order = block.variable(block.pack([self.first + step for step in self.steps]))
         with block.count(0, keys.dtype.bits, DIGIT_BITS) as shift:
@@ -146,84 +157,102 @@ class _Sorter:
         for step, *found in zip(self.steps, bits.value, order.value, self._exist(keys.size)):
             self._store(row * keys.size + self.first + step, *found)
 
-    def count(self, lane: Value) -> None:
-        block, keys = self.block, self.keys
-        counters, is_digit = block.shared(U32, DIGITS), block.thread < DIGITS
-        (counters + block.thread).store(0, is_digit)
+    def _counts(self, line: Value, space: Space = Space.GLOBAL) -> Pointer:
+        """That for this thread's digit. Each pass has a line for each row, and then each tile."""
+        return self.block.buffer(Slot.COUNTS, U32, space).step(line, DIGITS) + self.block.thread
+
+    def tally(self, lane: Value) -> None:
+        block, keys, passes = self.block, self.keys, range(self.keys.dtype.bits // DIGIT_BITS)
+        counters, is_digit = block.shared(U32, len(passes) * DIGITS), block.thread < DIGITS
+        for each in passes:
+            (counters + each * DIGITS + block.thread).store(0, is_digit)
         row, number, _, count = keys.locate(lane)
-        with block.count(0, count, _TILE, Vote.BLOCK) as done:
+        with block.count(0, (count - 1) // self.room + 1, 1, Vote.BLOCK) as turn:
+            done = turn * self.room
             start = row * keys.size + number * keys.chunk + done
             for bits, exists in zip(self._load(start, count - done), self._exist(count - done)):
-                (counters + keys.digit(bits, keys.shift)).atomic(Op.ADD, 1, exists)
-        counts = block.buffer(Slot.COUNTS, U32).step(lane, DIGITS)
-        (counts + block.thread).store((counters + block.thread).load(when=is_digit), is_digit)
+                with block.when(exists):
+                    for each in passes:
+                        digit = keys.digit(bits, block.index(each * DIGIT_BITS))
+                        (counters + each * DIGITS + digit).atomic(Op.ADD, 1)
+        for each in passes:
+            found = (counters + each * DIGITS + block.thread).load(when=is_digit)
+            self._counts(keys.rows * each + row).atomic(Op.ADD, found, found != 0)
 
-    def _destination(self, first: Value, number: Value, chunks: Value) -> Value:
-        """Where in its row a chunk's keys with this thread's digit go."""
-        block, across = self.block, DIGITS // 4
-        sums, digits = block.shared(U32, 2 * DIGITS), block.thread % across * 4
-        sums[block.thread] = 0
-        counts = block.buffer(Slot.COUNTS, U32, Space.READ_ONLY).step(first, DIGITS) + digits
-        total, before = (block.variable(block.full(U32, 4)) for _ in range(2))
-        groups, batch = block.threads // across, 8
-        with block.count(block.thread // across, chunks, groups * batch) as start:
-            for chunk in (start + i * groups for i in range(batch)):
-                found = counts.step(chunk, DIGITS).load(4, when=chunk < chunks)
-                total.value += found
-                before.value += select(chunk < number, found, 0)
-        for i in range(4):
-            (sums + digits + i).atomic(Op.ADD, total.value[i])
-            (sums + digits + DIGITS + i).atomic(Op.ADD, before.value[i])
-        own = sums + block.thread % DIGITS
-        return own[DIGITS] + self._sum_before(own[0])
+    def _look_back(self, line: Value, tiles: Value) -> Value:
+        """How many keys have this thread's digit in so many tiles before that of a line.
+
+        A tile shows 0, then one more than its own count, and then its running total past those.
+        """
+        block, past = self.block, self.room + 2
+        total, back = block.variable(0), block.variable(0)
+        with block.repeat() as again:
+            found, seen = total.value, back.value
+            is_open, is_done = (block.literal(VarType.Bool, x) for x in (True, False))
+            for at in [seen + i + 1 for i in range(_LOOKED_AT)]:
+                state = self._counts(line - at, Space.VOLATILE).load(when=at <= tiles)
+                state = select(at <= tiles, state, past)
+                is_open &= ~is_done & (state != 0)
+                is_done |= is_open & (state >= past)
+                found += select(is_open, select(state >= past, state - past, state - 1), 0)
+                seen = select(is_open, seen + 1, seen)
+            total.value, back.value = found, seen
+            again(~is_done)
+        return total.value
 
     def move(self, lane: Value) -> None:
-        block, keys = self.block, self.keys
-        tile, offsets = block.shared(keys.held, _TILE), block.shared(U32, DIGITS)
-        row, number, chunks, count = keys.locate(lane)
-        following = block.variable(
-            row * keys.size + self._destination(row * chunks, number, chunks)
-        )
-        with block.count(0, count, _TILE, Vote.BLOCK) as done:
-            column, exist = number * keys.chunk + done, self._exist(count - done)
-            bits = self._load(row * keys.size + column, count - done)
-            places, start, total = self._rank([keys.digit(x, keys.shift) for x in bits])
-            order = block.buffer(Slot.ORDER, U32, Space.READ_ONLY) + (row * keys.size + column)
-            columns = [
-                (order + self.first + step).load(when=exists & (keys.shift != 0))
-                + select(keys.shift == 0, column + self.first + step, 0)
-                for step, exists in zip(self.steps, exist)
-            ]
-            (offsets + block.thread).store(following.value - start, block.thread < DIGITS)
-            following.value += total
-            bits = self._exchange(tile, bits, places)
-            targets = [
-                offsets[keys.digit(x, keys.shift)] + self.first + step
-                for x, step in zip(bits, self.steps)
-            ]
-            for x, target, exists in zip(bits, targets, exist):
-                needed = ~(keys.is_last(keys.shift) & self.indexed)
-                (self.sorted_keys + target).store(x.cast(keys.stored), exists & needed)
+        block, keys, is_digit = self.block, self.keys, self.block.thread < DIGITS
+        tile, offsets = block.shared(keys.held, self.room), block.shared(U32, DIGITS)
+        columns = block.shared(U32, self.room * self.indexed)
+        (row, number, _, count), turn = keys.locate(lane), keys.shift // DIGIT_BITS
+        first = row * keys.size + number * self.room
+        bits = self._load(first, count)
+        in_row = self._sum_before(self._counts(keys.rows * turn + row).load(when=is_digit))
+        places, in_tile, own = self._rank([keys.digit(x, keys.shift) for x in bits])
+        line = keys.rows * (keys.dtype.bits // DIGIT_BITS) + turn * block.blocks + lane
+        (shown := self._counts(line, Space.VOLATILE)).store(own + 1, is_digit)
+        for x, place in zip(bits, places):
+            tile[place] = x
+        if self.indexed:
+            for x, place in zip(self._columns(first, count, number * self.room), places):
+                columns[place] = x
+        with block.when(is_digit, Vote.WARP):
+            before = self._look_back(line, number)
+            shown.store(total := before + own + (self.room + 2), total > self.room + 1)
+            offsets[block.thread] = row * keys.size + in_row + before - in_tile
+        for step, exists in zip(self.steps, self._exist(count)):
+            x = (tile + self.first)[step]
+            target = offsets[keys.digit(x, keys.shift)] + self.first + step
+            needed = ~(keys.is_last(keys.shift) & self.indexed)
+            (self.sorted_keys + target).store(x.cast(keys.stored), exists & needed)
             if self.indexed:
-                for x, target, exists in zip(self._exchange(tile, columns, places), targets, exist):
-                    (self.sorted_order + target).store(x, exists)
+                (self.sorted_order + target).store((columns + self.first)[step], exists)
+
+    def _columns(self, first: Value, count: Value, column: Value) -> list[Value]:
+        """Where the keys of a tile were at the start."""
+        order = self.block.buffer(Slot.ORDER, U32, Space.READ_ONLY) + first + self.first
+        moved = self.keys.shift != 0
+        return [
+            select(moved, (order + step).load(when=exists & moved), column + self.first + step)
+            for step, exists in zip(self.steps, self._exist(count))
+        ]
 
 
 _STAGES: dict[Stage, Callable[[_Sorter, Value], None]] = {
     Stage.COMPARE: _Sorter.compare,
     Stage.RADIX: _Sorter.radix,
-    Stage.COUNT: _Sorter.count,
+    Stage.TALLY: _Sorter.tally,
     Stage.MOVE: _Sorter.move,
 }
 
 
 def lower_sort(kernel: Kernel, target: Target, supports: Supports) -> Block:
+    """Each lane of the launch is a block."""
     _, dtype, _, sort, _ = kernel.instrs[-1]
-    threads = max((sort.room or _TILE) // _ITEMS, WARP)
-    threads = _COMPARING_THREADS if sort.stage is Stage.COMPARE else threads
+    whole = {Stage.COMPARE: _COMPARING_THREADS, Stage.RADIX: max(sort.room // _ROW_ITEMS, WARP)}
+    threads = whole.get(sort.stage, _THREADS)
     block = Block(target, supports, Words(kernel.buffers, kernel.arguments, 0), threads)
-    block.blocks_wanted = _RESIDENT * (threads == _THREADS)
-    sorter = _Sorter(block, dtype, sort)
-    with block.rounds(1) as lane:
-        _STAGES[sort.stage](sorter, lane)
+    block.blocks_wanted, block.facts["round"] = _RESIDENT * (threads >= 256), 1
+    lane = block.in_order_of_start() if sort.stage is Stage.MOVE else block.number
+    _STAGES[sort.stage](_Sorter(block, dtype, sort), lane)
     return block
