@@ -113,6 +113,10 @@ def transposed(xp, p):
     return p + 0.5 * p.T
 
 
+def permuted(xp, p, axes):
+    return xp.transpose(p, axes)
+
+
 def broadcast(xp, p):
     return p * p[0] + p[:, :1]
 
@@ -205,6 +209,9 @@ CASES = {
     "gradient_first": (_with(gradient, axis=0), CUBE),
     "gradient_last": (_with(gradient, axis=-1), CUBE),
     "transposed": (transposed, PLANE),
+    "transpose_odd": (_with(permuted, axes=(1, 0)), ODD),
+    "transpose_cube": (_with(permuted, axes=(2, 1, 0)), CUBE),
+    "transpose_rgb": (_with(permuted, axes=(2, 0, 1)), IMAGE),
     "broadcast": (broadcast, PLANE),
     "d2q9": (_with(boltzmann, velocities=D2Q9, axis=0), [(9, 500, 500), (9, 2000, 2000)]),
     "d2q9_last": (_with(boltzmann, velocities=D2Q9, axis=-1), [(500, 500, 9), (2000, 2000, 9)]),

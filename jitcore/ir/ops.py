@@ -73,6 +73,7 @@ class Op(Symbol):
     TZCNT = "a", _INTEGERS, _EXACT
     BREV = "a", _INTEGERS, _EXACT
     MULHI = "a b", _INTEGERS, _SYMMETRIC
+    TRANSPOSED = "a b", _INTEGERS, _EXACT  # The index a. Lanes that are b apart read side by side.
 
     EQ = "a b", _ANY, _SYMMETRIC | Trait.COMPARISON
     NE = "a b", _ANY, _SYMMETRIC | Trait.COMPARISON

@@ -158,6 +158,7 @@ SEMANTICS: dict[Op, Function] = {
     Op.CAST: lambda a: a,
     Op.BITCAST: lambda a: a,
     Op.BROADCAST: lambda a: a,
+    Op.TRANSPOSED: lambda a, b: a,
     Op.POW: _power,
     Op.RSQRT: _in_double(lambda a: 1 / np.sqrt(a)),
     Op.CBRT: _in_double(np.cbrt),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jitcore.ir.builder import Value, select
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.ops import MAX_LANES, Op
-from jitcore.lowering.code import U32, Code, Index, Shuffle
+from jitcore.lowering.code import Code, Index, Shuffle
 from jitcore.lowering.memory import Pointer, Space
 
 
@@ -75,8 +75,8 @@ class Warps(Code, ABC):
     def _runs(self, followers: Value) -> tuple[Value, list[Value]]:
         """Whether a lane is the first of its run, and whether that goes on for each distance."""
         onward = followers >> self.lane.cast(followers.dtype)
-        rest = (~(onward >> 1)).apply(Op.TZCNT).cast(U32)
-        return onward & 1 == 0, [rest >= distance for distance in self._distances]
+        ends = ~onward >> 1
+        return onward & 1 == 0, [ends & (1 << distance) - 1 == 0 for distance in self._distances]
 
     def merged(self, op: Op, write: Write, followers: Value, members: Value | None = None) -> Write:
         """A write with the same effect, in which the first lane of a run of equal indices stands

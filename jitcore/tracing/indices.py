@@ -21,6 +21,7 @@ from jitcore.tracing.node import BOOL, FREE, LITERAL, Node, checked_width, fresh
 from jitcore.tracing.views import CAPACITY, Axis, Piece, View
 
 _UINT, _WRAP = VarType.UInt32, 2**32
+_NEAR, _FAR = 4, 32  # Elements that mostly share a sector of memory, and that share no line.
 
 
 class Place(NamedTuple):
@@ -52,6 +53,10 @@ def reciprocal(divisor: int) -> tuple[int, int]:
     """
     bits = (divisor - 1).bit_length()
     return -(-(1 << (31 + bits)) // divisor), bits - 1
+
+
+def _longest(axis: Axis) -> Piece:
+    return max(axis.pieces, key=lambda piece: piece.length)
 
 
 class _Lanes:
@@ -146,7 +151,7 @@ class _Lanes:
     def read(self, axis: Axis) -> tuple[int, Node | int]:
         """What an axis adds to the position: a factor for its coordinate, and the rest."""
         dense = all(piece.step == 1 for piece in axis.pieces)
-        longest = max(axis.pieces, key=lambda piece: piece.length)
+        longest = _longest(axis)
         slope = 0 if longest.slope % longest.step else longest.slope // longest.step
         rest = self._beyond(axis, axis.pieces[0], slope)
         for piece in axis.pieces[1:]:
@@ -168,6 +173,15 @@ def linear(device: Device, width: int, axes: Iterable[tuple[int, int]]) -> Node:
     return nodes.lane(device, width) if total is lanes.lane else exposed(total)
 
 
+def _row_length(view: View) -> int | None:
+    """If neighbouring lanes read far apart: how far apart the lanes are that read side by side."""
+    long = [axis for axis in view.axes if axis.size >= _FAR]
+    steps = [abs(_longest(axis).slope) * axis.source_stride for axis in long]
+    if not long or long[0].stride > _NEAR or steps[0] < _FAR:
+        return None
+    return next((axis.stride for axis, step in zip(long, steps) if 0 < step <= _NEAR), None)
+
+
 def _place(view: View, device: Device) -> Place:
     lanes = _Lanes(device, view.size)
     reads = [lanes.read(axis) for axis in view.axes]
@@ -176,7 +190,10 @@ def _place(view: View, device: Device) -> Place:
     offset = sum(rest for _, rest in reads if isinstance(rest, int))
     position = literal(device, _UINT, offset % _WRAP)
     if view.size != 1:  # The offset comes last, where back ends look for it.
-        position = lanes.own(Op.ADD, lanes.total(Op.ADD, terms) or 0, position)
+        total = lanes.total(Op.ADD, terms) or 0
+        if length := _row_length(view):
+            total = lanes.term(Op.TRANSPOSED, total, length)
+        position = lanes.own(Op.ADD, total, position)
     partial = [axis for axis in view.axes if sum(p.length for p in axis.pieces) < axis.size]
     inside = lanes.total(Op.AND, map(lanes.domain, partial))
     mask = literal(device, BOOL, True) if inside is None else lanes.own(Op.BROADCAST, inside)

@@ -111,8 +111,9 @@ def gather(source: Node, index: Node, mask: Node, checked: bool = True) -> Node:
     value = cast(index, source.dtype) if source.op is Op.LANE else broadcast(source, 1)
     if not checked:
         return broadcast(elementwise(Op.SELECT, mask, value, zero), width)
-    size = literal(source.device, VarType.UInt64, source.width)
-    inside = binary(Op.LT, cast(index, VarType.UInt64), size)
+    unsigned = index.dtype if index.dtype is VarType.UInt32 else VarType.UInt64
+    size = literal(source.device, unsigned, source.width)
+    inside = binary(Op.LT, cast(index, unsigned), size)
     found, stray = both(mask, inside), both(mask, elementwise(Op.NOT, inside))
     is_true = source.dtype is VarType.Bool and source.attr
     value = found if is_true else elementwise(Op.SELECT, found, value, zero)

@@ -188,7 +188,7 @@ def _moved(source: Node, index: Node, mask: Node, outer: View | None) -> Node | 
                 if node.op is _GATHER:
                     active = elementwise(Op.AND, args[2], exposed(mask))
                     moved[node] = _load(args[0], args[1], active)
-                elif node.op is Op.BROADCAST:
+                elif node.op in (Op.BROADCAST, Op.TRANSPOSED):
                     moved[node] = args[0]
                 else:
                     moved[node] = make(node.op, node.dtype, args, node.attr)

@@ -169,3 +169,14 @@ def test_rolled_writes_keep_subnormals_and_report_stray_indices(native):
     assert rolled_loops() == 1
     with pytest.raises(IndexError):
         scattered(1 << 16)
+
+
+def test_rolled_records_may_straddle_the_end_of_a_private_copy(native):
+    def program(t):
+        target, x = jc.zeros(t.Float, 3 << 14), jc.arange(t.UInt32, LANES) + 500
+        for i, k in np.ndindex(12, 4):
+            value = t.Float(x & i + 1)
+            jc.scatter_add(target, t.Array3f(value, value + 1, value + 2), x * (i + 1) ^ k + 1)
+        return [target]
+
+    compare(native, program, loops=1, tolerance=0)

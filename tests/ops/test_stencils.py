@@ -191,3 +191,19 @@ def test_second_derivatives_pass_through_views_and_joins(t, monkeypatch):
     values, direction = noise(3, 4), noise(4, 3).T
     curved = jc.jvp(slope, (t.TensorXf(values),), (t.TensorXf(direction),))[1].numpy()
     assert np.sum(curved * direction) == 2 * energy(np, direction)
+
+
+@pytest.mark.parametrize("fields, kind", [(3, "f"), (5, "f64"), (19, "f16"), (2, "u8"), (3, "b")])
+def test_interleaved_records_end_with_the_last_lane(native, fields, kind):
+    parts = [getattr(native, f"TensorX{kind}")(row) for row in noise(fields, 2111)]
+    same(jc.stack(parts, -1), np.stack([part.numpy() for part in parts], -1))
+
+
+def test_transposed_reads_cover_whole_tiles_and_the_rows_after_them(t):
+    for rows, columns in (37, 70), (45, 64), (33, 32):  # The later ones are kernel arguments.
+        a, b = numbered((rows, columns)), numbered((columns, rows))
+        both = t.TensorXi(a).T[1:] * 3 + t.TensorXi(b[1:])
+        total = jc.sum(both)
+        jc.eval(both, total)
+        same(both, want := a.T[1:] * 3 + b[1:])
+        assert total.item() == want.sum()

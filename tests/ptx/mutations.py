@@ -64,7 +64,8 @@ MUTATIONS = {
     "a read does not wait for atomics": Mutation(
         BARRIERS, "_READS, (*_WRITES, Mode.ATOMIC)", "_READS, _WRITES", "scatters"),
     "no fence before the last block reads": Mutation(
-        gpu("reductions"), "block.sync(Step.FENCE)\n        last", "last", "reductions"),
+        gpu("reductions"), "block.sync(Step.FENCE)\n        last", "pass\n        last",
+        "reductions"),
     "no proxy fence": Mutation(
         INSTRUCTIONS, 'self.do("fence.proxy.async.shared::cta")', "pass", "wide network", "sm_90a"),
     "copies are not committed": Mutation(
@@ -72,17 +73,19 @@ MUTATIONS = {
     "products are not awaited": Mutation(
         gpu("waits"), "AWAIT_PRODUCTS, sum(", "AWAIT_PRODUCTS, 1 + sum(", "wide network", "sm_90a"),
     "a scan trusts the order of blocks": Mutation(
-        gpu("scans"), "self.context.number = number.load()", "pass", "scans"),
+        gpu("scans"), "self.context.number = block.in_order_of_start()", "pass", "scans"),
     # Lanes
     "a shuffle goes the wrong way": Mutation(
         WARPS, "Shuffle.DOWN, distance", "Shuffle.UP, distance", "scatters"),
+    "fields are rotated the wrong way": Mutation(
+        gpu("spreading"), "count, -1)", "count, 1)", "spread_records"),
     "a scan misses a lane": Mutation(WARPS, "lane >= distance", "lane > distance", "scans"),
     "a swap is not retried": Mutation(WARPS, "(found != old))", "(found == wanted))", "scatters"),
     "subnormals are flushed": Mutation(gpu("atomics"), "= 2.0**-100", "= 0.0", "scatters"),
     "a short sort is unstable": Mutation(
         gpu("sorting"), "at < column", "at > column", "sort of 50"),
-    "a chunk counts itself": Mutation(
-        gpu("sorting"), "chunk < number", "chunk <= number", "sort of 9000"),
+    "a tile looks back too far": Mutation(
+        gpu("sorting"), "is_open &= ~is_done & ", "is_open &= ", "sort of 19000"),
     # Fragments
     "the rows of a fragment are swapped": Mutation(
         gpu("mma"), "[(total, [top, bottom])]", "[(total, [bottom, top])]", "float16 network",

@@ -67,6 +67,20 @@ def records():
     same(found, values[index].T * keep, copy, (values.T * (np.arange(150) % 5 != 0)).T.ravel())
 
 
+def spread_records():
+    """Of an odd and of an even length, which no one instruction takes."""
+    index = np.random.default_rng(0).permutation(1100)
+    where, keep = cuda.UInt32(index), cuda.Bool(index % 5 != 0)
+    for fields in 3, 6:
+        values = integers(1, 99, (1100, fields), np.int32)
+        want = values.T * (np.arange(1100) % 5 != 0)
+        source, copy = cuda.Int32(values.ravel()), jc.zeros(cuda.Int32, values.size)
+        found = jc.gather(cuda.ArrayXi, source, where, keep, shape=(fields, 1100))
+        jc.scatter(copy, found, where, keep)
+        jc.scatter_add(copy, found, where)
+        same(found, want[:, index], copy, 2 * want.T.ravel())
+
+
 def scatters():
     """To a small target, to a large one, in runs of equal indices, and with no instruction."""
     values = integers(-9, 9, 1500, np.float32)
@@ -152,8 +166,10 @@ def matmul(dtype, depth=136):
 
 WORKLOADS = {
     **{each.__name__: each for each in (arithmetic, regions, records, scatters, scans)},
-    **{each.__name__: each for each in (reductions, reductions_along_axes, padding)},
-    **{f"sort of {size}": functools.partial(sorts, size) for size in (50, 700, 9000)},
+    **{
+        each.__name__: each for each in (spread_records, reductions, reductions_along_axes, padding)
+    },
+    **{f"sort of {size}": functools.partial(sorts, size) for size in (50, 700, 19_000)},
     **{f"{dtype} network": functools.partial(network, dtype) for dtype in FLOATS},
     "wide network": functools.partial(network, "float16", (64, 64, 16), 1100),
     **{f"{dtype} matmul": functools.partial(matmul, dtype) for dtype in FLOATS},

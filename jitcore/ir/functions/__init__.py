@@ -29,6 +29,7 @@ DECOMPOSITIONS: dict[Op, Callable[..., Value]] = {
     Op.TZCNT: arithmetic.tzcnt,
     Op.BREV: arithmetic.brev,
     Op.MULHI: arithmetic.mul_hi,
+    Op.TRANSPOSED: lambda a, b: a,
     Op.CAST: arithmetic.cast,
     Op.POW: exponential.power,
     Op.EXP: exponential.exp,

@@ -4,19 +4,22 @@ A small target gets private copies in each block's shared memory, if the launch 
 copies start from the neutral value, and are merged into the target when the block ends. A large
 target that a rolled loop writes gets one of its start, where grids have their coarsest levels.
 
-A kernel with many writes calls a function for them, since each takes long to assemble.
+Runs of lanes with the same index are combined first. A kernel with many writes calls a function
+for them, since each takes long to assemble.
 """
 
 from __future__ import annotations
 
+import functools
+import operator
 from dataclasses import replace
 from typing import NamedTuple
 
 from jitcore.ir.builder import Value, select
-from jitcore.ir.dtypes import VarType, sized
-from jitcore.ir.ops import MAX_LANES, Op, ReduceOp
+from jitcore.ir.dtypes import Symbol, VarType, sized
+from jitcore.ir.ops import MAX_LANES, Op
 from jitcore.lowering.code import U32
-from jitcore.lowering.gpu import neighbours
+from jitcore.lowering.gpu import neighbours, spreading
 from jitcore.lowering.gpu.block import Block
 from jitcore.lowering.gpu.context import Context
 from jitcore.lowering.gpu.resources import RESERVE
@@ -29,33 +32,57 @@ _HEAD_BYTES = 8 << 10
 _TINY = 2.0**-100
 
 
+class Layout(Symbol):
+    """How the fields of a record reach memory."""
+
+    SINGLE = 0  # Each with an instruction of its own.
+    VECTOR = 1  # All with one.
+    SPREAD = 2  # See `spreading.py`.
+    PAIRED = 3  # As a vector, beside a partner. See `neighbours.py`.
+
+
+def arranged(block: Block, writes: list[Write], layout: Layout) -> list[Write]:
+    """Writes with the same effect, which take one instruction each."""
+    if layout is Layout.SPREAD:
+        return [each for write in writes for each in spreading.spread(block, write)]
+    return neighbours.trade_writes(block, writes) if layout is Layout.PAIRED else writes
+
+
 def _has_instruction(op: Op, dtype: VarType) -> bool:
     return op is Op.ADD or (dtype.is_integer and op is not Op.MUL)
 
 
 def _update(block: Block, op: Op, place: Pointer, value: Value, when: Value) -> None:
-    if not _has_instruction(op, value.dtype):
+    if _has_instruction(op, value.dtype):
+        place.atomic(op, value, when)
+    else:
         combine_by_swapping(block, place, op, value, when)
+
+
+def _add_floats(block: Block, target: Pointer, writes: list[Write]) -> None:
+    """The instruction flushes subnormals, which only a tiny addend can bring to light. So a write
+    that has one is made field by field: a zero not at all, and other such addends by swapping."""
+    odd = []
+    for index, values, mask in writes:
+        tiny = mask & functools.reduce(operator.or_, [abs(value) < _TINY for value in values])
+        addend = block.pack(values) if len(values) > 1 else values[0]
+        (target + index).atomic(Op.ADD, addend, mask ^ tiny)
+        odd.append(tiny if len(values) > 1 else tiny & (abs(addend).bitcast(U32) != 0))
+    with block.when(functools.reduce(operator.or_, odd), rare=True):
+        for (index, values, _), mask in zip(writes, odd):
+            if len(values) == 1:
+                combine_by_swapping(block, target + index, Op.ADD, values[0], mask)
+            else:
+                fields = [Write(index + i, [value], mask) for i, value in enumerate(values)]
+                _add_floats(block, target, fields)
+
+
+def _update_target(block: Block, op: Op, target: Pointer, writes: list[Write]) -> None:
+    if (op, target.dtype) == (Op.ADD, VarType.Float32):
+        _add_floats(block, target, writes)
         return
-    if (place.space, value.dtype) == (Space.GLOBAL, VarType.Float32):
-        # This instruction flushes subnormals, which only a tiny addend can bring to light.
-        tiny = when & (abs(value) < _TINY)
-        combine_by_swapping(block, place, op, value, tiny & (abs(value).bitcast(U32) != 0))
-        when ^= tiny
-    place.atomic(op, value, when)
-
-
-def _update_target(block: Block, op: Op, target: Pointer, write: Write) -> None:
-    """Aligned Float32 values are added at once, unless one of them is tiny: see `_update`."""
-    (index, values, mask), rest = write, write.mask
-    if len(values) > 1:
-        for value in values:
-            mask &= ~(abs(value) < _TINY)
-        (target + index).atomic(op, block.pack(values), mask)
-        rest ^= mask
-    with block.when(rest if len(values) > 1 else rest.like(True)):
-        for i, value in enumerate(values):
-            _update(block, op, target + index + i, value, rest)
+    for index, (value,), mask in writes:
+        _update(block, op, target + index, value, mask)
 
 
 class _Copies(NamedTuple):
@@ -72,61 +99,55 @@ class _Copies(NamedTuple):
             _update(block, op, place, value, write.mask)
 
 
-def _function(
-    block: Block, op: Op, fields: int, target: Pointer, start: Pointer, *args: Value
+class _Kind(NamedTuple):
+    """What the writes of one access have in common."""
+
+    op: Op
+    fields: int
+    layout: Layout
+    whole_warps: bool
+
+
+def _combine(
+    block: Block, kind: _Kind, target: Pointer, copies: _Copies, writes: list[Write]
 ) -> None:
-    """Takes the copies, and an index and its values for one write or for two partners."""
-    copies, writes = _Copies(start, *args[:3]), []
-    parts = [args[first : first + 1 + fields] for first in range(3, len(args), 1 + fields)]
-    given = [Write(index, values, index != MAX_LANES) for index, *values in parts]
-    for write in block.merge_runs(op, given, block.present()):
-        with block.when(private := write.mask & (write.at < copies.entries)):
-            copies.update(block, op, write._replace(mask=private.like(True)))
-        writes.append(write._replace(mask=write.mask ^ private))
-    for write in neighbours.trade_writes(block, writes) if len(writes) == 2 else writes:
-        _update_target(block, op, target, write)
+    writes = block.merge_runs(kind.op, writes, None if kind.whole_warps else block.present())
+    private = [write.mask & (write.at + (kind.fields - 1) < copies.entries) for write in writes]
+    with block.when(copies.entries != 0):
+        for write, mask in zip(writes, private):
+            copies.update(block, kind.op, write._replace(mask=mask))
+    writes = [write._replace(mask=write.mask ^ mask) for write, mask in zip(writes, private)]
+    _update_target(block, kind.op, target, arranged(block, writes, kind.layout))
+
+
+def _function(block: Block, kind: _Kind, target: Pointer, start: Pointer, *args: Value) -> None:
+    """`_combine`, given the copies, and then the index and the values of each write."""
+    parts = [args[at : at + 1 + kind.fields] for at in range(3, len(args), 1 + kind.fields)]
+    writes = [Write(index, values, index != MAX_LANES) for index, *values in parts]
+    _combine(block, kind, target, _Copies(start, *args[:3]), writes)
 
 
 class Atomics:
     def __init__(self, context: Context) -> None:
         self.context, self.block = context, context.block
         self._copies: dict[int, _Copies] = {}  # By OPEN.
-        self._whole: dict[int, Value] = {}  # Whether the copies are those of the whole target.
         writes, scopes = context.kernel.find(Op.WRITE), context.placement.scopes
         self._crowded = len(writes) * context.resources.lanes_per_thread > _MAX_INLINED
         self._rolled = {write for write in writes if context.kernel.is_rolled(scopes[write])}
 
-    def _inline(self, origin: int, op: Op, writes: list[Write]) -> None:
-        block, target = self.block, self.context.pointers[origin]
-
-        def merged() -> list[Write]:
-            return [block.merge_runs(op, [write], block.present())[0] for write in writes]
-
-        def privately() -> None:
-            dtype = target.dtype
-            retries = dtype.is_float or dtype.bits > 32 or not _has_instruction(op, dtype)
-            for write in merged() if retries else writes:
-                self._copies[origin].update(block, op, write)
-
-        def directly() -> None:
-            for write in merged():
-                _update_target(block, op, target, write)
-
-        block.either(self._whole.get(origin, block.literal(VarType.Bool, 0)), privately, directly)
-
-    def combine(
-        self, value: int, combine: ReduceOp, writes: list[Write], paired: bool = False
-    ) -> None:
-        """Combine each write into the memory that an access names. Two may be partners."""
-        block, origin, target = self.block, self.context.origins[value], self.context.memory(value)
-        if not self._crowded and value not in self._rolled:
-            self._inline(origin, combine.op, writes)
-            return
-        none = Pointer(block.index(0), target.dtype, Space.SHARED), *[block.index(0)] * 3
-        copies = self._copies.get(origin, none)
-        for group in [writes] if paired else [[write] for write in writes]:
-            args = [x for i, xs, mask in group for x in (select(mask, i, MAX_LANES), *xs)]
-            block.call(_function, combine.op, len(writes[0].values), target, *copies, *args)
+    def combine(self, value: int, writes: list[Write], layout: Layout = Layout.SINGLE) -> None:
+        """Combine each write into the memory that an access names."""
+        context, block, target = self.context, self.block, self.context.memory(value)
+        op, fields = context.instrs[value].attr.combine.op, len(writes[0].values)
+        kind = _Kind(op, fields, layout, context.has_whole_warps(value))
+        zero = block.index(0)
+        none = _Copies(Pointer(zero, target.dtype, Space.SHARED), zero, zero, zero)
+        copies = self._copies.get(context.origins[value], none)
+        if self._crowded or value in self._rolled:
+            args = [x for at, xs, mask in writes for x in (select(mask, at, MAX_LANES), *xs)]
+            block.call(_function, kind, target, *copies, *args)
+        else:
+            _combine(block, kind, target, copies, writes)
 
     def _each_entry(self, origin: int, merge: bool) -> None:
         block, (combine, _) = self.block, self.context.private[origin]
@@ -136,7 +157,7 @@ class Atomics:
             if merge:
                 value, bits = start[place], sized("u", target.dtype.bits)
                 used = value.bitcast(bits) != neutral.bitcast(bits)
-                _update(block, combine.op, target + (place >> shift), value, used)
+                _update_target(block, combine.op, target, [Write(place >> shift, [value], used)])
             else:
                 start[place] = neutral
 
@@ -157,7 +178,7 @@ class Atomics:
             _, dtype, _, slot, _ = context.instrs[origin]
             block.facts |= {f"slot {position}": slot, f"writes {position}": writes}
             offset, shift = (block.word(block.words.copies(position) + i, U32) for i in range(2))
-            whole = self._whole[origin] = offset != NOT_PRIVATE
+            whole = offset != NOT_PRIVATE
             entries, head = self._head(origin, block.size(slot))
             start = block.shared(VarType.UInt8, 0)
             start = replace(start, offset=0, area=Area.new(1)) + select(whole, offset, head)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from jitcore.ir.builder import Value
 from jitcore.ir.kernel import Kernel
+from jitcore.ir.ops import Vote
 from jitcore.ir.passes import Supports
 from jitcore.ir.placement import Placement
 from jitcore.lowering.code import Index, Shuffle
@@ -32,7 +33,7 @@ class Context:
         # The shuffle tells the assembler that a warp's threads agree on it.
         self.warp = block.shuffle(block.warp, Shuffle.FROM, 0)
         self.lanes: list[Value] = []
-        self.stride: Index = block.threads  # From one of them to the next.
+        self.stride: Index | None = block.threads  # From one to the next, if that is even.
         self.active: list[Value] = []
 
     def scalar(self, value: int) -> Value:
@@ -42,3 +43,15 @@ class Context:
     def memory(self, value: int) -> Pointer:
         """The memory that an access, or a token, names."""
         return self.pointers[self.origins[value]]
+
+    def together(self, scope: int) -> Vote:
+        """The threads that come through a scope together. A rolled loop separates none."""
+        if scope < 0:
+            return Vote.BLOCK
+        if self.kernel.is_rolled(scope):
+            return self.together(self.placement.parents[scope])
+        return self.instrs[scope].attr or Vote.THREAD
+
+    def has_whole_warps(self, value: int) -> bool:
+        """Whether all threads of a warp reach an instruction together."""
+        return self.together(self.placement.scopes[value]) in (Vote.WARP, Vote.BLOCK)

@@ -17,7 +17,7 @@ from jitcore.ir.ops import Op, ReduceOp, Vote
 from jitcore.ir.passes import Supports, lower
 from jitcore.ir.placement import PROLOGUE, ROOT
 from jitcore.lowering.code import U32
-from jitcore.lowering.gpu import resources, scalars, words
+from jitcore.lowering.gpu import resources, scalars, transposing, words
 from jitcore.lowering.gpu.atomics import Atomics
 from jitcore.lowering.gpu.axes import reduce_axis
 from jitcore.lowering.gpu.block import Block
@@ -49,7 +49,7 @@ class _Lowering:
         self.outer = OuterProducts(context, self.vectors)
         self.postponed = Postponed(context)
 
-    def kernel(self) -> Block:
+    def kernel(self, row: Instr | None) -> Block:
         context, block, plan = self.context, self.block, self.context.resources
         block.blocks_wanted, block.facts["persistent"] = 2 * plan.paired, int(plan.products)
         self._scope(PROLOGUE)
@@ -60,8 +60,7 @@ class _Lowering:
             part.begin()
         size = block.threads * plan.lanes_per_thread
         with block.rounds(size, context.number) as number:
-            first = number * size + block.thread
-            context.lanes = [first + start for start in range(0, size, block.threads)]
+            transposing.assign_lanes(context, number * size, row)
             context.active = [lane < block.word(words.LANES, U32) for lane in context.lanes]
             self._scope(ROOT)
             if self.postponed.loops:
@@ -95,13 +94,13 @@ class _Lowering:
         self.vectors.catch_up()
 
     def _value(self, value: int, instr: Instr) -> None:
+        if instr.op is Op.CHECK:
+            scalars.report(self.context, instr)
         if not instr.length:
             self._scalar(value, instr)
         elif instr.op.elementwise:
             self.vectors.map(value, instr)
         else:  # PIN, RESULT and CHECK give one of their operands.
-            if instr.op is Op.CHECK:
-                self._scalar(value, instr)
             self.vectors.alias(value, instr.args[instr.op is not Op.CHECK])
 
     def _operand(self, value: int, lane: int) -> Value | Pointer | None:
@@ -135,15 +134,7 @@ class _Lowering:
             return
         values, indices, masks = (self.context.scalars[arg] for arg in instr.args[1:])
         writes = [Write(index, [item], mask) for index, item, mask in zip(indices, values, masks)]
-        self.atomics.combine(value, instr.attr.combine, writes)
-
-    def _together(self, scope: int) -> Vote:
-        """A loop that all lanes take alike keeps together those that enter it."""
-        if scope == ROOT:
-            return Vote.BLOCK
-        if self.context.kernel.is_rolled(scope):
-            return self._together(self.context.placement.parents[scope])
-        return self.instrs[scope].attr or Vote.THREAD
+        self.atomics.combine(value, writes)
 
     def _any(self, scope: int, condition: int) -> Value:
         mine = functools.reduce(operator.or_, self.context.scalars[condition])
@@ -155,7 +146,7 @@ class _Lowering:
             self.block,
             Region.of(instr),
         )
-        together, repeats = self._together(scope), context.kernel.repeats(Region.of(instr))
+        together, repeats = context.together(scope), context.kernel.repeats(Region.of(instr))
         variables = {
             param: [block.variable(x) for x in context.scalars[self.instrs[param].args[1]]]
             for param in params
@@ -230,6 +221,8 @@ def program(kernel: Kernel, target: Target, supports: Supports) -> Block:
     if routine := ROUTINES.get(kernel.instrs[-1].op):
         return routine(kernel, target, supports)
     lanes, prepared = resources.lanes_per_thread(kernel), prepare(kernel, supports)
-    block = _Lowering(Context(prepared, target, supports, lanes)).kernel()
+    block = _Lowering(Context(prepared, target, supports, lanes)).kernel(
+        transposing.row_length(kernel)
+    )
     block.facts["operations"] = len(prepared.instrs)
     return block

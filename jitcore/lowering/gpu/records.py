@@ -1,20 +1,22 @@
-"""Reading and writing several fields of a record with one instruction."""
+"""Reading and writing the fields of a record together, with as few requests as can be."""
 
 from __future__ import annotations
 
 import itertools
+import math
 
 from jitcore.ir.builder import Value
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op, ReduceOp, Vote
 from jitcore.ir.records import find_records, split_index, stride_of
-from jitcore.lowering.gpu import neighbours
-from jitcore.lowering.gpu.atomics import Atomics
+from jitcore.lowering.gpu import neighbours, spreading
+from jitcore.lowering.gpu.atomics import Atomics, Layout, arranged
 from jitcore.lowering.gpu.context import Context
 from jitcore.lowering.warps import Write
 
-_MAX_BYTES = 16
+_VECTOR_BYTES = 16
+_MAX_FIELDS = 32  # Of a record that is written.
 _MAX_PAIRED = 64  # Accesses in a loop.
 
 
@@ -28,11 +30,16 @@ class Records:
     def __init__(self, context: Context, atomics: Atomics) -> None:
         self.context, self.block, self.atomics = context, context.block, atomics
         self.pieces: dict[int, list[int]] = {}
+        self._layouts: dict[int, Layout] = {}
         self._partners: dict[int, int] = {}
         unordered = {context.instrs[origin].attr for origin in context.private}
-        for value, record in find_records(context.kernel, context.placement, unordered).items():
-            if value not in self.pieces and self._has_vectors(context.instrs[value]):
-                self._cut(record[record.index(value) :])
+        records = find_records(context.kernel, context.placement, unordered, _MAX_FIELDS)
+        for value, record in records.items():
+            if value not in self.pieces:
+                piece, layout = self._cut(record[record.index(value) :])
+                if len(piece) > 1:
+                    self.pieces.update(dict.fromkeys(piece, piece))
+                    self._layouts.update(dict.fromkeys(piece, layout))
 
     def _has_vectors(self, instr: Instr) -> bool:
         if instr.attr.combine is ReduceOp.Identity:
@@ -40,15 +47,26 @@ class Records:
         adds = (instr.attr.combine, instr.dtype) == (ReduceOp.Add, VarType.Float32)
         return adds and self.block.target.vector_atomics
 
-    def _cut(self, fields: list[int]) -> None:
-        """Take as many of the first fields as are aligned in every lane."""
-        kernel, first = self.context.kernel, self.context.instrs[fields[0]]
-        root, offset = split_index(kernel, first.args[-2])
-        for count in 8, 4, 2:
-            fits = count <= len(fields) and count * first.dtype.itemsize <= _MAX_BYTES
-            if fits and offset % count == stride_of(kernel, root) % count == 0:
-                self.pieces.update(dict.fromkeys(fields[:count], fields[:count]))
-                return
+    def _aligned(self, first: Instr, fields: int) -> int:
+        """How many fields one instruction can take in every lane."""
+        root, offset = split_index(self.context.kernel, first.args[-2])
+        stride, most = stride_of(self.context.kernel, root), _VECTOR_BYTES // first.dtype.itemsize
+        count = math.gcd(stride, offset, most, 1 << fields.bit_length() - 1)
+        return count if self._has_vectors(first) else 1
+
+    def _cut(self, fields: list[int]) -> tuple[list[int], Layout]:
+        """The piece that starts with the first of these fields."""
+        context, first = self.context, self.context.instrs[fields[0]]
+        count, is_read = self._aligned(first, len(fields)), first.op is Op.GATHER
+        if count == len(fields) or (is_read and count > 1):
+            return fields[:count], Layout.VECTOR
+        # Where the lanes' records overlap, as in a stencil, they share their requests anyway.
+        stride = stride_of(context.kernel, split_index(context.kernel, first.args[-2])[0])
+        if stride >= len(fields) and context.has_whole_warps(fields[0]):
+            return fields, Layout.SPREAD
+        if is_read and not context.kernel.is_rolled(context.placement.scopes[fields[0]]):
+            return fields, Layout.SINGLE
+        return fields[:count], Layout.VECTOR
 
     def _lead(self, value: int) -> int:
         """The field at which the piece of an access is read or written."""
@@ -72,10 +90,11 @@ class Records:
         kinds = {
             value: (context.origins[instrs[value].args[0]], len(self.pieces.get(value, ())))
             for value in reads + writes
-            if value == self._lead(value) and instrs[value].dtype.bits >= 16
+            if value == self._lead(value)
+            and instrs[value].dtype.bits >= 16
+            and self._layouts.get(value) is not Layout.SPREAD
         }
-        votes = [instrs[outer].attr for outer in context.placement.ancestry(scope)]
-        if len(kinds) <= _MAX_PAIRED and None not in votes and Vote.THREAD not in votes:
+        if len(kinds) <= _MAX_PAIRED and context.has_whole_warps(scope):
             partners = neighbours.find_pairs(context.kernel, block, kinds)
             self.pieces |= {value: [value] for value in partners if value not in self.pieces}
             self._partners |= partners
@@ -91,26 +110,47 @@ class Records:
         index, mask = (self.context.scalars[x][lane] for x in self.context.instrs[value].args[-2:])
         return Write(index - self.pieces[value].index(value), values, mask)
 
+    def _load(self, value: int, read: Write) -> list[Value]:
+        """A piece, given one of its fields."""
+        memory = self.context.memory(self.context.instrs[value].args[0])
+        count = len(self.pieces[value])
+        layout, start = self._layouts.get(value, Layout.SINGLE), memory + read.at
+        if layout is Layout.SPREAD:
+            return spreading.load(self.block, memory, read, count)
+        if layout is Layout.VECTOR:
+            return [start.load(count, read.mask)]
+        return [(start + field).load(when=read.mask) for field in range(count)]
+
     def gather(self, value: int, instr: Instr) -> None:
-        context, leads, count = self.context, self._due(value), len(self.pieces[value])
-        memory = context.memory(instr.args[0])
+        context, leads = self.context, self._due(value)
         for lane in range(context.resources.lanes_per_thread if leads else 0):
             reads = [self._access(lead, lane, []) for lead in leads]
             reads = neighbours.trade_writes(self.block, reads) if len(leads) > 1 else reads
-            found = [(memory + index).load(count * (count > 1), mask) for index, _, mask in reads]
+            found = [self._load(value, read) for read in reads]
             if len(leads) > 1:
-                found = [record for (record,) in neighbours.trade(self.block, found[:1], found[1:])]
-            for lead, record in zip(leads, found):
-                for field, element in zip(self.pieces[lead], record):
+                found = list(neighbours.trade(self.block, *found))
+            for lead, parts in zip(leads, found):
+                for field, element in zip(self.pieces[lead], itertools.chain(*parts)):
                     context.scalars.setdefault(field, []).append(element)
+
+    def _store(self, value: int, writes: list[Write], layout: Layout) -> None:
+        if self.context.instrs[value].attr.combine is not ReduceOp.Identity:
+            self.atomics.combine(value, writes, layout)
+            return
+        for index, values, mask in arranged(self.block, writes, layout):
+            element = self.block.pack(values) if len(values) > 1 else values[0]
+            (self.context.memory(value) + index).store(element, mask)
 
     def write(self, value: int, instr: Instr) -> None:
         context, leads, writes = self.context, self._due(value), []
         for lead, lane in itertools.product(leads, range(context.resources.lanes_per_thread)):
             values = [context.instrs[field].args[1] for field in self.pieces[lead]]
             writes.append(self._access(lead, lane, [context.scalars[x][lane] for x in values]))
-        if writes and instr.attr.combine is not ReduceOp.Identity:
-            self.atomics.combine(value, instr.attr.combine, writes, paired=len(leads) > 1)
-            return
-        for index, fields, mask in writes:
-            (context.memory(value) + index).store(self.block.pack(fields), mask)
+        layout = Layout.PAIRED if len(leads) > 1 else self._layouts.get(value, Layout.SINGLE)
+        if writes and layout is Layout.SPREAD and context.origins[value] not in context.private:
+            # Other threads write this lane's fields: after its earlier writes, and before later.
+            self.block.barrier(Vote.WARP)
+            self._store(value, writes, layout)
+            self.block.barrier(Vote.WARP)
+        elif writes:
+            self._store(value, writes, layout)

@@ -17,6 +17,8 @@ from jitcore.lowering.gpu.block import Step
 from jitcore.lowering.gpu.context import Context
 from jitcore.lowering.memory import Space
 
+_AT_ONCE = 8  # Loads of partial results in a thread. The whole device waits for them.
+
 
 def _combined(instr: Instr, terms: Iterable[Value]) -> Value:
     return functools.reduce(lambda a, b: a.apply(instr.attr[1].op, b), terms)
@@ -60,14 +62,18 @@ class Reductions:
         for value, place in partials.items():
             mine = _combined(instr := context.instrs[value], (x.value for x in self._totals[value]))
             (place + context.number).store(self._over_block(instr, mine), first)
-        block.sync(Step.FENCE)
+        with block.when(first):
+            block.sync(Step.FENCE)
         last = first & (block.ticket(words.FINISHED) == block.blocks - 1)
         with block.when(block.any(last, Vote.BLOCK), Vote.BLOCK):
             block.sync(Step.FENCE)
             for value, place in partials.items():
-                total = block.variable(self._neutral(instr := context.instrs[value]))
-                with block.count(block.thread, block.blocks, block.threads) as other:
-                    partial = place.view(space=Space.VOLATILE)[other]
-                    total.value = _combined(instr, (total.value, partial))
+                total = block.variable(neutral := self._neutral(instr := context.instrs[value]))
+                with block.count(block.thread, block.blocks, _AT_ONCE * block.threads) as other:
+                    start, found = place.view(space=Space.VOLATILE) + other, []
+                    for step in range(0, _AT_ONCE * block.threads, block.threads):
+                        exists = other + step < block.blocks
+                        found.append(select(exists, (start + step).load(when=exists), neutral))
+                    total.value = _combined(instr, (total.value, *found))
                 result = block.buffer(instr.attr[0], instr.dtype)
                 result.store(self._over_block(instr, total.value), first)

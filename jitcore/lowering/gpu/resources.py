@@ -48,7 +48,7 @@ def lanes_per_thread(kernel: Kernel) -> int:
     size = sum(20 if i.op.elementwise and not i.op.exact else 1 for i in kernel.instrs)
     if size <= 16 and kernel.find(Op.SCAN):
         return 16  # A block's wait for its predecessors is then shared by many lanes.
-    return 4 if size <= 160 else 2 if size <= 250 else 1
+    return 4 if size <= 160 and len(kernel.find(Op.LOAD)) <= 8 else 2 if size <= 250 else 1
 
 
 class Weights(NamedTuple):

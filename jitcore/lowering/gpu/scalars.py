@@ -23,6 +23,8 @@ def _buffer(context: Context, instr: Instr, lane: int = 0) -> Pointer:
 
 
 def _own_element(context: Context, instr: Instr, lane: int) -> Pointer:
+    if context.stride is None:
+        return _buffer(context, instr) + context.lanes[lane]
     first = _buffer(context, instr) + context.lanes[0]
     return first.step(context.stride, lane) if lane else first
 
@@ -46,15 +48,17 @@ def _largest(context: Context, instr: Instr, lane: int, value: Value, mask: Valu
     return block.warp_reduce(Op.MAX, select(mask, value, 0), block.present())
 
 
-def _check(
-    context: Context, instr: Instr, lane: int, value: Value, a: Value, b: Value, failed: Value
-) -> Value:
-    # One store keeps the reports of two lanes apart. PTX does not promise that, but a mix of two
+def report(context: Context, instr: Instr) -> None:
+    """What a CHECK found, for the last of the thread's lanes that failed it."""
+    block, lanes = context.block, zip(*(context.scalars[arg] for arg in instr.args[1:]))
+    a, b, failed = next(lanes)
+    for own_a, own_b, fails in lanes:
+        a, failed = select(fails, own_a, a), failed | fails
+        b = b if own_b.index == b.index else select(fails, own_b, b)
+    # One store keeps the reports of two threads apart. PTX does not promise that, but a mix of two
     # would still raise one lane's exception, with the other's number in its message.
-    block = context.block
-    report = block.regroup(a, U32), b.cast(U32), block.index(instr.attr.code)
-    block.pointer(words.FAULT, U32).store(block.pack(report), failed)
-    return value
+    parts = block.regroup(a, U32), b.cast(U32), block.index(instr.attr.code)
+    block.pointer(words.FAULT, U32).store(block.pack(parts), failed)
 
 
 def _choose(context: Context, instr: Instr, lane: int, turn: Value, *options: Value) -> Value:
@@ -97,7 +101,7 @@ RULES: dict[Op, Rule] = {
     Op.INCREMENT: lambda context, instr, lane, memory, index, mask: (memory + index).atomic(
         Op.ADD, 1, mask
     ),
-    Op.CHECK: _check,
+    Op.CHECK: lambda context, instr, lane, value, *_: value,
     Op.LARGEST: _largest,
     Op.SCOPE: lambda context, instr, lane, *_: context.block.literal(instr.dtype, True),
     Op.PIN: lambda context, instr, lane, scope, value: value,
