@@ -84,8 +84,8 @@ class Squareplus(_SmoothReLU):
     def __call__(self, arg: A, /) -> A:
         x = arg._astype(arg._dtype.wide)  # The square would overflow Float16.
         positive, folded = _fold(x)
-        knee = 4 / self.beta**2
-        tail = knee / 2 / (sqrt(x * x + knee) - folded)  # In this form nothing cancels.
+        knee, folded = 4 / self.beta**2, maximum(folded, -1e12)
+        tail = knee / 2 / (sqrt(folded * folded + knee) - folded)  # In this form nothing cancels.
         return (_choose(positive, x, 0) + tail)._astype(arg._dtype)
 
 

@@ -27,6 +27,8 @@ class Interpolated(Module):
     dimension: int
     n_features_per_level: int
 
+    _start = 0  # Where the levels begin, if `data` holds other values before them.
+
     def _levels(self) -> Sequence[Level]:
         raise NotImplementedError
 
@@ -56,7 +58,7 @@ class Interpolated(Module):
     def _read(self, entry: FlatArray, mask: FlatArray) -> Iterator[FlatArray]:
         # An entry is a remainder, so it is in range. Hundreds of checks would be slow to compile.
         first = entry * self.n_features_per_level
-        for i in range(self.n_features_per_level):
+        for i in range(self._start, self._start + self.n_features_per_level):
             yield wrap(primitives.gather(self.data, first + i, mask, checked=False))
 
     def _features(self, coordinates: Sequence[object], active: Mask) -> list[FlatArray]:

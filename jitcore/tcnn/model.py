@@ -24,6 +24,8 @@ from jitcore.tcnn import configs
 
 _DRAWS_PER_THREAD, _BLOCK = 4, 128  # Of the kernel that initialises a table in tiny-cuda-nn.
 _FUSED_BYTES = 512  # With wider layers, a matrix product for each is faster than one kernel.
+# A float16 table of its own is faster to read and to add to, which repays so much copying.
+_COPIED_PER_LANE = 32
 
 
 class Layout:
@@ -66,11 +68,14 @@ class Layout:
         uniform: NDArray = (generator.next_float32() * 2 - 1).numpy()
         return uniform * np.concatenate(bounds)
 
-    def layers(self, params: FlatArray, dtype: VarType) -> nn.Sequential:
-        """The model, on these parameters, converted to the given type."""
+    def layers(self, params: FlatArray, dtype: VarType, lanes: float) -> nn.Sequential:
+        """The model on these parameters, in the given type, for so many inputs at a time."""
         start, flat = self.n_weights, params._as(dtype)
         for grid in self.grids:
-            grid.data = flat(params[start : start + grid.n_params])
+            if grid.n_params > _COPIED_PER_LANE * lanes:
+                grid.data, grid._start = params, start
+            else:
+                grid.data = flat(params[start : start + grid.n_params])
             start += grid.n_params
         layers: list[nn.Module] = [self.encoding, nn.Cast(flat)]
         if self.network is None:
@@ -98,7 +103,7 @@ class Model:
     def __call__(self, x: Tensor, params: Tensor, label: str) -> Tensor:
         """The outputs, of the type with this label, for each row of `x`."""
         layout, dtype, count = Layout(self), LABELLED[label], len(x)
-        shape, layers = (count, layout.n_outputs), layout.layers(params.array, dtype)
+        shape, layers = (count, layout.n_outputs), layout.layers(params.array, dtype, count)
         if not count:
             return tensor_type(params._as(dtype))(params.array._as(dtype)(), shape)
         x = x._astype(dtype.wide)

@@ -22,6 +22,12 @@ SMOOTH = {
         lambda x: expit(4 * x),
         lambda x: 4 * bell(4 * x),
     ),
+    "squareplus": (
+        nn.Squareplus(beta=2),
+        lambda x: np.exp(np.arcsinh(x)) / 2,
+        lambda x: expit(2 * np.arcsinh(x)),
+        lambda x: (x * x + 1) ** -1.5 / 2,
+    ),
     "tanh": (
         nn.Tanh(),
         np.tanh,
@@ -51,7 +57,7 @@ def test_values_and_two_derivatives_are_right_at_zero_and_at_extremes(t, name, k
 
 def test_tails_keep_their_relative_accuracy_and_nan_stays(t):
     x = np.array([-80, -30, -16, -10, -3])
-    for name in "sigmoid", "softplus":
+    for name in "sigmoid", "softplus", "squareplus":
         layer, formula, *_ = SMOOTH[name]
         np.testing.assert_allclose(
             layer(t.TensorXf([*x, np.nan])), [*formula(x), np.nan], rtol=1e-6
@@ -64,6 +70,8 @@ def test_the_other_element_wise_layers(t):
         (nn.ReLU(), np.maximum(x, 0)),
         (nn.LeakyReLU(), np.where(x < 0, x / 100, x)),
         (nn.LeakyReLU(t.Float(2)), np.where(x < 0, x * 2, x)),
+        (nn.SiLU(), x * expit(x)),
+        (nn.Sine(), np.sin(x)),
         (nn.Exp(), np.exp(x)),
         (nn.Exp2(), np.exp2(x)),
         (nn.ScaleAdd(2, t.Float(1)), 2 * x + 1),

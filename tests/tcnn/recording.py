@@ -63,6 +63,9 @@ ENCODINGS = {
     "hash_8_features": (2, grid(n_levels=1, n_features_per_level=8)),
     "hash_n_features": (2, part("HashGrid", n_features=4, log2_hashmap_size=9)),
     "hash_whole_spans": (2, part("HashGrid", n_levels=6, per_level_scale=1.5)),
+    "hash_rounded_up": (2, grid(base_resolution=4, per_level_scale=1.75, log2_hashmap_size=9)),
+    "hash_rounded_past_its_size": (2, grid(n_levels=2, base_resolution=8, per_level_scale=2.5, log2_hashmap_size=9)),
+    "hash_shrinking": (2, grid(base_resolution=16, per_level_scale=0.75, log2_hashmap_size=9)),
     "hash_fine": (3, grid(n_levels=3, base_resolution=256, per_level_scale=16)),
     "nearest": (3, grid(interpolation="Nearest")),
     "smoothstep": (2, grid(interpolation="smoothstep")),
@@ -128,6 +131,7 @@ CASES = {
     "network_24": ("Network", 17, 17, mlp("cutlassmlp", n_neurons=24, n_hidden_layers=2)),
     "network_48": ("Network", 17, 17, mlp("cutlassmlp", n_neurons=48, n_hidden_layers=2)),
     "network_64": ("Network", 32, 17, mlp(n_neurons=64, n_hidden_layers=3), 42),
+    "network_512": ("NetworkWithInputEncoding", 2, 3, grid(), mlp("CutlassMLP", n_neurons=512, activation="Tanh")),
     "network_megakernel": ("Network", 16, 16, mlp("MegakernelMLP")),
 }  # fmt: skip
 

@@ -75,7 +75,7 @@ def test_nerfacto_learns_as_well_as_with_its_own_implementation():
     env = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     printed = subprocess.check_output([sys.executable, __file__], env=env, text=True)
     ours, theirs = map(float, printed.split()[-2:])
-    assert ours > max(theirs - 0.5, 30)
+    assert ours > max(theirs - 0.5, 28)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ DIFFERENT = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_configuration_gives_what_tinycudann_gave(name, device):
+def test_a_configuration_gives_the_recorded_numbers(name, device):
     kind, *arguments = CASES[name]
     is_half = RECORDED[f"{name}.y"].dtype == np.float16
     settings = {"dtype": torch.float16} if is_half and device == "cpu" else {}
