@@ -1,4 +1,4 @@
-"""The two examples that train a network, with small settings."""
+"""The examples that train a network, with small settings."""
 
 import importlib
 import sys
@@ -19,7 +19,7 @@ def example(native, monkeypatch):
         monkeypatch.setattr(jc, name, getattr(native, name))
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     yield importlib.import_module
-    for name in "fit_image", "neural_sdf":
+    for name in "fit_image", "neural_sdf", "tcnn_sdf":
         sys.modules.pop(name, None)
 
 
@@ -61,3 +61,20 @@ def test_neural_sdf_learns_a_distance_and_traces_it(example):
     picture = sdf.render(net, 32)
     orange = picture[..., 0] > 1.2 * picture[..., 2]
     assert 0.3 < orange.mean() < 0.5 and not orange[0].any()
+
+
+@pytest.mark.parametrize(
+    "native", ["cuda" if jc.has_backend(jc.JitBackend.CUDA) else "llvm"], indirect=True
+)
+def test_tcnn_sdf_learns_a_ring_and_renders_it(example, tmp_path, monkeypatch):
+    torch = pytest.importorskip("torch")
+    if torch.cuda.is_available() != jc.has_backend(jc.JitBackend.CUDA):
+        pytest.skip("PyTorch has no GPU")
+    sdf = example("tcnn_sdf")
+    monkeypatch.setattr(sdf, "BATCH", 512)
+    monkeypatch.setitem(sdf.GRID, "n_levels", 1)
+    torch.manual_seed(0)
+    sdf.main(["--out", str(path := tmp_path / "ring.png"), "--size", "32", "--steps", "100"])
+    picture = example("images").load(path)
+    orange = picture[..., 0] > 1.2 * picture[..., 2]
+    assert 0.15 < orange.mean() < 0.35 and not orange[16, 16] and not orange[0].any()
