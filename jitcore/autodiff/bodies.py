@@ -73,7 +73,7 @@ class Body:
     tables: list[bool]  # Whether each capture is indexed into, rather than used lane by lane.
     steps: list[Step]
     targets: list[Target]  # All that it writes.
-    fed: list[Target]  # Those to which it writes differentiable values.
+    differentiable: list[Target]  # Those to which it writes differentiable values.
     max_iterations: int | None
 
 
@@ -118,9 +118,9 @@ class Written(NamedTuple):
 
 @dataclass(eq=False)
 class Frame:
-    """A region that is being traced. Unless `armed`, nothing was differentiable at its start."""
+    """A region that is being traced. It `tracks` its state if any leaf exists at its start."""
 
-    armed: bool
+    tracks: bool
     start: int
     effects: list[Vertex] = field(default_factory=list)  # Writes, and regions that hold some.
     replaced: list[tuple[Variable, Handle | None]] = field(default_factory=list)

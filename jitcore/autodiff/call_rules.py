@@ -23,7 +23,7 @@ Record = TypeVar("Record", bound=Partial | Addend)
 Parts = Mapping[int, tuple[Partial, int | None]]
 """Derivatives by position, each with the width at which to trace it, or None for its own."""
 
-_MAX_APART = 16  # How many calls back the partner of one may lie.
+_MAX_APART = 16  # Among how many earlier calls `_joints` looks for an overlap.
 
 
 class _Slot(NamedTuple):
@@ -36,7 +36,7 @@ class _Slot(NamedTuple):
 
 
 class Terms:
-    """Takes the terms out of records, and lists each once."""
+    """Lists the arrays of Partials and Addends. What is left of those is part of a cache key."""
 
     def __init__(self) -> None:
         self.terms: list[Variable] = []
@@ -124,8 +124,8 @@ def _joined(first: Vertex, second: Vertex) -> Vertex | None:
 def _joints(
     vertices: list[Vertex],
 ) -> tuple[dict[Vertex, Vertex], dict[Vertex, tuple[Vertex, int]]]:
-    """What stands for each call. And for one that has joined an earlier one, that call, and
-    where its results start in the joint call."""
+    """Join the calls that overlap. Returns the joint call for each first one, and for each later
+    one its first one and the position of its results in their joint call."""
     joints: dict[Vertex, Vertex] = {}
     places = {}
     for call in (vertex for vertex in vertices if vertex.op is Op.CALL):

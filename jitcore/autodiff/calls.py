@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jitcore.autodiff import bodies, saturation, tape
-from jitcore.autodiff.analysis import is_table
 from jitcore.autodiff.bodies import Body
+from jitcore.autodiff.body_analysis import is_table
 from jitcore.autodiff.tape import Flow, Mark, Vertex
 from jitcore.autodiff.variable import Variable, watch
 from jitcore.ir.dtypes import VarType

@@ -78,14 +78,14 @@ def replace(vertex: Vertex, value: Term | None) -> None:
     with lock:
         store(vertex, value, Flow.SPENT if value is None else Flow.SEED)
         if value is not None:
-            seeds.plant(vertex)
+            seeds.note(vertex)
 
 
 def accumulate(vertex: Vertex, arrived: Sum) -> None:
     """Add to a gradient on the user's behalf."""
     with lock:
         add(vertex, arrived, Flow.SEED)
-        seeds.plant(vertex)
+        seeds.note(vertex)
 
 
 def add(vertex: Vertex, arrived: Sum, flow: Flow = Flow.SPENT) -> None:

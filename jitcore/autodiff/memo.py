@@ -28,8 +28,11 @@ class _Entry(Generic[T]):
 
 
 class Memo(Generic[T]):
-    """Making a trace costs several plain calls, so a width or a number that changes in every step
-    must not make one each time. Threads share it without a lock: a race only repeats some work."""
+    """A cache that keeps the traces used most recently.
+
+    Making a trace costs several plain calls, so a width or a number that changes in every step
+    must not make one each time. Threads share it without a lock: a race only repeats some work.
+    """
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, _Entry[T]] = {}

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 from weakref import ref
 
-from jitcore.autodiff import bodies, derivatives, recording
+from jitcore.autodiff import bodies, derivatives, region_tracing
 from jitcore.autodiff.bodies import Write, outer_vertex
 from jitcore.autodiff.tape import (
     EVERYTHING,
@@ -155,7 +155,7 @@ def scatter(
         memory.scatter(target, pairs, mask._node, access)
         for source, pair in zip(inputs, pairs):
             saved = [None, None, pair[1], regions.restrict(mask._node, *pair)]
-            recording.write(Op.WRITE, target, base, access, [None, source], saved)
+            region_tracing.write(Op.WRITE, target, base, access, [None, source], saved)
     elif (base or any(inputs)) and target._node.dtype.is_float:
         _scatter_tracked(target, base, pairs, inputs, mask._node, access, distinct)
     else:
@@ -215,7 +215,7 @@ def _winners(size: int, indices: list[Node], masks: list[Node], access: Access) 
     position = node.cast(node.lane(device, width), dtype)
     starts = [node.literal(device, dtype, 1 + entry * width) for entry in range(len(indices))]
     tickets = [node.elementwise(Op.ADD, position, start) for start in starts]
-    drawn = recording.zeros(position, dtype, size)
+    drawn = region_tracing.zeros(position, dtype, size)
     memory.scatter_each(drawn, list(zip(tickets, indices, masks)), access)
     return [
         node.elementwise(Op.EQ, memory.gather(drawn._node, index, mask, access.checked), ticket)
@@ -277,14 +277,14 @@ def pin(a: Variable) -> Variable:
 def region(
     enter: Variable,
     initial: Sequence[Variable],
-    body: recording.Function,
+    body: region_tracing.Function,
     max_iterations: int | None = None,
 ) -> list[Variable]:
     """A symbolic loop or branch, as in `tracing.regions.region`.
 
     `max_iterations` is the number of states for which a loop's reverse-mode derivative makes room.
     """
-    return recording.region(enter, initial, body, max_iterations)
+    return region_tracing.region(enter, initial, body, max_iterations)
 
 
 def pack(elements: Sequence[Variable]) -> Variable:
@@ -350,7 +350,7 @@ def add_outer_product(
     active = node.broadcast(active, node.common_width((a._node, b._node, active)))
     saved = [None, a._node if inputs[1] else None, b._node if inputs[0] else None, active, factor]
     if regions.is_symbolic():
-        recording.write(Op.OUTER, target, base, (offset, matrix), [None, *inputs], saved)
+        region_tracing.write(Op.OUTER, target, base, (offset, matrix), [None, *inputs], saved)
     else:
         how = Write((offset, matrix))
         target._vertex = record(Op.OUTER, target._node, [base, *inputs], saved, how)._vertex

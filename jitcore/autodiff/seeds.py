@@ -1,7 +1,7 @@
-"""The gradients that `set_grad` has given, until a traversal starts from them.
+"""Seeds: the gradients that `set_grad` has given, until a traversal starts from them.
 
-Nothing holds a vertex whose arrays are gone, unless something was computed from it. One with a
-seed is then left to the arrays that it was computed from, since only those can ask for the result.
+A seed must still count if its array is dropped before `backward_to`. So the arrays that it was
+computed from, which alone can ask for the result, keep its vertex alive from then on.
 """
 
 from __future__ import annotations
@@ -17,41 +17,41 @@ from jitcore.tracing.node import lock
 
 class _Seed(NamedTuple):
     thread: int
-    will: finalize[[Vertex], Handle] | None
+    finalizer: finalize[[Vertex], Handle] | None
 
 
 _unused: WeakKeyDictionary[Vertex, _Seed] = WeakKeyDictionary()
-_inherited: WeakKeyDictionary[Handle, set[Vertex]] = WeakKeyDictionary()
+_kept_by: WeakKeyDictionary[Handle, set[Vertex]] = WeakKeyDictionary()
 
 
-def plant(vertex: Vertex) -> None:
+def note(vertex: Vertex) -> None:
     """Note that this thread has given a vertex a gradient."""
     with lock:
-        use([vertex], cleared=False)
-        owner, will = vertex.owner(), None
+        release([vertex], cleared=False)
+        owner, finalizer = vertex.owner(), None
         if owner is not None and any(vertex.inputs):
-            will = finalize(owner, _bequeath, vertex)
-            will.atexit = False
-        _unused[vertex] = _Seed(threading.get_ident(), will)
+            finalizer = finalize(owner, _keep_alive, vertex)
+            finalizer.atexit = False
+        _unused[vertex] = _Seed(threading.get_ident(), finalizer)
 
 
-def _bequeath(vertex: Vertex) -> None:
+def _keep_alive(vertex: Vertex) -> None:
     if vertex.flow is Flow.SEED:
         for source in reachable(vertex.sources(), Vertex.sources):
-            if (heir := source.owner()) is not None:
-                _inherited.setdefault(heir, set()).add(vertex)
+            if (handle := source.owner()) is not None:
+                _kept_by.setdefault(handle, set()).add(vertex)
 
 
-def use(vertices: Collection[Vertex], cleared: bool) -> None:
+def release(vertices: Collection[Vertex], cleared: bool) -> None:
     """Let vertices die with their arrays again, once a traversal has started from them."""
     for vertex in vertices if _unused else ():
-        if (seed := _unused.pop(vertex, None)) is not None and seed.will is not None:
-            seed.will.detach()
-    for weak in _inherited.keyrefs() if cleared and _inherited else ():
-        if (heir := weak()) is not None:
-            _inherited[heir].difference_update(vertices)
-            if not _inherited[heir]:
-                del _inherited[heir]
+        if (seed := _unused.pop(vertex, None)) is not None and seed.finalizer is not None:
+            seed.finalizer.detach()
+    for weak in _kept_by.keyrefs() if cleared and _kept_by else ():
+        if (handle := weak()) is not None:
+            _kept_by[handle].difference_update(vertices)
+            if not _kept_by[handle]:
+                del _kept_by[handle]
 
 
 def starts(holders: list[Vertex], direction: Flow, given: bool) -> list[Vertex]:

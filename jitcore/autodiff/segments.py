@@ -124,7 +124,8 @@ def reverse(
                     passed |= dict.fromkeys(_pull(sweep, run))
                     continue
             for vertex, arrived in sweep.arrivals(run):
-                sweep.pull(vertex, arrived)
+                if any(map(sweep.wants, vertex.inputs)):  # This refuses a cleared one.
+                    sweep.pull(vertex, arrived)
                 passed[vertex] = arrived if vertex in kept else None
         if step is not steps[-1]:
             _evaluate(sweep, step)

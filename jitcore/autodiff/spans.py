@@ -122,7 +122,7 @@ class Deferred:
 
 
 class _Postponed(Deferred):
-    """Gradients whose own graph is recorded only when a traversal comes by.
+    """Gradients whose own graph is recorded only when a traversal reaches them.
 
     Recording it makes the reverse pass of a loop quadratic, and mostly nobody asks for it.
     """

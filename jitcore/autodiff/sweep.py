@@ -39,7 +39,7 @@ class Claims(NamedTuple):
 
     highest: Term
     inverted_lowest: Term  # With its bits flipped, so that it too is a maximum.
-    visits: Term  # How many writes a reverse sweep has come by.
+    visits: Term  # How many writes a reverse sweep has passed.
 
 
 @dataclass(eq=False)

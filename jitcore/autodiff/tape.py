@@ -57,7 +57,8 @@ class Typed(Protocol):
 _CLEARED, _SPENT = Mark.CLEARED, Flow.SPENT
 _FEW = 32  # Up to this many weak references, the dead ones are not worth dropping.
 _clock, _order = itertools.count(), operator.attrgetter("order")
-_new, _then = object.__new__, 0
+_new = object.__new__
+_then = 0  # What `now` has returned last.
 V = TypeVar("V", bound=Variable)
 
 
@@ -92,7 +93,7 @@ class Vertex:
     grad: Node | None
     handle: ref[Handle] | None
     consumers: _WeakList | None  # Read them through `users`.
-    watcher: Callable[[], None] | None  # What to call when a traversal next comes by.
+    watcher: Callable[[], None] | None  # What to call when a traversal next reaches it.
 
     def __init__(
         self,
@@ -248,9 +249,9 @@ def now() -> int:
 
 
 def latest(fewest: int) -> list[Vertex]:
-    """The computations of the last evaluation, if there are that many since anyone asked the time.
+    """The vertices made since the evaluation before the last one, if there are at least `fewest`.
 
-    Whoever has asked may rely on which vertices are older.
+    None is older than the last call of `now`, whose caller may rely on which vertices are older.
     """
     start, epoch = _then, pending.evaluations - 1
     if (count := now() - start) < fewest:

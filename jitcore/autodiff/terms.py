@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from jitcore.autodiff import primitives, recording
+from jitcore.autodiff import primitives, region_tracing
 from jitcore.autodiff.tape import Typed
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import Number, VarType
@@ -42,7 +42,7 @@ class Term(Variable, Operators):
         return Term._like(primitives.bitcast(self, dtype))
 
     def spread(self, width: int, length: int | None = None) -> Term:
-        """At least that wide, and a vector if a length is given."""
+        """This term broadcast to a width, and to a vector if a length is given."""
         node = self._node
         width = width if node.width == 1 else node.width
         if width == node.width and length in (None, node.length):
@@ -53,7 +53,7 @@ class Term(Variable, Operators):
         return Term._like(primitives.extract(self, position))
 
     def elements(self) -> list[Term]:
-        """Of a vector, or else the scalar itself."""
+        """The elements of a vector, or else the scalar itself."""
         return [self.element(i) for i in range(self._node.length)] or [self]
 
     def reduce(self, combine: ReduceOp = ReduceOp.Add) -> Term:
@@ -82,7 +82,7 @@ def zero(like: Typed) -> Term:
 
 def buffer(like: Typed) -> Term:
     """Zeros onto which to write a gradient. A vector's elements lie side by side."""
-    return Term._like(recording.zeros(like, like.dtype.wide, like.width * max(like.length, 1)))
+    return Term._like(region_tracing.zeros(like, like.dtype.wide, like.width * max(like.length, 1)))
 
 
 def select(condition: Term, a: Term | Number, b: Term | Number) -> Term:
@@ -163,7 +163,7 @@ class Partial(NamedTuple):
         return Partial(value, *self[1:])
 
     def guarded(self) -> Partial:
-        """Ready to be multiplied by something that may be infinite."""
+        """With its zeros masked if it is `sparse`, so that it can be multiplied by infinity."""
         if not self.sparse:
             return self
         # A zero that is itself differentiated is no constant, and has to stay.
@@ -199,7 +199,7 @@ class Partial(NamedTuple):
         return Partial(value, self.lanes, scale=scale)
 
     def flattened(self) -> Partial:
-        """Without masks, to be moved across lanes."""
+        """The same with zeros in place of its masks, so that it can be moved across lanes."""
         return Partial(self.dense(), sparse=self.sparse or self.lanes is not None)
 
     def plus(self, other: Partial) -> Partial:
@@ -254,7 +254,7 @@ class Partial(NamedTuple):
         return self.holding(self.value.cast(dtype).spread(like.width, like.length))
 
     def summed(self) -> Partial:
-        """Over the lanes."""
+        """The sum over the lanes."""
         flat = self.flattened()
         node = flat.value._node
         elements = [element.cast(node.dtype.wide).reduce() for element in flat.value.elements()]

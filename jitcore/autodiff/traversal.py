@@ -12,15 +12,15 @@ from weakref import ref
 from jitcore.autodiff import (
     bodies,
     call_rules,
-    control,
     gradients,
     primitives,
+    region_rules,
     saturation,
     segments,
     tape,
     transposes,
 )
-from jitcore.autodiff import seeds as planted
+from jitcore.autodiff import seeds as given_seeds
 from jitcore.autodiff.sweep import CLEARED, Rule, Sweep
 from jitcore.autodiff.tape import Flow, Mark, Vertex, reachable
 from jitcore.autodiff.terms import Partial, Sum, Term, narrowed, total
@@ -33,7 +33,7 @@ RULES: dict[Op | Mark, Rule] = {
     **transposes.RULES,
     **saturation.RULES,
     **saturation.SHORTCUTS,
-    Op.REGION: control.RULE,
+    Op.REGION: region_rules.RULE,
     Op.CALL: call_rules.RULE,
 }
 
@@ -71,7 +71,7 @@ def _with_stored(seeds: Seeds, holders: list[Vertex], direction: Flow) -> Seeds:
     """The seeds, and the stored gradients that are to be passed on along with them."""
     if not holders:
         return seeds
-    found = {v: gradients.stored(v) for v in planted.starts(holders, direction, bool(seeds))}
+    found = {v: gradients.stored(v) for v in given_seeds.starts(holders, direction, bool(seeds))}
     return {**{v: [Partial(x, sparse=True)] for v, x in found.items() if x is not None}, **seeds}
 
 
@@ -134,7 +134,7 @@ def _guard_loops(vertices: list[Vertex], ends: Iterable[Vertex]) -> None:
 
 
 def alert(vertices: list[Vertex]) -> None:
-    """Tell those who watch these vertices that a derivative passes through them."""
+    """Call the `watcher` of each of these vertices: a derivative is about to pass through it."""
     for vertex in vertices:
         if (watcher := vertex.watcher) is not None:
             vertex.watcher = None
@@ -169,7 +169,7 @@ def _reverse(vertices: list[Vertex], seeds: Seeds, results: Results, options: Op
         _guard_loops(vertices, vertices)
     inner = [v for v in vertices if not sweep.wanted.isdisjoint(v.inputs)]
     holders = [v for v in inner if v.grad or v.flow is not _SPENT]
-    if symbolic:  # Its lanes cannot take a gradient through what mixes the lanes outside it.
+    if symbolic:  # A lane of a region cannot pull through an outer op that mixes lanes.
         inner = [v for v in inner if v.scope is not None or RULES[v.op].lanewise]
     with sweep.tracking():
         for vertex, parts in _with_stored(seeds, holders, Flow.BACKWARD).items():
@@ -194,8 +194,8 @@ def _reverse(vertices: list[Vertex], seeds: Seeds, results: Results, options: Op
                         is_end = vertex not in passed or vertex in results
                         was_seeded = vertex in passed and vertex in seeded
                         _leave(vertex, arrivals[vertex], is_end, was_seeded, options)
-                planted.use(seeded, options.inputs)
-    # Control flow comes by again, and finds the same computations outside it.
+                given_seeds.release(seeded, options.inputs)
+    # The next iteration or branch needs the same computations outside it, so they stay.
     clears = options.edges and not symbolic and not regions.stack.masks
     return Cuts([*passed], sweep.wanted) if clears else Cuts([], set())
 
@@ -216,7 +216,7 @@ def _result(target: Vertex, arrived: Sum | None, is_seeded: bool) -> Term | None
 
 
 def _leave(vertex: Vertex, arrived: Sum, is_end: bool, was_seeded: bool, options: Options) -> None:
-    """Store or clear the gradient of a vertex that a reverse traversal has come by."""
+    """Store or clear the gradient of a vertex that a reverse traversal has reached."""
     stops = is_end and any(vertex.inputs) and not (was_seeded or options.create_graph)
     keeps = is_end or not (options.inputs if was_seeded else options.interior)
     flow = vertex.flow if was_seeded else Flow.SPENT
@@ -227,7 +227,7 @@ def _leave(vertex: Vertex, arrived: Sum, is_end: bool, was_seeded: bool, options
 
 
 def expect_deposits(create_graph: bool = False) -> dict[Vertex, Variable]:
-    """The gradients that the regions being traced sum, and that travel on when they are closed."""
+    """The arrays in which a region sums gradients of outer vertices, to pull when it is closed."""
     frame = bodies.stack.frames[0]
     if frame.finish is None or create_graph:
         frame.finish = functools.partial(_pass_on, Options(create_graph=create_graph))
@@ -292,7 +292,7 @@ def _forward(
                     tangent = narrowed(tangent, vertex)
                     results[vertex] = tangent.dense()
                 _pass(vertex, tangent, vertex in ends, vertex in seeded, options)
-            planted.use(seeded, options.inputs)
+            given_seeds.release(seeded, options.inputs)
     reached = set(sweep.tangents)
     cut = [v for v in vertices if options.edges and not reached.isdisjoint(v.inputs)]
     return Cuts([v for v in cut if not gradients.is_foreign(v)], reached)
@@ -301,7 +301,7 @@ def _forward(
 def _pass(
     vertex: Vertex, tangent: Partial, is_end: bool, was_seeded: bool, options: Options
 ) -> None:
-    """Store or clear the gradient of a vertex that a forward traversal has come by."""
+    """Store or clear the gradient of a vertex that a forward traversal has reached."""
     keeps = is_end or not (options.inputs if was_seeded else options.interior)
     flow = vertex.flow if was_seeded else _SPENT
     if was_seeded or not keeps:

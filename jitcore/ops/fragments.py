@@ -36,13 +36,13 @@ _Builder = Callable[[list[Variable]], object]
 class Operands:
     """The arrays of a call. Calls with equal `signature`s differ only in what those hold.
 
-    The first `stretchy` have a value for each lane, and the function does not ask how many lanes
+    The first `per_lane` have a value for each lane, and the function does not ask how many lanes
     there are. The signature is None if they do not agree on that.
     """
 
     __slots__ = ("arrays", "lanes", "nodes", "signature", "widths")
 
-    def __init__(self, arrays: Sequence[Variable], stretchy: int = 0) -> None:
+    def __init__(self, arrays: Sequence[Variable], per_lane: int = 0) -> None:
         self.arrays, self.lanes = arrays, 1
         self.signature: tuple[object, ...] | None = None
         self.nodes = nodes = [array._node for array in arrays]
@@ -51,11 +51,11 @@ class Operands:
         if (mask := calls.active_lanes(nodes[0])) is not None:
             nodes.append(mask)
         self.widths = widths = [node.width for node in nodes]
-        if stretchy:
-            self.lanes, *others = {*widths[:stretchy], *widths[len(arrays) :]} - {1} or {1}
+        if per_lane:
+            self.lanes, *others = {*widths[:per_lane], *widths[len(arrays) :]} - {1} or {1}
             if others or not self.lanes:
                 return
-            widths[:stretchy] = [ANY_WIDTH] * stretchy
+            widths[:per_lane] = [ANY_WIDTH] * per_lane
             widths[len(arrays) :] = [ANY_WIDTH] * (mask is not None)
         states = [array._vertex and calls.tracking(array) for array in arrays]
         settings = flags.traced, tape.is_recording()
@@ -186,12 +186,12 @@ def traced_once(function: Callable[P, T]) -> Callable[P, T]:
         try:
             if len(args) > 1 or kwargs:
                 _describe([*args[1:], *kwargs.values()], key, found)
-            stretchy = len(found) if found and not any(map(_is_tensor_type, key)) else 0
+            per_lane = len(found) if found and not any(map(_is_tensor_type, key)) else 0
             _describe([*args[:1]], key, found)
         except _Unknown:
             return function(*args, **kwargs)
 
-        operands = Operands(list(found.values()), stretchy)
+        operands = Operands(list(found.values()), per_lane)
         if operands.signature is None:
             return function(*args, **kwargs)
 

@@ -116,7 +116,7 @@ def plan(roots: Iterable[Node]) -> list[list[Node]]:
                 served += users.get(node, ())
                 if node in order:
                     ready[_kernel_of(node)].append(node)
-        # A kernel that still has company to wait for goes last.
+        # A kernel goes last if more nodes of its width are yet to become ready.
         complete = (shape for shape, sinks in ready.items() if len(sinks) == unplanned[shape])
         shape = next(complete, next(iter(ready)))
         groups.append(sorted(ready.pop(shape), key=order.__getitem__))
@@ -133,11 +133,11 @@ def is_storable(node: Node) -> bool:
 
 
 def _without_chains(groups: list[list[Node]]) -> list[list[Node]]:
-    """Store what later kernels need of the work that a kernel does on top of repeated work.
+    """Store more nodes, so that no kernel of a time loop recomputes all the steps before it.
 
-    Otherwise each step of a time loop would repeat all steps before it. Only the next kernel to
-    come back to a step continues such a chain. Later ones, such as its adjoint's, want much more
-    of it, and may repeat a few kernels' work.
+    A lazy node's depth is how many kernels' work it repeats. The first kernel to use a node of an
+    earlier one tolerates a depth of 1. Later ones, such as an adjoint's, would need many nodes
+    stored, and tolerate `_MAX_DEPTH`.
     """
     stored = {node for group in groups for node in group}
     first: dict[Node, int] = {}  # The kernel that computes each first.

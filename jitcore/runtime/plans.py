@@ -1,6 +1,6 @@
-"""Launch plans, and the cache that spares an evaluation whose structure was seen before.
+"""Launch plans, cached by the structure of an evaluation.
 
-Such an evaluation takes one look at each node, and then only launches.
+On a hit, an evaluation visits each node once, to build the key, and then only launches.
 """
 
 from __future__ import annotations
@@ -100,7 +100,7 @@ def forget() -> None:
 def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], list[int], list[ref[Node]]]:
     """The steps that compute some nodes, and the nodes and the numbers that they name.
 
-    Last come the suspects of `recomputation`. The list of roots is emptied.
+    Last come the candidates of `recomputation`. The list of roots is emptied.
     """
     key: list[Any] = []
     order: dict[Node, int] = {}
@@ -147,5 +147,5 @@ def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], list[int], list[r
     if found is None:
         _keep(structure, found := _make(roots, order))
     roots.clear()
-    suspects = recomputation.suspects(nodes, repeats) if repeats else []
-    return found.steps, found.held(nodes), numbers, suspects
+    candidates = recomputation.candidates(nodes, repeats) if repeats else []
+    return found.steps, found.held(nodes), numbers, candidates

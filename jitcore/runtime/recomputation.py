@@ -24,8 +24,8 @@ TOLERATED_REPEATS = 32
 _CALL = Op.CALL
 
 
-def suspects(nodes: Iterable[Node], repeats: list[Node]) -> list[ref[Node]]:
-    """What an evaluation adds to the work that it repeats, at the widths where that is much."""
+def candidates(nodes: Iterable[Node], repeats: list[Node]) -> list[ref[Node]]:
+    """The new nodes of an evaluation, at each width at which it repeats much earlier work."""
     work: dict[int, int] = {}
     for node in repeats:
         work[node.width] = work.get(node.width, 0) + (node.attr.size if node.op is _CALL else 1)
@@ -36,12 +36,12 @@ def suspects(nodes: Iterable[Node], repeats: list[Node]) -> list[ref[Node]]:
     return [ref(x) for x in new if x.args and work.get(x.width, 0) >= TOLERATED_REPEATS]
 
 
-def keep_survivors(candidates: list[ref[Node]]) -> list[Node]:
+def keep_survivors(found: list[ref[Node]]) -> list[Node]:
     """Mark the candidates that outlived their kernel, unless another of them accounts for that.
 
     Returns those of width 1, which a wide kernel cannot store.
     """
-    alive = [node for weak in candidates if (node := weak()) is not None]
+    alive = [node for weak in found if (node := weak()) is not None]
     used = {arg for node in alive for arg in node.args}
     for node in alive:
         if is_storable(node) and node not in used:

@@ -57,7 +57,7 @@ class Recorder:
 
     def _find(self, buffer: Buffer) -> int:
         if buffer not in self._values:
-            self.obstacle = self.obstacle or _stranger(buffer)
+            self.obstacle = self.obstacle or _unreachable(buffer)
             self._define(buffer)
         return self._values[buffer]
 
@@ -126,7 +126,7 @@ class Recorder:
             backwards.append(line.format(reuse=reuse))
         for value in used & given.keys():
             if given[value] is None:
-                self.obstacle = self.obstacle or _stranger(self.inputs[value].buffer)
+                self.obstacle = self.obstacle or _unreachable(self.inputs[value].buffer)
         read = {value for step in self._steps for value in step.values if value in given}
         lines = [f"b{value} = {given[value]}.buffer" for value in read]
         lines += [*released, *reversed(backwards)]
@@ -136,7 +136,7 @@ class Recorder:
         return lines
 
 
-def _stranger(buffer: Buffer) -> str:
+def _unreachable(buffer: Buffer) -> str:
     return (
         f"it uses a {buffer.dtype.name} array of width {buffer.size} that its arguments, its "
         "closure and its globals do not lead to. Pass it as an argument, or return it from state_fn"

@@ -71,18 +71,17 @@ def _evaluate_and_report(nodes: Iterable[Node]) -> bool:
 
 
 def _compute(roots: list[Node]) -> None:
-    """Run the plan for some nodes. Their list is emptied, or it would keep writes from being in
-    place."""
-    steps, nodes, numbers, suspects = plans.prepare(roots)
+    """Run the plan for some nodes. Their list is emptied, so that writes can be in place."""
+    steps, nodes, numbers, candidates = plans.prepare(roots)
     for step in steps:
         if not _run(step, nodes, numbers):
             if left := [x for x in nodes if x is not None and x.op not in (LOAD, _OPEN)]:
                 nodes.clear()
                 _compute(left)
             break
-    if suspects:
+    if candidates:
         nodes.clear()
-        if scalars := recomputation.keep_survivors(suspects):
+        if scalars := recomputation.keep_survivors(candidates):
             _compute(scalars)
 
 

@@ -101,7 +101,7 @@ def fresh(
     scope: Scope | None,
     kind: type[Node] = Node,
 ) -> Node:
-    """A node that is no other one. Calling an `__init__` would take twice as long."""
+    """A new node, even if an equal one exists. An `__init__` would take twice as long."""
     node = kind()
     node.op, node.dtype, node.length = op, dtype, length
     node.attr, node.args, node.width = attr, args, width

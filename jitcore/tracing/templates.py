@@ -191,7 +191,7 @@ class Template:
         reindexing.treat_as_stored(kept)  # A derivative is given these, and nothing behind them.
         set_aside = set(scheduled)
         self.scheduled = [places[x] for x in made if x.op is _COMMIT or x in set_aside]
-        self._stretchy = any(node.width == ANY_WIDTH for node in self.constants)
+        self._has_any_width = any(node.width == ANY_WIDTH for node in self.constants)
 
     def is_like(self, other: Template) -> bool:
         """Whether both are the same trace, but for the contents of what they have uploaded."""
@@ -201,7 +201,7 @@ class Template:
     def make(self, operands: Sequence[Node], lanes: int) -> list[Node]:
         """All nodes, given those for the inputs, and the width for which `ANY_WIDTH` stands."""
         nodes = [*operands, *self.constants]
-        for i, node in enumerate(self.constants if self._stretchy else (), len(operands)):
+        for i, node in enumerate(self.constants if self._has_any_width else (), len(operands)):
             if node.width == ANY_WIDTH:
                 nodes[i] = literal_bits(node.device, node.dtype, node.attr, lanes)
         node_at = nodes.__getitem__

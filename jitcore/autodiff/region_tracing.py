@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jitcore.autodiff import tape
-from jitcore.autodiff.analysis import Analysis
 from jitcore.autodiff.bodies import Frame, Target, Write, Written, stack
+from jitcore.autodiff.body_analysis import Analysis
 from jitcore.autodiff.tape import Handle, Mark, Vertex
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import VarType
@@ -28,12 +28,12 @@ _MIXED = (
 
 
 def zeros(like: tape.Typed, dtype: VarType, width: int) -> Variable:
-    """An array to write into. It is no other zero, so that no loop seems to read what it writes."""
+    """Zeros to write into. Were their node shared, a loop could seem to read what it writes."""
     return Variable._of(node.fresh(Op.LITERAL, dtype, 0, 0, (), width, like.device, None))
 
 
-def _parameter(param: Node, source: Vertex | None, armed: bool) -> Variable:
-    if not (armed and param.dtype.is_float):
+def _parameter(param: Node, source: Vertex | None, tracks: bool) -> Variable:
+    if not (tracks and param.dtype.is_float):
         return Variable._of(param)
     return tape.own(param, Vertex(Op.PARAM, param, param.scope, [source]))
 
@@ -49,17 +49,17 @@ def region(
     def traced(nodes: list[Node]) -> tuple[list[Node], Node | None]:
         nonlocal whole
         frame.effects.clear()
-        params = [_parameter(p, tape.tracked(x), frame.armed) for p, x in zip(nodes, initial)]
+        params = [_parameter(p, tape.tracked(x), frame.tracks) for p, x in zip(nodes, initial)]
         nexts, again = body([Variable._like(param) for param in params])
         scope = regions.stack.frames[-1].scope
         for default in initial[len(params) :]:  # Which a branch has added on the way.
             values.append(value := default._node)
             operands = scope, value
             param = node.make(Op.PARAM, value.dtype, operands, None, value.length, value.width)
-            params.append(_parameter(param, None, armed=nexts[len(params)]._vertex is not None))
+            params.append(_parameter(param, None, tracks=nexts[len(params)]._vertex is not None))
         analysis = Analysis(frame, params, nexts, again)
         whole = analysis.vertex(outside, max_iterations)
-        if not frame.armed and again is not None and any(analysis.exits):
+        if not frame.tracks and again is not None and any(analysis.exits):
             whole = _refusal(analysis) or whole
         finals[:] = [n if n._node.scope is regions.WRITTEN else x for x, n in zip(initial, nexts)]
         for position in analysis.carried:
@@ -84,7 +84,7 @@ def region(
 
 
 def _refusal(analysis: Analysis) -> Vertex | None:
-    """A loop whose state was not tracked must not seem to have a derivative."""
+    """A vertex that raises when differentiated, for a loop whose state was not tracked."""
     sources = tape.reachable(filter(None, analysis.exits), Vertex.sources)
     leaves = [v for v in sources if v.op is Mark.LEAF and v.scope is None and v.owner()]
     return Vertex(Mark.REFUSED, leaves[0], None, leaves, attr=_LATE) if leaves else None
@@ -123,9 +123,9 @@ def _close(frame: Frame, whole: Vertex | None) -> None:
 
 
 def _after_writes(array: Node, written: Written, whole: Vertex | None) -> Vertex | None:
-    """The region gives what it wrote as if onto zeros. This puts the old array underneath."""
+    """The vertex of a written array: that of its old value, combined with the region's writes."""
     target, base, change = written.target, written.base, None
-    if whole is not None and target in whole.attr.fed:
+    if whole is not None and target in whole.attr.differentiable:
         change = Vertex(Op.RESULT, array, None, [whole], attr=target)
     if base is None and change is None:
         return None
@@ -152,7 +152,7 @@ def write(
     array, frame, known = cell._node, stack.frames[-1], stack.frames[0].written
     if array.scope is not regions.WRITTEN or not array.dtype.is_float:
         return
-    if not (frame.armed or base or any(inputs) or array in known):
+    if not (frame.tracks or base or any(inputs) or array in known):
         return
     if array not in known:
         target = Target(array.device, array.dtype, array.width)

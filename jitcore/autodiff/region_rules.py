@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from jitcore.autodiff import primitives, recording
+from jitcore.autodiff import primitives, region_tracing
 from jitcore.autodiff.bodies import WRITES, Body, Target, is_sum, is_write
 from jitcore.autodiff.primitives import WRITE_INDEX, WRITE_MASK
 from jitcore.autodiff.replay import Replay
@@ -79,7 +79,7 @@ class _Derivative:
         target, position = step.attr.target, lane(step, self.width)
         index, mask = self.sweep.saved(step, WRITE_INDEX), self.sweep.saved(step, WRITE_MASK)
         if target not in self.sweep.claims:
-            arrays = [recording.zeros(target, _UINT, target.width) for _ in Claims._fields]
+            arrays = [region_tracing.zeros(target, _UINT, target.width) for _ in Claims._fields]
             self.sweep.claims[target] = Claims(*map(Term._like, arrays))
         claims = self.sweep.claims[target]
         for array, value in (claims.highest, position), (claims.inverted_lowest, ~position):
@@ -338,7 +338,9 @@ def _push(
     sweep: Sweep, whole: Vertex, tangents: list[Partial | None]
 ) -> dict[int | Target, Partial]:
     if whole.scope is None:
-        sweep = replace(sweep, memories={t: buffer(t) for t in whole.attr.fed}, claims={})
+        sweep = replace(
+            sweep, memories={t: buffer(t) for t in whole.attr.differentiable}, claims={}
+        )
     return _Forward(sweep, whole, tangents).run()
 
 

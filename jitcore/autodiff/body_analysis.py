@@ -24,12 +24,12 @@ def is_table(consumer: Vertex, position: int) -> bool:
     return position == 0 and consumer.op in (Op.GATHER, Op.MATVEC, Op.VECTOR)
 
 
-def _targets(effects: Iterable[Vertex], fed: bool) -> list[Target]:
-    """The arrays that are written, each once. With `fed`, as in `Body.fed`."""
+def _targets(effects: Iterable[Vertex], differentiable: bool) -> list[Target]:
+    """The arrays that are written, each once: all, or those given `differentiable` values."""
     found: list[Target] = []
     for effect in effects:
         if effect.op is Op.REGION:
-            found += effect.attr.fed if fed else effect.attr.targets
+            found += effect.attr.differentiable if differentiable else effect.attr.targets
         else:
             found.append(effect.attr.target)
     return list(dict.fromkeys(found))
@@ -130,8 +130,10 @@ class Analysis:
         live = self._differentiable(vertices)
         self._check(live)
         moving = [i for i, entry in enumerate(self.entries) if entry in live]
-        fed = _targets((effect for effect in effects if effect in live), fed=True)
-        if not (moving or fed or (effects and outside)):
+        differentiable = _targets(
+            (effect for effect in effects if effect in live), differentiable=True
+        )
+        if not (moving or differentiable or (effects and outside)):
             return None
         # Number the parameters, then the captures, then the steps, as `Step.inputs` does.
         numbers = {entry: i for i, entry in enumerate(self.entries) if entry is not None}
@@ -161,8 +163,8 @@ class Analysis:
             moving={i: number(self.exits[i]) for i in moving},
             tables=[table for _, table in captured],
             steps=steps,
-            targets=_targets(effects, fed=False),
-            fed=fed,
+            targets=_targets(effects, differentiable=False),
+            differentiable=differentiable,
             max_iterations=max_iterations,
         )
         inputs = [entry and entry.inputs[0] for entry in self.entries]
