@@ -5,11 +5,18 @@ from __future__ import annotations
 import math
 
 from jitcore.ir.builder import Value, select
+from jitcore.ir.dtypes import sized
 from jitcore.ir.functions.floats import copysign, fma
 from jitcore.ir.ops import Op
 
 
 def _integer_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    if b.dtype.is_signed and b.bits and b.bits <= b.dtype.limits[1]:
+        # Flooring is symmetric under complement, and unsigned division needs no corrections.
+        sign, unsigned = a >> a.dtype.bits - 1, sized("u", a.dtype.bits)
+        quotient = (a ^ sign).bitcast(unsigned).apply(Op.QUOTIENT, b.bits).bitcast(a.dtype) ^ sign
+        quotient = a >> b.bits.bit_length() - 1 if b.bits.bit_count() == 1 else quotient
+        return quotient, a - quotient * b
     # A divisor of 0 would trap, and so would -1 under the lowest integer, in unused lanes too.
     special = (b == 0) | (b == -1) if b.dtype.is_signed else b == 0
     divisor = select(special, 1, b)

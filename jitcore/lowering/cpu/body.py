@@ -34,7 +34,6 @@ class Body:
     """Making one writes the kernel's prologue."""
 
     _vectors: Vectors
-    _packet: Packet
 
     def __init__(self, code: Worker, plan: Plan) -> None:
         self.code, self.plan, self.instrs = code, plan, plan.kernel.instrs
@@ -66,9 +65,9 @@ class Body:
 
     def packet(self, packet: Packet, rules: Mapping[Op, Rule]) -> None:
         """Lower the kernel for these lanes. The `rules` are for LOAD and the sinks."""
-        self._packet = self._accesses.packet = packet
+        self._lines = packet.lines.copy()  # It gains what holds only for this packet.
+        self._accesses.packet = packet._replace(lines=self._lines)
         self._vectors = Vectors(self.code, self.plan, self.products, self.values)
-        self._lines = self._accesses.lines = packet.lines.copy()
         self.values |= packet.lines.scalars
         self._rules |= {
             Op.LANE: lambda *_: packet.start.cast(U32) + self.code.lane,
@@ -164,7 +163,7 @@ class Body:
         self, value: int, instr: Instr, result: Value | None, a: Value, b: Value, failed: Value
     ) -> Value | None:
         code = self.code
-        with code.when(self._packet.any(failed), rare=True):
+        with code.when(self._accesses.packet.any(failed), rare=True):
             record = code.pointer(Field.FAULT, VarType.Int64)
             zero, number = (code.literal(VarType.Int64, x) for x in (0, instr.attr.code))
             is_first = record.compare_and_swap(zero, number) == 0

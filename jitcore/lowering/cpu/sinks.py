@@ -21,15 +21,15 @@ _MAX_STREAMS = 64  # Each takes a branch, and more of those are slow to compile.
 
 
 def store_packets(
-    code: Worker, plan: Plan, place: Pointer, packets: list[Value], aligned: bool = True
+    code: Worker, plan: Plan | None, place: Pointer, packets: list[Value], aligned: bool = True
 ) -> None:
-    """Store them in a row. Where the caches would overflow this bypasses them, and saves a read."""
+    """Store them in a row. Where the `plan` would overflow the caches, this bypasses them."""
 
     def store(how: Callable[[Pointer, Value], None]) -> None:
         for i, packet in enumerate(packets):
             how(place + i * code.width, code.splat(packet, code.width))
 
-    if plan.stores > _MAX_STREAMS or code.width * place.dtype.itemsize % LINE:
+    if not plan or plan.stores > _MAX_STREAMS or code.width * place.dtype.itemsize % LINE:
         return store(Pointer.store)
     bypass = code.word(Field.LANES) > _CACHED_BYTES // max(plan.lane_bytes, 1)
     if not aligned:

@@ -22,8 +22,9 @@ from jitcore.lowering.cpu.packets import Packet
 from jitcore.lowering.cpu.plan import Plan
 from jitcore.lowering.cpu.worker import U64, Worker
 
-_SHORTEST = 12  # A row that is known to be shorter is left to vector arithmetic.
-_ACCESS, _CUT = 3, 16  # The costs of an access whose index is linear, and of finding a cut.
+_SHORTEST = 6  # A row that is known to be shorter is left to vector arithmetic.
+_ACCESS, _GUESS, _CUT = 3, 24, 16
+"""The costs of an access whose index is linear, of any other, and of finding a cut."""
 _MAX_DOUBLED = 600  # The instructions of a kernel that has a loop just for full packets.
 _ENDLESS = 2**32 - 1
 
@@ -192,12 +193,13 @@ class Stretches:
         if not cuts:
             return
         scalar = needed & known & plan.varying
-        saved = sum(map(plan.weight, [*scalar, *linear])) - _ACCESS * len(linear)
-        rest = max(self.cost - saved, 1)
+        rest = max(self.cost - sum(map(plan.weight, [*scalar, *linear])), 0) + _ACCESS * len(linear)
+        gained = [x for x in linear if instrs[x].args[-2] not in self._uncut]
+        saved = sum(map(plan.weight, scalar)) + _ACCESS * len(linear) + _GUESS * len(gained)
         overhead = code.index(max(rest * code.width + _CUT * code.side(U32), 0))
         periods = Counter(period.index for period in cuts.values())
         lost = sum(overhead * n // code.value(x).cast(U64) for x, n in periods.items())
-        self._pays = code.index(lost) < max(saved, 0)
+        self._pays = code.index(lost) < saved
         self.cost = rest if self._pays.bits else self.cost
         for length in sorted({period.bits or 0 for period in cuts.values()}, reverse=True):
             self._levels.append({x for x, period in cuts.items() if (period.bits or 0) == length})

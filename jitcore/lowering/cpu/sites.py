@@ -1,0 +1,64 @@
+"""Where the lanes of a packet access memory, and whether one plain access does for them all."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from jitcore.ir.builder import Value
+from jitcore.ir.ops import Op
+from jitcore.lowering.code import U32, Shuffle
+from jitcore.lowering.cpu.lines import Line
+from jitcore.lowering.cpu.packets import Packet
+from jitcore.lowering.memory import Pointer
+
+
+class Run(NamedTuple):
+    """If it `holds`, the lanes access evenly spaced elements from `place` on."""
+
+    holds: Value
+    place: Pointer
+
+
+class Site(NamedTuple):
+    """The lanes of `mask` access the elements from the index `at` on, among `size` at `base`."""
+
+    packet: Packet
+    base: Pointer
+    size: Value
+    at: Value
+    mask: Value
+    line: Line | None  # That of the index.
+    step: int | None  # The likely distance between the indices of neighbouring lanes.
+    diverges: bool  # Whether some lanes may have left the region, and so hold any index.
+
+    def adjacent(self) -> Run | None:
+        """Adjacent elements that all active lanes access, or none, and so need no test of range."""
+        packet, line = self.packet, self.line
+        if not line or self.step != 1 or packet.condition(self.mask) is None:
+            return None
+        if packet.end is not None and not packet.code.target.masks(self.base.dtype.itemsize):
+            return None
+        # The indices of inactive lanes may have wrapped around.
+        known = packet.start if packet.begin is None else packet.begin
+        place = self.base + (line.origin + known.cast(U32))
+        return Run(line.rises_by(1), place + (0 if packet.begin is None else packet.start - known))
+
+    def spaced(self, step: int) -> tuple[Value, Value]:
+        """Whether the indices are `start + step * lane`, and that start."""
+        code = self.packet.code
+        if self.line:
+            return self.line.rises_by(step), self.line.at(self.packet.start)
+        rising = code.sequence([step * lane % 2**32 for lane in range(code.width)])
+        starts = self.at - rising if step else self.at
+        if not self.diverges:
+            return code.all(starts == starts[0]), starts[0]
+        first = code.ballot(self.mask).apply(Op.TZCNT) % code.width
+        start = code.shuffle(starts, Shuffle.FROM, first)
+        return ~code.any((starts != start) & self.mask), start
+
+    def run(self, step: int, count: int) -> Run:
+        """Where `count` elements for each lane of the packet all exist, from the lowest one on."""
+        holds, start = self.spaced(step)
+        reach = abs(step) * (self.packet.code.width - 1)
+        lowest, last = start - reach * (step < 0), reach + count - 1
+        return Run(holds & (lowest < self.size.apply(Op.MAX, last) - last), self.base + lowest)
