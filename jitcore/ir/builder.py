@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
 
 from jitcore.ir.dtypes import Number, VarType
 from jitcore.ir.identities import surviving_operand
@@ -16,6 +17,14 @@ class Value(Operators):
     """The result of an instruction. A Python number beside it takes its type."""
 
     __slots__ = ("builder", "index", "instr")
+
+    # Comparisons give Values too.
+    __eq__: ClassVar[Callable[[object, object], Value]]
+    __ne__: ClassVar[Callable[[object, object], Value]]
+    __lt__: ClassVar[Callable[[object, object], Value]]
+    __le__: ClassVar[Callable[[object, object], Value]]
+    __gt__: ClassVar[Callable[[object, object], Value]]
+    __ge__: ClassVar[Callable[[object, object], Value]]
 
     def __init__(self, builder: Builder, index: int, instr: Instr) -> None:
         self.builder, self.index, self.instr = builder, index, instr

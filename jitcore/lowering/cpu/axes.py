@@ -176,10 +176,8 @@ def reduce_axis(body: Body) -> None:
                 if only_loads:
                     stored = code.buffer(instrs[total.operand].attr, total.dtype) + start
                     terms = code.pointer_if(in_place, stored, terms)
-                ways = [
-                    partial(total.of_columns, results, count, rows, columns, top != 0),
-                    partial(total.of_short_rows, results, terms, count, rows),
-                    partial(total.of_long_rows, results, terms, count, rows, top != 0),
-                ]
-                code.either(inner != 1, ways[0], partial(code.either, span <= _SHORT, *ways[1:]))
+                wide = partial(total.of_columns, results, count, rows, columns, top != 0)
+                short = partial(total.of_short_rows, results, terms, count, rows)
+                long = partial(total.of_long_rows, results, terms, count, rows, top != 0)
+                code.either(inner != 1, wide, partial(code.either, span <= _SHORT, short, long))
             code.spend(body.plan.cost(ROOT) * _BATCH // code.width)

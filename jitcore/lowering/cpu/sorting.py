@@ -208,8 +208,11 @@ class _Sorter:
                 counter.store(start + before)
         counts[DIGITS - 1] -= (_PARTS * length - count).cast(U32)
         whole = count & 2**64 - _BATCH
-        for bounds, batch in ((0, whole), range(_BATCH)), ((whole, count), range(1)):
-            with code.count(*bounds, len(batch)) as i:
+        for (first, stop), batch in (
+            ((code.index(0), whole), range(_BATCH)),
+            ((whole, count), range(1)),
+        ):
+            with code.count(first, stop, len(batch)) as i:
                 moves = [
                     (counters[(slots + i)[j].cast(U64)] + (ranks + i)[j].cast(U32), j)
                     for j in batch

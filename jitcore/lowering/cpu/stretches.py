@@ -107,7 +107,7 @@ class Stretch:
     def _compare(self, instr: Instr, side: int, line: Line, bound: Value) -> Value | Line:
         op, x, level = instr.op, line.at(self._start).bitcast(bound.dtype), Line.level(bound)
         edges = [level.origin + beyond for beyond in _EDGES[op][side]]
-        self._cut(*[self._until(line, edge) for edge in (*edges, _wrap(bound.dtype))])
+        self._cut(*[self._until(line, x) for x in edges], self._until(line, _wrap(bound.dtype)))
         if op.comparison:
             return self._code.map(op, instr.dtype, *((bound, x) if side else (x, bound)))
         return Line.either(x < bound, *((line, level) if op is Op.MIN else (level, line)))
