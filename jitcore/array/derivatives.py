@@ -104,7 +104,7 @@ def _aligned(name: str, target: Any, source: Any) -> object:
     return result
 
 
-def paired(name: str, target: Any, source: Any) -> Iterator[tuple[Variable, Term]]:
+def paired(name: str, target: Any, source: object) -> Iterator[tuple[Variable, Term]]:
     """Each float variable of `target`, with its counterpart in a tree that broadcasts to it."""
     if is_array(target):
         if not isinstance(target, type) and target._dtype.is_float:

@@ -7,7 +7,7 @@ import inspect
 import types
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
 from jitcore.backends.interface import JitBackend
 from jitcore.freezing.guards import Miss
@@ -143,29 +143,20 @@ def _positional_names(function: Callable[..., object]) -> list[str]:
     return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
+class _Options(TypedDict, total=False):
+    state_fn: Callable[..., object] | None
+    limit: int | None
+    warn_after: int
+    backend: JitBackend | None
+    auto_opaque: bool
+    enabled: bool
+    constants: Sequence[object]
+
+
 @overload
-def freeze(
-    f: Callable[..., object],
-    *,
-    state_fn: Callable[..., object] | None = ...,
-    limit: int | None = ...,
-    warn_after: int = ...,
-    backend: JitBackend | None = ...,
-    auto_opaque: bool = ...,
-    enabled: bool = ...,
-    constants: Sequence[object] = ...,
-) -> FrozenFunction: ...
+def freeze(f: Callable[..., object], **options: Unpack[_Options]) -> FrozenFunction: ...
 @overload
-def freeze(
-    *,
-    state_fn: Callable[..., object] | None = ...,
-    limit: int | None = ...,
-    warn_after: int = ...,
-    backend: JitBackend | None = ...,
-    auto_opaque: bool = ...,
-    enabled: bool = ...,
-    constants: Sequence[object] = ...,
-) -> Callable[[Callable[..., object]], FrozenFunction]: ...
+def freeze(**options: Unpack[_Options]) -> Callable[[Callable[..., object]], FrozenFunction]: ...
 def freeze(
     f: Callable[..., object] | None = None,
     *,

@@ -50,7 +50,7 @@ def _narrowed(result: Any, *operands: object) -> object:
 
 def _sum(
     value: Numeric, axis: Axes | EllipsisType, mode: str | None = None, keepdims: bool = False
-) -> Any:
+) -> object:
     """`reductions.sum`, which a vector of floats does not need."""
     whole = axis in (0, ...) and not keepdims
     if whole and isinstance(value, Nested) and value._dtype.is_float and len(value) > 1:
@@ -127,7 +127,7 @@ def _square_matrix(function: str, arg: object) -> Nested:
 
 
 @over_trees
-def det(arg: Numeric, /) -> Any:
+def det(arg: Numeric, /) -> FlatArray:
     """The determinant of a `Matrix2f`, `Matrix3f` or `Matrix4f`."""
     return determinant(_square_matrix("det", arg))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self, cast
 
 import numpy as np
 
@@ -56,7 +56,7 @@ class Matrix(Algebra):
 
     mT = T
 
-    def _factor(self, other: Operand) -> Any:
+    def _factor(self, other: Operand) -> Nested:
         """The other side of a product: a matrix, or a vector."""
         if not isinstance(other, ArrayBase):
             rows = isinstance(other, list | tuple) and isinstance(other[0], Nested | list | tuple)
@@ -68,26 +68,27 @@ class Matrix(Algebra):
                 f"cannot multiply a {type(self).__name__} and a {type(other).__name__} of "
                 f"{len(other)} components"
             )
-        return other
+        return cast(Nested, other)
 
     def _product(self, other: Operand) -> ArrayBase:
         other = self._factor(other)
         rows = [total(map(operator.mul, row._parts, other._parts)) for row in self._parts]
         return (self._parts[0] if other._depth == 1 else self)._adopt(rows)
 
-    def _left_product(self, other: Operand) -> Any:
+    def _left_product(self, other: Operand) -> ArrayBase:
         other = self._factor(other)
         if other._depth == 1:
-            return total(x * row for x, row in zip(other, self._parts))
+            combination: ArrayBase = total(x * row for x, row in zip(other, self._parts))
+            return combination
         return self._coerce(other)._product(self)
 
-    def _quotient(self, dividend: Operand) -> Any:
+    def _quotient(self, dividend: Operand) -> ArrayBase:
         minor, span = functools.partial(_minor, self, {}), range(len(self))
         others = [tuple(line for line in span if line != omitted) for omitted in span]
         reciprocal = 1 / minor(tuple(span), tuple(span))
         factors = reciprocal, -reciprocal
         inverse = [[minor(others[c], others[r]) * factors[(r + c) % 2] for c in span] for r in span]
-        return dividend * type(self)(inverse)
+        return cast(ArrayBase, dividend * type(self)(inverse))
 
     def _function(self, op: Op, operands: Sequence[object]) -> ArrayBase:
         if op is Op.POW:

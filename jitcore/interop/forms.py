@@ -8,7 +8,7 @@ from typing import Any
 
 from jitcore.trees import map_tree
 
-Form = Any
+Form = object
 """A tree with holes."""
 
 
@@ -18,7 +18,7 @@ class Hole(enum.Enum):
 
 def flattened(tree: object, kind: type) -> tuple[list[Any], Form]:
     """The instances of a type in a tree, and the tree without them."""
-    leaves: list[Any] = []
+    leaves: list[object] = []
 
     def take(leaf: object) -> Hole:
         leaves.append(leaf)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
 from jitcore.array import derivatives
 from jitcore.array.base import ArrayBase
+from jitcore.array.tensor import Tensor
 from jitcore.backends import devices
 from jitcore.backends.interface import JitBackend
 from jitcore.interop.exchange import as_tensor, imported
@@ -30,7 +31,7 @@ def _exported(tensors: Leaves, framework: str) -> Leaves:
     return [getattr(tensor, framework)() for tensor in derivatives.detach(tensors)]
 
 
-def _imported(array: Any, host: JitBackend) -> Any:
+def _imported(array: Any, host: JitBackend) -> Tensor:
     # PyTorch may change a tensor before our kernels read it. Its own copy makes nobody wait.
     own = array.detach().contiguous().clone() if hasattr(array, "detach") else array
     return imported(own, host)
@@ -41,7 +42,7 @@ class _Call(CustomOp):
 
     framework: str
 
-    def eval(self, function: Any, tensors: Leaves, tracked: list[int]) -> Leaves:
+    def eval(self, function: Callable[..., Any], tensors: Leaves, tracked: list[int]) -> Leaves:
         self.module: Any = importlib.import_module(self.framework)
         hosts = [x._backend for x in tensors if x._backend is not JitBackend.CUDA]
         self.host = hosts[0] if hosts else devices.host_backend()
@@ -68,13 +69,15 @@ class _Call(CustomOp):
         """From the cotangents of the varying outputs to those of the tracked inputs."""
         raise NotImplementedError
 
-    def _with(self, tracked: Any) -> Leaves:
+    def _with(self, tracked: Iterable[object]) -> Leaves:
         """The outputs for other values of the tracked inputs."""
         given = dict(zip(self.tracked, tracked))
         outputs: Leaves = self.function([given.get(i, x) for i, x in enumerate(self.inputs)])
         return outputs
 
-    def _through(self, rule: Any, given: Leaves, sources: list[int], ends: list[int]) -> Any:
+    def _through(
+        self, rule: Callable[[Leaves], Leaves], given: Leaves, sources: list[int], ends: list[int]
+    ) -> dict[int, Tensor]:
         found = rule(_exported([given[i] for i in sources], self.framework))
         return {i: _imported(x, self.host) for i, x in zip(ends, found) if x is not None}
 
@@ -115,7 +118,7 @@ class _TorchCall(_Call):
 class _JaxCall(_Call):
     framework = "jax"
 
-    def _floats(self, *tracked: Any) -> tuple[dict[int, Any], Leaves]:
+    def _floats(self, *tracked: object) -> tuple[dict[int, Any], Leaves]:
         outputs, numpy = self._with(tracked), self.module.numpy
         floats = {i: x for i, x in enumerate(outputs) if numpy.issubdtype(x.dtype, numpy.floating)}
         return floats, outputs
@@ -136,7 +139,9 @@ class _JaxCall(_Call):
         return list(self.vjp({i: x.astype(self.floats[i].dtype) for i, x in pairs}))
 
 
-def _from_jitcore(kind: type[_Call], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _from_jitcore(
+    kind: type[_Call], function: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
     module = importlib.import_module(kind.framework)
     theirs = module.Tensor if kind is _TorchCall else module.Array
     arrays, arguments = flattened((args, kwargs), ArrayBase)
@@ -158,7 +163,7 @@ _CALLS = {("jitcore", "torch"): _TorchCall, ("jitcore", "jax"): _JaxCall}
 
 def wrap(
     source: str | ModuleType, target: str | ModuleType, *, rowwise: int | Sequence[int] = ()
-) -> Callable[[Callable[..., Any]], Any]:
+) -> Callable[[Callable[..., object]], Any]:
     """A decorator that lets the framework `source` call and differentiate a function of `target`.
 
     One is "jitcore" (or "drjit") and the other "torch"; `target` may also be "jax". Modules do as
@@ -184,9 +189,9 @@ def wrap(
         pairs = [("torch", "jitcore"), *_CALLS]
         raise ValueError(f"wrap: expected a (source, target) in {pairs}, got {pair}")
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(function: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(function, updated=())
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: object, **kwargs: object) -> object:
             return _from_jitcore(_CALLS[pair], function, *args, **kwargs)
 
         return wrapper

@@ -6,7 +6,7 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 from jitcore.array.base import ArrayBase
 from jitcore.array.tensor import Tensor
@@ -18,18 +18,20 @@ from jitcore.ops.fragments import traced_once
 from jitcore.random.generator import Generator
 
 
-def _concatenated(parts: Sequence[Any]) -> ArrayBase:
+def _concatenated(parts: Sequence[ArrayBase]) -> ArrayBase:
     return CoopVec(*parts) if isinstance(parts[0], CoopVec) else shapes.concat(parts)
 
 
-def _folded(function: Callable[[Any, Any], Any], parts: Sequence[ArrayBase]) -> ArrayBase:
+def _folded(
+    function: Callable[[ArrayBase, ArrayBase], ArrayBase], parts: Sequence[ArrayBase]
+) -> ArrayBase:
     if len(sizes := [len(part) for part in parts]) != sizes.count(sizes[0]):
         raise ValueError(f"Composite: expected parts with equally many features, got {sizes}")
     dtype = max((part._dtype for part in parts), key=lambda dtype: dtype.bits)
     return functools.reduce(function, (part._astype(dtype) for part in parts))
 
 
-_REDUCTIONS: dict[str, Callable[[Sequence[Any]], ArrayBase]] = {
+_REDUCTIONS: dict[str, Callable[[Sequence[ArrayBase]], ArrayBase]] = {
     "Concatenation": _concatenated,
     "Sum": functools.partial(_folded, operator.add),
     "Product": functools.partial(_folded, operator.mul),

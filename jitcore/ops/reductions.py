@@ -51,7 +51,7 @@ _ARRAYS = Tensor, FlatArray, Nested
 _OPERATORS = {ReduceOp.Add: operator.add, ReduceOp.Mul: operator.mul}
 
 
-def _converted(value: Any, dtype: VarType) -> Any:
+def _converted(value: object, dtype: VarType) -> object:
     if not isinstance(value, ArrayBase):
         return bool(value) if dtype is VarType.Bool else value
     return value if value._dtype is dtype else value._astype(dtype)
@@ -140,8 +140,8 @@ def _over_array(
     if rule.averages:
         size = float(math.prod(shape[axis] for axis in axes))
         result = trees.map_tree(lambda leaf: leaf / size, result)
-    converted: ArrayBase = _converted(result, rule.result(value._dtype))
-    return converted
+    dtype = rule.result(value._dtype)
+    return result if result._dtype is dtype else result._astype(dtype)
 
 
 def _with_kept_axes(result: ArrayBase, value: ArrayBase, axes: Shape) -> ArrayBase:

@@ -165,7 +165,7 @@ def follow_packing(opt: Owner) -> None:
     for key, parameter in opt._parameters.items():
         for link in parameter.links if _is_unused(parameter.links) else ():
             module, view = links.packed_view(link)
-            if view is not None:
+            if module is not None and view is not None:
                 buffers.setdefault(id(view.buffer), (module, {}))[1][key] = view
     for module, views in buffers.values():
         _merge(opt, module, views)

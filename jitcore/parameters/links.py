@@ -157,7 +157,7 @@ def note_packing(source: Network, copy: Network) -> None:
             packed[link] = ref(copy), place.path
 
 
-def packed_view(link: Link) -> tuple[Any, Any]:
+def packed_view(link: Link) -> tuple[Network | None, MatrixView | None]:
     """The module and the view that an abandoned matrix lives on in, or None twice."""
     weak, path = packed.get(link, (None, ()))
     module = weak() if weak and link.is_abandoned else None

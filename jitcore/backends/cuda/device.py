@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,7 @@ _LEGACY = api.CUstream(1)  # The default stream.
 
 
 class _Event:
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: api.CUstream) -> None:
         self.handle = checked(api.cuEventCreate(0))
         self._destroy = api.cuEventDestroy  # The module may be gone when the process exits.
         checked(api.cuEventRecord(self.handle, stream))
@@ -73,7 +72,7 @@ class CudaDevice(Gpu):
         self.pool = Pool(self._acquire, self._release, self.name)
         self.retired = []
         self.parked = []
-        self._joined: list[tuple[Any, int, bool]] = []  # What `leave` goes back to.
+        self._joined: list[tuple[api.CUstream, int, bool]] = []  # What `leave` goes back to.
         self._is_captured = False
         self._is_behind = False  # Whether our stream has yet to wait for the default one.
         self._in_graphs: list[Buffer] = []  # Nothing tells when a graph is destroyed.
@@ -90,7 +89,7 @@ class CudaDevice(Gpu):
             checked(api.cuMemsetD32Async(self.counters_address, 0, 2, self.stream))
 
     @property
-    def stream(self) -> Any:
+    def stream(self) -> api.CUstream:
         if self._is_behind and self._follow_legacy_stream():
             self._is_behind = False
         return self._stream
@@ -220,7 +219,7 @@ class CudaDevice(Gpu):
             self._stream, self.counters_address, self._is_captured = previous
             self._is_behind = is_behind
 
-    def _hand_over(self, stream: Any) -> None:
+    def _hand_over(self, stream: api.CUstream) -> None:
         """`order(self.stream, stream)`, for a caller who holds the runtime's lock."""
         self.context.call(api.cuEventRecord, self._event, self.stream)
         self.context.call(api.cuStreamWaitEvent, stream, self._event, 0)
@@ -228,7 +227,7 @@ class CudaDevice(Gpu):
     def has_failed(self) -> bool:
         return self.reports.has_fault()
 
-    def order(self, first: Any, second: Any) -> None:
+    def order(self, first: api.CUstream, second: api.CUstream) -> None:
         """Make future work on the stream `second` wait for the work so far on `first`."""
         with self.context:
             event = checked(api.cuEventCreate(int(api.CUevent_flags.CU_EVENT_DISABLE_TIMING)))

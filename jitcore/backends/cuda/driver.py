@@ -49,14 +49,14 @@ class PrimaryContext:
     `default` GPU, which is the one that the CUDA runtime would give it.
     """
 
-    def __init__(self, device: Any, default: bool) -> None:
+    def __init__(self, device: api.CUdevice, default: bool) -> None:
         self._handle = checked(api.cuDevicePrimaryCtxRetain(device))
         self._address, self._default = int(self._handle), default
         self.inherited = False
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(self, "inherited", True))
 
-    def call(self, function: Callable[..., tuple[Any, ...]], *args: Any) -> None:
+    def call(self, function: Callable[..., tuple[object, ...]], *args: object) -> None:
         """Make one driver call, with fewer others around it than a `with` block needs."""
         current = None if self.inherited else api.cuCtxGetCurrent()[1]
         if current is not None and int(current) == self._address:
@@ -103,7 +103,7 @@ class Relaxed:
         self._context.__exit__()
 
 
-def elapsed(start: Any, stop: Any) -> float:
+def elapsed(start: api.CUevent, stop: api.CUevent) -> float:
     """The milliseconds between two events that have happened."""
     try:
         result = api.cuEventElapsedTime(start, stop)
@@ -112,7 +112,7 @@ def elapsed(start: Any, stop: Any) -> float:
     return float(checked(result))
 
 
-def _elapsed_before_12_8(start: Any, stop: Any) -> float:
+def _elapsed_before_12_8(start: api.CUevent, stop: api.CUevent) -> float:
     address, _ = checked(api.cuGetProcAddress(b"cuEventElapsedTime", 12000, 0))
     if not address:
         raise RuntimeError("the CUDA driver has no cuEventElapsedTime")

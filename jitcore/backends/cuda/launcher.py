@@ -6,7 +6,7 @@ import ctypes
 import struct
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -47,7 +47,7 @@ class Gpu(Device):
 
     @property
     @abstractmethod
-    def stream(self) -> Any:
+    def stream(self) -> api.CUstream:
         """Where the next command goes."""
 
     def with_room(self, function: Callable[..., Result], *args: object) -> Result:

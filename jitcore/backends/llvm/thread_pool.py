@@ -10,14 +10,15 @@ import ctypes
 import functools
 import os
 import sys
+from collections.abc import Callable
 from importlib import resources
 from string import Template
-from typing import Any
 
 import numpy as np
 
 from jitcore.backends.llvm import engine
 from jitcore.backends.llvm.threads import MAX_THREADS
+from jitcore.ir.dtypes import NDArray
 from jitcore.lowering.cpu.job import LOCKS, MAX_CHUNKS, Field, Post
 
 _PYTHON = """
@@ -34,7 +35,7 @@ def _define(name: str, library: ctypes.CDLL) -> None:
 
 
 @functools.cache
-def _runtime() -> tuple[Any, Any, engine.Library]:
+def _runtime() -> tuple[Callable[..., int], Callable[..., None], engine.Library]:
     for name in _PYTHON.split():
         _define(name, ctypes.pythonapi)
     if windows := sys.platform == "win32":
@@ -54,7 +55,7 @@ def _runtime() -> tuple[Any, Any, engine.Library]:
     return spawn(library.address("spawn")), launch(library.address("launch")), library
 
 
-def _aligned(memory: Any) -> int:
+def _aligned(memory: NDArray) -> int:
     return int(-(-memory.ctypes.data // 64) * 64)
 
 

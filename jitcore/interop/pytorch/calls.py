@@ -7,7 +7,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch.autograd import forward_ad
@@ -182,7 +182,24 @@ def apply(call: Call, tensors: Tensors) -> Tensors:
     return _Plain.apply(call, outputs, anchor, *tensors)  # type: ignore[no-any-return]
 
 
-def _remember(ctx: Any, call: Call, tensors: Tensors, outputs: Tensors) -> None:
+class _Context(Protocol):
+    """The `ctx` of a `torch.autograd.Function`, with the attributes that `_remember` adds."""
+
+    call: Call
+    outputs: int
+    floats: tuple[int, ...]
+    saved_tensors: tuple[torch.Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+    next_functions: tuple[tuple[torch.autograd.graph.Node, int], ...]
+    set_materialize_grads: Callable[[bool], None]
+    save_for_backward: Callable[..., None]
+    save_for_forward: Callable[..., None]
+
+
+_Optional: TypeAlias = torch.Tensor | None
+
+
+def _remember(ctx: _Context, call: Call, tensors: Tensors, outputs: Tensors) -> None:
     ctx.call, ctx.outputs = call, len(outputs)
     ctx.floats = tuple([i for i, y in enumerate(outputs) if y.is_floating_point()])
     ctx.set_materialize_grads(False)
@@ -191,7 +208,7 @@ def _remember(ctx: Any, call: Call, tensors: Tensors, outputs: Tensors) -> None:
         ctx.save_for_forward(*tensors)
 
 
-def _is_used(node: Any) -> bool:
+def _is_used(node: torch.autograd.graph.Node) -> bool:
     """Whether the running backward pass goes on to a node. `autograd.grad` leaves many out."""
     try:
         return bool(torch._C._will_engine_execute_node(node))
@@ -199,9 +216,9 @@ def _is_used(node: Any) -> bool:
         return True
 
 
-def _derivatives(ctx: Any, step: Step, seeds: Sequence[Any], count: int) -> list[Any]:
+def _derivatives(ctx: _Context, step: Step, seeds: Sequence[Any], count: int) -> list[_Optional]:
     """One entry for each of `count` positions, which is None unless the step wants it."""
-    found: list[Any] = [None] * count
+    found: list[_Optional] = [None] * count
     if step.given and (step.wanted or step.accumulates):
         inputs = [*ctx.saved_tensors, *[seeds[i] for i in step.given]]
         run = _apply_to_slices if any(map(_is_batched, inputs)) else apply
@@ -222,7 +239,9 @@ def _apply_to_slices(call: Call, tensors: Tensors) -> Tensors:
     return [torch._add_batch_dim(torch.stack(column), 0, 1) for column in zip(*slices)]
 
 
-def _backward(ctx: Any, cotangents: Sequence[Any], needs: Sequence[bool]) -> list[Any]:
+def _backward(
+    ctx: _Context, cotangents: Sequence[_Optional], needs: Sequence[bool]
+) -> list[_Optional]:
     """`needs` has an entry for the anchor, and one for each input."""
     if ctx.call.on_backward:
         ctx.call.on_backward()
@@ -234,7 +253,7 @@ def _backward(ctx: Any, cotangents: Sequence[Any], needs: Sequence[bool]) -> lis
     return _derivatives(ctx, Step(True, given, wanted, needs[0]), cotangents, len(needs) - 1)
 
 
-def _jvp(ctx: Any, tangents: Sequence[Any]) -> tuple[Any, ...]:
+def _jvp(ctx: _Context, tangents: Sequence[_Optional]) -> tuple[_Optional, ...]:
     given = tuple([i for i, x in enumerate(tangents) if x is not None and x.is_floating_point()])
     return tuple(_derivatives(ctx, Step(False, given, ctx.floats), tangents, ctx.outputs))
 
@@ -243,16 +262,18 @@ class _Plain(torch.autograd.Function):  # type: ignore[misc]
     """Attaches the outputs of a call that has run. It takes far less time than `_Transformed`."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, outputs: Tensors, _: object, *tensors: torch.Tensor) -> Any:
+    def forward(
+        ctx: _Context, call: Call, outputs: Tensors, _: object, *tensors: torch.Tensor
+    ) -> object:
         _remember(ctx, call, tensors, outputs)
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
+    def backward(ctx: _Context, *cotangents: _Optional) -> object:
         return None, None, None, *_backward(ctx, cotangents, ctx.needs_input_grad[2:])
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
+    def jvp(ctx: _Context, *tangents: _Optional) -> object:
         return _jvp(ctx, tangents[3:])
 
 
@@ -260,25 +281,27 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
     """A call in the form that `torch.func` needs."""
 
     @staticmethod
-    def forward(call: Call, _: None, *tensors: torch.Tensor) -> Any:
+    def forward(call: Call, _: None, *tensors: torch.Tensor) -> object:
         outputs = call.run(tensors)
         call.refuse_parameters()
         return tuple(outputs)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: Tensors) -> None:
+    def setup_context(ctx: _Context, inputs: tuple[Any, ...], outputs: Tensors) -> None:
         _remember(ctx, inputs[0], inputs[2:], outputs)
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
+    def backward(ctx: _Context, *cotangents: _Optional) -> object:
         return None, None, *_backward(ctx, cotangents, ctx.needs_input_grad[1:])
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
+    def jvp(ctx: _Context, *tangents: _Optional) -> object:
         return _jvp(ctx, tangents[2:])
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], call: Call, _: None, *tensors: Any) -> Any:
+    def vmap(
+        info: Any, dims: tuple[int | None, ...], call: Call, _: None, *tensors: torch.Tensor
+    ) -> object:
         dims, size = dims[2:], info.batch_size
         tensors = tuple(x if dim is None else x.movedim(dim, 0) for x, dim in zip(tensors, dims))
         mapped, part = [dim is not None for dim in dims], copy.copy(call)

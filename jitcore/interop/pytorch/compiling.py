@@ -39,7 +39,7 @@ class _Like(NamedTuple):
 
     dtype: torch.dtype
     device: torch.device
-    shape: Sequence[Any]
+    shape: Sequence[int]
 
 
 _objects: dict[str, Any] = {}  # What graphs name by a key. Nothing tells when one is dropped.
@@ -54,13 +54,13 @@ def _key_of(item: object) -> str:
     return key
 
 
-def _outline(tree: Any, leaves: list[Any], is_result: bool) -> Outline:
+def _outline(tree: object, leaves: list[object], is_result: bool) -> Outline:
     """Arguments go into the graph, and only their other objects by keys. Results come out of it."""
     if isinstance(tree, torch.Tensor if is_result else _LEAVES):
         leaves.append(tree)
         return ("leaf",)
     kind: type
-    names: tuple[Any, ...] | None
+    names: tuple[object, ...] | None
     if isinstance(tree, dict):
         kind, names, children = type(tree), tuple(tree.keys()), list(tree.values())
     elif isinstance(tree, (tuple, list)):
@@ -75,7 +75,7 @@ def _outline(tree: Any, leaves: list[Any], is_result: bool) -> Outline:
     return "level", kind, names, tuple([_outline(x, leaves, is_result) for x in children])
 
 
-def _tree(outline: Outline, leaves: Iterator[Any]) -> Any:
+def _tree(outline: Outline, leaves: Iterator[object]) -> Any:
     if outline[0] != "level":
         if outline[0] == "leaf":
             return next(leaves)
@@ -87,15 +87,15 @@ def _tree(outline: Outline, leaves: Iterator[Any]) -> Any:
     return kind(entries) if issubclass(kind, dict) else kind(**entries)
 
 
-def call(key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    leaves: list[Any] = []
+def call(key: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    leaves: list[object] = []
     site = _key_of(_outline((args, kwargs), leaves, False))
     outputs = _in_graph(key, site, *leaves)
     return _tree(getattr(_results, site), iter(outputs))
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _in_graph(key: str, site: str, *leaves: Any) -> tuple[torch.Tensor, ...]:
+def _in_graph(key: str, site: str, *leaves: object) -> tuple[torch.Tensor, ...]:
     function = wrappers[key]
     constants = (_NUMBERS[type(x)](x) if type(x) in _NUMBERS else x for x in leaves)
     args, kwargs = _tree(_objects[site], constants)
@@ -159,7 +159,7 @@ class _Staged(Call):
         symbols = {str(n): n for x in tensors for n in x.shape if not isinstance(n, int)}
         hints = {name: int(n.node.hint) for name, n in symbols.items()}
         base = self._probe(tensors, hints)
-        sizes: list[Any] = (first := _sizes(base))
+        sizes: list[int] = (first := _sizes(base))
         for name, symbol in symbols.items():
             hint, slopes = hints[name], None
             try:
@@ -180,7 +180,7 @@ def _sizes(likes: Sequence[_Like] | Tensors) -> list[int]:
     return [size for like in likes for size in like.shape]
 
 
-def _likes(kinds: list[tuple[torch.dtype, torch.device, int]], sizes: list[Any]) -> list[_Like]:
+def _likes(kinds: list[tuple[torch.dtype, torch.device, int]], sizes: list[int]) -> list[_Like]:
     remaining = iter(sizes)
     return [_Like(dtype, device, [*itertools.islice(remaining, n)]) for dtype, device, n in kinds]
 
@@ -206,7 +206,7 @@ def _token(tensors: Tensors, kinds: list[tuple[torch.dtype, torch.device, int]])
     return torch.empty(1, dtype=torch.uint8, device=kinds[0][1] if kinds else tensors[0].device)
 
 
-def _execute_fake(key: str, _: object, tensors: Tensors, sizes: list[Any]) -> Tensors:
+def _execute_fake(key: str, _: object, tensors: Tensors, sizes: list[int]) -> Tensors:
     kinds = _objects[key][1]
     outputs = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in _likes(kinds, sizes)]
     return [_token(tensors, kinds), *outputs]

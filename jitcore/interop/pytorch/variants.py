@@ -13,7 +13,7 @@ import functools
 import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -98,7 +98,7 @@ class _Recording:
 class _Snapshot:
     """What a function and its arguments held at the time of a call."""
 
-    def __init__(self, function: Callable[..., Any], arguments: Form) -> None:
+    def __init__(self, function: Callable[..., object], arguments: Form) -> None:
         self.arguments, self.state = arguments, State(reached(function, arguments))
 
 
@@ -159,7 +159,7 @@ def _holds_values(tree: object) -> bool:
 class Function:
     """A function of jitcore's tensors, as one of PyTorch's. The caller holds the runtime's lock."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self.function, self.name = function, getattr(function, "__name__", type(function).__name__)
         self.n_traces = self._misses = self._attempts = 0
         self._variants: dict[object, list[_Variant]] = {}
@@ -171,7 +171,7 @@ class Function:
         arguments: Form,
         inputs: list[Tensor],
         tracked: Sequence[int],
-        run: Callable[[Callable[[], Any]], Any] = lambda call: call(),
+        run: Callable[[Callable[[], object]], object] = lambda call: call(),
     ) -> tuple[Tape, Form]:
         self.n_traces += 1
         start = tape.now()

@@ -46,9 +46,9 @@ class _Copying:
 class Wrapped:
     """A jitcore function that takes and returns PyTorch's tensors."""
 
-    __wrapped__: Callable[..., Any]
+    __wrapped__: Callable[..., object]
 
-    def __init__(self, function: Callable[..., Any], rowwise: tuple[int, ...] = ()) -> None:
+    def __init__(self, function: Callable[..., object], rowwise: tuple[int, ...] = ()) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._rowwise, self._copying = Function(function), rowwise, _Copying()
         self._key = uuid.uuid4().hex
@@ -59,29 +59,29 @@ class Wrapped:
         """How often the function has run, for its own sake or for that of a derivative."""
         return self._function.n_traces
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[object, ...]:
         return pickled(self, self.__wrapped__, self._rowwise)
 
     def __set_name__(self, owner: type, name: str) -> None:
         """Become a method. Dynamo cannot call an object that has a `__get__`."""
 
         @functools.wraps(self, updated=())
-        def method(*args: Any, **kwargs: Any) -> Any:
+        def method(*args: object, **kwargs: object) -> object:
             return self(*args, **kwargs)
 
         setattr(owner, name, method)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if torch.compiler.is_compiling():
             from jitcore.interop.pytorch import compiling  # Only now, since it imports Dynamo.
 
             return compiling.call(self._key, args, kwargs)
         return self.eager(args, kwargs)
 
-    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Tensors]:
+    def prepare(self, args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[Call, Tensors]:
         if not kwargs and all(isinstance(x, _LEAVES) for x in args):  # The quick way.
             tensors = [x for x in args if isinstance(x, torch.Tensor)]
-            arguments: Any = (
+            arguments: object = (
                 tuple([Hole.LEAF if isinstance(x, torch.Tensor) else x for x in args]),
                 {},
             )
@@ -98,7 +98,7 @@ class Wrapped:
             rows[position and len(flattened(args[:position], torch.Tensor)[0])] = True
         return Call(self._function, arguments, tracked_among(tensors), tuple(rows)), tensors
 
-    def eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def eager(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         call, tensors = self.prepare(args, kwargs)
         if self._copying.is_needed is not False and call.tracked and not is_transformed():
             tensors = self._copying.protect(call, tensors)
