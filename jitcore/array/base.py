@@ -99,7 +99,7 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
         raise NotImplementedError
 
     def _assign_alike(self, value: object) -> None:
-        """End `x.real += 1`, whose property gave the array itself."""
+        """Assign a value of the same type, as the setter of a property that gives `self` must."""
         if type(value) is not type(self):
             raise TypeError(f"expected a {type(self).__name__}, got {type(value).__name__}")
         self._assign(value)

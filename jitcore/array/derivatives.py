@@ -40,7 +40,7 @@ class ADFlag(enum.IntFlag):
 
 
 def _map_elements(function: Callable[[Element], object], tree: T) -> T:
-    """Unlike `map_tree`, this copies only what leads to an Element."""
+    """A tree with `function(x)` for each Element. What holds none is shared, not copied."""
     if type(tree) is Element:
         return cast(T, function(cast(Element, tree)))
     if not elements.sources or is_array(tree) or (level := branch(tree, True)) is None:
@@ -271,7 +271,7 @@ def _seeds(vertices: list[Vertex], given: Callable[[Vertex], Term | None]) -> tr
 
 
 def _targets(args: tuple[object, ...], flags: int) -> tuple[object, int]:
-    """After a single tree, the flags may come by position."""
+    """The tree and the flags of `backward_to` or `forward_to`, which may follow one tree."""
     if len(args) == 2 and isinstance(args[1], int):
         return listed(args[0]), args[1]
     return listed(args[0]) if len(args) == 1 else args, flags

@@ -50,7 +50,7 @@ class _Producer(Protocol):
 
 
 def _flags(capsule: object) -> ctypes.c_uint64:
-    """To read or to write. A capsule without a version has none."""
+    """A writable view of a capsule's flags. An unversioned capsule has none, and gives 0."""
     if (name := _name(capsule)) == b"dltensor":
         return ctypes.c_uint64()
     return ctypes.c_uint64.from_address(_pointer(capsule, name) + _FLAGS_AT)
@@ -68,7 +68,7 @@ class _Header(ctypes.Structure):
 
 
 def _header(capsule: object) -> _Header:
-    """To read or to write."""
+    """A writable view of a capsule's device and element type."""
     name = _name(capsule)
     start = _pointer(capsule, name)
     if name not in _DEVICE_AT:

@@ -52,7 +52,7 @@ def _otherwise(op: Op, reflected: bool) -> _Operator:
 
 
 def _arithmetic(op: Op, reflected: bool) -> _Operator:
-    """Most of a trace needs no promotion, and takes this shortcut."""
+    """An arithmetic operator, with a shortcut for operands that need no promotion."""
     plain = {dtype for dtype in VarType if dtype.kind in op.kinds}
     floats, numbers = {dtype for dtype in plain if dtype.is_float}, plain - {BOOL}
     is_smooth, otherwise = any(DERIVATIVES.get(op, ())), _otherwise(op, reflected)
@@ -84,7 +84,7 @@ def _arithmetic(op: Op, reflected: bool) -> _Operator:
 
 
 def _comparison(op: Op, reflected: bool) -> _Operator:
-    """The same shortcut, for a number that the array's type can hold."""
+    """A comparison operator, with a shortcut for a number that the array's type can hold."""
 
     def operator(self: FlatArray, other: Any) -> ArrayBase:
         node, kind = self._node, type(other)

@@ -87,7 +87,7 @@ class Pickled:
 
 
 class PickledObject(Pickled):
-    """The same, for an object whose attributes a shallow copy shares."""
+    """A `Pickled` object whose shallow copies share its attributes."""
 
     def __copy__(self) -> Self:
         # `copy.copy` would go through `__reduce__`, which evaluates and detaches.

@@ -47,7 +47,7 @@ def leaves(array: object) -> list[Node]:
 
 
 def layout(array: Shaped) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The axes along each leaf, which are shown first, and the axes across the leaves."""
+    """An array's shape, split into the axes within each flat array and those across them."""
     shape = array.shape[1:] if array._rank is Rank.COMPLEX else array.shape
     return (shape, ()) if is_tensor(array) else (shape[-1:], shape[:-1])
 

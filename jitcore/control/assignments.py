@@ -44,7 +44,7 @@ class _Usage(NamedTuple):
 
 @remembered
 def _usage(code: types.CodeType) -> _Usage:
-    """That of some code and of the functions inside it. A string may name an attribute."""
+    """The names that some code and its inner functions mention, in strings too, and assign."""
     mentioned = {*code.co_names, *(text for text in code.co_consts if type(text) is str)}
     assigned = {_BY_CALL[name] for name in mentioned & _BY_CALL.keys()}
     for instruction in dis.get_instructions(code):
@@ -65,8 +65,8 @@ def _wrapped(kind: type) -> tuple[str, ...]:
 
 
 @remembered
-def _can_lead_on(kind: type) -> bool:
-    """Whether the instances may hold, or be, a function or an object of the user's."""
+def _may_hold_user_code(kind: type) -> bool:
+    """Whether an instance may hold, or be, a function or an object of the user's."""
     if issubclass(kind, type | types.ModuleType) or _wrapped(kind):
         return True
     row = kind_of(kind)
@@ -77,7 +77,7 @@ def _is_ours(kind: type) -> bool:
     return kind_of(kind) is SEALED and is_inert(kind.__module__)
 
 
-def _is_foreign(value: object) -> bool:
+def _is_library_code(value: object) -> bool:
     """Whether this is a module, a class or a function in which no search would find anything."""
     if type(value) is types.ModuleType:
         return is_library(value.__name__)
@@ -86,10 +86,10 @@ def _is_foreign(value: object) -> bool:
     return isinstance(value, type) and is_inert(value.__module__)
 
 
-def is_idle(function: object, ignored: Collection[str], is_block: bool) -> bool:
+def assigns_nothing(function: object, ignored: Collection[str], is_block: bool) -> bool:
     """A quick test for the usual body, which assigns nothing and calls only libraries."""
     if type(function) is not types.FunctionType:
-        return not _can_lead_on(type(function))
+        return not _may_hold_user_code(type(function))
     if function.__defaults__ or function.__kwdefaults__:
         return False
     code = function.__code__
@@ -101,14 +101,11 @@ def is_idle(function: object, ignored: Collection[str], is_block: bool) -> bool:
             values.append(None if name in ignored else cell.cell_contents)
         except ValueError:  # Not assigned yet.
             pass
-    for value in values:  # noqa: SIM110
-        if _can_lead_on(type(value)) and not _is_foreign(value):
-            return False
-    return True
+    return all(_is_library_code(x) for x in values if _may_hold_user_code(type(x)))
 
 
 def address(place: Place) -> tuple[int, object]:
-    """What is equal for two places that are one, as a variable that two functions share is."""
+    """A key that is equal for two ways to one place, such as a variable that functions share."""
     if place.value is ABSENT and isinstance(place.key, int):
         return id(place.owner), None  # The end of a list, wherever that is by now.
     if place.kind is not FUNCTION:
@@ -138,7 +135,11 @@ class Assignments:
         self.todo = [("", function) for function in functions]
         seen = set()
         for label, item in self.todo:  # Which grows on the way.
-            if id(item) not in seen and _can_lead_on(type(item)) and not _is_foreign(item):
+            if (
+                id(item) not in seen
+                and _may_hold_user_code(type(item))
+                and not _is_library_code(item)
+            ):
                 seen.add(id(item))
                 self._enter(label, item)
         for label, kind, owner in self.containers:
@@ -179,7 +180,7 @@ class Assignments:
         entries = FUNCTION.entries(function)
         self.owners.append(("", FUNCTION, function, entries))
         for key, value in entries.items():
-            if _can_lead_on(type(value)) and str(key) not in self.ignored:
+            if _may_hold_user_code(type(value)) and str(key) not in self.ignored:
                 self.todo.append((str(key), value))
 
     def _enter_class(self, kind: type, constructs: bool) -> None:
@@ -196,7 +197,7 @@ class Assignments:
         entries = kind.entries(owner)
         self.owners.append((label, kind, owner, entries))
         for name, value in entries.items():
-            if _can_lead_on(type(value)) and name not in self.ignored:
+            if _may_hold_user_code(type(value)) and name not in self.ignored:
                 is_operator = name[:2] == "__" and callable(value) and name != "__init__"
                 known = is_operator or name in self.mentioned
                 found = self.todo if known else self.waiting.setdefault(name, [])
@@ -206,10 +207,10 @@ class Assignments:
         self.containers.append((label, kind, owner))
         if type(owner) in (list, tuple, dict) and len(owner) > _MANY:
             first = next(iter(owner.values() if type(owner) is dict else owner))
-            if not _can_lead_on(type(first)):
+            if not _may_hold_user_code(type(first)):
                 return  # Data, among which nobody keeps a function.
         for key, value in kind.entries(owner).items():
-            if _can_lead_on(type(value)):
+            if _may_hold_user_code(type(value)):
                 self.todo.append((label + kind.spell(key), value))
 
     def _may_assign(self, kind: Kind, key: object) -> bool:

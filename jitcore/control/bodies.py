@@ -88,7 +88,7 @@ def zero_like(variable: Variable) -> Variable:
 
 
 def settle_writes(name: str, *widths: int) -> None:
-    """After an evaluated body that has shown these widths. See `tracing.tally`."""
+    """Repeat an evaluated body's writes of width 1 for all its lanes. See `tracing/tally.py`."""
     if (tally := regions.stack.tally) is not None:
         for width in widths:
             tally.see(width)

@@ -16,14 +16,14 @@ import numpy as np
 from jitcore import trees
 from jitcore.array.base import ArrayBase
 from jitcore.autodiff.variable import Variable
-from jitcore.control.assignments import PARAMETERS, Assignments, address, is_idle
+from jitcore.control.assignments import PARAMETERS, Assignments, address, assigns_nothing
 from jitcore.control.bodies import choose, zero_like
 from jitcore.control.consistency import Comparison, fit_tensors
 from jitcore.control.parts import Part, is_written, leaves, same_arrays
 from jitcore.control.state import Inputs
 from jitcore.trees import Place
 
-_IDLE: AbstractContextManager[list[object]] = contextlib.nullcontext([])
+_NOTHING: AbstractContextManager[list[object]] = contextlib.nullcontext([])
 
 
 class Retrace(Exception):
@@ -76,7 +76,7 @@ class Captures:
         are_blocks: bool = False,
     ) -> None:
         self.name, self.search = name, (functions, ignored, are_blocks)
-        self.is_idle = all([is_idle(function, ignored, are_blocks) for function in functions])  # noqa: C419
+        self.assigns_nothing = all(assigns_nothing(f, ignored, are_blocks) for f in functions)
         self.places: list[Place] = []  # These are the last entries of the state.
         self.joining: list[tuple[str, object]] = []  # The labels and values that it still lacks.
         # Those that got their first array in a body, with the mask that it ran under.
@@ -104,14 +104,14 @@ class Captures:
 
     def _snapshot(self) -> Assignments:
         assignments = Assignments(*self.search)
-        self.is_idle = not (assignments.assigned or self.places)
+        self.assigns_nothing = not (assignments.assigned or self.places)
         return assignments
 
     def traced(
         self, values: Sequence[object], is_loop: bool
     ) -> AbstractContextManager[list[object]]:
         """Lend the places to a symbolic body. Afterwards, the list has what it left in them."""
-        return _IDLE if self.is_idle else self._traced(values, is_loop)
+        return _NOTHING if self.assigns_nothing else self._traced(values, is_loop)
 
     @contextlib.contextmanager
     def _traced(self, values: Sequence[object], is_loop: bool) -> Iterator[list[object]]:

@@ -82,7 +82,7 @@ def _as_state(name: str, result: object, count: int) -> Sequence[object]:
 
 
 def _values(parts: Sequence[Part]) -> list[Variable]:
-    """Those of now: the condition may have drawn from a generator since the snapshot."""
+    """The arrays' present values, since the condition may have drawn from a generator."""
     return [Variable._like(leaf.source) for leaf in leaves(parts)]
 
 

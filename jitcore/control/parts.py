@@ -166,7 +166,7 @@ def is_written(variable: Variable) -> bool:
 
 
 def overwrite(target: Variable, source: Variable) -> None:
-    """Like `_rebind`, but no change that a surrounding body has made."""
+    """Give `target` the value of `source`, without telling a surrounding loop or branch."""
     target._node, target._vertex = source._node, source._vertex
 
 

@@ -160,7 +160,7 @@ def _is_changed(part: Part) -> bool:
 
 
 def _finish(part: Part, claims: dict[int, int]) -> object:
-    """`claims` counts the slots that want to change each of the caller's objects, by its id."""
+    """Build one output. `claims` counts, by id, the outputs that would change each input object."""
     origin = part.origin
     if part.is_variable:
         own_claims = int(_is_changed(part))

@@ -99,7 +99,7 @@ class FrozenFunction:
         return result
 
     def _should_record(self, miss: Miss | None) -> bool:
-        """`miss` is why the latest recording did not fit."""
+        """Whether to record a call. `miss` is why the latest recording did not fit it."""
         self._misses += 1
         if miss is not None and self._recordings:
             is_own_doing = self._misses > 1 and miss.label in self._recordings[0].changes

@@ -93,7 +93,7 @@ class Outcome:
     def _edit_items(
         self, label: str, snapshot: Snapshot, target: str, before: Entries, after: Entries
     ) -> None:
-        """Past the methods of a subclass, whose effects are among those that are written."""
+        """Write the changes to a container's items, bypassing the methods of a subclass."""
         script, base = self._guard, _container_base(snapshot.kind)
         if len(before) == len(after) and not any(map(_is_changed, before, after)):
             changed = [key for key in after if _is_changed(before[key], after[key])]

@@ -143,12 +143,12 @@ class Reach:
                 own,
             )
         if isinstance(snapshot, Function):
-            use = Use.IDLE if snapshot.origin is Origin.OURS else Use.ACTIVE
+            use = Use.TRUSTED if snapshot.origin is Origin.OURS else Use.ACTIVE
         for link in used.links:
             yield link.value, label_of_link(used, link), link.context, use
 
     def unreached(self, codes: Iterable[types.CodeType]) -> list[types.CodeType]:
-        """Those of the `codes` that belong to no function in reach."""
+        """The `codes` that belong to no function in reach."""
         functions = [
             used.snapshot for used in self.used.values() if isinstance(used.snapshot, Function)
         ]

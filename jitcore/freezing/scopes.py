@@ -41,7 +41,7 @@ class Table(NamedTuple):
 
 
 class Globals(Fixed):
-    """Its context is the names that are used."""
+    """The globals of a function. Its context is the names that the function uses."""
 
     def stored(self) -> dict[str, object]:
         return dict(self.item.names)
@@ -106,7 +106,7 @@ class Class(Fixed):
             elif special:  # Nobody sees a method in C run.
                 counts = callable(member) and not isinstance(member, type)
             elif not (counts := usage.reflective) and ours:
-                uses[name] = Use.IDLE
+                uses[name] = Use.TRUSTED
             if counts or name in usage.attributes:
                 uses[name] = Use.ACTIVE
         return Relevant(uses, usage.attributes)

@@ -55,7 +55,7 @@ class Weak(Snapshot):
 
 
 class Logger(Snapshot):
-    """Pure, as long as it has nothing to say."""
+    """A logger, which counts as pure as long as its level lets no message through."""
 
     def __init__(self, item: object) -> None:
         super().__init__(item, lambda x: (x.getEffectiveLevel(), x.disabled, x.manager.disable))
@@ -152,7 +152,7 @@ def _snapshot_of(kind: type) -> Callable[[object], Snapshot]:
 
 
 def take_snapshot(item: object, table: Callable[[dict[str, object]], Table]) -> Snapshot:
-    """`table` gives the one Table for a dict."""
+    """The snapshot of an object. `table` gives the one `Table` that stands for a dict."""
     if is_reflective(item) and not isinstance(getattr(item, "__self__", None), str):
         return Fixed(item)
     if type(item) is types.FunctionType:

@@ -21,7 +21,7 @@ class Use(enum.IntEnum):
     """How an entry counts."""
 
     TYPE = 0  # By its type alone.
-    IDLE = 1  # In full, but only trusted code looks at it, so it does no harm if it is unknown.
+    TRUSTED = 1  # In full, but only trusted code looks at it, so it does no harm if it is unknown.
     ACTIVE = 2
 
 
@@ -64,11 +64,11 @@ class Snapshot:
         return self._links
 
     def relevant(self, usage: Usage, context: object) -> Relevant:
-        """`context` says by which name the object was reached, if by any."""
+        """The attributes that a call can have used. `context` is the name that led here."""
         return Relevant({}, ())
 
     def context_of(self, name: str, context: object) -> object:
-        """That of an attribute, given this object's own."""
+        """The context of an attribute, given the context of this object."""
         return f".{name}"
 
     def _named(self, names: Collection[str]) -> Relevant:
@@ -102,7 +102,7 @@ class Instance(Snapshot):
             return Relevant(dict.fromkeys(self.attributes, Use.ACTIVE), None)
         is_read = usage.variables & COMPARISONS if is_namespace else _is_read_whole(kind)
         if is_read or kind in usage.mapped:
-            return Relevant(dict.fromkeys(self.attributes, Use.IDLE) | named.uses, None)
+            return Relevant(dict.fromkeys(self.attributes, Use.TRUSTED) | named.uses, None)
         if kind in usage.walked:
             uses = {name: Use(holds_arrays(value)) for name, value in self.attributes.items()}
             return Relevant(uses | named.uses, None)
@@ -110,7 +110,7 @@ class Instance(Snapshot):
 
 
 class Array(Instance):
-    """Its value and its derivative are the business of `boundaries.py`."""
+    """An array, less its value and its derivative, which `boundaries.py` checks."""
 
     def stored(self) -> dict[str, object]:
         return dict(getattr(self.item, "__dict__", ()))

@@ -22,7 +22,7 @@ def _module(frame: FrameType) -> str:
 
 
 class Watch:
-    """One call. Afterwards, `usage` has what it used."""
+    """Traces one call. Afterwards, `usage` has the names on the lines that ran."""
 
     def __init__(self) -> None:
         self.usage = Usage()

@@ -30,7 +30,7 @@ _NORMS: dict[object, Function] = {1: reductions.sum, m.inf: reductions.max, -m.i
 
 
 def _same_axes(x: object) -> ArrayBase:
-    """As a flat array, a vector or a tensor, whose functions number the axes as NumPy does."""
+    """An array as a flat array, a vector or a tensor, which number their axes as NumPy does."""
     if isinstance(x, FlatArray | Nested) and x.ndim <= 2 and not isinstance(x, Algebra):
         return x
     return as_tensor(x)
@@ -151,7 +151,7 @@ def _cross(a: object, b: object, *, axis: int = -1) -> object:
 
 
 def _on_tensor(function: Function) -> Function:
-    """For a function that takes NumPy's arguments after the first."""
+    """Wrap a function so that its first argument is converted to a tensor."""
 
     @functools.wraps(function)
     def apply(a: object, /, *args: object, **kwargs: object) -> object:

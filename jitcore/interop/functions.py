@@ -102,7 +102,7 @@ def _only_displays(frame: FrameType | None) -> bool:
 
 
 def tracked_among(arguments: object) -> Tracked:
-    """The arrays and the Elements among some arguments whose derivatives have to be kept."""
+    """The arrays and Elements among some arguments whose derivatives have to be kept."""
     found = list(filter(_varies, _leaves(arguments)))
     return [] if found and _only_displays(sys._getframe()) else found
 

@@ -242,7 +242,7 @@ def _scatter(
 
 
 def _tally(*operands: object) -> Tally | None:
-    """That of the evaluated control flow around a write, if all of this has width 1."""
+    """The lane count of the evaluated loop or branch around a write whose operands have width 1."""
     stack = regions.stack
     if stack.tally is None or stack.frames or (stack.masks and stack.masks[-1].width != 1):
         return None

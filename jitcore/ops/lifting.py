@@ -101,7 +101,7 @@ def along(function: Callable[[Tensor, int], Tensor], tree: object, axis: int | N
 def across_components(
     function: Callable[[list[ArrayBase]], Sequence[ArrayBase]], value: Nested, axis: int
 ) -> Nested:
-    """A nested array with `function(components)` in place of those along an axis, lane by lane."""
+    """A nested array with `function(components)` in place of the components along an axis."""
     if axis:
         return value._adopt([across_components(function, part, axis - 1) for part in value])
     parts = function(list(value))

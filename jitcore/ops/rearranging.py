@@ -116,7 +116,7 @@ _BORDERS: dict[str, Callable[[int, int], tuple[int, int, int, int]]] = {
 
 @_cached
 def _padding(shape: Shape, widths: _Widths, mode: str) -> _Plan | None:
-    """None if a border is wider than what it repeats."""
+    """The view that pads a shape, or None if a border is wider than what it repeats."""
     maps: dict[int, Map] = {}
     for axis, (size, (before, after)) in enumerate(zip(shape, widths)):
         if not (before or after):

@@ -57,7 +57,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _tagged(value: Any) -> object:
-    """For JSON, with each container but a list as `{its type: its items}`."""
+    """A value for JSON, with each container but a list as `{its type: its items}`."""
     if type(value) not in _CONTAINERS.values():
         return value
     items = [_tagged(x) for x in (value.items() if type(value) is dict else value)]

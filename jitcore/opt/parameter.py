@@ -125,7 +125,7 @@ class Parameter(PickledObject):
         return None
 
     def is_tracked(self) -> bool:
-        """False after `disable_grad`."""
+        """Whether the value collects a gradient, which it does until `disable_grad`."""
         return any(links.vertices(self.value))
 
     def is_edited(self) -> bool:
@@ -142,7 +142,7 @@ class Parameter(PickledObject):
         return False
 
     def gradient(self) -> ArrayBase:
-        """For a step. If the value was assigned after `backward`, that of the one before."""
+        """The gradient for a step: the earlier value's, if it was assigned after `backward`."""
         self.is_stepping = True
         source = self.displaced if self.displaced and not self.has_gradient() else self.value
         return combined([elements(derivatives.wide_grad(leaf)) for leaf in variables(source)])

@@ -75,7 +75,7 @@ def elements(value: ArrayBase) -> ArrayBase:
 
 
 def element_shape(value: ArrayBase) -> tuple[int, ...]:
-    """That of `elements(value)`."""
+    """The shape of `elements(value)`."""
     first, *others = variables(value)
     return (len(others) + 1, first._node.width) if others else (first._node.width,)
 

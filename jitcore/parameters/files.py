@@ -61,7 +61,7 @@ def _replace(path: Path, contents: bytes) -> None:
 
 
 def _copy_permissions(source: Path, old: os.stat_result, target: Path) -> None:
-    """The same owner, group, access list and mode. What one group could do, no other gets to."""
+    """Copy a file's owner, group, access list and mode, without giving another group its rights."""
     if hasattr(os, "chown"):
         for owner in -1, old.st_uid:
             with contextlib.suppress(OSError):

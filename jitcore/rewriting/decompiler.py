@@ -65,7 +65,7 @@ def _join(starts: list[Step], bounds: _Bounds) -> Step | None:
 
 
 def _handlers(step: Step) -> Iterator[Step]:
-    """Those of the `try` statements around a step, from the inside out."""
+    """The exception handlers of the `try` statements around a step, from the inside out."""
     while (step := step.handler) is not None:
         if step.name == "PUSH_EXC_INFO" and step.next.name != "WITH_EXCEPT_START":
             yield step

@@ -308,7 +308,7 @@ class Machine:
         self.names = ()
 
     def _append(self, step: Step) -> None:
-        """To a display that is being built, or else to the result of a comprehension."""
+        """Add an entry to a display that is being built, or to the result of a comprehension."""
         entry = self.pop(2 if step.name == "MAP_ADD" else 1)
         if step.arg > 1:
             self.emit(ast.Expr(ast.Yield(ast.Tuple(entry) if entry[1:] else entry[0])), step)

@@ -112,7 +112,7 @@ def run_while(site: Site, cond: FunctionType, body: FunctionType, hints: Hints =
 
 
 def _captures(name: str, site: Site, blocks: Sequence[FunctionType]) -> Captures:
-    """For what only a helper assigns, and is no place of the statement's, such as a global."""
+    """Watch what only the functions called by a statement assign, such as a global."""
     return Captures(name, blocks, _ignored(site.excluded), are_blocks=True)
 
 

@@ -159,7 +159,7 @@ class _Checkpoint(Deferred):
 
 
 def _may_read() -> bool:
-    """Not in a body, nor in a frozen function, which replays only calls that are known as pure."""
+    """Whether values can be read back now: not in a symbolic body, nor while `freeze` records."""
     return not (regions.is_symbolic() or commands.current.listener)
 
 

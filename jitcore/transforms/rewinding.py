@@ -18,7 +18,7 @@ _MAX_COPIED = 1 << 16  # The bytes of a NumPy array. Larger ones are data sets r
 
 
 def _kind(item: object) -> Kind | None:
-    """As in trees, but the user's classes and modules have entries, and our functions none."""
+    """An object's kind. The user's classes and modules have one, and our functions none."""
     if isinstance(item, type):
         return None if is_library(item.__module__) else NAMESPACE
     if isinstance(item, types.ModuleType):

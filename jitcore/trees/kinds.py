@@ -31,7 +31,7 @@ ABSENT: object = type("Unbound", (), {"__repr__": lambda _: "<unbound>"})()
 
 
 def remembered(function: F) -> F:
-    """With a cache that is bounded, so that classes which are made on the fly can die."""
+    """Memoise a function in a bounded cache, so that classes which are made on the fly can die."""
     return cast(F, functools.lru_cache(1024)(function))
 
 
@@ -153,7 +153,7 @@ def _state(item: object) -> Entries:
 
 
 def _set_attribute(item: object, name: str, value: object) -> None:
-    """Past properties and `__setattr__`, as a frozen dataclass needs."""
+    """Set an attribute, bypassing properties and `__setattr__`, as a frozen dataclass needs."""
     if type(item).__dictoffset__ and name not in slots(type(item)):
         object.__getattribute__(item, "__dict__")[name] = value
     else:

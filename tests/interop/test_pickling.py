@@ -98,3 +98,18 @@ def test_a_module_of_the_users_chooses_its_state(t):
     module = pickle.loads(pickle.dumps(Scaled(t.Float(1, 2))))
     assert type(module) is Scaled and list(module["factor"]) == [1, 2]
     assert copy.copy(module).factor is module.factor
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "array.mathematics:tanh",
+        "array.textures:FilterMode",
+        "array.parallel.reductions:sum",
+        "array.derivatives:detach",
+        "transforms.control.loops:while_loop",
+    ],
+)
+def test_functions_load_from_the_files_that_version_1_names(path):
+    module, name = path.split(":")
+    assert pickle.loads(f"cjitcore.{module}\n{name}\n.".encode()) is getattr(jc, name)

@@ -162,7 +162,7 @@ def _block(parts: Sequence[_Key]) -> tuple[Shape, bool]:
 
 @functools.lru_cache(views.CAPACITY)
 def _window(shape: Shape, *parts: _Key) -> Window:
-    """A slice has no hash, so it comes as a tuple."""
+    """The layout of what a subscript selects from a tensor of this shape."""
     spare, ellipses = len(shape) - sum(map(_axes_taken, parts)), parts.count(Ellipsis)
     if spare < 0:
         raise IndexError(f"too many indices: {len(shape) - spare} for an array of shape {shape}")

@@ -32,7 +32,7 @@ _displaced: dict[int, _Displaced] = {}
 
 @functools.lru_cache(1024)
 def _later_stores(code: CodeType, offset: int) -> range:
-    """After a store: the instructions up to the last that stores what was computed before it."""
+    """The offsets of the instructions that finish the tuple assignment that stores at `offset`."""
     depth, end = 0, offset
     for step in dis.get_instructions(code):
         if step.offset <= offset:
