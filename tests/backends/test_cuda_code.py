@@ -59,13 +59,24 @@ def test_training_assembles_at_the_oldest_driver_of_each_architecture(driver, sm
 
 
 @needs_ptxas
+@pytest.mark.parametrize("sm", [75, 86, 90, 120])
 @pytest.mark.parametrize("train", [False, True])
-def test_a_network_of_width_64_stays_in_registers_on_hopper(train):
+def test_a_network_of_width_64_spills_no_register(train, sm):
     kernel = network_kernel([4, 64, 64, 64, 64, 4], train)
-    _, facts, report = assemble(kernel, targets.choose(12000, 90), optimization=3)
-    assert facts["threads"] == 256
+    _, _, report = assemble(kernel, targets.choose(13000, sm), optimization=3)
     assert " 0 bytes spill stores" in report
     assert "serialized" not in report
+
+
+def test_the_code_of_a_costly_activation_does_not_grow_with_the_width(compiled):
+    def multiplications(width):
+        x = coop.CoopVec([Float(1, 2)] * 4)
+        for shape in (width, 4), (width, width), (width, width), (4, width):
+            x = jc.erf(jc.tanh(coop.matvec(np.ones(shape), x)))
+        jc.eval(x)
+        return emitter.generate(compiled[-1], targets.choose(13000, 86))[0].count("fma.")
+
+    assert multiplications(64) == multiplications(128)
 
 
 @pytest.mark.parametrize("sm", [75, 86, 90])

@@ -43,9 +43,7 @@ class Arena(NamedTuple):
 NO_ARENA = Arena(0, {}, {}, set(), {})
 
 
-def fill(
-    kernel: Kernel, placement: Placement, lives: Lifetimes, stay: Stay, span: int, longest: int
-) -> Arena:
+def fill(kernel: Kernel, placement: Placement, lives: Lifetimes, stay: Stay, span: int) -> Arena:
     """The OUTERs of one scope share an operand's place if they mask it alike.
 
     One that is long, or has more than `span` blocks, passes through a slice at a time.
@@ -60,7 +58,9 @@ def fill(
     uses = [(g, x, side) for g in lives.groups.values() for x in g for side in (1, 0)]
     for group, outer, side in uses:
         vector, mask = instrs[outer].args[2 + side], instrs[outer].args[-1]
-        stays = stay is not Stay.BRIEFLY and instrs[vector].length <= min(TILE * span, longest)
+        stays = stay is not Stay.BRIEFLY and instrs[vector].length <= min(
+            TILE * span, lives.longest
+        )
         own = outer if side else group[0], side, 0
         key = keys[outer, side] = (vector, mask, scopes[outer]) if stays else (vector, *own)
         if key not in spans:

@@ -22,7 +22,7 @@ class Context:
     def __init__(self, kernel: Kernel, target: Target, supports: Supports, lanes: int) -> None:
         self.kernel, self.instrs, self.origins = kernel, kernel.instrs, kernel.origins()
         self.placement = Placement(kernel)
-        self.lives = Lifetimes(kernel, self.placement)
+        self.lives = Lifetimes(kernel, self.placement, resources.longest(kernel, target))
         self.resources = resources.allot(kernel, self.placement, self.lives, target, lanes)
         self.private = private_candidates(kernel)
         words = Words(kernel.buffers, kernel.arguments, len(self.private))

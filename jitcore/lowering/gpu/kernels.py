@@ -32,7 +32,7 @@ from jitcore.lowering.gpu.scans import Scans
 from jitcore.lowering.gpu.target import Target
 from jitcore.lowering.gpu.vectors import Vectors
 from jitcore.lowering.gpu.weights import Staging
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.memory import Mode, Pointer
 from jitcore.lowering.warps import Write
 
 
@@ -62,6 +62,8 @@ class _Lowering:
         with block.rounds(size, context.number) as number:
             transposing.assign_lanes(context, number * size, row)
             context.active = [lane < block.word(words.LANES, U32) for lane in context.lanes]
+            if plan.products and not context.kernel.find(Op.OUTER):
+                self._prefetch(context.lanes[0] + block.blocks * size)
             self._scope(ROOT)
             if self.postponed.loops:
                 is_last = number + block.blocks >= block.round_count(size)
@@ -70,6 +72,13 @@ class _Lowering:
         self.atomics.end()
         self.reductions.end()
         return block
+
+    def _prefetch(self, lane: Value) -> None:
+        """A network leaves too few warps on a processor to hide the wait for a round's inputs."""
+        lane = lane.apply(Op.MIN, self.block.word(words.LANES, U32) - 1)
+        for value in self.context.kernel.find(Op.LOAD)[: self.context.resources.early_loads]:
+            place = self.block.buffer(self.instrs[value].attr, self.instrs[value].dtype) + lane
+            self.block.effect(Op.PREFETCH, (place.address,), place.place(Mode.READ, 2))
 
     def _scope(self, scope: int, given: Container[int] = ()) -> None:
         values, plan = self.context.placement.blocks[scope], self.context.resources

@@ -14,7 +14,7 @@ from jitcore.ir.ops import TILE
 from jitcore.lowering.code import U32, Index, Variable
 from jitcore.lowering.gpu import mma, tiles
 from jitcore.lowering.gpu.context import Context
-from jitcore.lowering.gpu.resources import chunk_blocks, is_converged
+from jitcore.lowering.gpu.resources import is_converged
 from jitcore.lowering.gpu.vectors import FRAGMENTS, Vectors
 from jitcore.lowering.gpu.weights import Staged, Staging
 
@@ -26,7 +26,8 @@ class Products:
     def matvec(self, value: int, instr: Instr) -> None:
         context = self.context
         converged = is_converged(context.kernel, context.placement.scopes[value])
-        product, size = _Product(self, instr, converged), chunk_blocks(context.block.target, instr)
+        product = _Product(self, instr, converged)
+        size = context.resources.chunk(context.block.target, instr)
         if streamed := converged and self.staging.streamable(instr):
             size = min(size, streamed)
         self.vectors.define_product(value, functools.partial(product.chunk, bool(streamed)), size)
@@ -88,7 +89,7 @@ class _Product:
         """A short 16-bit vector is used as it is. Any other is prepared a few tiles at a time."""
         block, multiplier, halves = self.block, self.multiplier, self.instr.dtype.bits == 16
         depth = 2 if not (halves and multiplier.instructions) else len(self.short) or 4
-        for k, size in self.vectors.chunks(self.x, depth):
+        for k, size in self.vectors.chunks(self.x, depth, ahead=True):
             x = list(map(multiplier.left, self._operand(k, size)))
             sums = [[x[4 * n : 4 * n + 4] for n in range(count)] for x in (t.value for t in totals)]
             for n in range(count):
@@ -109,7 +110,7 @@ class _Product:
         """Four warps multiply together, and read the matrix from shared memory only once."""
         block, (first, n_step, k_step, transposed) = self.block, staged
         adds = len(self.instr.args) > 3 or not self.short
-        for k, size in self.vectors.chunks(self.x, 16):
+        for k, size in self.vectors.chunks(self.x, 16 if self.short else 8, ahead=True):
             x = [[*row, block.full(first.dtype, 2)] for row in self._operand(k, size)]
             matrix = mma.Descriptor.of(first.step(k, k_step), 2 * k_step, 2 * n_step, transposed)
             steps = [

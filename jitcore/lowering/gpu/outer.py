@@ -27,7 +27,7 @@ from jitcore.lowering.memory import Pointer
 
 _ONE, _LOWEST = 0x3F800000, 0x00800000  # The bits of 1 and of the lowest normal Float32.
 _SPAN = 60 << 23  # A unit stays within 2^60 of the highest so far, so that no sum overflows in it.
-_MIN_LOOPED = 32  # The assembler's time is quadratic in the registers that all `wgmma` write.
+_MAX_UNROLLED = 128  # The assembler's time is quadratic in the registers that all `wgmma` write.
 
 
 class OuterProducts:
@@ -136,7 +136,7 @@ class OuterProducts:
         for rows in vectors.chunks(context.instrs[last].args[2], span) if seconds else ():
             self._prepare(min(seconds), 0, *rows)
             for outer, b in seconds.items():
-                for cols in vectors.chunks(b, span):
+                for cols in vectors.chunks(b, span, ahead=True):
                     if outer not in whole:
                         self._prepare(outer, 1, *cols)
                     vectors.release()
@@ -172,7 +172,7 @@ class OuterProducts:
         turns, tile = block.warps // panel.lane_ways, 2 * tiles.SIZE
         rows = sources[0].step(0 - self.context.warp % 4, 2 * BLOCK)  # Those of the first warp.
         factors = [mma.Descriptor.of(x, tile, 2 * BLOCK, True) for x in (rows, sources[1])]
-        looped = panel.sums >= _MIN_LOOPED
+        looped = panel.sums * turns > _MAX_UNROLLED
         with mma.in_background(block), block.count(0, turns if looped else 1) as turn:
             if looped:
                 block.sync(Step.OPEN_PRODUCTS)

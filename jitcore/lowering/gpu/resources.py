@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
+import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from jitcore.ir.dtypes import VarType
@@ -15,7 +17,7 @@ from jitcore.ir.placement import ROOT, Placement
 from jitcore.lowering.code import Index
 from jitcore.lowering.gpu import arenas, mma
 from jitcore.lowering.gpu.arenas import ALIASES, Arena, Stay
-from jitcore.lowering.gpu.lifetimes import Lifetimes
+from jitcore.lowering.gpu.lifetimes import Lifetimes, cost
 from jitcore.lowering.gpu.neighbours import reach
 from jitcore.lowering.gpu.panels import Panel, blocks_in, panels
 from jitcore.lowering.gpu.target import WARP, Target
@@ -26,8 +28,11 @@ _EARLY_REGISTERS = 24
 _VECTOR_REGISTERS = 224  # Of a thread, for vectors and for sums of their outer products.
 _OPERAND_REGISTERS = 24  # For the tiles that `mma` needs in registers, unlike `wgmma`.
 _SUM_REGISTERS, _PAIRED_SUM_REGISTERS = range(16, 129), 32
-_CHUNK_BYTES = 256  # Of a vector in registers, and of the sums of a product.
-_LONGEST_WITHOUT_TENSOR_CORES = 16
+_VECTOR_BYTES = 256  # Of a vector in registers.
+_ALWAYS_SHORT = 16
+_CACHED_INSTRUCTIONS = 8000
+_TILE_COSTS = {16: 1, 32: 40, 64: 8}  # Instructions for a tile of a matrix, by its elements' bits.
+_SYSTEM_BYTES = 1024  # Of shared memory, which the driver takes for each block.
 RESERVE = 1024  # Shared memory for reductions, and for agreeing on a UNIT.
 
 
@@ -36,9 +41,22 @@ def is_converged(kernel: Kernel, scope: int) -> bool:
     return scope == ROOT or kernel.instrs[scope].attr is Vote.BLOCK
 
 
-def chunk_blocks(target: Target, product: Instr) -> int:
-    """How many blocks of a MATVEC are summed at once."""
-    return _CHUNK_BYTES // TILE // mma.sums(target, product.dtype, product.attr.wide).itemsize
+def _factors(kernel: Kernel) -> set[VarType]:
+    return {kernel.instrs[kernel.instrs[x].args[2]].dtype for x in kernel.find(Op.MATVEC, Op.OUTER)}
+
+
+def longest(kernel: Kernel, target: Target) -> int:
+    """The most elements of a vector that is held in registers, and whose code is unrolled."""
+    dtypes, size = _factors(kernel), 0
+    if not dtypes or not all(mma.available(target, dtype) for dtype in dtypes):
+        return _ALWAYS_SHORT
+    most = _VECTOR_BYTES // max(dtype.itemsize for dtype in dtypes)
+    for instr in kernel.instrs:
+        if instr.op is Op.MATVEC and max(shape := instr.attr.matrix.shape) <= most:
+            size += math.prod(map(blocks_in, shape)) * _TILE_COSTS[instr.dtype.bits]
+        elif instr.op.elementwise and _ALWAYS_SHORT < instr.length <= most:
+            size += instr.length * cost(instr)
+    return most if size <= _CACHED_INSTRUCTIONS else _ALWAYS_SHORT
 
 
 def lanes_per_thread(kernel: Kernel) -> int:
@@ -112,7 +130,7 @@ class Resources:
     postponed: list[int] = field(default_factory=list)  # REGIONs. See `postponing.py`.
     products: bool = False
     overlaps: bool = False  # Whether other work goes on while a product is under way.
-    longest: int = _LONGEST_WITHOUT_TENSOR_CORES  # Of the vectors that are held in registers.
+    chunk_bytes: int = _VECTOR_BYTES  # Of the sums of a product, for each lane.
     span: int = 0  # The blocks of an outer product's operand that are parked at a time.
     staged: list[Weights] = field(default_factory=list)  # The others stay in global memory.
     stage_bytes: int = 0  # For a chunk of one of those at a time.
@@ -125,18 +143,25 @@ class Resources:
     def warps(self) -> int:
         return self.threads // WARP
 
+    def chunk(self, target: Target, product: Instr) -> int:
+        """How many blocks of a MATVEC are summed at once."""
+        sums = mma.sums(target, product.dtype, product.attr.wide)
+        return self.chunk_bytes // TILE // sums.itemsize
+
     @property
     def early_loads(self) -> int:
         """How many arrays a round starts to load before it computes anything."""
         return _EARLY_REGISTERS // self.lanes_per_thread
 
 
-def _sums(kernel: Kernel, target: Target, plan: Resources) -> Iterator[Sum | None]:
+def _sums(
+    kernel: Kernel, lives: Lifetimes, target: Target, plan: Resources
+) -> Iterator[Sum | None]:
     """Those of all OUTERs, with None for one that has a long operand."""
     origins = kernel.origins()
     for value in kernel.find(Op.OUTER):
         outer = kernel.instrs[value]
-        if max(outer.attr.shape) > plan.longest:
+        if max(outer.attr.shape) > lives.longest:
             yield None
             continue
         together = mma.by_warpgroups(target, plan.warps, kernel.instrs[outer.args[2]].dtype)
@@ -152,11 +177,14 @@ def _fill_registers(
     kernel: Kernel, lives: Lifetimes, target: Target, plan: Resources, itemsize: int
 ) -> None:
     """A product needs three vectors. Sums get the rest, and then the operands that have to wait."""
-    instrs, longest = kernel.instrs, min(max(instr.length for instr in kernel.instrs), plan.longest)
+    instrs, longest = (
+        kernel.instrs,
+        min(max(instr.length for instr in kernel.instrs), lives.longest),
+    )
     left = _VECTOR_REGISTERS - 3 * longest * itemsize // 4
     left -= 0 if target.wgmma else _OPERAND_REGISTERS
     budget = left = min(max(left, _SUM_REGISTERS[0]), _SUM_REGISTERS[-1])
-    for key in _sums(kernel, target, plan):
+    for key in _sums(kernel, lives, target, plan):
         if key and key not in plan.lasting:
             registers = key.panel.sums * instrs[key.memory].dtype.itemsize // 4
             if registers <= left:
@@ -176,7 +204,7 @@ def _waiting(kernel: Kernel, lives: Lifetimes, plan: Resources, least: int) -> l
         op, _, length, *_ = kernel.instrs[value]
         elsewhere = value in lives.lazy or value in plan.arena.stored_at or op is Op.VECTOR
         first, stop = bisect.bisect(products, lives.times[value]), bisect.bisect_left(products, end)
-        if length <= plan.longest and not elsewhere and stop - first >= least:
+        if length <= lives.longest and not elsewhere and stop - first >= least:
             for vectors in found[first:stop]:
                 vectors.append(value)
     return found
@@ -190,7 +218,7 @@ def _most_bytes(kernel: Kernel, groups: list[list[int]]) -> int:
 def _is_lean(kernel: Kernel, lives: Lifetimes, plan: Resources, itemsize: int) -> bool:
     """Whether half of the registers will do: vectors are short, and few wait during a product."""
     longest = max(instr.length for instr in kernel.instrs) * itemsize
-    return max(longest, _most_bytes(kernel, _waiting(kernel, lives, plan, 1))) <= _CHUNK_BYTES // 2
+    return max(longest, _most_bytes(kernel, _waiting(kernel, lives, plan, 1))) <= _VECTOR_BYTES // 2
 
 
 def _to_postpone(kernel: Kernel, placement: Placement) -> list[int]:
@@ -210,68 +238,77 @@ def _to_postpone(kernel: Kernel, placement: Placement) -> list[int]:
     return found if largest > _CACHED_BYTES else []
 
 
+def _plans(
+    kernel: Kernel, placement: Placement, lives: Lifetimes, itemsize: int
+) -> list[Resources]:
+    """Ways to size a block and its arenas, the fastest first."""
+    whole, postponed = _VECTOR_BYTES // itemsize // TILE, _to_postpone(kernel, placement)
+    ways = [(whole, stay) for stay in Stay] + [(whole >> i, Stay.BRIEFLY) for i in (1, 2)]
+    return [
+        Resources(threads, products=True, postponed=postponed, span=span, arena=arena)
+        for span, stay in ways
+        for arena in [arenas.fill(kernel, placement, lives, stay, span)]
+        for threads in (256, 128)
+    ]
+
+
 def allot(
     kernel: Kernel, placement: Placement, lives: Lifetimes, target: Target, lanes: int
 ) -> Resources:
     """Shrink the block and its slices until everything fits, and else stream weights."""
     instrs, matvecs, outers = kernel.instrs, kernel.find(Op.MATVEC), kernel.find(Op.OUTER)
-    dtypes = {instrs[instrs[value].args[2]].dtype for value in matvecs + outers}
-    if not dtypes:
+    if not (dtypes := _factors(kernel)):
         return Resources(lanes_per_thread=lanes)
     itemsize = max(dtype.itemsize for dtype in dtypes)
-    longest = whole = _CHUNK_BYTES // itemsize
-    if not all(mma.available(target, dtype) for dtype in dtypes):
-        longest = _LONGEST_WITHOUT_TENSOR_CORES
+    plans = _plans(kernel, placement, lives, itemsize)
     weights = list(dict.fromkeys(Weights.of(instrs[v]) for v in kernel.find(Op.VECTOR) + matvecs))
-    needed, postponed = sum(each.nbytes for each in weights), _to_postpone(kernel, placement)
-    spans = [whole // TILE >> i for i in range(3)]
-    ways = [(spans[0], stay) for stay in Stay] + [(span, Stay.BRIEFLY) for span in spans[1:]]
-    filled = [
-        (span, arenas.fill(kernel, placement, lives, stay, span, longest)) for span, stay in ways
-    ]
-    plans = [  # The fastest first.
-        Resources(threads, products=True, longest=longest, span=span, arena=arena)
-        for span, arena in filled
-        for threads in (256, 128)
-    ]
+    needed = sum(each.nbytes for each in weights)
+    biases = sum(each.nbytes for each in weights if each.is_vector)
+    streamed = [instrs[v] for v in matvecs if is_converged(kernel, placement.scopes[v])]
 
     def room(plan: Resources, blocks: int = 1) -> int:
-        return target.shared_bytes // blocks - plan.warps * plan.arena.nbytes - RESERVE
+        share = (target.shared_bytes + _SYSTEM_BYTES) // blocks - _SYSTEM_BYTES
+        return share - plan.warps * plan.arena.nbytes - RESERVE
+
+    def stage(plan: Resources) -> int:
+        """The bytes of the weights that make the largest chunk of a product."""
+        blocks = [min(plan.chunk(target, x), blocks_in(x.length)) for x in streamed]
+        return max(map(operator.mul, blocks, map(Weights.bytes_per_block, streamed)), default=0)
+
+    def least(plan: Resources) -> int:
+        return min(stage(plan) + biases, needed) if len(streamed) == len(matvecs) else needed
 
     def fits_twice(plan: Resources, registers: int) -> bool:
-        """Two blocks would each go at their own pace, which spoils the order of postponed loops."""
-        plain = all(kernel.is_rolled(region.scope) for region in kernel.regions())
         few = sum(each.panel.sums for each in plan.lasting) <= registers and not plan.flushes
-        return plain and few and not postponed and room(plan, 2) >= needed
+        return may_pair and few and room(plan, 2) >= needed
 
-    streamed = [instrs[v] for v in matvecs if is_converged(kernel, placement.scopes[v])]
-    chunks = [
-        Weights.bytes_per_block(x) * min(chunk_blocks(target, x), blocks_in(x.length))
-        for x in streamed
-    ]
-    biases = sum(each.nbytes for each in weights if each.is_vector)
-    least = (
-        min(max(chunks, default=0) + biases, needed) if len(streamed) == len(matvecs) else needed
-    )
-    wishes = [(spans[0], n, nbytes) for n in (256, 128) for nbytes in (needed, least)]
-    wishes += [(spans[1], 128, least // 2), (0, 0, least // 4), (0, 0, 0)]
+    # Two blocks would each go at their own pace, which spoils the order of postponed loops.
+    may_pair = all(kernel.is_rolled(x.scope) for x in kernel.regions()) and not plans[0].postponed
+    is_long = any(instr.length > lives.longest for instr in instrs)
+    if is_long and itemsize > 2 and not outers:  # Each chunk loads and splits the whole operand.
+        plans = [replace(plan, chunk_bytes=2 * _VECTOR_BYTES) for plan in plans]
+    whole, some = plans[0].span, least(plans[0])
+    wishes = [(whole, threads, nbytes) for threads in (256, 128) for nbytes in (needed, some)]
+    wishes += [(whole // 2, 128, some // 2), (0, 0, some // 4), (0, 0, 0)]
     plan = next(
         plan
         for span, threads, nbytes in wishes
         for plan in plans
         if plan.span >= span and plan.threads >= threads and room(plan) >= nbytes
     )
+    # With fewer warps, each splits fewer factors for as many outer products.
+    half, blocks = replace(plans[1], lasting=[], chunk_bytes=4 * TILE * itemsize), 1
+    if is_long and itemsize > 2 and outers and may_pair and room(half, 2) >= least(half):
+        plan, blocks = half, 2
     for candidate in [plan, plans[1]] if plan is plans[0] else [plan]:
         _fill_registers(kernel, lives, target, candidate, itemsize)
     if not outers or fits_twice(plan, _PAIRED_SUM_REGISTERS):
         plan.paired = _is_lean(kernel, lives, plan, itemsize)
     elif plan is plans[0] and fits_twice(plans[1], _SUM_REGISTERS[-1]):
         plan = plans[1]
-    together = all(mma.by_warpgroups(target, plan.warps, dtype) for dtype in dtypes)
-    plan.overlaps = together and all(instr.length <= longest for instr in instrs)
-    plan.postponed, left = postponed, room(plan)
-    if left < needed:
-        plan.stage_bytes = min(max(chunks, default=0), max(left - biases, 0) // 128 * 128)
+    plan.overlaps = not is_long and all(mma.by_warpgroups(target, plan.warps, x) for x in dtypes)
+    if (left := room(plan, blocks)) < needed:
+        plan.stage_bytes = min(stage(plan), max(left - biases, 0) // 128 * 128)
         left -= plan.stage_bytes
     for each in weights:
         if each.nbytes <= left:

@@ -9,7 +9,7 @@ A vector is a list of *blocks* of eight elements. A thread holds a block in one 
 Element-wise ops work in either, so a network stays in FRAGMENTS from its first layer to its last.
 Consecutive ones are all computed on one block before the next, which takes few registers.
 
-A *long* vector would overflow the registers, and take the assembler minutes. It lies in the
+A *long* vector would overflow the registers, or its code the instruction cache. It lies in the
 thread's private memory, and a product shares one loop with the element-wise ops that follow it.
 """
 
@@ -27,6 +27,7 @@ from jitcore.lowering.code import U32, Index, Shuffle, Variable
 from jitcore.lowering.gpu import tiles
 from jitcore.lowering.gpu.arenas import SCRATCH_BYTES
 from jitcore.lowering.gpu.context import Context
+from jitcore.lowering.gpu.lifetimes import COSTLY
 from jitcore.lowering.gpu.panels import blocks_in
 from jitcore.lowering.memory import Pointer
 
@@ -34,7 +35,12 @@ LANES, FRAGMENTS = False, True
 Producer = Callable[[Index, int], list[Value]]
 """Computes some blocks of a vector, given the first and their number."""
 
+_TURN = 2  # The blocks in each turn of a loop of element-wise ops.
 _SHARING = {Op.RESULT, Op.CHECK, Op.PARAM, Op.REGION}  # Their vectors outlive their uses.
+
+
+def _key(value: int, layout: bool, j: Index) -> tuple[int, bool, int]:
+    return value, layout, ~j.index if isinstance(j, Value) else j
 
 
 class Vectors:
@@ -43,7 +49,7 @@ class Vectors:
         self.layouts: dict[int, bool] = {}
         # Vectors that need no registers, with a function that loads or computes a block.
         self.loaders: dict[int, Callable[[Index], Value]] = {}
-        self._blocks: dict[tuple[int, bool, Index], Value] = {}
+        self._blocks: dict[tuple[int, bool, int], Value] = {}
         self._memory, self._lives = _Memory(context), context.lives
         # Vectors that wait to be computed together. The first may be a long product.
         self._waiting: list[int] = []
@@ -55,7 +61,7 @@ class Vectors:
         self._scratch = self.arena.part(0, SCRATCH_BYTES).view(VarType.UInt16)
 
     def is_long(self, value: int) -> bool:
-        return self.instrs[value].length > self.context.resources.longest
+        return self.instrs[value].length > self._lives.longest
 
     def defer(self, action: Callable[[], None]) -> None:
         """Leave work on the arena until the next product has been started, so that they overlap."""
@@ -69,12 +75,21 @@ class Vectors:
         for action in actions:
             action()
 
-    def chunks(self, value: int, size: int) -> Iterator[tuple[Index, int]]:
-        """The first block and the number of blocks of each chunk of a vector. For a long one, the
-        first chunk stands for all in a loop, but for one with the partly filled block."""
-        length, done = self.instrs[value].length, 0
+    def chunks(self, value: int, size: int, ahead: bool = False) -> Iterator[tuple[Index, int]]:
+        """The first block and the number of blocks of each chunk of a vector.
+
+        For a long one, the first chunk stands for all in a loop, but for one with the partly filled
+        block. With `ahead`, each turn starts to load the chunk of the next.
+        """
+        code, length, done = self.code, self.instrs[value].length, 0
         if self.is_long(value) and length >= 2 * size * TILE:
-            with self.code.count(0, done := length // (size * TILE) * size, size) as first:
+            done, layout = length // (size * TILE) * size, self.layouts[value]
+            coming = [code.variable(self.block(value, layout, j)) for j in range(size * ahead)]
+            with self.scope(), code.count(0, done, size) as first:
+                following = (first + size).apply(Op.MIN, done - size)
+                for j, variable in enumerate(coming):
+                    self._blocks[_key(value, layout, first + j)] = variable.value
+                    variable.value = self.block(value, layout, following + j)
                 yield first, size
         for start in range(done, blocks_in(length), size):
             yield start, min(size, blocks_in(length) - start)
@@ -116,7 +131,7 @@ class Vectors:
             return self.block(instr.args[1], layout, j)
         if value in self._waiting:
             self.flush()
-        key = value, layout, j if instr.length else 0
+        key = _key(value, layout, j if instr.length else 0)
         if key not in self._blocks:
             if not instr.length:
                 self._blocks[key] = self._spread(value, layout)
@@ -226,19 +241,43 @@ class Vectors:
         group, product, self._waiting, self._product = self._waiting, self._product, [], None
         if not group:
             return
-        long, places = self.is_long(group[0]), {}
-        for value in group if long else ():
-            if not self._lives.readers[value].issubset(group):
-                places[value] = self._allocate(value, group[0])
-        for first, count in self.chunks(group[0], product[1] if product else 2):
+        lives, long = self._lives, self.is_long(group[0])
+        operands = [x for x in self._memory.places if lives.readers[x] & {*group[bool(product) :]}]
+        kept = [value for value in group if long and not lives.readers[value].issubset(group)]
+        places = {value: self._allocate(value, group[0]) for value in kept}
+        costly = bool(product) and sum(lives.costs.get(value, 0) for value in group) >= COSTLY
+        for first, count in self.chunks(group[0], product[1] if product else _TURN):
             with self.scope() if long else contextlib.nullcontext():
-                made = product[0](first, count) if product else []
-                for i, j in enumerate([first + i for i in range(count)]):
+                held: dict[int, list[Value]] = {}
+                if product:  # An operand is loaded while the product is under way.
+                    held = {x: self.blocks(x, self.layouts[x], first, count) for x in operands[:1]}
+                    held[group[0]] = product[0](first, count)
+                for start, i in self._in_turn(held, first, count, costly):
                     for value in group:
-                        block = made[i] if made and value == group[0] else self._compute(value, j)
-                        self._blocks[value, self.layouts[value], j] = block
+                        key = _key(value, self.layouts[value], start + i)
+                        if value not in held:
+                            self._blocks[key] = self._compute(value, start + i)
                         if value in places:
-                            self._write(places[value] + i * TILE, first, [block])
+                            self._write(places[value] + i * TILE, start, [self._blocks[key]])
+
+    def _in_turn(
+        self, held: dict[int, list[Value]], first: Index, count: int, looped: bool
+    ) -> Iterator[tuple[Index, int]]:
+        """Go through a chunk, as `start + i`, and offer each of the blocks that registers hold.
+
+        No register can be indexed, so in a loop they all move up after each turn.
+        """
+        code, size = self.code, _TURN if looped and count % _TURN == 0 else count
+        moving = {x: code.variable(code.pack([*map(self.padded, held[x])])) for x in held}
+        with code.count(0, count, size) if size < count else contextlib.nullcontext(0) as turn:
+            wholes = {x: variable.value for x, variable in moving.items()}
+            for i in range(size):
+                for x, whole in wholes.items():
+                    block = whole[TILE * i : TILE * (i + 1)]
+                    self._blocks[_key(x, self.layouts[x], first + turn + i)] = block
+                yield first + turn, i
+            for x, whole in wholes.items() if size < count else ():
+                moving[x].value = code.pack((whole[TILE * size :], whole[-TILE * size :]))
 
     def alias(self, value: int, source: int) -> None:
         layout = self.layouts[value] = self.layouts[source]
