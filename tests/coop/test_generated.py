@@ -10,6 +10,7 @@ from ml_dtypes import bfloat16
 import jitcore as jc
 from jitcore import coop
 from jitcore.catalog import types_of
+from jitcore.lowering.gpu import resources
 from tests.coop.support import noise, to_tensor, to_vector
 
 SEEDS = range(round(9 * float(os.environ.get("JITCORE_FUZZ", 1))))
@@ -70,6 +71,14 @@ def test_outputs_and_gradients_agree(native, seed):
 @pytest.mark.parametrize("native", ["cuda"], indirect=True)
 def test_a_network_too_large_for_shared_memory(native):
     compare(native, 0, hidden=[128, 120, 128, 128, 100, 128, 128])
+
+
+@pytest.mark.parametrize("native", ["cuda"], indirect=True)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_networks_whose_vectors_lie_in_memory(native, seed, monkeypatch, tmp_path):
+    monkeypatch.setattr(resources, "_CACHED_INSTRUCTIONS", 0)
+    monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path))
+    compare(native, seed + 900)
 
 
 def compare(native, seed, hidden=None):

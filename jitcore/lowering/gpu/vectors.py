@@ -70,8 +70,8 @@ class Vectors:
             self.catch_up()
 
     def catch_up(self) -> None:
+        actions, self._deferred = self._deferred, []  # A product that waits must not run them.
         self.flush()
-        actions, self._deferred = self._deferred, []
         for action in actions:
             action()
 
