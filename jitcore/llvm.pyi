@@ -1,5 +1,6 @@
 """The array types as a type checker sees them. At run time `catalog.py` makes them."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, overload
 
 from jitcore.array import flat, tensor
@@ -8,6 +9,7 @@ from jitcore.array.hints import Mask
 from jitcore.array.nested import components, vectors
 from jitcore.coop import CoopVec
 from jitcore.geometry import algebras, matrices
+from jitcore.ir.dtypes import NDArray
 from jitcore.random import pcg
 from jitcore.textures import texture
 
@@ -15,7 +17,24 @@ _Element = TypeVar("_Element")
 _Number = TypeVar("_Number")
 _Higher = TypeVar("_Higher", bound=components.Components | tensor.Tensor | CoopVec)
 
-class _Flat(flat.FlatArray, Generic[_Number]):
+class _Lanes(flat.FlatArray, Generic[_Number]):
+    """A flat array whose elements are read as a `_Number`."""
+
+    @overload  # type: ignore[override]
+    def __lt__(self, other: flat.FlatArray | float, /) -> Bool: ...
+    @overload
+    def __lt__(self, other: Operand, /) -> ArrayBase: ...
+    __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __lt__  # type: ignore[assignment]
+    @overload
+    def __getitem__(self, key: int, /) -> _Number: ...
+    @overload
+    def __getitem__(self, key: slice | flat.FlatArray | Sequence[int] | NDArray, /) -> Self: ...
+    @overload
+    def __getitem__(self, key: object, /) -> _Number | ArrayBase: ...
+    def __iter__(self) -> Iterator[_Number]: ...
+    def item(self) -> _Number: ...
+
+class _Flat(_Lanes[_Number]):
     """Arithmetic with its own type or a `_Number` keeps the type. Other mixtures promote."""
 
     @overload
@@ -27,7 +46,7 @@ class _Flat(flat.FlatArray, Generic[_Number]):
     def __truediv__(self, other: Operand, /) -> Any: ...
     __rtruediv__ = __truediv__
 
-class _Floats(flat.FlatArray):
+class _Floats(_Lanes[float]):
     """Beside a nested array, a tensor or a cooperative vector, the result is one of those."""
 
     _holds_floats: ClassVar[Literal[True]]

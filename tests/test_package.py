@@ -93,14 +93,15 @@ def test_importing_starts_no_back_end_and_loads_no_optional_package():
 def test_the_stub_declares_the_types_that_exist():
     body = ast.parse((ROOT / "jitcore" / "llvm.pyi").read_text()).body
     classes = [x for x in body if isinstance(x, ast.ClassDef) and x.bases]
-    bases = {x.name: ast.unparse(x.bases[-1]) for x in classes}
+    bases = {x.name: ast.unparse(x.bases[0 if x.name[0] == "_" else -1]) for x in classes}
     aliases = {x.targets[0].id: ast.unparse(x.value) for x in body if isinstance(x, ast.Assign)}
     assert {name for name in bases | aliases if name[0] != "_"} == set(TYPES)
-    private = {x.name: ast.unparse(x.bases[0]) for x in classes}
     for name, (kind, _) in TYPES.items():
         assert getattr(jc.llvm, name).__name__ == aliases.get(name, name)
-        base = bases[aliases.get(name, name)].partition("[")[0]
-        assert private.get(base, base) == f"{kind.__module__.split('.')[-1]}.{kind.__name__}"
+        base = aliases.get(name, name)
+        while base in bases:
+            base = bases[base].partition("[")[0]
+        assert base == f"{kind.__module__.split('.')[-1]}.{kind.__name__}"
 
 
 def test_the_readme_and_a_program_pass_a_strict_type_check(tmp_path):

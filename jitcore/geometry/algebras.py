@@ -46,7 +46,7 @@ class Algebra(Nested):
         """`dividend / self`."""
         raise NotImplementedError
 
-    def _function(self, op: Op, operands: Sequence[Any]) -> Any:
+    def _function(self, op: Op, operands: Sequence[object]) -> ArrayBase:
         """Any op but products, quotients and whole powers."""
         raise NotImplementedError
 
@@ -88,13 +88,13 @@ class Algebra(Nested):
     def _left_product(self, other: Operand) -> ArrayBase:
         return self._coerce(other)._product(self)
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: Operand) -> Any:
         return NotImplemented if is_tensor(other) else self * other
 
-    def __rmatmul__(self, other: Any) -> Any:
+    def __rmatmul__(self, other: Operand) -> Any:
         return NotImplemented if is_tensor(other) else other * self
 
-    def __imatmul__(self, other: Any) -> Any:
+    def __imatmul__(self, other: Operand) -> Any:
         return self._update("__matmul__", other)
 
 
