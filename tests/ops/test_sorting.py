@@ -13,7 +13,7 @@ def awkward(dtype):
     """Shuffled values with ties and the type's special ones."""
     special = [False, True] if dtype.kind == "b" else [0, 1, 5, *dtype.limits]
     if dtype.is_float:
-        special += [-0.0, np.nan, -np.nan, -1.5, np.finfo(dtype.numpy).smallest_subnormal]
+        special += [-0.0, np.nan, -np.nan, -1.5, dtype.decode(1)]
     return np.random.default_rng(0).choice(np.array(special, dtype.numpy), 75)
 
 

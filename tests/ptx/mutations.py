@@ -84,8 +84,8 @@ MUTATIONS = {
     "subnormals are flushed": Mutation(gpu("atomics"), "= 2.0**-100", "= 0.0", "scatters"),
     "a short sort is unstable": Mutation(
         gpu("sorting"), "at < column", "at > column", "sort of 50"),
-    "a tile looks back too far": Mutation(
-        gpu("sorting"), "is_open &= ~is_done & ", "is_open &= ", "sort of 19000"),
+    "a tile looks back too little": Mutation(
+        gpu("sorting"), "(at <= tiles)", "(at < tiles)", "sort of 19000"),
     # Fragments
     "the rows of a fragment are swapped": Mutation(
         gpu("mma"), "[(total, [top, bottom])]", "[(total, [bottom, top])]", "float16 network",

@@ -25,7 +25,6 @@ from jitcore.lowering.sort_keys import Keys
 
 _THREADS, _MOST_ITEMS = 512, {4: 16, 8: 12}  # For long rows. By the bytes of a key.
 _RESIDENT = 2  # Blocks on a processor.
-_LOOKED_AT = 2  # Tiles at a time.
 _COMPARING_THREADS, _LONGEST_COMPARED = 256, 64
 _ROW_ITEMS, _LONGEST_WHOLE = 8, 4096
 
@@ -185,19 +184,12 @@ class _Sorter:
         A tile shows 0, then one more than its own count, and then its running total past those.
         """
         block, past = self.block, self.room + 2
-        total, back = block.variable(0), block.variable(0)
-        with block.repeat() as again:
-            found, seen = total.value, back.value
-            is_open, is_done = (block.literal(VarType.Bool, x) for x in (True, False))
-            for at in [seen + i + 1 for i in range(_LOOKED_AT)]:
-                state = self._counts(line - at, Space.VOLATILE).load(when=at <= tiles)
-                state = select(at <= tiles, state, past)
-                is_open &= ~is_done & (state != 0)
-                is_done |= is_open & (state >= past)
-                found += select(is_open, select(state >= past, state - past, state - 1), 0)
-                seen = select(is_open, seen + 1, seen)
-            total.value, back.value = found, seen
-            again(~is_done)
+        total, back = block.variable(0), block.variable(1)
+        with block.when(tiles != 0), block.repeat() as again:
+            state = self._counts(line - (at := back.value), Space.VOLATILE).load()
+            total.value += select(state >= past, state - past, state.apply(Op.MAX, 1) - 1)
+            back.value = at = select(state != 0, at + 1, at)
+            again((state < past) & (at <= tiles))
         return total.value
 
     def move(self, lane: Value) -> None:
