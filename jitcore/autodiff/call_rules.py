@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from jitcore.autodiff import tape
@@ -20,9 +20,6 @@ from jitcore.tracing.node import Node
 from jitcore.tracing.pending import pending
 
 Record = TypeVar("Record", bound=Partial | Addend)
-Parts = Mapping[int, tuple[Partial, int | None]]
-"""Derivatives by position, each with the width at which to trace it, or None for its own."""
-
 _MAX_APART = 16  # Among how many earlier calls `_joints` looks for an overlap.
 
 
@@ -193,12 +190,17 @@ def _trace(
     return _Derivative(function, outputs, tables, traced.reached)
 
 
+def _width(end: Vertex) -> int | None:
+    """The width at which to trace a derivative, where that is not the width that it has now."""
+    return end.width if end.width == templates.ANY_WIDTH or regions.is_symbolic() else None
+
+
 def _derive(
-    method: _Method, sweep: Sweep, call: Vertex, parts: Parts
+    method: _Method, sweep: Sweep, call: Vertex, parts: dict[int, Partial], ends: list[Vertex]
 ) -> tuple[_Derivative, list[Variable], list[Node]]:
-    """Call the derivative that takes these parts."""
+    """Call the derivative that takes these parts, each of which belongs to one of `ends`."""
     (group, lanes), inputs, terms = call.attr, call.inputs, Terms()
-    given = {key: terms.emptied(*parts[key]) for key in sorted(parts)}
+    given = {key: terms.emptied(parts[key], _width(ends[key])) for key in sorted(parts)}
     wanted = (*map(sweep.wanted.__contains__, inputs),) if method is _transpose else ()
     settings = flags.traced, sweep.create_graph, sweep.rules[Op.DIV]
     key = (method, *settings, wanted, *given.items(), *terms.widths)
@@ -214,10 +216,10 @@ def _derive(
     return derivative, *derivative.function(nodes, sources, lanes, itertools.repeat(Term))
 
 
-def pull(sweep: Sweep, call: Vertex, parts: Parts) -> Sequence[int]:
+def pull(sweep: Sweep, call: Vertex, cotangents: dict[int, Partial]) -> Sequence[int]:
     """Give the inputs their cotangents. Returns which of the group's vertices these have passed."""
-    inputs = call.inputs
-    derivative, terms, nodes = _derive(_transpose, sweep, call, parts)
+    inputs, results = call.inputs, call.attr.group.results
+    derivative, terms, nodes = _derive(_transpose, sweep, call, cotangents, results)
     for position, record in derivative.outputs:
         if isinstance(record, Partial):
             sweep.give(inputs[position], _filled(record, terms))
@@ -230,16 +232,10 @@ def pull(sweep: Sweep, call: Vertex, parts: Parts) -> Sequence[int]:
     return derivative.reached
 
 
-def _pull(sweep: Sweep, call: Vertex, cotangents: dict[int, Partial]) -> None:
-    results = call.attr.group.results
-    pull(sweep, call, {slot: (part, results[slot].width) for slot, part in cotangents.items()})
-
-
 def _push(sweep: Sweep, call: Vertex, tangents: list[Partial | None]) -> dict[int, Partial]:
-    pairs = enumerate(zip(tangents, call.attr.group.inputs))
-    given = {position: (part, end.width) for position, (part, end) in pairs if part is not None}
-    derivative, terms, _ = _derive(_linearize, sweep, call, given)
+    given = {position: part for position, part in enumerate(tangents) if part is not None}
+    derivative, terms, _ = _derive(_linearize, sweep, call, given, call.attr.group.inputs)
     return {slot: _filled(part, terms) for slot, part in derivative.outputs}
 
 
-RULE = Rule(_pull, _push, lanewise=False)
+RULE = Rule(pull, _push, lanewise=False)

@@ -137,7 +137,7 @@ class Call(NamedTuple):
     """The attribute of a CALL vertex."""
 
     group: Group
-    lanes: int
+    lanes: int = ANY_WIDTH  # What that width of the group stands for.
 
 
 class Function:

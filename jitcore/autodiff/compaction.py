@@ -56,7 +56,7 @@ def _replace(segment: Segment) -> None:
     made = dict(zip(whole.inputs, segment.inputs))
     for group in whole.layers:
         inputs = [made[end] for end in group.inputs]
-        call = Vertex(Op.CALL, group.results[0], None, inputs, segment.operands, Call(group, 1))
+        call = Vertex(Op.CALL, group.results[0], None, inputs, segment.operands, Call(group))
         for slot, result in enumerate(group.results):
             made[result] = Vertex(Op.RESULT, result, None, (call,), (), slot)
     for owner, result in zip(owners.values(), whole.results):

@@ -43,9 +43,9 @@ def _pull(sweep: Sweep, vertices: list[Vertex]) -> list[Vertex]:
         raise Untraceable
     if not (given := [(v, part) for v in starts for part in sums[v].collect(v)]):
         return []
-    attr = Call(segment.outlined([vertex for vertex, _ in given]), 1)
+    attr = Call(segment.outlined([vertex for vertex, _ in given]))
     call = Vertex(_CALL, starts[0], None, segment.inputs, segment.operands, attr)
-    positions = call_rules.pull(sweep, call, {i: (part, None) for i, (_, part) in enumerate(given)})
+    positions = call_rules.pull(sweep, call, {i: part for i, (_, part) in enumerate(given)})
     for vertex in starts:
         del sums[vertex]
     reached = [*map(vertices.__getitem__, positions)]

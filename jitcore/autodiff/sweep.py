@@ -29,7 +29,7 @@ class Rule(NamedTuple):
     `lanewise` takes cotangents at any width, so that their sum over the lanes can wait.
     """
 
-    pull: Callable[[Any, Vertex, Any], None]
+    pull: Callable[[Any, Vertex, Any], object]
     push: Callable[[Any, Vertex, list[Any]], Any]
     lanewise: bool = True
 

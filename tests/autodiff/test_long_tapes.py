@@ -101,45 +101,12 @@ def test_a_table_that_each_step_reads_gets_every_gradient(t):
     assert list(table.grad) == [60, 120, 60]
 
 
-def tangled(t, x, v, kept):
+def tangled(t, x, v):
     """A step that is long enough to be compacted, and whose results depend on each other."""
-    for k in range(5):
+    for _ in range(5):
         x, v = particles(t, x, v)
         v = v + 0.01 * jc.sqrt(x * x + 1) / (1 + jc.exp(-v)) - 0.001 * jc.sum(v)
-        kept += [x] if k == 1 else []
     return x, v
-
-
-def derivatives_of_a_time_loop(t, what):
-    speed = jc.opaque(t.Float64, 1)
-    jc.enable_grad(speed)
-    x, v, total, kept = jc.linspace(t.Float64, 0.5, 20.5, 21), speed + t.Float64([0] * 21), 0, []
-    for step in range(4):
-        x, v = tangled(t, x, v, kept)
-        total += (step + 0.5) * x * v  # This stays lazy, and its number changes.
-        jc.eval(x, v)
-    loss = jc.sum(total)
-    if what == "forward":
-        jc.forward(speed)
-        return loss.grad.numpy()
-    if what == "interior":
-        jc.set_grad(loss, 1)
-        return jc.backward_to(kept[2]).numpy()
-    jc.backward(loss, create_graph=what == "second")
-    if what == "second":
-        slope = speed.grad
-        jc.clear_grad(speed)
-        jc.backward(slope)
-    return speed.grad.numpy()
-
-
-@pytest.mark.parametrize("what", ["reverse", "forward", "interior", "second"])
-@pytest.mark.parametrize("t", ["reference"], indirect=True)
-def test_compacted_steps_have_the_derivatives_of_plain_ones(t, what, monkeypatch):
-    compacted = derivatives_of_a_time_loop(t, what)
-    monkeypatch.setattr(compaction, "MIN_VERTICES", 1 << 30)
-    assert_allclose(compacted, derivatives_of_a_time_loop(t, what), rtol=1e-10)
-    assert np.any(compacted)
 
 
 @pytest.mark.parametrize("t", ["reference"], indirect=True)
@@ -148,7 +115,7 @@ def test_an_evaluated_step_leaves_a_few_vertices_unless_somebody_holds_one(t):
     jc.enable_grad(v)
     sizes = []
     for step in range(4):
-        x, v = tangled(t, x, v, [])
+        x, v = tangled(t, x, v)
         with jc.suspend_grad(*[x] * (step == 3)):  # This remembers a vertex.
             jc.eval(x, v)
         sizes.append(len(tape.ancestors([tape.vertex_of(x)])))

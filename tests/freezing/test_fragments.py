@@ -402,3 +402,10 @@ def test_a_frozen_step_that_draws_numbers_compiles_in_its_first_call_only(t, lau
     assert {k["hash"] for k in launches()} <= kernels
     plain = jc.rng(5)
     assert_allclose(drawn, [jc.sin(plain.random(t.Float, 10)).numpy() for _ in drawn])
+
+
+def test_a_fragment_that_moves_lanes_takes_a_cotangent_under_one_mask_for_all(t):
+    rolled = jc.fragment(lambda x: jc.roll(t.TensorXf(x), 1, 0).array)
+    jc.enable_grad(x := t.Float(1, 2, 3))
+    jc.backward(jc.select(jc.opaque(t.Bool, True), rolled(x), 0) * t.Float(4, 5, 6))
+    assert list(x.grad) == [5, 6, 4]
