@@ -11,24 +11,9 @@ from jitcore.array.base import ArrayBase
 from jitcore.autodiff.variable import Variable
 from jitcore.tracing.regions import WRITTEN
 from jitcore.trees import Place, Role
-from jitcore.trees.kinds import SEALED, Global, readers
+from jitcore.trees.kinds import SEALED, Global
 
 UNBOUND = trees.ABSENT
-
-
-def _branch(tree: object) -> trees.Branch | None:
-    """Like `trees.branch`, but each object is a level of its own, with all of its entries."""
-    kind = trees.kind_of(type(tree))
-    if kind is None or kind.role is Role.CODE:
-        return None
-    if kind.role is Role.SEALED or type(tree) in (tuple, list, dict):
-        return trees.branch(tree)
-    readers.tell(tree, whole=True)
-    entries = kind.entries(tree)
-    # The order in which attributes were first assigned means nothing.
-    keys = tuple(sorted(entries) if kind.step == ".{}" else entries)
-    children = [entries[key] for key in keys]
-    return trees.Branch(children, keys, lambda new: kind.rebuild(tree, dict(zip(keys, new))))
 
 
 def is_object(thing: object) -> bool:
@@ -76,7 +61,7 @@ class Part:
             self.value = Variable._like(source)
         elif id(source) not in ancestors and not is_memory(source):
             is_leaf = is_object(source) and not (objects and _can_be_copied(source))
-            self.level = None if is_leaf else _branch(source)
+            self.level = None if is_leaf else trees.entry_branch(source)
         if self.level is not None:
             ancestors = (*ancestors, id(source))
             for step, child in zip(self._steps(self.level), self.level.children):
@@ -116,7 +101,7 @@ class Part:
             return True
         if self.level is None or self.is_sealed or not self.has_identity:
             return changed
-        now, before = _branch(self.source), [child.source for child in self.children]
+        now, before = trees.entry_branch(self.source), [child.source for child in self.children]
         if now and now.extra == self.level.extra and all(map(operator.is_, now.children, before)):
             return changed
         refill(self.source, self.level.extra, before)

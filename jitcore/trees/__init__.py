@@ -24,11 +24,19 @@ entry that is new has no place in `before`: compare the keys of `kind_of(type(x)
 """
 
 from jitcore.trees.kinds import ABSENT, Kind, Role, attributes, kind_of
-from jitcore.trees.levels import Branch, branch, field_names, listed, map_tree, variables
+from jitcore.trees.levels import (
+    Branch,
+    branch,
+    entry_branch,
+    field_names,
+    listed,
+    map_tree,
+    variables,
+)
 from jitcore.trees.places import Place, holds_arrays, is_data, is_reachable, replaced, walk
 
 __all__ = [
     "ABSENT", "Kind", "Role", "attributes", "kind_of",
-    "Branch", "branch", "field_names", "listed", "map_tree", "variables",
+    "Branch", "branch", "entry_branch", "field_names", "listed", "map_tree", "variables",
     "Place", "holds_arrays", "is_data", "is_reachable", "replaced", "walk",
 ]  # fmt: skip

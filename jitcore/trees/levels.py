@@ -173,6 +173,21 @@ def branch(tree: object, of_iterables: bool = False) -> Branch | None:
     return _object(tree) if of_iterables and split is _plain else split and split(tree)
 
 
+def entry_branch(tree: object) -> Branch | None:
+    """Like `branch`, but each object is a level of its own, with all of its entries."""
+    kind = kind_of(type(tree))
+    if kind is None or kind.role is Role.CODE:
+        return None
+    if kind.role is Role.SEALED or type(tree) in (tuple, list, dict):
+        return branch(tree)
+    readers.tell(tree, whole=True)
+    entries = kind.entries(tree)
+    # The order in which attributes were first assigned means nothing.
+    keys = tuple(sorted(entries) if kind.step == ".{}" else entries)
+    children = [entries[key] for key in keys]
+    return Branch(children, keys, lambda new: kind.rebuild(tree, dict(zip(keys, new))))
+
+
 def listed(tree: Any) -> Any:
     """An iterator as a list. That uses it up, so only a whole argument may be one."""
     return list(tree) if hasattr(type(tree), "__next__") and not _splitters[type(tree)] else tree
