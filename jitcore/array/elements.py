@@ -271,7 +271,7 @@ def joined(array: Any, values: Sequence[Any]) -> Variable:
     return tape.record(Op.CAST, array._node, [tape.tracked(result)])
 
 
-def beside(value: Any, dtype: VarType) -> Any:
+def beside(value: object, dtype: VarType) -> Any:
     """An operand next to an array of that type. Like any number, an Element takes its precision."""
     if not is_varying(value):
         return value

@@ -149,7 +149,7 @@ def _transpose(sweep: Sweep, group: Group, given: dict[int, Partial], active: Te
             sweep.sum_at(earlier).slots |= {start + i: each for i, each in arrived.slots.items()}
         else:
             sweep.pull(joints.get(vertex, vertex), arrived)
-    outputs: list[tuple[int, Any]] = []
+    outputs: list[tuple[int, object]] = []
     chains: list[tuple[int, tuple[Node, Node]]] = []
     for position, end in enumerate(group.inputs):
         arrived = sweep.sums.pop(end, Sum())

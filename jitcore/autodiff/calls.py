@@ -78,7 +78,7 @@ def stand_in(like: tape.Typed, width: int, has_vertex: bool) -> Variable:
     return tape.own(node, vertex)
 
 
-def _nodes(op: Op | Mark, attr: Any, saved: Sequence[Node | None]) -> Iterator[Node]:
+def _nodes(op: Op | Mark, attr: object, saved: Sequence[Node | None]) -> Iterator[Node]:
     """All nodes that the rule of a vertex may read."""
     yield from filter(None, saved)
     if op is Op.DIV and saved[1] is not None:

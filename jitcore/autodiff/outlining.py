@@ -89,7 +89,7 @@ class Segment:
 
     def _body(self, body: Body) -> Hashable:
         """The structure of a loop or a branch. What it uses from outside becomes operands."""
-        key: list[Any] = []
+        key: list[object] = []
         todo = self._outline(body, key)
         numbers: dict[Node, int] = {}
         captured = self._captures[body] = []
@@ -109,7 +109,7 @@ class Segment:
                 todo += node.args
         return tuple(key)
 
-    def _outline(self, body: Body, key: list[Any]) -> list[Node | None]:
+    def _outline(self, body: Body, key: list[object]) -> list[Node | None]:
         """Add a body's steps to a key, and return the nodes that it names."""
         if body.targets:
             raise Untraceable

@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import ref
 
 from jitcore.autodiff import (
@@ -98,7 +98,7 @@ def clear_edges(cuts: Cuts) -> None:
 
 
 def _redirect(
-    vertices: list[Vertex], new: dict[Any, Vertex], gone: set[Vertex | None]
+    vertices: list[Vertex], new: dict[object, Vertex], gone: set[Vertex | None]
 ) -> list[tuple[ref[Vertex], list[ref[Vertex]]]]:
     """Give the vertices `new` inputs. Returns those that keep others, with these."""
     partial = []

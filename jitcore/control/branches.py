@@ -63,7 +63,9 @@ def if_stmt(
     return cast(T, tuple(outputs[: len(rv_labels)]) if len(rv_labels) > 1 else outputs[0])
 
 
-def switch(index: Any, targets: Sequence[Callable[..., Any]], *args: object, **kwargs: Any) -> Any:
+def switch(
+    index: Any, targets: Sequence[Callable[..., object]], *args: object, **kwargs: Any
+) -> Any:
     """`targets[index](*args, **kwargs)` in each lane. All return the same types and structure.
 
     A Bool that is the last positional argument, or is named `active`, switches lanes off: their

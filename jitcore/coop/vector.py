@@ -170,7 +170,7 @@ class CoopVec(Variable, ArrayBase):
     def _position(self, key: Any) -> int:
         return checked_index(key, len(self), "a vector of length {}")
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         """An element for an integer, a shorter vector for a slice."""
         if isinstance(key, slice):
             return CoopVec(list(self)[key])

@@ -80,7 +80,7 @@ class Outcome:
     def _set_attribute(self, snapshot: Snapshot, target: str, name: str, value: object) -> None:
         script, is_class = self._guard, isinstance(snapshot, Class)
         if is_class or name in own_slots(snapshot):
-            base: Any = type if is_class else object
+            base: object = type if is_class else object
             if value is ABSENT:
                 line = script.call(base.__delattr__, target, repr(name))
             else:

@@ -132,7 +132,7 @@ class Hypercomplex(Algebra):
         """Apply a function of complex numbers that is real on some interval of real numbers."""
         raise NotImplementedError
 
-    def _function(self, op: Op, operands: Sequence[Any]) -> Any:
+    def _function(self, op: Op, operands: Sequence[object]) -> Any:
         if op is Op.SELECT and not isinstance(operands[0], Nested | list | tuple):
             operands = [self._plain()._as(VarType.Bool)([operands[0]] * len(self)), *operands[1:]]
         if op in _LINEAR:

@@ -31,7 +31,7 @@ def _exported(tensors: Leaves, framework: str) -> Leaves:
     return [getattr(tensor, framework)() for tensor in derivatives.detach(tensors)]
 
 
-def _imported(array: Any, host: JitBackend) -> Tensor:
+def _imported(array: object, host: JitBackend) -> Tensor:
     # PyTorch may change a tensor before our kernels read it. Its own copy makes nobody wait.
     own = array.detach().contiguous().clone() if hasattr(array, "detach") else array
     return imported(own, host)

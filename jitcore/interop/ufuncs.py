@@ -134,7 +134,7 @@ def _beside_numpy(value: object) -> object:
 
 @implements("__array_ufunc__")
 def _array_ufunc(
-    ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]
+    ufunc: np.ufunc, method: str, inputs: tuple[object, ...], kwargs: dict[str, Any]
 ) -> object:
     plain, ours = method == "__call__" and not kwargs, highest_ranked(inputs) is not None
     if plain and ours and (result := _lazily(ufunc, inputs)) is not NotImplemented:

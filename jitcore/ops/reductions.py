@@ -57,7 +57,7 @@ def _converted(value: object, dtype: VarType) -> object:
     return value if value._dtype is dtype else value._astype(dtype)
 
 
-def _fold(combine: ReduceOp, values: list[Any]) -> Any:
+def _fold(combine: ReduceOp, values: list[object]) -> Any:
     """Combine values pairwise, which keeps rounding errors and dependency chains short."""
     function = _OPERATORS.get(combine) or functools.partial(compute, combine.op)
     while len(values) > 1:

@@ -46,7 +46,7 @@ def _is_unused(held: Sequence[Link], module: object = None) -> bool:
 
 def entries(opt: Owner, params: Any, arrays: Mapping[str, object]) -> list[Entry]:
     """What the arguments of `opt.update` assign."""
-    items: list[tuple[str, Any]]
+    items: list[tuple[str, object]]
     if params is None or places.is_module(params):
         items = [] if params is None else [("", params)]
     elif hasattr(params, "keys"):

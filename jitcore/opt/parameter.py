@@ -82,14 +82,14 @@ class Parameter(PickledObject):
     def arrays(self) -> Arrays:
         return Arrays(self.value, self.master, self.moments, self.clocks)
 
-    def track(self, value: Any) -> None:
+    def track(self, value: ArrayBase) -> None:
         """Take over an array without a derivative, as the value whose gradient is wanted."""
         with tape.seeing(tape.EVERYTHING):
             for leaf in variables(value):
                 tape.enable(leaf)
         self.hold(value)
 
-    def hold(self, value: Any) -> None:
+    def hold(self, value: ArrayBase) -> None:
         """Take over an array as it is."""
         earlier = self._retired()
         unused = () if self.is_stepping else (self.leaves, self.displaced)

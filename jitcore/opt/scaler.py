@@ -17,8 +17,8 @@ from jitcore.ops.fragments import traced_once
 from jitcore.ops.mathematics import isfinite, minimum, select
 from jitcore.opt.optimizer import Optimizer
 from jitcore.opt.rounds import Ledger
-from jitcore.opt.state import Stateful, as_array, not_negative
-from jitcore.trees import evaluation, map_tree, variables
+from jitcore.opt.state import Stateful, as_array, flat_arrays, not_negative
+from jitcore.trees import evaluation, map_tree
 
 T = TypeVar("T")
 
@@ -63,9 +63,8 @@ class GradScaler(Stateful):
         self.growth_interval = not_negative("growth_interval", growth_interval)
         self.debug = debug
         self._streak: Any = 0
-        self._applied: FlatArray | None = (
-            None  # The last loss's factor, which several optimizers may share.
-        )
+        # The last loss's factor, which several optimizers may share.
+        self._applied: FlatArray | None = None
         self._ledger = Ledger()
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -112,7 +111,7 @@ class GradScaler(Stateful):
         if not (ready := opt._ready()):
             return
         read = [each.gradient() for each in ready.values()]
-        gradients: list[Any] = list(variables(read))
+        gradients = flat_arrays(read)
         factor = self._factor(gradients[0])
         is_scaled = self._ledger.is_scaled(ready, opt._round)
         applied = factor if self._applied is None else self._applied

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
@@ -46,7 +46,7 @@ class Stateful(PickledObject):
         return list(state.values()), tuple(state)
 
     @classmethod
-    def _join(cls, children: Sequence[object], names: Any) -> Self:
+    def _join(cls, children: Sequence[object], names: Iterable[str]) -> Self:
         result = object.__new__(cls)
         vars(result).update(zip(names, children))
         return result
@@ -88,7 +88,7 @@ def shaped_like(like: ArrayBase, source: ArrayBase) -> ArrayBase:
     return map_tree(lambda leaf: type(leaf)(next(leaves)), like)
 
 
-def as_array(value: Any, like: ArrayBase) -> Any:
+def as_array(value: object, like: ArrayBase) -> Any:
     """A list or a NumPy array as a flat array or a tensor, on the back end of another array."""
     if not isinstance(value, list | tuple | np.ndarray):
         return value
@@ -136,7 +136,7 @@ class Rate(PickledObject):
     is_number: bool
 
     @classmethod
-    def of(cls, value: Any) -> Rate:
+    def of(cls, value: object) -> Rate:
         if not isinstance(value, ArrayBase):
             if not hasattr(value, "__float__") or getattr(value, "ndim", 0) > 0:
                 raise TypeError(f"a learning rate is a number or a jitcore array, got {value!r}")

@@ -85,7 +85,7 @@ def _make(roots: list[Node], order: dict[Node, int]) -> _Plan:
     return _Plan(steps, _picker([order[node] for node in places]), len(order))
 
 
-def _keep(key: tuple[Any, ...], made: _Plan) -> None:
+def _keep(key: tuple[object, ...], made: _Plan) -> None:
     total = sum(kept.size for kept in _plans.values())
     while _plans and (len(_plans) >= CAPACITY or total > MAX_NODES):
         total -= _plans.pop(next(iter(_plans))).size
@@ -102,7 +102,7 @@ def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], list[int], list[r
 
     Last come the candidates of `recomputation`. The list of roots is emptied.
     """
-    key: list[Any] = []
+    key: list[object] = []
     order: dict[Node, int] = {}
     for node in roots:
         key += node.device, order.setdefault(node, len(order))

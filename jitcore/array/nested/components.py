@@ -36,7 +36,7 @@ def _componentwise(name: str, op: Op, reflected: bool) -> Callable[[Components, 
     swapped = reflected and not op.comparison
     operate = getattr(operator, name.replace("r", "", 1) if swapped else name)
 
-    def method(self: Components, other: Any) -> ArrayBase:
+    def method(self: Components, other: object) -> ArrayBase:
         own, cls, parts = self._parts, type(self), list[ArrayBase]()
         if type(other) is cls and name in cls._paired and len(other._parts) == len(own) > 0:
             rows = (other._parts, own) if swapped else (own, other._parts)

@@ -18,6 +18,12 @@ from jitcore.ir.semantics import SEMANTICS, cast, compute
 from jitcore.ir.sort import Argument, Slot
 
 
+def _ufunc(combine: ReduceOp) -> np.ufunc:
+    ufunc = SEMANTICS[combine.op]
+    assert isinstance(ufunc, np.ufunc)
+    return ufunc
+
+
 def _positions(matrix: Matrix, offset: NDArray) -> NDArray:
     rows, cols = ([axis.at(i) for i in range(axis.size)] for axis in (matrix.rows, matrix.cols))
     positions: NDArray = np.add.outer(rows, cols) + int(offset[0])
@@ -95,7 +101,7 @@ class Interpreter:
 
     def _locate(
         self, instr: Instr, memory: NDArray, index: NDArray, mask: NDArray
-    ) -> tuple[Any, NDArray]:
+    ) -> tuple[tuple[NDArray, ...], NDArray]:
         """The NumPy index of the lanes that may access `memory`, and those lanes."""
         inside = (index >= 0) & (index < len(memory))
         if (stray := index[mask & ~inside]).size:
@@ -120,7 +126,7 @@ class Interpreter:
         if instr.attr.combine is ReduceOp.Identity:
             memory[where] = value[lanes]
         else:
-            ufunc: Any = SEMANTICS[instr.attr.combine.op]
+            ufunc = _ufunc(instr.attr.combine)
             ufunc.at(memory, where, value[lanes])
 
     def _increment(self, instr: Instr, memory: NDArray, index: NDArray, mask: NDArray) -> NDArray:
@@ -139,7 +145,7 @@ class Interpreter:
 
     def _matvec(
         self, instr: Instr, memory: NDArray, offset: NDArray, x: NDArray, *bias: NDArray
-    ) -> Any:
+    ) -> NDArray:
         matrix = memory[_positions(instr.attr.matrix, offset)].astype(np.float64)
         return sum(bias, matrix @ x.astype(np.float64))
 
@@ -196,13 +202,13 @@ class Interpreter:
 
     def _reduce(self, instr: Instr, value: NDArray) -> None:
         slot, combine = instr.attr
-        ufunc: Any = SEMANTICS[combine.op]
+        ufunc = _ufunc(combine)
         total = ufunc.reduce(value, dtype=np.float64 if instr.dtype.is_float else value.dtype)
         self.buffers[slot][0] = total
 
     def _reduce_axis(self, instr: Instr, value: NDArray, *numbers: NDArray) -> None:
         (slot, combine), (size, inner, span) = instr.attr, (int(x[0]) for x in numbers)
-        ufunc: Any = SEMANTICS[combine.op]
+        ufunc = _ufunc(combine)
         terms = value.astype(np.float64 if instr.dtype.is_float else value.dtype)
         totals = ufunc.reduceat(
             terms.reshape(-1, size, inner), range(0, size, span), 1, terms.dtype

@@ -216,7 +216,7 @@ def _is_used(node: torch.autograd.graph.Node) -> bool:
         return True
 
 
-def _derivatives(ctx: _Context, step: Step, seeds: Sequence[Any], count: int) -> list[_Optional]:
+def _derivatives(ctx: _Context, step: Step, seeds: Sequence[object], count: int) -> list[_Optional]:
     """One entry for each of `count` positions, which is None unless the step wants it."""
     found: list[_Optional] = [None] * count
     if step.given and (step.wanted or step.accumulates):
