@@ -65,8 +65,8 @@ class Body:
 
     def packet(self, packet: Packet, rules: Mapping[Op, Rule]) -> None:
         """Lower the kernel for these lanes. The `rules` are for LOAD and the sinks."""
-        self._lines = packet.lines.copy()  # It gains what holds only for this packet.
-        self._accesses.packet = packet._replace(lines=self._lines)
+        self._lines = packet.lines = packet.lines.copy()  # It gains what holds in this packet.
+        self._accesses.packet = packet
         self._vectors = Vectors(self.code, self.plan, self.products, self.values)
         self.values |= packet.lines.scalars
         self._rules |= {

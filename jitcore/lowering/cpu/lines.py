@@ -67,16 +67,16 @@ class Lines(dict[int, Line]):
     def derive(self, instr: Instr) -> Line | None:
         """The line of an instruction's result, if it follows from those of the operands."""
         op, args = instr.op, instr.args
-        zero = Line.level(self.code.literal(U32, 0))
         if op is Op.LANE:
-            return zero._replace(slope=zero.slope + 1)
-        if op not in _LINEAR or instr.length or not is_index(instr.dtype):
-            return (
-                self.get(args[-1])
-                if op in _COPIES and is_index(instr.dtype) and not instr.length
-                else None
-            )
-        a, b = (zero, self.of(args[0])) if op is Op.NEG else map(self.of, args[-2:])
+            return Line.level(self.code.literal(U32, 0))._replace(slope=self.code.literal(U32, 1))
+        if self.keys().isdisjoint(args):
+            return None
+        if instr.length or not is_index(instr.dtype) or op not in _LINEAR | _COPIES:
+            return None
+        if op in _COPIES:
+            return self.get(args[-1])
+        a = Line.level(self.code.literal(U32, 0)) if op is Op.NEG else self.of(args[-2])
+        b = self.of(args[-1])
         if op is Op.SELECT:
             if (condition := self.scalars.get(args[0])) is None or not (line := a or b):
                 return None

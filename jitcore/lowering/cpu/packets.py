@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from jitcore.ir.builder import Value, select
 from jitcore.ir.dtypes import VarType
@@ -13,7 +13,8 @@ from jitcore.lowering.cpu.lines import Lines
 from jitcore.lowering.cpu.worker import Worker, held_as
 
 
-class Packet(NamedTuple):
+@dataclass(eq=False)
+class Packet:
     """The lanes from `start` on. Those from `begin` to `end` are active, where these are given."""
 
     code: Worker
@@ -23,15 +24,14 @@ class Packet(NamedTuple):
     end: Value | None
     whole: Packet | None = None  # If it is computed in several parts: the packet of them all.
 
-    @property
-    def active(self) -> Value:
-        if self.end is None:
-            return self.code.literal(VarType.Bool, True)
-        begin, lane = self.start if self.begin is None else self.begin, self.code.lane
-        count = (self.end - begin).cast(U32)
-        if self.begin is None:  # AVX2 compares only signed numbers.
-            return lane.bitcast(VarType.Int32) < count.bitcast(VarType.Int32)
-        return lane + (self.start - begin).cast(U32) < count
+    def __post_init__(self) -> None:
+        code, start, begin, end = self.code, self.start, self.begin, self.end
+        if end is None:
+            self.active = code.literal(VarType.Bool, True)
+        elif begin is None:  # AVX2 compares only signed numbers.
+            self.active = code.lane.bitcast(VarType.Int32) < (end - start).cast(VarType.Int32)
+        else:
+            self.active = code.lane + (start - begin).cast(U32) < (end - begin).cast(U32)
 
     def condition(self, mask: Value) -> Value | None:
         """The scalar that gives this mask as `active & scalar`, if there is one."""
@@ -39,8 +39,10 @@ class Packet(NamedTuple):
             return mask
         if mask.instr.op is not Op.AND:
             return mask.like(True) if mask.index == self.active.index else None
-        a, b = (self.condition(self.code.value(arg)) for arg in mask.instr.args)
-        return None if a is None or b is None else a & b
+        a, b = map(self.code.value, mask.instr.args)
+        if (first := self.condition(a)) is None or (second := self.condition(b)) is None:
+            return None
+        return first & second
 
     def any(self, mask: Value) -> Value:
         condition = self.condition(mask)

@@ -59,13 +59,13 @@ class Stretch:
                 self._visit(self._instrs[self._value], self._value in wanted)
 
     def _visit(self, instr: Instr, may_cut: bool) -> None:
-        scalars = [x for x in map(self.lines.scalars.get, instr.args) if x is not None]
-        for period in [self._periods[x] for x in instr.args if x in self._periods]:
+        lines, (op, dtype, length, _, args) = self.lines, instr
+        for period in [self._periods[x] for x in args if x in self._periods]:
             self._repeats(period)
         found: Value | Line | None
-        if instr.op.elementwise and not instr.length and len(scalars) == len(instr.args):
-            found = self._code.map(instr.op, instr.dtype, *scalars)
-        elif (found := self.lines.derive(instr)) is None and may_cut:
+        if op.elementwise and not length and all(x in lines.scalars for x in args):
+            found = self._code.map(op, dtype, *[lines.scalars[x] for x in args])
+        elif (found := lines.derive(instr)) is None and may_cut:
             found = self._decide(instr)
         if isinstance(found, Value):
             self.lines.scalars[self._value] = found
@@ -169,7 +169,8 @@ class Stretches:
         self._levels: list[set[int]] = []  # The cuts of each loop, the outermost first.
         self._pays, self.cost = code.literal(VarType.Bool, False), plan.total_cost()
         accesses = [x for x in plan.kernel.find(Op.GATHER, Op.WRITE) if not plan.diverges(x)]
-        if accesses and not any(instr.length for instr in plan.kernel.instrs):
+        indexed = not plan.steps.keys().isdisjoint(plan.kernel.instrs[x].args[-2] for x in accesses)
+        if indexed and not any(instr.length for instr in plan.kernel.instrs):
             self._choose(accesses)
 
     def _behind(self, values: Iterable[int]) -> set[int]:
