@@ -46,7 +46,7 @@ def test_tensors_sort_along_any_axis(t):
     check(t, st.tuples(shapes, st.integers(0, 2)), test, reference=20, native=3)
 
 
-@pytest.mark.parametrize("shape", [(37, 5), (17, 70), (2, 700), (1, 4097), (2, 26_000)])
+@pytest.mark.parametrize("shape", [(37, 5), (17, 70), (19, 600), (2, 700), (1, 4097), (2, 26_000)])
 @pytest.mark.parametrize("dtype", [jc.VarType.Float32, jc.VarType.Int16])
 def test_rows_of_any_length_keep_the_order_and_the_bits_of_ties(native, shape, dtype):
     rng = np.random.default_rng(0)

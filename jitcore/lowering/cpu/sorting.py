@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from jitcore.ir.builder import Value, select
-from jitcore.ir.dtypes import VarType
+from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op
 from jitcore.ir.passes import Supports
@@ -20,7 +20,7 @@ from jitcore.lowering.cpu.worker import U64, Worker
 from jitcore.lowering.memory import Pointer
 from jitcore.lowering.sort_keys import Keys
 
-_LONGEST_COMPARED, _LONGEST_CACHED = 1 << 12, 1 << 16
+_LONGEST_COMPARED, _LONGEST_CACHED = 1 << 15, 1 << 16
 _TILE = 3 << 12  # Keys that a long row has sorted at a time. They are worth a thread's while.
 _PARTS, _BATCH = 4, 4
 
@@ -31,7 +31,8 @@ _Arrays = Sequence[Pointer]
 def plan(target: Target, threads: int, rows: int, size: int, dtype: VarType, indexed: bool) -> Plan:
     side = target.vector_bytes // dtype.wide.itemsize
     # Both are about the cycles for a key.
-    network = math.log2(size) ** 2 * (1 + indexed) * 0.7 / min(rows, side)
+    abreast = min(max(rows / threads, 1), side) / (2 if dtype.bits == 64 else 1)
+    network = math.log2(size) ** 2 * (0.8 if indexed else 0.27) / abreast
     radix = dtype.itemsize * (4 + indexed + 300 / size)
     if size <= _LONGEST_COMPARED and network < radix:
         each = -(-_TILE // (size * side)) * side
@@ -68,49 +69,63 @@ class _Sorter:
         """A mask for as many elements of a vector, or for all."""
         return self.code.sequence(range(self.side)) < count.cast(U32)
 
-    def _network(self, ordinals: Pointer, columns: Pointer | None) -> None:
-        """Batcher's merge exchange, on vectors. It is stable only if columns break the ties."""
-        code, side, size = self.code, self.side, self.size
-        arrays = [ordinals, columns] if columns else [ordinals]
-        top = size.like(2**63) >> (size - 1).apply(Op.LZCNT)
-        period = code.variable(top)
-        with code.repeat() as next_period:
-            p = period.value
-            reach, distance, offset = code.variable(top), code.variable(p), code.variable(0)
-            with code.repeat() as next_distance:
-                # The pairs are (i, i + distance) for each i whose bit p is that of the offset.
-                number, limit = code.variable(0), size - distance.value
-                with code.when(offset.value < limit), code.repeat() as next_pair:
-                    i = number.value + (number.value & -p) + offset.value
-                    places = [(x.step(i, side), x.step(i + distance.value, side)) for x in arrays]
-                    pairs = [(a.load(side), b.load(side)) for a, b in places]
-                    (a, b), (at_a, at_b) = pairs[0], pairs[-1]
-                    swap = (b < a) | (b == a) & (at_b < at_a)
-                    ordered = [(a.apply(Op.MIN, b), a.apply(Op.MAX, b))]
-                    ordered.append((select(swap, at_b, at_a), select(swap, at_a, at_b)))
-                    for (low, high), (lesser, greater) in zip(places, ordered):
-                        low.store(lesser)
-                        high.store(greater)
-                    number.value = following = number.value + 1
-                    next_pair(following + (following & -p) + offset.value < limit)
-                q = reach.value
-                reach.value, distance.value, offset.value = q >> 1, q - p, p
-                next_distance(q != p)
-            period.value = p >> 1
-            next_period(p > 1)
+    def _exchange(self, arrays: _Arrays, places: list[Value], masks: Sequence[int]) -> None:
+        """Load some vectors, and for each mask order the pairs whose numbers differ by its bits."""
+        held = [[x.step(place, self.side).load(self.side) for x in arrays] for place in places]
+        for mask, i in itertools.product(masks, range(len(places))):
+            if i < i ^ mask:
+                (a, *at_a), (b, *at_b) = held[i], held[i ^ mask]
+                held[i], held[i ^ mask] = [low := a.apply(Op.MIN, b)], [a.apply(Op.MAX, b)]
+                for x, y in zip(at_a, at_b):  # AVX2 compares only signed numbers.
+                    signed = sized("i", x.dtype.bits)
+                    stays = (a == low) & ((b != low) | (x.bitcast(signed) < y.bitcast(signed)))
+                    held[i].append(select(stays, x, y))
+                    held[i ^ mask].append(select(stays, y, x))
+        for place, vectors in zip(places, held):
+            for array, vector in zip(arrays, vectors):
+                array.step(place, self.side).store(vector)
+
+    def _network(self, *arrays: Pointer) -> None:
+        """A bitonic sort of vectors, several steps at a time. Columns, if given, break the ties.
+
+        Each merge first compares its halves in mirror order, so that padding never moves.
+        """
+        code, size, levels = self.code, self.size, 4 - len(arrays)
+        count, halving = 1 << levels, [1 << level for level in reversed(range(levels))]
+
+        def sweep(block: Value, masks: list[int]) -> None:
+            stride = block >> levels
+            with code.count(0, size, block) as start, code.count(0, stride) as i:
+                firsts = start + i, start + (stride - 1 - i if masks[0] == count - 1 else i)
+                places = [firsts[2 * j >= count] + stride * j for j in range(count)]
+                self._exchange(arrays, places, masks)
+
+        merges = [[2 * x - 1, *halving[levels - k :]] for k, x in enumerate(halving[::-1])]
+        sweep(code.index(count), [mask for merge in merges for mask in merge])
+        merged = code.variable(count)
+        with code.when(size > count), code.repeat() as next_merge:
+            merged.value = block = 2 * merged.value
+            sweep(block, merges[-1])
+            rest = code.variable(block >> levels)
+            with code.repeat() as next_sweep:
+                sweep(rest.value.apply(Op.MAX, count), halving)
+                rest.value >>= levels
+                next_sweep(rest.value > 1)
+            next_merge(block < size)
 
     def compare(self, lane: Value) -> None:
         code, keys, side, size = self.code, self.keys, self.side, self.size
         ordinals, columns = (code.scratch(keys.held, _LONGEST_COMPARED * side) for _ in range(2))
+        padded = size.like(1) << 64 - (size - 1 | 7).apply(Op.LZCNT)
 
         def by_ordinal() -> None:
-            self._network(ordinals, None)
+            self._network(ordinals)
             with code.count(0, size) as column:
                 place = ordinals.step(column, side)
                 place.store(keys.bits_of(place.load(side)))
 
         def by_column() -> None:
-            with code.count(0, size) as column:
+            with code.count(0, padded) as column:
                 columns.step(column, side).store(code.splat(column.cast(keys.held), side))
             self._network(ordinals, columns)
             if not self.indexed:
@@ -134,6 +149,8 @@ class _Sorter:
                     (ordinals.step(column, side) + i * side).store(keys.ordinal(bits))
                     found |= keys.is_ambiguous(bits)
                 ambiguous.value |= code.any(found)
+            with code.count(size, padded) as column:
+                ordinals.step(column, side).store(code.full(keys.held, side, keys.highest))
             if self.indexed or not keys.dtype.is_float:
                 (by_column if self.indexed else by_ordinal)()
             else:
