@@ -251,11 +251,10 @@ class Emitter(Function):
                 for x in (a, b)
             )
             return a.shuffle(b, positions)
-        return parts[0] if parts[0].width else self._vector(parts)
-
-    def _vector(self, elements: Sequence[Reg]) -> Reg:
-        vector = Reg(self, elements[0].kind, len(elements), "poison")
-        for i, x in enumerate(elements):
+        if parts[0].width:
+            return parts[0]
+        vector = Reg(self, parts[0].kind, len(parts), "poison")
+        for i, x in enumerate(parts):
             vector = self.assign(x.kind, vector.width, f"insertelement {vector}, {x}, i32 {i}")
         return vector
 
@@ -263,11 +262,6 @@ class Emitter(Function):
         if not instr.length:
             return vector.element(instr.attr)
         return vector.shuffle(vector, range(instr.attr, instr.attr + instr.length))
-
-    def _element(self, instr: Instr, vector: Reg, position: Reg) -> Reg:
-        if not instr.length:
-            return vector.element(position)
-        return self._vector([vector.element(position.element(i)) for i in range(instr.length)])
 
     def _regroup(self, instr: Instr, value: Reg) -> Reg:
         stored = formats.to_memory(value, self._instrs[instr.args[0]].dtype, self.target)
@@ -351,7 +345,7 @@ RULES: dict[Op, Callable[..., Reg | None]] = {
     Op.CONSTANTS: Emitter._constants,
     Op.PACK: Emitter._pack,
     Op.EXTRACT: Emitter._extract,
-    Op.ELEMENT: Emitter._element,
+    Op.ELEMENT: lambda code, instr, vector, position: vector.element(position),
     Op.PERMUTE: lambda code, instr, a, b: a.shuffle(b, instr.attr),
     Op.REGROUP: Emitter._regroup,
     Op.NARROW: lambda code, instr, a: a,

@@ -32,6 +32,10 @@ class Line(NamedTuple):
         return Line(origin, origin.like(0), origin.builder.literal(VarType.Bool, True))
 
     @staticmethod
+    def rising(origin: Value) -> Line:
+        return Line.level(origin)._replace(slope=origin.like(1))
+
+    @staticmethod
     def either(condition: Value, a: Line, b: Line) -> Line:
         return Line(*(x if x.index == y.index else select(condition, x, y) for x, y in zip(a, b)))
 
@@ -68,8 +72,8 @@ class Lines(dict[int, Line]):
         """The line of an instruction's result, if it follows from those of the operands."""
         op, args = instr.op, instr.args
         if op is Op.LANE:
-            return Line.level(self.code.literal(U32, 0))._replace(slope=self.code.literal(U32, 1))
-        if self.keys().isdisjoint(args):
+            return Line.rising(self.code.literal(U32, 0))
+        if op is not Op.SELECT and self.keys().isdisjoint(args):
             return None
         if instr.length or not is_index(instr.dtype) or op not in _LINEAR | _COPIES:
             return None

@@ -108,5 +108,6 @@ class Plan:
             registers = 2 if self._longest_turn() < 400 else 1
         else:
             # With many values alive, a second register of each would only be spilled.
-            registers = 2 if len(kernel.instrs) < 400 else 1
+            computed = len(self.placement.blocks[ROOT]) - len(self._regular)
+            registers = 2 if computed < 320 else 1
         return registers * target.vector_bytes // 4

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jitcore.ir.builder import Value
 from jitcore.ir.ops import Op
-from jitcore.lowering.code import U32, Shuffle
+from jitcore.lowering.code import Shuffle
 from jitcore.lowering.cpu.lines import Line
 from jitcore.lowering.cpu.packets import Packet
 from jitcore.lowering.memory import Pointer
@@ -38,10 +38,11 @@ class Site(NamedTuple):
             return None
         if packet.end is not None and not packet.code.target.masks(self.base.dtype.itemsize):
             return None
-        # The indices of inactive lanes may have wrapped around.
-        known = packet.start if packet.begin is None else packet.begin
-        place = self.base + (line.origin + known.cast(U32))
-        return Run(line.rises_by(1), place + (0 if packet.begin is None else packet.start - known))
+        if packet.begin is None or packet.end is None:
+            return Run(line.rises_by(1), self.base + line.at(packet.start))
+        # The indices of inactive lanes may have wrapped around. A single lane has any slope.
+        place = self.base + line.at(packet.begin) + (packet.start - packet.begin)
+        return Run(line.rises_by(1) | line.holds & (packet.begin + 1 == packet.end), place)
 
     def spaced(self, step: int) -> tuple[Value, Value]:
         """Whether the indices are `start + step * lane`, and that start."""

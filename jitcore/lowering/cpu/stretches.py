@@ -136,7 +136,7 @@ class Stretch:
         result = x.apply(op, operand)
         if op in (Op.FLOORDIV, Op.SHR):
             return result
-        return line._replace(origin=result.bitcast(U32) - self._start)
+        return Line.rising(result.bitcast(U32) - self._start)
 
     def _divide_by_factor(self, product: Instr, shift: Value) -> Value | None:
         line, factor = self.lines.get(product.args[0]), self.lines.scalars.get(product.args[1])
@@ -169,8 +169,10 @@ class Stretches:
         self._levels: list[set[int]] = []  # The cuts of each loop, the outermost first.
         self._pays, self.cost = code.literal(VarType.Bool, False), plan.total_cost()
         accesses = [x for x in plan.kernel.find(Op.GATHER, Op.WRITE) if not plan.diverges(x)]
-        indexed = not plan.steps.keys().isdisjoint(plan.kernel.instrs[x].args[-2] for x in accesses)
-        if indexed and not any(instr.length for instr in plan.kernel.instrs):
+        self._indices = [plan.kernel.instrs[x].args[-2] for x in accesses]
+        if any(x in plan.steps for x in self._indices) and not any(
+            instr.length for instr in plan.kernel.instrs
+        ):
             self._choose(accesses)
 
     def _behind(self, values: Iterable[int]) -> set[int]:
@@ -207,7 +209,7 @@ class Stretches:
 
     def run(self, start: Value, stop: Value, compute: Callable[[Packet], None]) -> None:
         """Write the loops over at least one lane. Packets are aligned with the first."""
-        code, width = self._code, self._code.width
+        code, width, instrs = self._code, self._code.width, self._plan.kernel.instrs
 
         def uncut() -> None:
             with code.count(start, stop, width) as lane:
@@ -216,9 +218,15 @@ class Stretches:
         def packets(lines: Lines, begin: Value, end: Value) -> None:
             position = code.variable(begin - (begin - start) % width)
 
+            # The loop for full packets leaves the borders of a pad to the other one.
+            straight, is_usual = lines.copy(), self._pays.like(len(instrs) <= _MAX_DOUBLED)
+            for index in (x for x in self._indices if x in lines and lines[x].step is None):
+                is_usual &= lines[index].rises_by(1)
+                straight[index] = Line.rising(lines[index].origin)
+
             def full() -> None:
                 with code.repeat() as again:
-                    compute(Packet(code, lines, lane := position.value, None, None))
+                    compute(Packet(code, straight, lane := position.value, None, None))
                     position.value = lane + width
                     again(lane + 2 * width <= end)
 
@@ -227,10 +235,9 @@ class Stretches:
                 compute(Packet(code, lines, lane, begin, end, whole))
                 position.value = lane + width
 
-            is_short = len(self._plan.kernel.instrs) <= _MAX_DOUBLED
             with code.repeat() as again:
                 is_full = (position.value >= begin) & (position.value + width <= end)
-                code.either(is_full & is_short, full, shared)
+                code.either(is_full & is_usual, full, shared)
                 again(position.value < end)
 
         def cut(levels: list[set[int]], outer: Lines, first: Value, last: Value) -> None:

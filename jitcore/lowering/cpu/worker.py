@@ -221,7 +221,7 @@ class Worker(Warps):
         if not value.length:
             return value
         if isinstance(distance, Value):
-            return self.emit(Op.ELEMENT, value.dtype, (value, distance), None, distance.length)
+            return self.emit(Op.ELEMENT, value.dtype, (value, distance))
         if how is Shuffle.FROM:
             return value[distance]
         lanes, step = range(value.length), -distance if how is Shuffle.UP else distance
