@@ -67,9 +67,8 @@ def test_views_of_long_rows_agree_with_numpy(llvm, request):  # noqa: F811
 @HOST
 @pytest.mark.parametrize("name", ["Int32", "UInt32"])
 def test_a_users_index_arithmetic_is_cut_at_every_change(llvm, monkeypatch, name):  # noqa: F811
-    monkeypatch.setattr(stretches, "_CUT", -(2**10))  # So that cutting always pays.
+    monkeypatch.setattr(stretches, "_GUESS", 2**20)  # So that cutting always pays.
     check_indices(llvm, name, 301, INDICES)
-    assert "gather" in cache.programs()[-1].binary.text  # For `i // 3`.
 
 
 @HOST

@@ -1,9 +1,7 @@
 """REDUCE_AXIS on a CPU. A batch of lanes is computed into the cache, and then reduced there.
 
-Rows that are in memory already are reduced where they lie.
-
 So packets are full and run along memory, whatever the shape. A batch is some rows of a segment, or
-several short segments, and has only some columns of wide ones.
+several short segments, and has only some columns of wide ones. Stored rows are reduced in place.
 """
 
 from __future__ import annotations

@@ -161,18 +161,14 @@ class Stretches:
     """Decides where a kernel's lanes are cut, and writes the loops over them."""
 
     def __init__(self, code: Worker, plan: Plan, uniforms: Lines) -> None:
-        self._code, self._plan, self._uncut = (
-            code,
-            plan,
-            Stretch(plan, uniforms, code.thread, ()).lines,
-        )
+        self._code, self._plan, instrs = code, plan, plan.kernel.instrs
+        self._uncut = Stretch(plan, uniforms, code.thread, ()).lines
         self._levels: list[set[int]] = []  # The cuts of each loop, the outermost first.
         self._pays, self.cost = code.literal(VarType.Bool, False), plan.total_cost()
         accesses = [x for x in plan.kernel.find(Op.GATHER, Op.WRITE) if not plan.diverges(x)]
-        self._indices = [plan.kernel.instrs[x].args[-2] for x in accesses]
-        if any(x in plan.steps for x in self._indices) and not any(
-            instr.length for instr in plan.kernel.instrs
-        ):
+        self._indices = [instrs[x].args[-2] for x in accesses]
+        has_vectors = any(instr.length for instr in instrs)
+        if any(x in plan.steps for x in self._indices) and not has_vectors:
             self._choose(accesses)
 
     def _behind(self, values: Iterable[int]) -> set[int]:
@@ -188,6 +184,7 @@ class Stretches:
     def _choose(self, accesses: list[int]) -> None:
         """Cut for the accesses that this makes linear, if that makes up for the shared packets."""
         code, plan, instrs = self._code, self._plan, self._plan.kernel.instrs
+        # This only tells what is possible. Nothing uses the code that it writes.
         best = Stretch(plan, self._uncut, code.thread, plan.varying)
         known = {*best.lines, *best.lines.scalars}
         linear = [x for x in accesses if instrs[x].args[-2] in known]
@@ -199,7 +196,7 @@ class Stretches:
         rest = max(self.cost - sum(map(plan.weight, [*scalar, *linear])), 0) + _ACCESS * len(linear)
         gained = [x for x in linear if instrs[x].args[-2] not in self._uncut]
         saved = sum(map(plan.weight, scalar)) + _ACCESS * len(linear) + _GUESS * len(gained)
-        overhead = code.index(max(rest * code.width + _CUT * code.side(U32), 0))
+        overhead = code.index(rest * code.width + _CUT * code.side(U32))
         periods = Counter(period.index for period in cuts.values())
         lost = sum(overhead * n // code.value(x).cast(U64) for x, n in periods.items())
         self._pays = code.index(lost) < saved
@@ -217,7 +214,6 @@ class Stretches:
 
         def packets(lines: Lines, begin: Value, end: Value) -> None:
             position = code.variable(begin - (begin - start) % width)
-
             # The loop for full packets leaves the borders of a pad to the other one.
             straight, is_usual = lines.copy(), self._pays.like(len(instrs) <= _MAX_DOUBLED)
             for index in (x for x in self._indices if x in lines and lines[x].step is None):
