@@ -82,6 +82,7 @@ if TYPE_CHECKING:
     assert_type(nn.Tanh()(nn.Linear(2, 2)(coop.CoopVec(x, x))), coop.CoopVec)
     assert_type(jc.square({"x": x}), dict[str, Float])
     assert_type(jc.PCG32(2).next_uint32(), UInt32)
+    assert_type(jc.PCG32(2).next_float32_normal(), Float)
     x + "a"  # type: ignore[operator]
     jc.sin("a")  # type: ignore[type-var]
     jc.maximum(x, None)  # type: ignore[call-overload]

@@ -12,17 +12,29 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from typing import Any, Self
 
-from jitcore.autodiff.terms import Term
+from jitcore.autodiff.variable import Variable
+from jitcore.ir.dtypes import VarType
 from jitcore.ir.operators import Operators
 from jitcore.ir.ops import Op
 from jitcore.tracing.node import Node
 
-Rule = Callable[..., Term]
+
+class Operand(Variable, Operators):
+    """What a rule computes with. `terms.Term` implements it, in terms of the primitives."""
+
+    __slots__ = ()
+
+    def cast(self, dtype: VarType) -> Self:
+        raise NotImplementedError
 
 
-def _function(op: Op) -> Rule:
-    def apply(*operands: Term | float) -> Term:
+Rule = Callable[..., Any]
+
+
+def _function(op: Op) -> Callable[..., Operand]:
+    def apply(*operands: Operand | float) -> Operand:
         return next(x for x in operands if isinstance(x, Operators))._apply(op, *operands)
 
     return apply
@@ -37,13 +49,13 @@ _BERNOULLI = 1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12 
 _RECURRENCES = 9
 
 
-def digamma(a: Term) -> Term:
+def digamma(a: Operand) -> Operand:
     """The derivative of lgamma: reflect, step up to where the asymptotic series holds, sum it."""
     reflected = a < 0
     x = select(reflected, 1 - a, a)
     far = x + _RECURRENCES
     inverse_square = 1 / (far * far)
-    series: Term | float = 0
+    series: Operand | float = 0
     for coefficient in _BERNOULLI:
         series = (series + coefficient) * inverse_square
     value = log(far) - 0.5 / far - series
@@ -52,41 +64,41 @@ def digamma(a: Term) -> Term:
     return select(reflected, value - math.pi / tan(math.pi * (a - rint(a))), value)
 
 
-def _share(a: Term, length: Term) -> Term:
+def _share(a: Operand, length: Operand) -> Operand:
     """The derivative of a length by one coordinate."""
     return select(length == 0, 0, select(abs(a) == math.inf, copysign(1, a), a / length))
 
 
-def _wide(x: Term) -> Term:
+def _wide(x: Operand) -> Operand:
     return x.cast(x._node.dtype.wide)
 
 
-def _times(g: Term, factor: Term) -> Term:
+def _times(g: Operand, factor: Operand) -> Operand:
     """For a derivative that Float16 would compute badly, and that was given `_wide` operands."""
     return (_wide(g) * factor).cast(g._node.dtype)
 
 
-def _power(a: Term, b: Term) -> Term:
+def _power(a: Operand, b: Operand) -> Operand:
     return b * a ** select((a == 0) & (b == 0), 1, b - 1)
 
 
-def _atan(g: Term, a: Term) -> Term:
+def _atan(g: Operand, a: Operand) -> Operand:
     large = abs(a) > 1  # Its square may overflow.
     return g / select(large, a, 1) / select(large, a + 1 / a, 1 + a * a)
 
 
-def _atan2(g: Term, a: Term, length: Term) -> Term:
+def _atan2(g: Operand, a: Operand, length: Operand) -> Operand:
     return select(length == 0, 0, g * _share(a, length) / length)
 
 
-def _tanh(g: Term, a: Term, out: Term) -> Term:
+def _tanh(g: Operand, a: Operand, out: Operand) -> Operand:
     """`1 - out^2` would cancel as `out` nears 1. This form holds with either sign."""
     sign = copysign(1, a)
     sech = (sign + out) * exp(-sign * a)
     return g * sech * sech
 
 
-def same(g: Term) -> Term:
+def same(g: Operand) -> Operand:
     return g
 
 

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from jitcore.autodiff import primitives, region_tracing
+from jitcore.autodiff.derivatives import Operand
 from jitcore.autodiff.tape import Typed
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import Number, VarType
-from jitcore.ir.operators import Operators
 from jitcore.ir.ops import Access, Op, ReduceOp
 from jitcore.tracing import memory
 from jitcore.tracing.node import LITERAL, Node, literal
@@ -24,7 +24,7 @@ _LOWEST_TRACKED = 2.0**-64  # A higher derivative is multiplied by a scale and b
 _MAX_PRODUCTS = 6  # Each may shrink a derivative, so after this many it is scaled anew.
 
 
-class Term(Variable, Operators):
+class Term(Operand):
     """A variable with Python's operators. A number takes the type of the operand beside it."""
 
     __slots__ = ()

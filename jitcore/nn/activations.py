@@ -86,7 +86,8 @@ class Squareplus(_SmoothReLU):
         positive, folded = _fold(x)
         knee, folded = 4 / self.beta**2, maximum(folded, -1e12)
         tail = knee / 2 / (sqrt(folded * folded + knee) - folded)  # In this form nothing cancels.
-        return (_choose(positive, x, 0) + tail)._astype(arg._dtype)
+        result: A = _choose(positive, x, 0) + tail
+        return result._astype(arg._dtype)
 
 
 class Sine(Module):

@@ -109,12 +109,13 @@ def _jump(distance: int) -> tuple[int, int]:
     return power % 2**64, (power - 1) // (_MULTIPLIER - 1)
 
 
-def _precisions(name: str) -> list[Callable[..., object]]:
+def _precisions(name: str) -> list[Callable[..., FlatArray]]:
     """The method `name`, with Float16, Float32 and Float64 as its `dtype`."""
 
-    def fixed(dtype: VarType) -> Callable[..., object]:
-        def method(self: PCG32, mask: Mask = True) -> object:
-            return getattr(self, name)(self._flat(dtype), mask)
+    def fixed(dtype: VarType) -> Callable[..., FlatArray]:
+        def method(self: PCG32, mask: Mask = True) -> FlatArray:
+            values: FlatArray = getattr(self, name)(self._flat(dtype), mask)
+            return values
 
         method.__doc__ = f"`{name}` for {dtype.name}."
         return method

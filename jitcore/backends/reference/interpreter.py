@@ -184,7 +184,7 @@ class Interpreter:
 
     def _sort(self, instr: Instr) -> None:
         keys = self.buffers[Slot.KEYS].reshape(self.lanes, -1)
-        values = keys.astype(np.float64) if instr.dtype.is_float else keys
+        values: NDArray = keys.astype(np.float64) if instr.dtype.is_float else keys
         if self.arguments[Argument.DESCENDING]:
             values = -values if instr.dtype.is_float else ~values
         order = np.argsort(values, kind="stable")
