@@ -161,7 +161,7 @@ def test_regular_and_irregular_indices_access_the_same_elements(llvm, name):
     np.testing.assert_array_equal(target.numpy(), written)
 
 
-RECORDS = [("b", 4), ("f16", 3), ("f16", 6), ("f", 2), ("f", 7), ("f64", 3), ("f16", 12)]
+RECORDS = [("b", 4), ("f16", 3), ("f16", 6), ("f", 2), ("f", 4), ("f", 7), ("f64", 3), ("f16", 12)]
 
 
 @pytest.mark.parametrize(("suffix", "length"), RECORDS)

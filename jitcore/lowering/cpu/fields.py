@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jitcore.ir.builder import Value
+from jitcore.lowering.cpu.blocks import transposed
 from jitcore.lowering.cpu.worker import Worker
 
 
@@ -24,6 +25,10 @@ def interleave(code: Worker, fields: Sequence[Value]) -> list[Value]:
     if len(fields) == 1:
         return list(fields)
     width, count = code.width, len(fields)
+    if (count, fields[0].dtype.itemsize) == (4, 4):  # LLVM would take more shuffles.
+        rows = transposed(code, [code.splat(x, width) for x in fields])
+        records = [row[i : i + count] for i in range(0, width, count) for row in rows]
+        return [code.pack(records[i : i + width // count]) for i in range(0, width, width // count)]
     padded = [code.splat(x, width) for x in [*fields, *fields][: 1 << (count - 1).bit_length()]]
     halves = code.pack(padded[: len(padded) // 2]), code.pack(padded[len(padded) // 2 :])
     positions = [i % count * width + i // count for i in range(count * width)]

@@ -96,7 +96,7 @@ class Plan:
         """The lanes that a thread computes at once. Several registers of them hide latencies."""
         kernel = self.kernel
         products = [kernel.instrs[value] for value in kernel.find(Op.MATVEC, Op.OUTER)]
-        scatters = not self._regular.issuperset(kernel.find(Op.WRITE))
+        scatters = 0 < len({*kernel.find(Op.WRITE)} - self._regular) < 3
         if products:
             registers = target.registers // 8
             if any(instr.dtype is VarType.Float64 for instr in products):
