@@ -253,9 +253,10 @@ def latest(fewest: int) -> list[Vertex]:
 
     None is older than the last call of `now`, whose caller may rely on which vertices are older.
     """
-    start, epoch = _then, pending.evaluations - 1
-    if (count := now() - start) < fewest:
+    start = _then
+    if len(_unlisted) < fewest or (count := now() - start) < fewest:
         return []
+    epoch = pending.evaluations - 1
     alive = filter(None, map(ref.__call__, _unlisted[-count:]))
     found = [v for v in alive if v.epoch == epoch and v.order > start and v.inputs]
     return found if len(found) >= fewest else []
