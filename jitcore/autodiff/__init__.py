@@ -6,7 +6,7 @@ Rules:       `derivatives` (element-wise), `saturation`, `transposes` (linear) a
 Sweeps:      a `sweep` applies the rules, over a long tape in `segments`. A `traversal` stores its
              results as `gradients`, starting from `seeds`. A sweep over `spans` stores nothing.
 Regions:     `region_tracing` and `body_analysis` keep the `bodies` of loops and branches, which
-             `region_rules` differentiate by `replay`.
+             `region_rules` differentiate by `replay`, keeping `states`.
 Calls:       `calls` are functions that are traced once, and `call_rules` their derivatives.
              `outlining` makes a segment such a function, for a sweep or for `compaction`.
 """

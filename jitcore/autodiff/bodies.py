@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import ref
 
 from jitcore.autodiff import tape
 from jitcore.autodiff.tape import Handle, Mark, Vertex
@@ -18,6 +19,7 @@ from jitcore.autodiff.variable import Variable
 from jitcore.backends.interface import Device
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op, ReduceOp
+from jitcore.runtime import scheduler
 from jitcore.tracing.node import Node
 
 WRITES = Op.WRITE, Op.OUTER
@@ -75,6 +77,13 @@ class Body:
     targets: list[Target]  # All that it writes.
     differentiable: list[Target]  # Those to which it writes differentiable values.
     max_iterations: int | None
+    results: list[ref[Node]] = field(default_factory=list)
+
+    def schedule_results(self) -> None:
+        """Have the kernel that keeps the loop's states store what is needed of its results."""
+        for node in filter(None, map(ref.__call__, self.results)):
+            if node.scope is None and not node.length:
+                scheduler.schedule(node)
 
 
 def is_write(step: Step | Vertex) -> bool:

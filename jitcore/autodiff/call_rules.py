@@ -206,7 +206,8 @@ def _derive(
     key = (method, *settings, wanted, *given.items(), *terms.widths)
     derivative: _Derivative | None = group.derivatives.get(key)
     if derivative is None:
-        inner = Sweep(sweep.rules, sweep.create_graph, {*itertools.compress(group.inputs, wanted)})
+        starts = {*itertools.compress(group.inputs, wanted)}
+        inner = Sweep(sweep.rules, sweep.create_graph, starts, may_split=group.is_outlined)
         derivative = group.derivatives[key] = _trace(method, inner, group, given, terms)
     everywhere = regions.current_scope(call.device)
     nodes: list[Any] = [*call.saved, everywhere, *[x._node for x in terms.terms]]

@@ -182,7 +182,7 @@ def _capturing(body: Body, captured: list[Node]) -> Body:
         return step._replace(attr=_capturing(step.attr, captured), saved=[*step.saved, *captured])
 
     steps = list(map(passing_on, body.steps))
-    return dataclasses.replace(body, outer=[*body.outer, *captured], steps=steps)
+    return dataclasses.replace(body, outer=[*body.outer, *captured], steps=steps, results=[])
 
 
 def _stages(vertices: list[Vertex]) -> int:

@@ -2,8 +2,8 @@
 
 Forward mode carries tangents beside the state. Reverse mode carries cotangents, and a sum for each
 value that the body captured. It needs the states of a loop last to first, so it runs the loop once
-more and keeps the latest ones in local memory. If they were not all, it computes the earlier ones
-again, from checkpoints that it has left on the way.
+more and keeps the latest ones, as `states.py` says. If they were not all, it computes the earlier
+ones again, from checkpoints that it has left on the way.
 """
 
 from __future__ import annotations
@@ -11,22 +11,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from jitcore.autodiff import primitives, region_tracing
+from jitcore.autodiff import primitives, region_tracing, states
 from jitcore.autodiff.bodies import WRITES, Body, Target, is_sum, is_write
 from jitcore.autodiff.primitives import WRITE_INDEX, WRITE_MASK
 from jitcore.autodiff.replay import Replay
 from jitcore.autodiff.sweep import Claims, Rule, Sweep
 from jitcore.autodiff.tape import Typed, Vertex, dependents
-from jitcore.autodiff.terms import Partial, Sum, Term, buffer, constant, everywhere, lane
+from jitcore.autodiff.terms import Partial, Sum, Term, buffer, constant, everywhere, lane, select
 from jitcore.autodiff.transposes import pull_written, push_written
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import MAX_LANES, Access, Fault, Op, ReduceOp
 from jitcore.tracing import lanes, memory, regions
-
-MAX_STORED = 4096
-"""The most numbers that one lane keeps of a loop's latest states."""
-
-_DEFAULT_STORED, _FEWEST_STATES, _MOST_STATES = 2048, 64, 512  # Without `max_iterations`.
 
 _UINT = VarType.UInt32
 _Next = tuple[Sequence[Term], Term | None]
@@ -200,13 +195,6 @@ class _Reverse(_Derivative):
         adjoint = self._step(copy, [*cotangents, *carried[count:]])
         return [*copy.nexts(), *adjoint[len(cotangents) :]], copy.again()
 
-    def _room(self) -> int:
-        """How many of the latest states to keep: a power of two."""
-        bound, size = self.body.max_iterations, max(1, sum(p.length or 1 for p in self.body.params))
-        if bound is None or bound <= 0:
-            bound = min(max(_FEWEST_STATES, _rounded_down(_DEFAULT_STORED // size)), _MOST_STATES)
-        return min(1 << (bound - 1).bit_length(), _rounded_down(MAX_STORED // size))
-
     def _last(self, carried: list[Term]) -> _Next:
         """Run the loop up to iteration `limit`, and go back over that one, without memory."""
         (limit, *adjoint), count = carried, len(self.initial)
@@ -217,8 +205,8 @@ class _Reverse(_Derivative):
             return [done + 1, *copy.nexts(), *state], (done + 1 < limit) & copy.again()
 
         start = [constant(self.whole, _UINT, 0).spread(self.width), *self.initial, *self.initial]
-        end, *states = _run(everywhere(self.whole), start, ahead)
-        return [end - 1, *self._step(self.replay(states[count:]), adjoint)], end > 1
+        end, *both = _run(everywhere(self.whole), start, ahead)
+        return [end - 1, *self._step(self.replay(both[count:]), adjoint)], end > 1
 
     def _stored(self, adjoint: list[Term], room: int) -> list[Term]:
         """Run the loop, and go back over its states in stretches of `room`.
@@ -227,16 +215,27 @@ class _Reverse(_Derivative):
         went forward. What they read and write is then as close together as it was. The first
         stretch takes all the states that are stored, and each later one ends at a checkpoint.
         """
-        latest, checkpoints = _Store(self.initial, room), _Store(self.initial, room // 2)
-        always = everywhere(self.whole)
+        is_split = (
+            self.sweep.may_split and not regions.is_symbolic() and states.is_split(self.whole)
+        )
+        latest, always = states.Store(self.initial, room), everywhere(self.whole)
+        first = states.Store(self.initial, room, in_arrays=True) if is_split else latest
+        checkpoints = states.Store(self.initial, -(-room // (16 if is_split else 2)), is_split)
 
         def ahead(values: list[Term]) -> _Next:
             _, done, *state = values
             place = done & (room - 1)
-            latest.write(place, state, always)
+            first.write(place, state, always)
             checkpoints.write(done // room, state, (place == 0) & (done < checkpoints.room * room))
             copy = self.replay(state)
             return [done + 1, done + 1, *copy.nexts()], copy.again()
+
+        def state_at(at: Term) -> list[Term]:
+            if first is latest:
+                return latest.read(at & (room - 1), always)
+            is_late, place = at >= first_oldest, at & (room - 1)
+            pairs = zip(first.read(place, is_late), latest.read(place, ~is_late))
+            return [select(is_late, *pair) for pair in pairs]
 
         def stretch(carried: list[Term]) -> _Next:
             end, oldest, *adjoint = carried  # A lane has the states from `oldest` to `end`.
@@ -246,8 +245,7 @@ class _Reverse(_Derivative):
                 at = values[0] - 1
 
                 def step(adjoint: list[Term]) -> _Next:
-                    state = latest.read(at & (room - 1), always)
-                    return self._step(self.replay(state), adjoint), None
+                    return self._step(self.replay(state_at(at)), adjoint), None
 
                 return [at, *_run(at < end, values[1:], step)], at > stop
 
@@ -267,8 +265,10 @@ class _Reverse(_Derivative):
         # The second count is not read afterwards, so it can stay the same in all lanes.
         zero = constant(self.whole, _UINT, 0).spread(self.width)
         end = _run(self.enter, [zero, zero, *self.initial], ahead)[0]
-        oldest = end._apply(Op.MAX, end, room) - room
-        return _run(self.enter, [end, oldest, *adjoint], stretch)[2:]
+        first_oldest = end._apply(Op.MAX, end, room) - room
+        if is_split:
+            self.body.schedule_results()
+        return _run(self.enter, [end, first_oldest, *adjoint], stretch)[2:]
 
     def run(self) -> list[tuple[Vertex | None, Partial]]:
         adjoint = [*self.cotangents, *self.sums]
@@ -278,7 +278,7 @@ class _Reverse(_Derivative):
             start = [*self.initial, *self.sums]
             final = _run(self.enter, start, self._sum, self.body.max_iterations)
             adjoint = [*self.cotangents, *final[len(self.initial) :]]
-        elif (room := self._room()) > 1 and not self.sweep.create_graph:
+        elif (room := states.room(self.body)) > 1 and not self.sweep.create_graph:
             adjoint = self._stored(adjoint, room)
         else:  # Local memory would lose the derivatives of the states.
             limit = constant(self.whole, _UINT, MAX_LANES).spread(self.width)
@@ -287,34 +287,8 @@ class _Reverse(_Derivative):
         return list(zip(sources, _partials(adjoint)))
 
 
-def _rounded_down(count: int) -> int:
-    """To a power of two, or 0."""
-    return 1 << count.bit_length() >> 1
-
-
 def _largest(count: Term) -> Term:
     return Term._of(lanes.largest(count._node))
-
-
-class _Store:
-    """`room` states of a loop. A kernel drops the parts of them that nothing reads."""
-
-    def __init__(self, like: list[Term], room: int) -> None:
-        self.nodes, self.room = [value._node for value in like], room
-        zeros = [[constant(x, x.dtype, 0)._node] * (x.length or 1) for x in self.nodes]
-        self.memories = [[memory.LocalMemory(room, x, fill=False) for x in each] for each in zeros]
-
-    def write(self, index: Term, state: list[Term], mask: Term) -> None:
-        for memories, value in zip(self.memories, state):
-            for local, element in zip(memories, value.elements()):
-                local.write(element._node, index._node, mask._node)
-
-    def read(self, index: Term, mask: Term) -> list[Term]:
-        state = []
-        for memories, node in zip(self.memories, self.nodes):
-            elements = [Term._of(local.read(index._node, mask._node)) for local in memories]
-            state.append(Term._like(primitives.pack(elements)) if node.length else elements[0])
-        return state
 
 
 def _pull(sweep: Sweep, whole: Vertex, cotangents: dict[int | Target, Partial]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import ref
 
 from jitcore.autodiff import tape
 from jitcore.autodiff.bodies import Frame, Target, Write, Written, stack
@@ -79,7 +80,7 @@ def region(
         _result(result, whole, next(slots)) if final is None else Variable._like(final)
         for result, final in zip(results, finals)
     ]
-    _close(frame, whole)
+    _close(frame, whole, results)
     return outputs
 
 
@@ -105,9 +106,11 @@ def _undo(frame: Frame) -> None:
         cell._vertex = handle
 
 
-def _close(frame: Frame, whole: Vertex | None) -> None:
+def _close(frame: Frame, whole: Vertex | None, results: list[Node]) -> None:
     if whole is not None and whole.op is not Op.REGION:
         whole = None
+    if whole is not None:
+        whole.attr.results = [ref(x) for x in results if x.op is Op.RESULT]
     if stack.frames:
         stack.frames[-1].replaced += frame.replaced
         if whole is not None and whole.attr.targets:

@@ -12,7 +12,7 @@ import operator
 from collections.abc import Container, Iterable, Iterator
 from itertools import chain, groupby
 
-from jitcore.autodiff import call_rules
+from jitcore.autodiff import call_rules, states
 from jitcore.autodiff.calls import Call, Untraceable
 from jitcore.autodiff.outlining import PURE, Segment
 from jitcore.autodiff.sweep import Sweep
@@ -53,6 +53,8 @@ def _pull(sweep: Sweep, vertices: list[Vertex]) -> list[Vertex]:
         # A loss that somebody still holds is free in the gradient's kernel.
         if vertex.op is _REDUCE and (value := vertex.attr[2]()) is not None:
             scheduler.schedule(value)
+        elif vertex.op is _REGION and states.is_split(vertex):
+            vertex.attr.schedule_results()
     return reached
 
 

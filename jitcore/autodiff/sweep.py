@@ -49,6 +49,7 @@ class Sweep:
     rules: Mapping[Op | Mark, Rule]
     create_graph: bool
     wanted: set[Vertex]
+    may_split: bool = True  # See `states.is_split`.
     sums: dict[Vertex, Sum] = field(default_factory=dict)
     tangents: dict[Vertex, Any] = field(default_factory=dict)
     # Shared with the sweeps over the bodies of regions:

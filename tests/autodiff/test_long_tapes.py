@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jitcore as jc
+from jitcore import nn
 from jitcore.autodiff import compaction, outlining, tape, transposes
 from jitcore.ir.ops import Op
 from jitcore.ir.passes import merging
@@ -160,6 +161,23 @@ def test_loops_of_any_length_need_no_bound(native, bound):
     start = t.UInt32(0), t.Float64(1)
     jc.backward(jc.while_loop(start, lambda k, y: k < limit, step, max_iterations=bound)[1])
     assert_allclose(rate.grad.numpy(), trips * 1.001 ** (trips - 1.0), rtol=1e-10)
+
+
+@pytest.mark.parametrize(("bound", "debug"), [(None, False), (4, False), (32, True)])
+def test_a_loop_around_vectors_may_go_forward_in_a_kernel_of_its_own(
+    native, launches, monkeypatch, bound, debug
+):
+    t, trips = native, np.random.default_rng(0).integers(0, 150, 70)
+    limit, rate = t.UInt32(trips), jc.opaque(t.Float64, 1.001, 70)
+    monkeypatch.setattr(type(rate._node.device), "splits_adjoints", True)
+    jc.enable_grad(rate)
+    step = lambda k, on, y: (k + 1, k + 1 < limit, y * rate)  # noqa: E731
+    start = t.UInt32(0), limit > 0, nn.CoopVec(t.Float64(1), 2)
+    *_, (a, b) = jc.while_loop(start, lambda k, on, y: on, step, max_iterations=bound)
+    with jc.scoped_set_flag(jc.JitFlag.Debug, debug):  # Which applies the rules one by one.
+        jc.backward(a * b)
+    assert_allclose(rate.grad.numpy(), 4 * trips * 1.001 ** (2 * trips - 1.0), rtol=1e-10)
+    assert len(launches()) == 2
 
 
 def test_a_loop_runs_forward_once_and_keeps_only_the_states_that_its_adjoint_reads(native):

@@ -49,6 +49,7 @@ def _target(version: int, capability: int, shared_bytes: int) -> Target:
 
 class CudaDevice(Gpu):
     backend = JitBackend.CUDA
+    splits_adjoints = True
 
     def __init__(self, index: int, version: int) -> None:
         handle = checked(api.cuDeviceGet(index))
