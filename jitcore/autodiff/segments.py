@@ -37,12 +37,13 @@ _op, _epoch = operator.attrgetter("op"), operator.attrgetter("epoch")
 
 def _pull(sweep: Sweep, vertices: list[Vertex]) -> list[Vertex]:
     """Pass on the cotangents of a segment. Returns the vertices that had one."""
-    sums, segment = sweep.sums, Segment(vertices)
+    sums = sweep.sums
     starts = [*filter(sums.__contains__, vertices)]
     if not {_REGION, _CALL}.isdisjoint(map(_op, starts)):
         raise Untraceable
     if not (given := [(v, part) for v in starts for part in sums[v].collect(v)]):
         return []
+    segment = Segment(vertices)
     attr = Call(segment.outlined([vertex for vertex, _ in given]))
     call = Vertex(_CALL, starts[0], None, segment.inputs, segment.operands, attr)
     positions = call_rules.pull(sweep, call, {i: part for i, (_, part) in enumerate(given)})
