@@ -132,3 +132,18 @@ def test_back_ends_do_not_mix(native, t):
         pytest.skip("needs two back ends")
     with pytest.raises(TypeError, match=f"{native.name}.* {t.name}"):
         coop.matvec(native.TensorXf(np.eye(1)), coop.CoopVec(t.Float(1, 2)))
+
+
+def test_float32_products_keep_24_bits_at_any_magnitude(t):
+    w, x = noise(0, (9, 40), np.float32), noise(1, (40, 5), np.float32)
+    x *= np.float32([1e-30, 1e-10, 1, 1e20, 1e37])
+    got, want = coop.matvec(w, to_vector(t, x)).numpy(), w.astype(float) @ x
+    assert (np.abs(got - want) <= 3e-7 * (np.abs(w) @ np.abs(x).astype(float))).all()
+
+
+def test_float32_products_give_infinities_as_numpy_does(t):
+    w = np.float32([[1, 0.5], [-1 / 3, 0], [0, 1]])
+    x = np.float32([[np.inf, np.finfo(np.float32).max], [1, 0]])
+    got = coop.matvec(w, to_vector(t, x)).numpy()
+    np.testing.assert_array_equal(got[:, 0], [np.inf, -np.inf, np.nan])
+    np.testing.assert_allclose(got[:, 1], w[:, 0] * x[0, 1], 1e-6)

@@ -130,3 +130,16 @@ def test_errors_name_both_sides(t):
 def test_any_tree_makes_a_vector(t):
     vector = coop.CoopVec({"a": t.Float(1), "b": (t.Float(2), 3)})
     assert vector.numpy().tolist() == [[1], [2], [3]]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_division_is_correctly_rounded_for_any_bits(native, dtype):
+    info, random = np.finfo(dtype), np.random.default_rng(0)
+    a, b = np.frombuffer(random.bytes(2 * 8 * 256 * info.bits // 8), dtype).reshape(2, 8, -1).copy()
+    edges = [0, -0.0, 1, -3, np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal]
+    a[0, :81], b[0, :81] = np.repeat(edges, 9), np.tile(edges, 9)
+    with np.errstate(all="ignore"):
+        want = a / b
+    got = (to_vector(native, a) / to_vector(native, b)).numpy()
+    np.testing.assert_array_equal(got, want)
+    assert (np.signbit(got) == np.signbit(want))[~np.isnan(want)].all()
