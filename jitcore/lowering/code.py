@@ -155,8 +155,13 @@ class Code(Decomposer):
         self.effects += 1
         self.emit(op, VarType.Bool, args, attr)
 
+    def restart(self) -> None:
+        """Drop all instructions."""
+        self.instrs, self._known = [], {}
+
     @contextlib.contextmanager
-    def _scope(self) -> Iterator[None]:
+    def scope(self) -> Iterator[None]:
+        """What is computed in the block is computed again where later code needs it."""
         outside = len(self._known)
         yield
         while len(self._known) > outside:
@@ -171,7 +176,7 @@ class Code(Decomposer):
             yield
             return
         self.effect(Op.IF, (condition,), Flow(together, rare))
-        with self._scope():
+        with self.scope():
             yield
         self.effect(Op.END)
 
@@ -184,7 +189,7 @@ class Code(Decomposer):
         results: list[Variable] = []
         for op, arm in (Op.IF, then), (Op.ELSE, otherwise):
             self.effect(op, (condition,) * (op is Op.IF), Flow(together))
-            with self._scope():
+            with self.scope():
                 for position, value in enumerate(arm() or ()):
                     if op is Op.IF:  # Without an initial value, it needs no place before the IF.
                         declared = self.emit(Op.VARIABLE, value.dtype, (), None, value.length)
@@ -200,7 +205,7 @@ class Code(Decomposer):
         """A loop that runs at least once. Gives the function to tell whether it goes on."""
         again: list[Value] = []
         self.effect(Op.LOOP, (), Flow(together, unrolled=unrolled))
-        with self._scope():
+        with self.scope():
             yield again.append
         self.effect(Op.END, again)
 

@@ -68,15 +68,15 @@ def test_a_network_of_width_64_spills_no_register(train, sm):
     assert "serialized" not in report
 
 
-def test_the_code_of_a_costly_activation_does_not_grow_with_the_width(compiled):
-    def multiplications(width):
+def test_the_code_of_a_costly_activation_grows_with_neither_width_nor_depth(compiled):
+    def multiplications(width, depth):
         x = coop.CoopVec([Float(1, 2)] * 4)
-        for shape in (width, 4), (width, width), (width, width), (4, width):
+        for shape in (width, 4), *[(width, width)] * depth, (4, width):
             x = jc.erf(jc.tanh(coop.matvec(np.ones(shape), x)))
         jc.eval(x)
         return emitter.generate(compiled[-1], targets.choose(13000, 86))[0].count("fma.")
 
-    assert multiplications(64) == multiplications(128)
+    assert multiplications(96, 2) == multiplications(128, 6)
 
 
 @pytest.mark.parametrize("sm", [75, 86, 90])

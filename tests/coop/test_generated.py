@@ -31,10 +31,9 @@ def outputs_and_gradients(t, seed, hidden):
     sizes[1:-1] = hidden or sizes[1:-1]
     matrices = [noise(i, (o, i), dtype) / dtype(i**0.5) for i, o in itertools.pairwise(sizes)]
     parameters = [(to_tensor(t, w), to_tensor(t, w[:, 0].copy())) for w in matrices]
-    steps = [
-        (random.choice(ACTIVATIONS[2:3] if hidden else ACTIVATIONS), random.random() < 0.7)
-        for _ in matrices
-    ]
+    steps = [(random.choice(ACTIVATIONS), random.random() < 0.7) for _ in matrices]
+    if hidden:
+        steps = [(ACTIVATIONS[2 - seed // 2 % 2], steps[0][1])] * len(steps)
     x, trips = (
         to_vector(t, noise(seed, (ends, lanes), dtype)),
         t.UInt32(random.integers(0, 3, lanes)),
@@ -78,7 +77,7 @@ def test_a_network_too_large_for_shared_memory(native):
 def test_networks_whose_vectors_lie_in_memory(native, seed, monkeypatch, tmp_path):
     monkeypatch.setattr(resources, "_CACHED_INSTRUCTIONS", 0)
     monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path))
-    compare(native, seed + 900)
+    compare(native, seed + 900, hidden=[40] * 5 if seed % 2 else None)
 
 
 def compare(native, seed, hidden=None):

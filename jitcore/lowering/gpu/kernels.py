@@ -17,7 +17,7 @@ from jitcore.ir.ops import Op, ReduceOp, Vote
 from jitcore.ir.passes import Supports, lower
 from jitcore.ir.placement import PROLOGUE, ROOT
 from jitcore.lowering.code import U32
-from jitcore.lowering.gpu import resources, scalars, transposing, words
+from jitcore.lowering.gpu import layers, resources, scalars, transposing, words
 from jitcore.lowering.gpu.atomics import Atomics
 from jitcore.lowering.gpu.axes import reduce_axis
 from jitcore.lowering.gpu.block import Block
@@ -48,6 +48,7 @@ class _Lowering:
         self.products = Products(context, self.vectors, self.staging)
         self.outer = OuterProducts(context, self.vectors)
         self.postponed = Postponed(context)
+        self._layers: list[range] = []  # The positions of their instructions in the program.
 
     def kernel(self, row: Instr | None) -> Block:
         context, block, plan = self.context, self.block, self.context.resources
@@ -71,6 +72,7 @@ class _Lowering:
         self.outer.end()
         self.atomics.end()
         self.reductions.end()
+        layers.roll(block, self._layers)
         return block
 
     def _prefetch(self, lane: Value) -> None:
@@ -86,21 +88,28 @@ class _Lowering:
             values = self.records.plan_loop(scope)
         # The assembler moves no load across a branch, such as that in every division.
         loads = [value for value in values if self.instrs[value].op is Op.LOAD]
-        for value in dict.fromkeys(loads[: plan.early_loads] + values):
-            instr = self.instrs[value]
-            if value in given:
-                continue
-            if value in self.postponed.loops:
-                self.postponed.note(value)
-            elif value in self.records.pieces:
-                (self.records.write if instr.op is Op.WRITE else self.records.gather)(value, instr)
-            else:
-                HANDLERS.get(instr.op, _Lowering._value)(self, value, instr)
-            if value in plan.arena.stored_at:
-                self.vectors.defer(functools.partial(self.outer.settle, value))
-            elif value in plan.spilled:
-                self.vectors.spill(value)
-        self.vectors.catch_up()
+        values = [x for x in dict.fromkeys(loads[: plan.early_loads] + values) if x not in given]
+        for part in layers.split(self.instrs, values) if plan.long else [values]:
+            start = len(self.block.instrs)
+            with self.block.scope() if plan.long else contextlib.nullcontext():
+                for value in part:
+                    self._lower(value, self.instrs[value])
+                self.vectors.catch_up()
+                self.vectors.release()
+            if plan.long and all(self.instrs[value].op is not Op.REGION for value in part):
+                self._layers.append(range(start, len(self.block.instrs)))
+
+    def _lower(self, value: int, instr: Instr) -> None:
+        if value in self.postponed.loops:
+            self.postponed.note(value)
+        elif value in self.records.pieces:
+            (self.records.write if instr.op is Op.WRITE else self.records.gather)(value, instr)
+        else:
+            HANDLERS.get(instr.op, _Lowering._value)(self, value, instr)
+        if value in self.context.resources.arena.stored_at:
+            self.vectors.defer(functools.partial(self.outer.settle, value))
+        elif value in self.context.resources.spilled:
+            self.vectors.spill(value)
 
     def _value(self, value: int, instr: Instr) -> None:
         if instr.op is Op.CHECK:

@@ -88,7 +88,8 @@ class _Product:
     ) -> None:
         """A short 16-bit vector is used as it is. Any other is prepared a few tiles at a time."""
         block, multiplier, halves = self.block, self.multiplier, self.instr.dtype.bits == 16
-        depth = 2 if not (halves and multiplier.instructions) else len(self.short) or 4
+        quick = multiplier.instructions and not multiplier.splits
+        depth = (halves and len(self.short)) or 4 if quick else 2
         for k, size in self.vectors.chunks(self.x, depth, ahead=True):
             x = list(map(multiplier.left, self._operand(k, size)))
             sums = [[x[4 * n : 4 * n + 4] for n in range(count)] for x in (t.value for t in totals)]

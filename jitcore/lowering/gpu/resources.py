@@ -129,6 +129,7 @@ class Resources:
     paired: bool = False  # Two blocks share a processor: one's products hide the other's loads.
     postponed: list[int] = field(default_factory=list)  # REGIONs. See `postponing.py`.
     products: bool = False
+    long: bool = False  # Whether any vector is. See `vectors.py`.
     overlaps: bool = False  # Whether other work goes on while a product is under way.
     chunk_bytes: int = _VECTOR_BYTES  # Of the sums of a product, for each lane.
     span: int = 0  # The blocks of an outer product's operand that are parked at a time.
@@ -298,7 +299,8 @@ def allot(
     )
     # With fewer warps, each splits fewer factors for as many outer products.
     half, blocks = replace(plans[1], lasting=[], chunk_bytes=4 * TILE * itemsize), 1
-    if is_long and itemsize > 2 and outers and may_pair and room(half, 2) >= least(half):
+    exact = itemsize > 2 and not any(instrs[value].attr.approximate for value in matvecs)
+    if is_long and exact and outers and may_pair and room(half, 2) >= least(half):
         plan, blocks = half, 2
     for candidate in [plan, plans[1]] if plan is plans[0] else [plan]:
         _fill_registers(kernel, lives, target, candidate, itemsize)
@@ -306,6 +308,7 @@ def allot(
         plan.paired = _is_lean(kernel, lives, plan, itemsize)
     elif plan is plans[0] and fits_twice(plans[1], _SUM_REGISTERS[-1]):
         plan = plans[1]
+    plan.long = is_long
     plan.overlaps = not is_long and all(mma.by_warpgroups(target, plan.warps, x) for x in dtypes)
     if (left := room(plan, blocks)) < needed:
         plan.stage_bytes = min(stage(plan), max(left - biases, 0) // 128 * 128)

@@ -16,6 +16,7 @@ thread's private memory, and a product shares one loop with the element-wise ops
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 
 from jitcore.ir.builder import Value
@@ -34,6 +35,8 @@ from jitcore.lowering.memory import Pointer
 LANES, FRAGMENTS = False, True
 Producer = Callable[[Index, int], list[Value]]
 """Computes some blocks of a vector, given the first and their number."""
+
+_Coming = dict[tuple[int, int], Variable]  # Blocks on their way, by vector and place in the chunk.
 
 _TURN = 2  # The blocks in each turn of a loop of element-wise ops.
 _SHARING = {Op.RESULT, Op.CHECK, Op.PARAM, Op.REGION}  # Their vectors outlive their uses.
@@ -81,18 +84,25 @@ class Vectors:
         For a long one, the first chunk stands for all in a loop, but for one with the partly filled
         block. With `ahead`, each turn starts to load the chunk of the next.
         """
-        code, length, done = self.code, self.instrs[value].length, 0
+        length, done = self.instrs[value].length, 0
         if self.is_long(value) and length >= 2 * size * TILE:
-            done, layout = length // (size * TILE) * size, self.layouts[value]
-            coming = [code.variable(self.block(value, layout, j)) for j in range(size * ahead)]
-            with self.scope(), code.count(0, done, size) as first:
-                following = (first + size).apply(Op.MIN, done - size)
-                for j, variable in enumerate(coming):
-                    self._blocks[_key(value, layout, first + j)] = variable.value
-                    variable.value = self.block(value, layout, following + j)
+            done, coming = length // (size * TILE) * size, self._request([value] * ahead, 0, size)
+            with self.scope(), self.code.count(0, done, size) as first:
+                self._receive(coming, first, (first + size).apply(Op.MIN, done - size))
                 yield first, size
         for start in range(done, blocks_in(length), size):
             yield start, min(size, blocks_in(length) - start)
+
+    def _request(self, values: list[int], first: Index, count: int) -> _Coming:
+        """Start to load a chunk of some vectors."""
+        chunks = ((x, self.blocks(x, self.layouts[x], first, count)) for x in values)
+        return {(x, j): self.code.variable(b) for x, blocks in chunks for j, b in enumerate(blocks)}
+
+    def _receive(self, coming: _Coming, first: Index, following: Index) -> None:
+        """Take the chunk that was requested, and request another in its place."""
+        for (value, j), variable in coming.items():
+            self._blocks[_key(value, self.layouts[value], first + j)] = variable.value
+            variable.value = self.block(value, self.layouts[value], following + j)
 
     def define(self, value: int, layout: bool, blocks: list[Value]) -> None:
         self.layouts[value] = layout
@@ -149,8 +159,9 @@ class Vectors:
         return self.block(value, LANES, position // TILE)[position % TILE]
 
     def release(self) -> None:
-        """Let go of the registers of all vectors that can be loaded again."""
-        self._blocks = {key: b for key, b in self._blocks.items() if key[0] not in self.loaders}
+        """Let go of the registers of all blocks that can be loaded or spread again."""
+        held = {x for x, _, _ in self._blocks if self.instrs[x].length and x not in self.loaders}
+        self._blocks = {key: block for key, block in self._blocks.items() if key[0] in held}
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
@@ -245,39 +256,36 @@ class Vectors:
         operands = [x for x in self._memory.places if lives.readers[x] & {*group[bool(product) :]}]
         kept = [value for value in group if long and not lives.readers[value].issubset(group)]
         places = {value: self._allocate(value, group[0]) for value in kept}
-        costly = bool(product) and sum(lives.costs.get(value, 0) for value in group) >= COSTLY
+        costly = sum(lives.costs.get(value, 0) for value in group) >= COSTLY
         for first, count in self.chunks(group[0], product[1] if product else _TURN):
             with self.scope() if long else contextlib.nullcontext():
-                held: dict[int, list[Value]] = {}
-                if product:  # An operand is loaded while the product is under way.
-                    held = {x: self.blocks(x, self.layouts[x], first, count) for x in operands[:1]}
-                    held[group[0]] = product[0](first, count)
-                for start, i in self._in_turn(held, first, count, costly):
-                    for value in group:
-                        key = _key(value, self.layouts[value], start + i)
-                        if value not in held:
-                            self._blocks[key] = self._compute(value, start + i)
+                size = _TURN if costly and count % _TURN == 0 else count
+                # These load while the product is under way, as far as registers allow.
+                coming = self._request(operands[: 3 if size < count else 1], first, size)
+                made = product[0](first, count) if product else []
+                for start, blocks in self._turns(made, first, count, size):
+                    if size < count:
+                        last = self.code.index(first + count - size)
+                        self._receive(coming, start, last.apply(Op.MIN, start + size))
+                    for i, value in itertools.product(range(size), group):
+                        given = blocks and value == group[0]
+                        block = blocks[i] if given else self._compute(value, start + i)
+                        self._blocks[_key(value, self.layouts[value], start + i)] = block
                         if value in places:
-                            self._write(places[value] + i * TILE, start, [self._blocks[key]])
+                            self._write(places[value] + i * TILE, start, [block])
 
-    def _in_turn(
-        self, held: dict[int, list[Value]], first: Index, count: int, looped: bool
-    ) -> Iterator[tuple[Index, int]]:
-        """Go through a chunk, as `start + i`, and offer each of the blocks that registers hold.
-
-        No register can be indexed, so in a loop they all move up after each turn.
-        """
-        code, size = self.code, _TURN if looped and count % _TURN == 0 else count
-        moving = {x: code.variable(code.pack([*map(self.padded, held[x])])) for x in held}
-        with code.count(0, count, size) if size < count else contextlib.nullcontext(0) as turn:
-            wholes = {x: variable.value for x, variable in moving.items()}
-            for i in range(size):
-                for x, whole in wholes.items():
-                    block = whole[TILE * i : TILE * (i + 1)]
-                    self._blocks[_key(x, self.layouts[x], first + turn + i)] = block
-                yield first + turn, i
-            for x, whole in wholes.items() if size < count else ():
-                moving[x].value = code.pack((whole[TILE * size :], whole[-TILE * size :]))
+    def _turns(
+        self, blocks: list[Value], first: Index, count: int, size: int
+    ) -> Iterator[tuple[Index, list[Value]]]:
+        """A loop over a chunk. No register can be indexed, so the blocks move up each turn."""
+        if size == count:
+            yield first, blocks
+            return
+        moving = self.code.variable(self.code.pack(blocks))
+        with self.code.count(0, count, size) as turn:
+            whole = moving.value
+            yield first + turn, [whole[TILE * i : TILE * (i + 1)] for i in range(size)]
+            moving.value = self.code.pack((whole[TILE * size :], whole[-TILE * size :]))
 
     def alias(self, value: int, source: int) -> None:
         layout = self.layouts[value] = self.layouts[source]

@@ -137,6 +137,7 @@ class Staging:
             start, axis = self._start(weights).view(space=Space.GLOBAL), instr.attr.rows
             vectors.define_elements(value, [start[axis.at(i)] for i in range(axis.size)])
             return
-        mine = self._resident[weights].step(block.lane % 4, 2)
-        vectors.layouts[value] = FRAGMENTS
-        vectors.loaders[value] = lambda j: block.pack([mine.step(j, TILE).load(2)] * 4)
+        place, vectors.layouts[value] = self._resident[weights], FRAGMENTS
+        vectors.loaders[value] = lambda j: block.pack(
+            [place.step(block.lane % 4, 2).step(j, TILE).load(2)] * 4
+        )
