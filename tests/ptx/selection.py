@@ -5,9 +5,21 @@ import zlib
 
 MODELS = ("sm_75", "sm_86", "sm_90a", "sm_120")
 
-CHOSEN = ["tests/*"]
+CHOSEN = [
+    *("tests/coop/*", "tests/ir/*", "tests/linalg/*", "tests/programs/*", "tests/textures/*"),
+    *(f"tests/ops/test_{x}.py*" for x in ("gather_scatter", "reductions", "scans", "sorting")),
+    *(f"tests/ops/test_{x}.py*" for x in ("segments", "stencils")),
+    *(f"tests/control/test_{x}.py*" for x in ("branches", "local", "loops")),
+    *("tests/autodiff/test_vectors.py*", "tests/backends/test_launches.py*"),
+]
+"""The rest of the tests are about the host's side, which is the same for all back ends."""
 
-LEFT_OUT = ["tests/interop/*", "tests/backends/test_cuda_limits.py*"]
+LEFT_OUT = [
+    *("*too_large_for_shared_memory*", "*too_many_for_the_cache*", "*many_blocks*"),
+    *("*with_and_without_private_copies*", "*every_layout_at_the_edges*", "*groups_share_one*"),
+    *("*batches_and_biases_broadcast*", "*an_eikonal_loss*"),
+]
+"""These are too large to simulate. `workloads.py` has smaller programs of their kinds."""
 
 ALLOWANCE = 100_000
 """A chosen test that turns out to need more work than this, about a second's, is skipped."""
