@@ -23,7 +23,7 @@ from jitcore.array.derivatives import (
 from jitcore.ops.closeness import allclose
 from jitcore.trees.evaluation import eval, schedule, make_opaque
 from jitcore.interop.exchange import from_dlpack
-from jitcore.geometry.functions import dot, cross, norm, squared_norm, normalize, det, trace
+from jitcore.algebra.functions import dot, cross, norm, squared_norm, normalize, det, trace
 from jitcore.debug.graphs import whos, graphviz
 from jitcore.array.labels import set_label
 from jitcore.linalg.functions import matmul, grouped_matmul

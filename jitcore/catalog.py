@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from jitcore.algebra.algebras import Complex2, Quaternion4
+from jitcore.algebra.matrices import MATRICES
 from jitcore.array.base import Typed, array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.nested.vectors import Array2, Array3, Array4, ArrayX
 from jitcore.array.tensor import Tensor
 from jitcore.backends.interface import JitBackend
-from jitcore.geometry.algebras import Complex2, Quaternion4
-from jitcore.geometry.matrices import MATRICES
 from jitcore.ir.dtypes import VarType
 from jitcore.random.pcg import PCG32
 from jitcore.textures.texture import Texture1, Texture2, Texture3

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, overload
 
+from jitcore.algebra import algebras, matrices
 from jitcore.array import flat, tensor
 from jitcore.array.base import ArrayBase, Operand
 from jitcore.array.hints import Mask
 from jitcore.array.nested import components, vectors
 from jitcore.coop import CoopVec
-from jitcore.geometry import algebras, matrices
 from jitcore.ir.dtypes import NDArray
 from jitcore.random import pcg
 from jitcore.textures import texture

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 from jitcore import nn, opt
+from jitcore.algebra import algebras, matrices
 from jitcore.array import derivatives
 from jitcore.array.base import Typed, array_type
 from jitcore.array.flat import FlatArray
@@ -21,7 +22,6 @@ from jitcore.array.tensor import Tensor
 from jitcore.backends.devices import has_backend
 from jitcore.backends.interface import JitBackend
 from jitcore.coop import CoopVec, MatrixView
-from jitcore.geometry import algebras, matrices
 from jitcore.ir.dtypes import LABELLED
 from jitcore.opt import binding
 from jitcore.opt.parameter import Parameter

@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from jitcore.algebra import functions as algebra
+from jitcore.algebra.algebras import Algebra
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray
 from jitcore.array.hints import Axes, Numeric
 from jitcore.array.indexing import layout
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.tensor import Tensor, first_array, shaped
-from jitcore.geometry import functions as geometry
-from jitcore.geometry.algebras import Algebra
 from jitcore.ops import mathematics as m
 from jitcore.ops import rearranging, reductions, scans, shapes, sorting
 from jitcore.ops.lifting import as_tensor
@@ -57,7 +57,7 @@ def _spread(finish: Callable[[Tensor], Tensor]) -> Function:
         wide = as_tensor(a)._astype(a._dtype.wide)
         count = math.prod(a.shape[i] for i in layout.checked_axes(axis, a.ndim))
         deviations = wide - reductions.mean(wide, axis, keepdims=True)
-        squares = geometry.squared_norm(deviations, axis, keepdims=keepdims)
+        squares = algebra.squared_norm(deviations, axis, keepdims=keepdims)
         return finish(squares / max(count - ddof, 0))._astype(a._dtype)
 
     return spread
@@ -81,7 +81,7 @@ def _norm(
     x = _to_reduce(x, axis, keepdims)
     of_vectors = len(layout.checked_axes(axis, x.ndim)) == 1
     if ord is None or ord == (2 if of_vectors else "fro"):
-        return geometry.norm(x, axis, keepdims=keepdims)
+        return algebra.norm(x, axis, keepdims=keepdims)
     combine = _NORMS.get(ord)
     return combine(abs(x), axis, keepdims=keepdims) if combine and of_vectors else NotImplemented
 
@@ -129,7 +129,7 @@ def _dot(a: object, b: object) -> object:
     if not (a.ndim and b.ndim):
         return a * b
     if a.ndim == b.ndim == 1 and a.shape == b.shape:
-        return geometry.dot(a, b)
+        return algebra.dot(a, b)
     return a @ b if b.ndim <= 2 else NotImplemented
 
 
@@ -178,7 +178,7 @@ def _swapaxes(a: object, axis1: int, axis2: int) -> object:
 
 
 def _trace(a: object, offset: int = 0) -> object:
-    return geometry.trace(shapes.moveaxis(as_tensor(a), (0, 1), (-2, -1)), offset)
+    return algebra.trace(shapes.moveaxis(as_tensor(a), (0, 1), (-2, -1)), offset)
 
 
 def _broadcast_to(array: object, shape: int | Sequence[int]) -> Tensor:

@@ -6,6 +6,7 @@ import re
 import weakref
 from typing import Any, cast
 
+from jitcore.algebra.algebras import Complex2
 from jitcore.array import dlpack, imports
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray
@@ -16,7 +17,6 @@ from jitcore.autodiff.variable import Variable, isolate
 from jitcore.backends import devices
 from jitcore.backends.interface import Device, JitBackend
 from jitcore.backends.memory import Buffer, Lent
-from jitcore.geometry.algebras import Complex2
 from jitcore.runtime import commands, scheduler
 from jitcore.tracing.node import data, lock
 

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from jitcore.algebra.algebras import Complex2
 from jitcore.array import elements, protocols
 from jitcore.array.base import ArrayBase, highest_ranked
 from jitcore.array.derivatives import detach
@@ -24,7 +25,6 @@ from jitcore.array.flat import flat_type
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.protocols import implements
 from jitcore.array.tensor import Tensor, shaped
-from jitcore.geometry.algebras import Complex2
 from jitcore.interop.counterparts import TABLE
 from jitcore.ir.dtypes import NDArray, kind_of
 from jitcore.ir.semantics import plain

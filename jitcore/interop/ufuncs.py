@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from jitcore.algebra.algebras import Algebra
 from jitcore.array import elements
 from jitcore.array.base import ArrayBase, highest_ranked, is_operand
 from jitcore.array.derivatives import detach
 from jitcore.array.kinds import is_tensor
 from jitcore.array.protocols import implements
 from jitcore.array.tensor import shaped
-from jitcore.geometry.algebras import Algebra
 from jitcore.interop import functions
 from jitcore.ir import semantics
 from jitcore.ir.dtypes import VarType

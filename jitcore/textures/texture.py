@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
+from jitcore.algebra.matrices import MATRICES
 from jitcore.array.base import Operand, Typed, array_type
 from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.hints import A, Mask
@@ -16,7 +17,6 @@ from jitcore.array.nested.vectors import VECTORS, ArrayX, Nested
 from jitcore.array.promotion import arithmetic_dtype
 from jitcore.array.tensor import Tensor
 from jitcore.autodiff import primitives
-from jitcore.geometry.matrices import MATRICES
 from jitcore.ir.dtypes import Symbol, VarType
 from jitcore.ops import gather_scatter, mathematics
 from jitcore.ops.creation import checked_shape, zeros

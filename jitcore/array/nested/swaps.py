@@ -17,7 +17,7 @@ from weakref import ref
 
 from jitcore.array.base import ArrayBase
 
-_ARRAY_CODE = "jitcore.array.", "jitcore.geometry."
+_ARRAY_CODE = "jitcore.array.", "jitcore.algebra."
 
 
 class _Displaced(NamedTuple):

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
+from jitcore.algebra.analytic import FUNCTIONS
 from jitcore.array import dlpack
 from jitcore.array.base import ArrayBase, Operand, array_type
 from jitcore.array.kinds import Rank, is_tensor
 from jitcore.array.nested.components import is_scalar, total
 from jitcore.array.nested.vectors import Array2, Array4, Nested
-from jitcore.geometry.analytic import FUNCTIONS
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.ops import Op
 from jitcore.ops import mathematics as m

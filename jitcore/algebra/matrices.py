@@ -9,13 +9,13 @@ from typing import Self, cast
 
 import numpy as np
 
+from jitcore.algebra.algebras import Algebra
 from jitcore.array.base import ArrayBase, Operand
 from jitcore.array.flat import FlatArray
 from jitcore.array.indexing import temporaries
 from jitcore.array.kinds import Rank
 from jitcore.array.nested.components import is_scalar, total
 from jitcore.array.nested.vectors import Array2, Array3, Array4, Array22, Array33, Array44, Nested
-from jitcore.geometry.algebras import Algebra
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
 

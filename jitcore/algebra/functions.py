@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from jitcore.algebra.matrices import Matrix, determinant
 from jitcore.array.base import ArrayBase, highest_ranked
 from jitcore.array.flat import FlatArray
 from jitcore.array.hints import Axes, Numeric, combines_floats, keeps_floats
@@ -17,7 +18,6 @@ from jitcore.array.nested.components import total
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.promotion import arithmetic_dtype
 from jitcore.array.tensor import Tensor
-from jitcore.geometry.matrices import Matrix, determinant
 from jitcore.ir.dtypes import VarType
 from jitcore.ops import mathematics, reductions
 from jitcore.ops.creation import zeros
