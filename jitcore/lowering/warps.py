@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from jitcore.ir.builder import Value, select
@@ -89,6 +92,10 @@ class Warps(Code, ABC):
             totals.append(value)
         return Write(write.at, totals, write.mask & leads)
 
+    def _totals(self, op: Op, write: Write) -> Write:
+        """`merged`, where all lanes have the same index."""
+        return Write(write.at, [self.warp_reduce(op, x) for x in write.values], self.lane == 0)
+
     def merging_pays(self, followers: Value) -> Value:
         pays: Value = followers.apply(Op.POPCNT) >= self.width // 2
         return pays
@@ -96,17 +103,22 @@ class Warps(Code, ABC):
     def merge_runs(self, op: Op, writes: list[Write], members: Value | None = None) -> list[Write]:
         """The writes, which are `merged` if that pays for the first."""
         first = self.followers(writes[0], members)
-        results = [[self.variable(x) for x in (*write.values, write.mask)] for write in writes]
-        with self.when(self.merging_pays(first)):
-            for write, variables in zip(writes, results):
-                followers = first if write is writes[0] else self.followers(write, members)
-                _, totals, leaders = self.merged(op, write, followers, members)
-                for variable, value in zip(variables, (*totals, leaders)):
-                    variable.value = value
-        return [
-            Write(write.at, [total.value for total in totals], mask.value)
-            for write, (*totals, mask) in zip(writes, results)
-        ]
+
+        def runs() -> list[Value]:
+            followers = [first, *(self.followers(write, members) for write in writes[1:])]
+            is_one_run = functools.reduce(operator.and_, followers) == (1 << self.width) - 2
+            return self.either(
+                is_one_run if members is None else is_one_run.like(False),
+                lambda: _flat(self._totals(op, write) for write in writes),
+                lambda: _flat(self.merged(op, *each, members) for each in zip(writes, followers)),
+            )
+
+        found = iter(self.either(self.merging_pays(first), runs, lambda: _flat(writes)))
+        return [Write(at, [next(found) for _ in values], next(found)) for at, values, _ in writes]
+
+
+def _flat(writes: Iterable[Write]) -> list[Value]:
+    return [each for _, values, mask in writes for each in (*values, mask)]
 
 
 def combine_by_swapping(code: Code, place: Pointer, op: Op, value: Value, when: Value) -> None:
