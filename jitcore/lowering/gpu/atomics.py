@@ -59,30 +59,21 @@ def _update(block: Block, op: Op, place: Pointer, value: Value, when: Value) -> 
         combine_by_swapping(block, place, op, value, when)
 
 
-def _add_floats(block: Block, target: Pointer, writes: list[Write]) -> None:
-    """The instruction flushes subnormals, which only a tiny addend can bring to light. So a write
-    that has one is made field by field: a zero not at all, and other such addends by swapping."""
-    odd = []
-    for index, values, mask in writes:
-        tiny = mask & functools.reduce(operator.or_, [abs(value) < _TINY for value in values])
-        addend = block.pack(values) if len(values) > 1 else values[0]
-        (target + index).atomic(Op.ADD, addend, mask ^ tiny)
-        odd.append(tiny if len(values) > 1 else tiny & (abs(addend).bitcast(U32) != 0))
-    with block.when(functools.reduce(operator.or_, odd), rare=True):
-        for (index, values, _), mask in zip(writes, odd):
-            if len(values) == 1:
-                combine_by_swapping(block, target + index, Op.ADD, values[0], mask)
-            else:
-                fields = [Write(index + i, [value], mask) for i, value in enumerate(values)]
-                _add_floats(block, target, fields)
-
-
-def _update_target(block: Block, op: Op, target: Pointer, writes: list[Write]) -> None:
-    if (op, target.dtype) == (Op.ADD, VarType.Float32):
-        _add_floats(block, target, writes)
+def _update_target(block: Block, op: Op, target: Pointer, write: Write) -> None:
+    """The instruction that adds Float32 flushes subnormals, which only a tiny addend can bring to
+    light. So a zero is left out, and another such addend is added by swapping."""
+    index, (first, *others), mask = write
+    if (op, target.dtype) != (Op.ADD, VarType.Float32):
+        _update(block, op, target + index, first, mask)
         return
-    for index, (value,), mask in writes:
-        _update(block, op, target + index, value, mask)
+    tiny = mask & functools.reduce(operator.or_, [abs(value) < _TINY for value in write.values])
+    (target + index).atomic(op, block.pack(write.values) if others else first, mask ^ tiny)
+    if not others:
+        combine_by_swapping(block, target + index, op, first, tiny & (abs(first).bitcast(U32) != 0))
+        return
+    with block.when(tiny):
+        for i, value in enumerate(write.values):
+            _update_target(block, op, target + i, Write(index, [value], tiny))
 
 
 class _Copies(NamedTuple):
@@ -117,7 +108,8 @@ def _combine(
         for write, mask in zip(writes, private):
             copies.update(block, kind.op, write._replace(mask=mask))
     writes = [write._replace(mask=write.mask ^ mask) for write, mask in zip(writes, private)]
-    _update_target(block, kind.op, target, arranged(block, writes, kind.layout))
+    for write in arranged(block, writes, kind.layout):
+        _update_target(block, kind.op, target, write)
 
 
 def _function(block: Block, kind: _Kind, target: Pointer, start: Pointer, *args: Value) -> None:
@@ -157,7 +149,7 @@ class Atomics:
             if merge:
                 value, bits = start[place], sized("u", target.dtype.bits)
                 used = value.bitcast(bits) != neutral.bitcast(bits)
-                _update_target(block, combine.op, target, [Write(place >> shift, [value], used)])
+                _update_target(block, combine.op, target, Write(place >> shift, [value], used))
             else:
                 start[place] = neutral
 
