@@ -55,7 +55,7 @@ def longest(kernel: Kernel, target: Target) -> int:
         if instr.op is Op.MATVEC and max(shape := instr.attr.matrix.shape) <= most:
             size += math.prod(map(blocks_in, shape)) * _TILE_COSTS[instr.dtype.bits]
         elif instr.op.elementwise and _ALWAYS_SHORT < instr.length <= most:
-            size += instr.length * cost(instr)
+            size += instr.length * cost(instr) * (3 if instr.dtype.bits == 64 else 1)
     return most if size <= _CACHED_INSTRUCTIONS else _ALWAYS_SHORT
 
 
