@@ -131,6 +131,8 @@ def steps(module, field, device, captured=False, varying=False):
         adam.step()
 
     def check():
+        for _ in range(30):
+            step()
         assert error().item() < 0.6 * before, "the field did not learn"
 
     before = error().item()

@@ -53,9 +53,7 @@ def main(arguments=None):
         adam.zero_grad()
         (error.square().mean() + 0.01 * slope.square().mean()).backward()
         adam.step()
-    print(
-        f"mean error of the distance {error.abs().mean():.4f}, of its slope {slope.abs().mean():.4f}"
-    )
+    print(f"mean error {error.abs().mean():.4f}, and of the slope {slope.abs().mean():.4f}")
 
 
 if __name__ == "__main__":

@@ -86,7 +86,9 @@ _DISPATCHER, _FIELD = type(np.sum), type(functools._CacheInfo.hits)
 def _uses_us(package: str) -> bool:
     """Whether an installed package is built on jitcore, and so is a program like any other."""
     modules = [m for name, m in list(sys.modules.items()) if package_of(name) == package]
-    for value in (x for module in modules for x in list(getattr(module, "__dict__", {}).values())):
+    entries = (x for module in modules for x in list(getattr(module, "__dict__", {}).items()))
+    # `torch.compile` puts the modules that it has read into PyTorch's own, under such names.
+    for value in (value for key, value in entries if not f"{key}".startswith("__")):
         if type(value) is types.ModuleType:
             name = vars(value).get("__name__")
         else:

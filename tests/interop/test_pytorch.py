@@ -44,6 +44,10 @@ class Layer(torch.nn.Module):
         super().__init__()
         self.w, self.f = torch.nn.Parameter(torch.tensor([0.5, 2.0])), by_rows(ripple)
 
+    @wrap
+    def doubled(self, x):
+        return x * 2
+
     def forward(self, x):
         return self.f(x, self.w)
 
@@ -322,7 +326,7 @@ def test_one_compiled_graph_serves_all_batch_sizes(on, compile_whole):
     flat = wrap(lambda x: {"all": x.array, "count": 2, "sum": Pair(jc.sum(x, axis=0), None)})
 
     def loss(x, f=layer, flat=flat):
-        parts = flat(f(x * 2))
+        parts = flat(f(f.doubled(x)))
         return parts["all"][1:].square().sum() * parts["count"] + parts["sum"].a[0]
 
     fast = compile_whole(loss, dynamic=True)

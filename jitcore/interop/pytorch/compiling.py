@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import gc
 import itertools
 import uuid
 from collections.abc import Iterator, Sequence
@@ -54,6 +55,12 @@ def _key_of(item: object) -> str:
     return key
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _key_of_module(identity: int) -> str:
+    """Before PyTorch 2.13, a module can reach this function only by its `id`."""
+    return _key_of(next(x for x in gc.get_objects() if id(x) == identity))  # type: ignore[no-any-return]
+
+
 def _outline(tree: object, leaves: list[object], is_result: bool) -> Outline:
     """Arguments go into the graph, and only their other objects by keys. Results come out of it."""
     if isinstance(tree, torch.Tensor if is_result else _LEAVES):
@@ -71,7 +78,8 @@ def _outline(tree: object, leaves: list[object], is_result: bool) -> Outline:
     elif is_result or tree is None or isinstance(tree, str):
         return "value", tree
     else:
-        return "object", _key_of(tree)
+        is_module = isinstance(tree, torch.nn.Module)
+        return "object", _key_of_module(id(tree)) if is_module else _key_of(tree)
     return "level", kind, names, tuple([_outline(x, leaves, is_result) for x in children])
 
 
