@@ -80,12 +80,14 @@ class PlainField(torch.nn.Module):
 
     def __init__(self, field):
         super().__init__()
-        self.encoding, size = torch.nn.Identity(), field.inputs
+        size = field.inputs
         if isinstance(field.encoding, int):
             self.register_buffer("octaves", 2.0 ** torch.arange(field.encoding) * math.pi)
             self.encoding, size = self.waves, 2 * field.encoding * size
         elif field.encoding:
             self.encoding, size = PlainGrid(size, *field.encoding), math.prod(field.encoding[:2])
+        else:
+            self.encoding = torch.nn.Identity()
         layers = []
         for sizes in itertools.pairwise([size, *[field.width] * field.depth, field.outputs]):
             layers += torch.nn.Linear(*sizes, bias=False), torch.nn.ReLU()

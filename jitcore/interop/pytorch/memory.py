@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from types import SimpleNamespace
 from typing import cast
 from weakref import ref
@@ -23,6 +24,9 @@ _GPU_ALIGNMENT = 16
 
 Layout = tuple[Device, VarType, tuple[int, ...]]
 """All about a tensor but its elements."""
+
+signature_of = operator.attrgetter("device", "dtype", "shape")
+"""The same in PyTorch's terms, which is quicker to find."""
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
@@ -81,10 +85,12 @@ class Session:
         """A node that reads a tensor's memory, or a copy if that is strided or misaligned."""
         device, dtype, _ = layout
         self.include(device)
-        is_dense = tensor.is_contiguous() and not (tensor.is_neg() or tensor._is_zerotensor())
-        if not is_dense or (tensor.is_cuda and tensor.data_ptr() % _GPU_ALIGNMENT):
+        address = tensor.data_ptr()  # It is 0 for the zeros that autograd stores nowhere.
+        is_plain = address and tensor.is_contiguous() and not tensor.is_neg()
+        if not is_plain or (address % _GPU_ALIGNMENT and tensor.is_cuda):
             tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
-        buffer = Lent(tensor.data_ptr(), dtype, tensor.numel(), _READ_ONLY)
+            address = tensor.data_ptr()
+        buffer = Lent(address, dtype, tensor.numel(), _READ_ONLY)
         buffer.memory = tensor
         self._lent.append((device, ref(buffer)))
         return data(device, buffer)

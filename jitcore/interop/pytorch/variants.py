@@ -31,7 +31,7 @@ from jitcore.freezing.usage import Usage
 from jitcore.freezing.watching import Watch
 from jitcore.interop.exchange import as_tensor
 from jitcore.interop.forms import Form, Hole, filled, flattened
-from jitcore.interop.pytorch.memory import Layout, Session, layout_of, tensor_of
+from jitcore.interop.pytorch.memory import Layout, Session, layout_of, signature_of, tensor_of
 from jitcore.interop.pytorch.tapes import Step, Tape, tensor_on
 from jitcore.runtime import scheduler
 from jitcore.runtime.recording import Recorder
@@ -59,16 +59,17 @@ _in_graphs: dict[tuple[object, ...], None] = {}
 
 class _Replay(NamedTuple):
     launch: Callable[[list[Node]], list[Node]]
+    layouts: Layouts  # Of the arguments.
     shapes: tuple[tuple[int, ...], ...]  # Of the results.
     devices: tuple[Device, ...]
 
-    def __call__(self, tensors: Tensors, layouts: Layouts, captured: list[Node]) -> Tensors:
+    def __call__(self, tensors: Tensors, captured: list[Node]) -> Tensors:
         with Session() as session:
             for device in self.devices:
                 session.include(device)
             if session.is_captured:
                 _in_graphs[self, *captured] = None
-            nodes = self.launch([*map(session.node, tensors, layouts), *captured])
+            nodes = self.launch([*map(session.node, tensors, self.layouts), *captured])
             results = [*map(tensor_of, nodes, self.shapes)]
             del nodes
         return results
@@ -77,9 +78,11 @@ class _Replay(NamedTuple):
 class _Recording:
     """Listens to one run of a function, of which a replay can then be made."""
 
-    def __init__(self, session: Session, inputs: list[Node], captured: list[Node]) -> None:
-        self._session, self._inputs, self._script = session, inputs, Script()
-        self.recorder = Recorder([*dict.fromkeys(inputs + captured)], self._script)
+    def __init__(self, session: Session, inputs: list[Tensor], captured: list[Node]) -> None:
+        self._session, self._script = session, Script()
+        self._inputs = [x.array._node for x in inputs]
+        self._layouts = tuple((x.array._node.device, x._dtype, x.shape) for x in inputs)
+        self.recorder = Recorder([*dict.fromkeys(self._inputs + captured)], self._script)
 
     def replay(self, captured: list[Node], outputs: list[Node], traced: Tape) -> _Replay:
         """It is of use only if the recorder has met no obstacle afterwards."""
@@ -89,7 +92,8 @@ class _Recording:
         script.lines += self.recorder.lines(dict(zip(nodes, names)), outputs, lambda _: None)
         script.lines.append(f"return {listed(f'output{i}' for i in range(len(outputs)))}")
         shapes = tuple(y.shape for y in traced.outputs)
-        replay = _Replay(script.compile("replay", "nodes"), shapes, (*self._session.lenders,))
+        launch = script.compile("replay", "nodes")
+        replay = _Replay(launch, self._layouts, shapes, (*self._session.lenders,))
         if self._session.is_captured:
             _in_graphs[replay, *captured] = None
         return replay
@@ -186,27 +190,25 @@ class Function:
         self, arguments: Form, tensors: Tensors, tracked: tuple[int, ...], insists: bool
     ) -> Outcome:
         """If the caller `insists`, the call is watched however many before were in vain."""
-        layouts = tuple(map(layout_of, tensors))
-        variants = self._variants.get((layouts, tracked, flags.traced), ())
-        for variant in variants:
+        for variant in self._variants.get(_key(tensors, tracked), ()):
             arrays = variant.guard(self.function, arguments)
             if type(arrays) is Miss or not (variant.reason or _kinds(arrays) == variant.kinds):
                 continue
             self._misses = 0
             if variant.reason:
-                return self._taped(arguments, tensors, layouts, tracked, variant.reason)
+                return self._taped(arguments, tensors, tracked, variant.reason)
             memo = self._memo(variant, arguments, arrays, tracked)
-            results = variant.replays[()](tensors, layouts, memo.captured)
+            results = variant.replays[()](tensors, memo.captured)
             return Outcome(results, variant.result, memo)
         self._misses += 1
         insists |= any(x.is_cuda for x in tensors) and torch.cuda.is_current_stream_capturing()
         if JitFlag.KernelFreezing not in flags.enabled:
-            return self._taped(arguments, tensors, layouts, tracked, "KernelFreezing is off")
+            return self._taped(arguments, tensors, tracked, "KernelFreezing is off")
         if not (insists or recordings.is_due(self._misses, _PATIENCE)):
-            return self._taped(arguments, tensors, layouts, tracked, "its state keeps changing")
-        outcome = self._watched(arguments, tensors, layouts, tracked)
+            return self._taped(arguments, tensors, tracked, "its state keeps changing")
+        outcome = self._watched(arguments, tensors, tracked)
         while insists and self._attempts:
-            outcome = self._watched(arguments, tensors, layouts, tracked)
+            outcome = self._watched(arguments, tensors, tracked)
         return outcome
 
     def _memo(
@@ -224,10 +226,10 @@ class Function:
             raise RuntimeError(f"wrap: no CUDA graph can repeat {self.name}, because {reason}")
 
     def _taped(
-        self, arguments: Form, tensors: Tensors, layouts: Layouts, tracked: Sequence[int], why: str
+        self, arguments: Form, tensors: Tensors, tracked: Sequence[int], why: str
     ) -> Outcome:
         with _tracing() as session:
-            inputs = _inputs(session, tensors, layouts)
+            inputs = _inputs(session, tensors)
             self._refuse_capture(session, why)
             traced, result = self.trace(arguments, inputs, tracked)
             results = _results(session.results(traced.nodes()), traced)
@@ -236,16 +238,14 @@ class Function:
                 traced = Tape(traced.start, [], [])
         return Outcome(results, result, traced)
 
-    def _watched(
-        self, arguments: Form, tensors: Tensors, layouts: Layouts, tracked: tuple[int, ...]
-    ) -> Outcome:
+    def _watched(self, arguments: Form, tensors: Tensors, tracked: tuple[int, ...]) -> Outcome:
         """Trace a call, and find out whether others can be replayed."""
         image = Image({self.name: self.function, "arguments": arguments}, self._forecast, ())
         make_opaque(image.variables)
         scheduler.evaluate()
         with _tracing() as session:
             # In a function of its own, so that nothing but the memo holds the buffers afterwards.
-            return self._record(session, image, arguments, tensors, layouts, tracked)
+            return self._record(session, image, arguments, tensors, tracked)
 
     def _record(
         self,
@@ -253,13 +253,12 @@ class Function:
         image: Image,
         arguments: Form,
         tensors: Tensors,
-        layouts: Layouts,
         tracked: tuple[int, ...],
     ) -> Outcome:
-        inputs, watch, key = _inputs(session, tensors, layouts), Watch(), flags.traced
+        inputs, watch, key = _inputs(session, tensors), Watch(), _key(tensors, tracked)
         before = {id(x): x._node for x in image.variables}
         known = [node for node in before.values() if not node.length]
-        recording = _Recording(session, [x.array._node for x in inputs], known)
+        recording = _Recording(session, inputs, known)
         with recording.recorder.listening():
             traced, result = self.trace(arguments, inputs, tracked, watch.run)
             outputs = session.results(traced.nodes())
@@ -274,7 +273,8 @@ class Function:
         variant, self._attempts = _Variant(reach, reason, result), 0
         if reason is None:
             after = variant.guard(self.function, arguments)
-            if type(after) is Miss or [x._node for x in after] != captured or flags.traced != key:
+            is_same = type(after) is not Miss and [x._node for x in after] == captured
+            if not is_same or _key(tensors, tracked) != key:
                 reason = "it changes what it captures"
             elif any(map(tape.vertex_of, arrays)) or traced.has_parameters():
                 reason = "it captures arrays that have derivatives"
@@ -284,8 +284,8 @@ class Function:
                 variant.replays[()] = recording.replay(captured, outputs, traced)
                 variant.kinds, reason = _kinds(arrays), recording.recorder.obstacle
         variant.reason = reason
-        others = self._variants.pop((layouts, tracked, key), [])
-        self._variants[layouts, tracked, key] = [variant, *others[: CAPACITY - 1]]
+        others = self._variants.pop(key, [])
+        self._variants[key] = [variant, *others[: CAPACITY - 1]]
         if len(self._variants) > CAPACITY:
             del self._variants[next(iter(self._variants))]
         if reason is None:
@@ -303,13 +303,13 @@ class Function:
         steps: tuple[Step, ...],
     ) -> Tensors:
         """A derivative of a pure call. The tensors are its inputs, and then the seeds."""
-        variant, layouts = memo.variant, tuple(map(layout_of, tensors))
-        if (replay := variant.replays.get((steps, layouts))) is not None:
-            return replay(tensors, layouts, memo.captured)
+        variant, key = memo.variant, (steps, *map(signature_of, tensors))
+        if (replay := variant.replays.get(key)) is not None:
+            return replay(tensors, memo.captured)
         scheduler.evaluate()
         with self._rewound(memo, arguments) as then, _tracing() as session:
-            inputs = _inputs(session, tensors, layouts)
-            recording = _Recording(session, [x.array._node for x in inputs], memo.captured)
+            inputs = _inputs(session, tensors)
+            recording = _Recording(session, inputs, memo.captured)
             count = len(inputs) - sum(len(step.given) for step in steps)
             with recording.recorder.listening():
                 traced = self.trace(then, inputs[:count], tracked)[0]
@@ -317,12 +317,10 @@ class Function:
                     seeds = inputs[len(traced.inputs) :][: len(step.given)]
                     traced = traced.derivative(step, seeds, number == len(steps))
                 outputs = session.results(traced.nodes())
-            replay, results = (
-                recording.replay(memo.captured, outputs, traced),
-                _results(outputs, traced),
-            )
+            replay = recording.replay(memo.captured, outputs, traced)
+            results = _results(outputs, traced)
             if (reason := recording.recorder.obstacle) is None:
-                variant.replays[steps, layouts] = replay
+                variant.replays[key] = replay
             else:
                 self._refuse_capture(session, reason)
             del inputs, recording, traced, seeds, outputs
@@ -352,7 +350,7 @@ def derive_from_tape(traced: Tape, step: Step, seeds: Tensors, is_final: bool) -
     with _tracing() as session:
         for node in traced.nodes():
             session.include(node.device)
-        given = _inputs(session, seeds, tuple(map(layout_of, seeds)))
+        given = _inputs(session, seeds)
         traced = traced.derivative(step, given, is_final)
         results = _results(session.results(traced.nodes()), traced)
         del given
@@ -361,8 +359,12 @@ def derive_from_tape(traced: Tape, step: Step, seeds: Tensors, is_final: bool) -
     return Outcome(results, Hole.LEAF, traced)
 
 
-def _inputs(session: Session, tensors: Tensors, layouts: Layouts) -> list[Tensor]:
-    return [tensor_on(session.node(x, layout), layout[2]) for x, layout in zip(tensors, layouts)]
+def _key(tensors: Tensors, tracked: tuple[int, ...]) -> object:
+    return tracked, flags.traced, *map(signature_of, tensors)
+
+
+def _inputs(session: Session, tensors: Tensors) -> list[Tensor]:
+    return [tensor_on(session.node(x, layout_of(x)), x.shape) for x in tensors]
 
 
 def _results(nodes: list[Node], traced: Tape) -> Tensors:
