@@ -43,6 +43,17 @@ Inside an `interrupts.Hold`, it is the former.
 """
 
 
+class Transcript(NamedTuple):
+    """Commands to repeat. `issue` takes the addresses of scratch memory, inputs and results."""
+
+    issue: Callable[..., None]
+    scratch_bytes: int
+
+
+Commands = Callable[[list[Buffer]], list[Buffer]]
+"""From inputs to distinct new buffers, by allocations, fills, copies and launches."""
+
+
 class Device(ABC):
     """One processor with its memory. Commands take effect in the order in which they are issued."""
 
@@ -113,6 +124,15 @@ class Device(ABC):
 
     def leave(self) -> None:  # noqa: B027
         """Undo the last `join`."""
+
+    def transcribe(
+        self, commands: Commands, inputs: Sequence[tuple[VarType, int]]
+    ) -> Transcript | None:
+        """Follow commands on inputs of these types and sizes without running any, if it can.
+
+        The caller keeps their kernels and their other buffers alive.
+        """
+        return None
 
     def has_failed(self) -> bool:
         """Whether a kernel has met a fault that is yet to be settled. This does not wait."""

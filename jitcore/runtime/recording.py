@@ -34,7 +34,7 @@ class Recorder:
         self.inputs = inputs  # Held, like the constants, so that nothing overwrites them.
         self.obstacle: str | None = None  # Why no replay can stand for the call.
         self.overwrites = False  # Whether a replay may write to the memory of an input.
-        self._constants: dict[int, Node] = {}
+        self.constants: dict[int, Node] = {}
         self._steps: list[_Step] = []
         self._script, self._count = script, 0
         self._values: WeakKeyDictionary[Buffer, int] = WeakKeyDictionary()
@@ -65,7 +65,7 @@ class Recorder:
         """The number of an evaluated or literal node."""
         if node.op is not LITERAL:
             return self._find(node.buffer)
-        self._constants[self._count] = node
+        self.constants[self._count] = node
         return self._define(None)
 
     def allocated(self, device: Device, buffer: Buffer, bits: int | None) -> None:
@@ -75,7 +75,7 @@ class Recorder:
         self._steps.append(_Step(line, (value,)))
 
     def uploaded(self, node: Node) -> None:
-        self._constants[self._define(node.buffer)] = node
+        self.constants[self._define(node.buffer)] = node
 
     def opened(self, device: Device, source: Buffer, target: Buffer) -> None:
         script, old, new = self._script, self._find(source), self._define(target)
@@ -112,7 +112,7 @@ class Recorder:
         """
         values, script = list(map(self._value, outputs)), self._script
         given = {value: names.get(node) for value, node in enumerate(self.inputs)}
-        given |= {value: script.constant(node) for value, node in self._constants.items()}
+        given |= {value: script.constant(node) for value, node in self.constants.items()}
         used, backwards, released = set(values), [], []
         for line, operands, source in reversed(self._steps):
             finished = set(operands) - used

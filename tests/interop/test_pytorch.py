@@ -189,9 +189,12 @@ def test_a_late_change_of_an_argument_is_refused(rand):
 
 def test_results_share_no_memory_with_anything(on):
     table = on.TensorXf([1, 2])
-    f, x = wrap(lambda x: (x, table, y := x + 1, y)), torch.tensor([3.0, 4.0], device=on.device)
+    f, x = (
+        wrap(lambda x: (x, table, y := x + 1, y, on.Float(5, 6))),
+        torch.tensor([3.0, 4.0], device=on.device),
+    )
     for _ in range(2):
-        for result, values in zip(f(x), ([3, 4], [1, 2], [4, 5], [4, 5])):
+        for result, values in zip(f(x), ([3, 4], [1, 2], [4, 5], [4, 5], [5, 6])):
             assert result.tolist() == values
             result.zero_()
 
@@ -348,6 +351,14 @@ def test_compiled_calls_of_an_impure_function_keep_their_own_tapes(rand, compile
         )
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+def test_compiled_code_may_run_the_backward_pass_of_a_plain_call(rand):
+    x, w = rand(2), rand(2)
+    y = wrap(ripple)(x, w)
+    torch.compile(lambda: y.sum().backward(), backend="eager")()
+    close(x.grad, torch.autograd.grad(expected(x, w).sum(), x)[0])
+
+
 def test_a_step_runs_on_the_current_stream_without_waiting(gpu):
     f, x, w = wrap(ripple), torch.zeros(9, 2, device="cuda"), torch.ones(2, device="cuda")
     x.requires_grad_(), w.requires_grad_()
@@ -363,7 +374,7 @@ def test_a_step_runs_on_the_current_stream_without_waiting(gpu):
 
 @pytest.mark.parametrize("warm_ups", [0, 2])
 def test_a_step_is_captured_in_a_cuda_graph(gpu, warm_ups):
-    from jitcore.interop.pytorch import variants
+    from jitcore.interop.pytorch import replays
 
     offsets = gpu.TensorXf([1, 2]) * 2
     f = wrap(lambda x, w: ripple(x, w) * gpu.TensorXf([3, 4]) + jc.sum(x * offsets, axis=None))
@@ -383,7 +394,7 @@ def test_a_step_is_captured_in_a_cuda_graph(gpu, warm_ups):
         x.data.uniform_()
         graph.replay()
         close(found, eikonal(plain, x, w), rtol=1e-4, atol=0)
-    variants._in_graphs.clear(), jc.backends.devices.device(gpu.backend)._in_graphs.clear()
+    replays._in_graphs.clear(), jc.backends.devices.device(gpu.backend)._in_graphs.clear()
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")

@@ -65,7 +65,8 @@ class SimulatedGpu:
         def poisoned(*args):
             """Or recycled memory may hold the very result that a kernel fails to write."""
             buffer = allocate(*args)
-            self.driver.memory.poison(buffer.address, buffer.nbytes)
+            if device.pool.lender is None:
+                self.driver.memory.poison(buffer.address, buffer.nbytes)
             return buffer
 
         device.load, device.pool.allocate = lambda *args: _Bounded(self, load(*args)), poisoned

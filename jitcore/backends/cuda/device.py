@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Sequence
 
 import numpy as np
 
-from jitcore.backends.cuda import driver, reports, targets
+from jitcore.backends.cuda import driver, reports, targets, transcripts
 from jitcore.backends.cuda.driver import Relaxed, api, checked
 from jitcore.backends.cuda.emitter import generate, lower_for
 from jitcore.backends.cuda.launcher import Gpu, Launcher
-from jitcore.backends.interface import Binary, JitBackend, Unavailable
+from jitcore.backends.interface import Binary, Commands, JitBackend, Transcript, Unavailable
 from jitcore.backends.memory import Buffer, Lent, Pool
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.kernel import Kernel
@@ -168,7 +169,7 @@ class CudaDevice(Gpu):
         return values
 
     def copy(self, target: Buffer, source: Buffer) -> None:
-        self.context.call(
+        self.issue(
             api.cuMemcpyDtoDAsync, target.address, source.address, source.nbytes, self.stream
         )
 
@@ -176,7 +177,7 @@ class CudaDevice(Gpu):
         address, size, itemsize = target.address, target.size, target.dtype.itemsize
         if not size:
             return
-        call = self.context.call
+        call = self.issue
         if itemsize < 8:
             call(getattr(api, _MEMSETS[itemsize]), address, bits, size, self.stream)
             return
@@ -224,6 +225,11 @@ class CudaDevice(Gpu):
         """`order(self.stream, stream)`, for a caller who holds the runtime's lock."""
         self.context.call(api.cuEventRecord, self._event, self.stream)
         self.context.call(api.cuStreamWaitEvent, stream, self._event, 0)
+
+    def transcribe(
+        self, commands: Commands, inputs: Sequence[tuple[VarType, int]]
+    ) -> Transcript | None:
+        return transcripts.transcribe(self, commands, inputs)
 
     def has_failed(self) -> bool:
         return self.reports.has_fault()

@@ -33,6 +33,7 @@ _PRIVATE_BYTES = 64 << 10
 _PRIVATE_ENTRIES = 256  # Copies of a tiny target multiply up to this, to spread the contention.
 
 Result = TypeVar("Result")
+DriverCall = tuple[Callable[..., object], tuple[object, ...]]
 
 
 class Gpu(Device):
@@ -44,11 +45,19 @@ class Gpu(Device):
     reports: Reports
     counters_address: int
     retired: list[object]  # Modules to unload.
+    transcript: list[DriverCall] | None = None  # If set, commands go there instead.
 
     @property
     @abstractmethod
     def stream(self) -> api.CUstream:
         """Where the next command goes."""
+
+    def issue(self, function: Callable[..., tuple[object, ...]], *args: object) -> None:
+        """Make a driver call that puts a command on the stream."""
+        if self.transcript is None:
+            self.context.call(function, *args)
+        else:
+            self.transcript.append((function, args))
 
     def with_room(self, function: Callable[..., Result], *args: object) -> Result:
         """Make a call in which the driver allocates, as it does for code and for local memory."""
@@ -148,12 +157,20 @@ class Launcher:
                 reported = True
         if reported:
             faults.spread(buffers, self._written, reports)
+        launch = (
+            self._function, grid, 1, 1, self._threads, 1, 1, shared, device.stream,
+            self._parameters, 0,
+        )  # fmt: skip
+        if device.transcript is not None:
+            if self._indirect:
+                raise NotImplementedError("a transcript cannot upload parameters")
+            # The record for faults is that of the thread which repeats the launch.
+            packed = self._block, 0, lanes, device.reports, *words[2:], *arguments, *private
+            device.transcript += (self._format.pack_into, packed), (api.cuLaunchKernel, launch)
+            return
         self._format.pack_into(self._block, 0, *words, *arguments, *private)
         if self._indirect:
             table = device.pool.allocate(VarType.UInt64, self._words.total)
             device.upload(table, np.frombuffer(self._block.raw, np.uint64))
             struct.pack_into("<Q", self._block, 0, table.address)
-        device.with_room(
-            device.context.call, api.cuLaunchKernel, self._function, grid, 1, 1,
-            self._threads, 1, 1, shared, device.stream, self._parameters, 0,
-        )  # fmt: skip
+        device.with_room(device.context.call, api.cuLaunchKernel, *launch)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import copy
 import itertools
-import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 
 from jitcore.interop.forms import Form
+from jitcore.interop.pytorch.sessions import Tensors
 from jitcore.interop.pytorch.tapes import Step, Tape
-from jitcore.interop.pytorch.variants import Function, Pure, Tensors, derive_from_tape
+from jitcore.interop.pytorch.variants import Function, Pure, derive_from_tape
 from jitcore.runtime import commands
 from jitcore.tracing import regions
 from jitcore.tracing.flags import JitFlag, flags
@@ -23,11 +23,22 @@ from jitcore.tracing.node import lock
 wrappers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 """The wrapped functions, by the keys under which compiled graphs know them."""
 
+F = TypeVar("F", bound=Callable[..., object])
+
 _FEW_SIZES = 8  # Among the latest numbers of rows.
 
 is_transformed = torch._C._are_functorch_transforms_active
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+
+
+def uncompiled(function: F) -> F:
+    """Keep Dynamo out of a function and of all that it calls, as when compiled code calls
+    `backward`. Unlike `torch.compiler.disable`, this costs no time and imports nothing."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 class Call:
@@ -68,10 +79,22 @@ class Call:
         """Take what the run of another call has left."""
         self.memo, self.flags, self.is_padded = other.memo, other.flags, other.is_padded
 
+    @uncompiled
     def run(self, tensors: Tensors) -> Tensors:
-        if "torch._dynamo" in sys.modules:  # Which takes a second to import.
-            return _run_uncompiled(self, tensors)  # type: ignore[no-any-return]
-        return _run(self, tensors)
+        if regions.is_symbolic():
+            raise RuntimeError("wrap: PyTorch cannot call jitcore inside a symbolic loop or branch")
+        commands.forgo_replay("it exchanges arrays with torch")
+        present = flags.enabled
+        if not self.steps:
+            self.flags = present
+        elif self.flags != present:  # PyTorch runs backward passes in threads of its own.
+            flags.set(self.flags | (present - flags.traced))
+        try:
+            with lock:
+                return _run_by_rows(self, tensors) if any(self.rows) else _launch(self, tensors)
+        finally:
+            if self.flags != present:
+                flags.set(present)
 
     def has_parameters(self) -> bool:
         """Whether the outputs depend on tracked arrays that the function has captured."""
@@ -86,26 +109,6 @@ class Call:
 
     def is_pure(self) -> bool:
         return type(self.memo) is Pure
-
-
-def _run(call: Call, tensors: Tensors) -> Tensors:
-    if regions.is_symbolic():
-        raise RuntimeError("wrap: PyTorch cannot call jitcore inside a symbolic loop or branch")
-    commands.forgo_replay("it exchanges arrays with torch")
-    present = flags.enabled
-    if not call.steps:
-        call.flags = present
-    elif call.flags != present:  # PyTorch runs backward passes in threads of its own.
-        flags.set(call.flags | (present - flags.traced))
-    try:
-        with lock:
-            return _run_by_rows(call, tensors) if any(call.rows) else _launch(call, tensors)
-    finally:
-        if call.flags != present:
-            flags.set(present)
-
-
-_run_uncompiled = torch._disable_dynamo(_run)
 
 
 def _launch(call: Call, tensors: Tensors) -> Tensors:
@@ -179,7 +182,7 @@ def apply(call: Call, tensors: Tensors) -> Tensors:
     anchor = torch.empty(0, requires_grad=True) if records and call.has_parameters() else None
     if call.is_final or not (is_dual or anchor is not None or tracked_among(tensors)):
         return outputs
-    return _Plain.apply(call, outputs, anchor, *tensors)  # type: ignore[no-any-return]
+    return _attach(call, outputs, anchor, *tensors)  # type: ignore[no-any-return]
 
 
 class _Context(Protocol):
@@ -269,12 +272,16 @@ class _Plain(torch.autograd.Function):  # type: ignore[misc]
         return tuple(outputs)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: _Context, *cotangents: _Optional) -> object:
         return None, None, None, *_backward(ctx, cotangents, ctx.needs_input_grad[2:])
 
     @staticmethod
     def jvp(ctx: _Context, *tangents: _Optional) -> object:
         return _jvp(ctx, tangents[3:])
+
+
+_attach = super(torch.autograd.Function, _Plain).apply  # Without the checks that `apply` has made.
 
 
 class _Transformed(torch.autograd.Function):  # type: ignore[misc]
@@ -291,6 +298,7 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
         _remember(ctx, inputs[0], inputs[2:], outputs)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: _Context, *cotangents: _Optional) -> object:
         return None, None, *_backward(ctx, cotangents, ctx.needs_input_grad[1:])
 

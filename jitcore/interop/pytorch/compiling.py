@@ -23,9 +23,8 @@ from jitcore.array import derivatives
 from jitcore.autodiff import primitives
 from jitcore.interop.forms import filled
 from jitcore.interop.pytorch.calls import Call, apply, wrappers
-from jitcore.interop.pytorch.memory import TORCH_TYPES, layout_of, torch_device
+from jitcore.interop.pytorch.sessions import TORCH_TYPES, Tensors, layout_of, torch_device
 from jitcore.interop.pytorch.tapes import tensor_on
-from jitcore.interop.pytorch.variants import Tensors
 from jitcore.transforms.rewinding import State, reached
 
 _LEAVES = torch.Tensor, int, float, torch.SymInt, torch.SymFloat

@@ -1,4 +1,4 @@
-"""A wrapped function on one kind of arguments and in one state, and the replays of its launches.
+"""A wrapped function on one kind of arguments and in one state.
 
 What the function can reach is found and checked as for `freeze`. If it is pure, a call keeps
 nothing for its derivatives, which run the function again and are replayed too. Any other call keeps
@@ -22,7 +22,6 @@ from jitcore.array.base import ArrayBase
 from jitcore.array.tensor import Tensor
 from jitcore.autodiff import tape
 from jitcore.autodiff.variable import Variable
-from jitcore.backends.interface import Device
 from jitcore.freezing import recordings
 from jitcore.freezing.guards import Guard, Miss
 from jitcore.freezing.purity import is_value
@@ -31,11 +30,11 @@ from jitcore.freezing.usage import Usage
 from jitcore.freezing.watching import Watch
 from jitcore.interop.exchange import as_tensor
 from jitcore.interop.forms import Form, Hole, filled, flattened
-from jitcore.interop.pytorch.memory import Layout, Session, layout_of, signature_of, tensor_of
+from jitcore.interop.pytorch.replays import Recording, Replay
+from jitcore.interop.pytorch.sessions import Session, Tensors, layout_of, signature_of, tensor_of
 from jitcore.interop.pytorch.tapes import Step, Tape, tensor_on
 from jitcore.runtime import scheduler
-from jitcore.runtime.recording import Recorder
-from jitcore.runtime.script import Script, listed
+from jitcore.runtime.script import listed
 from jitcore.tracing import regions
 from jitcore.tracing.flags import JitFlag, flags
 from jitcore.tracing.node import LOAD, Node
@@ -49,54 +48,6 @@ CAPACITY = 64
 _PATIENCE = 16  # After this many calls in a row without a replay, ever fewer are recorded.
 _MAX_ATTEMPTS = 3  # Calls in a row that may use what the forecast had left out.
 _MAX_SNAPSHOTS = 4
-
-Tensors = Sequence[torch.Tensor]
-Layouts = tuple[Layout, ...]
-
-_in_graphs: dict[tuple[object, ...], None] = {}
-"""The code and the arrays that CUDA graphs use. Nothing tells when a graph is destroyed."""
-
-
-class _Replay(NamedTuple):
-    launch: Callable[[list[Node]], list[Node]]
-    layouts: Layouts  # Of the arguments.
-    shapes: tuple[tuple[int, ...], ...]  # Of the results.
-    devices: tuple[Device, ...]
-
-    def __call__(self, tensors: Tensors, captured: list[Node]) -> Tensors:
-        with Session() as session:
-            for device in self.devices:
-                session.include(device)
-            if session.is_captured:
-                _in_graphs[self, *captured] = None
-            nodes = self.launch([*map(session.node, tensors, self.layouts), *captured])
-            results = [*map(tensor_of, nodes, self.shapes)]
-            del nodes
-        return results
-
-
-class _Recording:
-    """Listens to one run of a function, of which a replay can then be made."""
-
-    def __init__(self, session: Session, inputs: list[Tensor], captured: list[Node]) -> None:
-        self._session, self._script = session, Script()
-        self._inputs = [x.array._node for x in inputs]
-        self._layouts = tuple((x.array._node.device, x._dtype, x.shape) for x in inputs)
-        self.recorder = Recorder([*dict.fromkeys(self._inputs + captured)], self._script)
-
-    def replay(self, captured: list[Node], outputs: list[Node], traced: Tape) -> _Replay:
-        """It is of use only if the recorder has met no obstacle afterwards."""
-        script, nodes = self._script, self._inputs + captured
-        names = [f"input{i}" for i in range(len(nodes))]
-        script.lines.append(f"{listed(names)} = nodes")
-        script.lines += self.recorder.lines(dict(zip(nodes, names)), outputs, lambda _: None)
-        script.lines.append(f"return {listed(f'output{i}' for i in range(len(outputs)))}")
-        shapes = tuple(y.shape for y in traced.outputs)
-        launch = script.compile("replay", "nodes")
-        replay = _Replay(launch, self._layouts, shapes, (*self._session.lenders,))
-        if self._session.is_captured:
-            _in_graphs[replay, *captured] = None
-        return replay
 
 
 class _Snapshot:
@@ -117,7 +68,7 @@ class _Variant:
         self.reason = reason  # Why calls keep their tape.
         self.result = result
         self.kinds: list[object] = []  # Of the captured arrays.
-        self.replays: dict[object, _Replay] = {}  # The function's own is under the key ().
+        self.replays: dict[object, Replay] = {}  # The function's own is under the key ().
         self.snapshot: Callable[[], _Snapshot | None] = lambda: None
         self.snapshots = 0
 
@@ -232,7 +183,7 @@ class Function:
             inputs = _inputs(session, tensors)
             self._refuse_capture(session, why)
             traced, result = self.trace(arguments, inputs, tracked)
-            results = _results(session.results(traced.nodes()), traced)
+            results = _results(session, traced)
             del inputs
             if not derivatives.grad_enabled(traced.outputs):  # So that nothing has to be copied.
                 traced = Tape(traced.start, [], [])
@@ -258,11 +209,11 @@ class Function:
         inputs, watch, key = _inputs(session, tensors), Watch(), _key(tensors, tracked)
         before = {id(x): x._node for x in image.variables}
         known = [node for node in before.values() if not node.length]
-        recording = _Recording(session, inputs, known)
+        recording = Recording(session, inputs, known)
         with recording.recorder.listening():
             traced, result = self.trace(arguments, inputs, tracked, watch.run)
-            outputs = session.results(traced.nodes())
-        results, reach = _results(outputs, traced), Reach(image, watch.usage)
+            results = recording.finish(traced)
+        reach = Reach(image, watch.usage)
         arrays, captured = reach.variables, [before[id(x)] for x in reach.variables]
         reason = watch.effect or recording.recorder.obstacle or recordings.impurity(reach)
         if reason is None and (reason := recordings.gap(reach, watch)):
@@ -281,7 +232,7 @@ class Function:
             elif any(node.length for node in captured) or not _holds_values(result):
                 reason = "it captures a cooperative vector, or returns an object that is no tree"
             else:
-                variant.replays[()] = recording.replay(captured, outputs, traced)
+                variant.replays[()] = recording.replay(captured)
                 variant.kinds, reason = _kinds(arrays), recording.recorder.obstacle
         variant.reason = reason
         others = self._variants.pop(key, [])
@@ -309,21 +260,20 @@ class Function:
         scheduler.evaluate()
         with self._rewound(memo, arguments) as then, _tracing() as session:
             inputs = _inputs(session, tensors)
-            recording = _Recording(session, inputs, memo.captured)
+            recording = Recording(session, inputs, memo.captured)
             count = len(inputs) - sum(len(step.given) for step in steps)
             with recording.recorder.listening():
                 traced = self.trace(then, inputs[:count], tracked)[0]
                 for number, step in enumerate(steps, 1):
                     seeds = inputs[len(traced.inputs) :][: len(step.given)]
                     traced = traced.derivative(step, seeds, number == len(steps))
-                outputs = session.results(traced.nodes())
-            replay = recording.replay(memo.captured, outputs, traced)
-            results = _results(outputs, traced)
+                results = recording.finish(traced)
+            replay = recording.replay(memo.captured)
             if (reason := recording.recorder.obstacle) is None:
                 variant.replays[key] = replay
             else:
                 self._refuse_capture(session, reason)
-            del inputs, recording, traced, seeds, outputs
+            del inputs, recording, traced, seeds
         return results
 
     @contextlib.contextmanager
@@ -352,7 +302,7 @@ def derive_from_tape(traced: Tape, step: Step, seeds: Tensors, is_final: bool) -
             session.include(node.device)
         given = _inputs(session, seeds)
         traced = traced.derivative(step, given, is_final)
-        results = _results(session.results(traced.nodes()), traced)
+        results = _results(session, traced)
         del given
         if is_final:
             traced = Tape(traced.start, [], [])
@@ -367,5 +317,6 @@ def _inputs(session: Session, tensors: Tensors) -> list[Tensor]:
     return [tensor_on(session.node(x, layout_of(x)), x.shape) for x in tensors]
 
 
-def _results(nodes: list[Node], traced: Tape) -> Tensors:
+def _results(session: Session, traced: Tape) -> Tensors:
+    nodes = session.results(traced.nodes())
     return [tensor_of(node, y.shape) for node, y in zip(nodes, traced.outputs)]

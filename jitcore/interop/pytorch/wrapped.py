@@ -13,8 +13,16 @@ import torch
 
 from jitcore.freezing.recordings import pickled
 from jitcore.interop.forms import Hole, filled, flattened
-from jitcore.interop.pytorch.calls import Call, apply, is_transformed, tracked_among, wrappers
-from jitcore.interop.pytorch.variants import Function, Tensors
+from jitcore.interop.pytorch.calls import (
+    Call,
+    apply,
+    is_transformed,
+    tracked_among,
+    uncompiled,
+    wrappers,
+)
+from jitcore.interop.pytorch.sessions import Tensors
+from jitcore.interop.pytorch.variants import Function
 
 _LEAVES = torch.Tensor, str, int, float, types.NoneType
 
@@ -98,6 +106,7 @@ class Wrapped:
             rows[position and len(flattened(args[:position], torch.Tensor)[0])] = True
         return Call(self._function, arguments, tracked_among(tensors), tuple(rows)), tensors
 
+    @uncompiled
     def eager(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         call, tensors = self.prepare(args, kwargs)
         if self._copying.is_needed is not False and call.tracked and not is_transformed():

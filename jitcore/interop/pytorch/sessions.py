@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import cast
 from weakref import ref
@@ -12,7 +13,7 @@ import torch
 
 from jitcore.backends import devices, faults
 from jitcore.backends.interface import Device, JitBackend
-from jitcore.backends.memory import PADDING, Lender, Lent
+from jitcore.backends.memory import PADDING, Buffer, Lender, Lent
 from jitcore.ir.dtypes import VarType
 from jitcore.runtime import commands, hooks, scheduler
 from jitcore.tracing.node import Node, data
@@ -22,6 +23,7 @@ _OUR_TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
 _READ_ONLY = SimpleNamespace(writable=False)  # The owner of an argument's buffer.
 _GPU_ALIGNMENT = 16
 
+Tensors = Sequence[torch.Tensor]
 Layout = tuple[Device, VarType, tuple[int, ...]]
 """All about a tensor but its elements."""
 
@@ -45,6 +47,21 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 def torch_device(name: str) -> torch.device:
     """PyTorch's name for the device that has this name here."""
     return torch.device(name if name.startswith("cuda") else "cpu")
+
+
+def readable(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a copy if it is strided or misaligned."""
+    address = tensor.data_ptr()  # It is 0 for the zeros that autograd stores nowhere.
+    is_plain = address and tensor.is_contiguous() and not tensor.is_neg()
+    if is_plain and not (address % _GPU_ALIGNMENT and tensor.is_cuda):
+        return tensor
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def raise_faults(device: Device) -> None:
+    """Raise what a device has met so far. Only then does this wait for it."""
+    if hooks.failures or faults.are_due() or device.has_failed():
+        commands.sync_thread()
 
 
 class Session:
@@ -82,25 +99,21 @@ class Session:
         return buffer
 
     def node(self, tensor: torch.Tensor, layout: Layout) -> Node:
-        """A node that reads a tensor's memory, or a copy if that is strided or misaligned."""
+        """A node that reads a tensor's memory."""
         device, dtype, _ = layout
         self.include(device)
-        address = tensor.data_ptr()  # It is 0 for the zeros that autograd stores nowhere.
-        is_plain = address and tensor.is_contiguous() and not tensor.is_neg()
-        if not is_plain or (address % _GPU_ALIGNMENT and tensor.is_cuda):
-            tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
-            address = tensor.data_ptr()
-        buffer = Lent(address, dtype, tensor.numel(), _READ_ONLY)
+        tensor = readable(tensor)
+        buffer = Lent(tensor.data_ptr(), dtype, tensor.numel(), _READ_ONLY)
         buffer.memory = tensor
         self._lent.append((device, ref(buffer)))
         return data(device, buffer)
 
-    def results(self, nodes: list[Node]) -> list[Node]:
+    def results(self, nodes: list[Node], constants: Sequence[Buffer] = ()) -> list[Node]:
         """These values, evaluated, and each in a new tensor of its own."""
         for node in nodes:
             self.include(node.device)
         scheduler.evaluate(nodes)
-        unclaimed, results = {weak() for _, weak in self._lent}, []
+        unclaimed, results = {weak() for _, weak in self._lent}.difference(constants), []
         for node in map(scheduler.opaque, nodes):
             buffer = node.buffer
             if buffer not in unclaimed or buffer.owner is not None or buffer.memory is None:
@@ -124,14 +137,13 @@ class Session:
                 devices.current[JitBackend.CUDA] = self._gpu
         if error is not None:
             return
-        if self.is_captured:
-            if survivors:
-                raise RuntimeError(
-                    "wrap: an array that is computed in a CUDA graph cannot be kept outside it. "
-                    "Call the function once before the capture"
-                )
-        elif hooks.failures or faults.are_due() or any(d.has_failed() for d in self.lenders):
-            commands.sync_thread()
+        if self.is_captured and survivors:
+            raise RuntimeError(
+                "wrap: an array that is computed in a CUDA graph cannot be kept outside it. "
+                "Call the function once before the capture"
+            )
+        for device in () if self.is_captured else self.lenders:
+            raise_faults(device)
 
 
 def tensor_of(node: Node, shape: tuple[int, ...]) -> torch.Tensor:
