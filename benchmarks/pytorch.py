@@ -12,9 +12,10 @@ import math
 import statistics
 import time
 
-import jitcore.tcnn
 import torch
 from fields import FIELDS
+
+import jitcore.tcnn
 
 PRIMES = 1, 2654435761, 805459861
 
@@ -76,11 +77,11 @@ class PlainGrid(torch.nn.Module):
 
 
 class PlainField(torch.nn.Module):
-    """On a GPU the network runs under autocast."""
+    """The field in PyTorch's own operations. With `autocast`, its network is half precision."""
 
-    def __init__(self, field):
+    def __init__(self, field, autocast):
         super().__init__()
-        size = field.inputs
+        self.autocast, size = autocast, field.inputs
         if isinstance(field.encoding, int):
             self.register_buffer("octaves", 2.0 ** torch.arange(field.encoding) * math.pi)
             self.encoding, size = self.waves, 2 * field.encoding * size
@@ -99,7 +100,7 @@ class PlainField(torch.nn.Module):
 
     def forward(self, x):
         features = self.encoding(x)
-        with torch.autocast("cuda", enabled=x.is_cuda):
+        with torch.autocast("cuda", enabled=self.autocast):
             return self.network(features)
 
 
@@ -160,7 +161,9 @@ def timed(step, count, device):
 def prepare(field, device):
     """For each column, what `steps` gives."""
     train = functools.partial(steps, field=field, device=device)
-    columns = {"jitcore": train(ours(field)), "Plain PyTorch": train(PlainField(field))}
+    columns = {"jitcore": train(ours(field)), "Plain": train(PlainField(field, False))}
+    if device == "cuda":
+        columns["Plain, autocast"] = train(PlainField(field, True))
     if importlib.util.find_spec("tinycudann") and device == "cuda":
         columns["tinycudann"] = train(tinycudann(field, False))
         columns["tinycudann, JIT"] = train(tinycudann(field, True))

@@ -37,6 +37,8 @@ class _Bounded:
         return getattr(self._launcher, name)
 
     def __call__(self, lanes, buffers, arguments):
+        if self._gpu.device.transcript is not None:
+            return self._launcher(lanes, buffers, arguments)
         driver = self._gpu.driver
         ends = [(x.address + x.nbytes, -x.nbytes % PADDING) for x in buffers if x.owner is None]
         with driver.lock:
