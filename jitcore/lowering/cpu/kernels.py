@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from jitcore.ir.builder import Value, select
 from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.ops import Op
@@ -15,15 +18,31 @@ from jitcore.lowering.cpu.packets import Packet
 from jitcore.lowering.cpu.plan import Plan
 from jitcore.lowering.cpu.sinks import Reduction, Scan, Total, store_packets
 from jitcore.lowering.cpu.target import Target
-from jitcore.lowering.cpu.worker import Chunk, Worker
+from jitcore.lowering.cpu.worker import U64, Chunk, Worker
+from jitcore.lowering.transposes import row_length
 
 _PREFETCH = {1: 4096, 2: 1024, 3: 512}
 """Bytes ahead, by the number of arrays loaded. More arrays keep the memory bus busy unaided."""
 _PREFETCH_FAR = {1: 8192, 2: 4096, 3: 2048, 4: 2048}
 """The same for processors with AVX-512, which keep more lines in flight."""
+_COLUMNS = 256  # Of a tile. The lines that a transposed read takes for them stay in the cache.
 
 
-def _packets(body: Body, chunk: Chunk, totals: dict[int, Total]) -> None:
+@contextmanager
+def _tiles(code: Worker, chunk: Chunk, row: Value) -> Iterator[tuple[Value, Value]]:
+    """The loop over pieces of a chunk's rows, down some columns at a time, in whole packets."""
+    columns, width = row.apply(Op.MIN, chunk.stop - chunk.start), code.width
+    with (
+        code.count(0, columns, _COLUMNS) as left,
+        code.count(chunk.start, chunk.stop, row) as first,
+    ):
+        ends = first + left, first + row.apply(Op.MIN, left + _COLUMNS)
+        start, stop = ((x + (width - 1) & 2**64 - width).apply(Op.MIN, chunk.stop) for x in ends)
+        with code.when(start < stop):
+            yield start, stop
+
+
+def _packets(body: Body, chunk: Chunk, totals: dict[int, Total], row: Instr | None) -> None:
     code, plan = body.code, body.plan
     distances = _PREFETCH_FAR if code.target.vector_bytes == 64 else _PREFETCH
     ahead = distances.get(len(plan.kernel.find(Op.LOAD)), 0)
@@ -46,7 +65,11 @@ def _packets(body: Body, chunk: Chunk, totals: dict[int, Total]) -> None:
         body.packet(packet, {Op.LOAD: load, Op.STORE: store, Op.REDUCE: add, Op.SCAN: add})
         code.spend(plan.cost(ROOT))
 
-    body.stretches.run(chunk.start, chunk.stop, compute)
+    if row is None:
+        return body.stretches.run(chunk.start, chunk.stop, compute)
+    length = code.copy(row, ()) if row.op is Op.LITERAL else code.argument(row.attr, row.dtype)
+    with _tiles(code, chunk, length.cast(U64)) as (start, stop):
+        body.stretches.run(start, stop, compute)
 
 
 def program(kernel: Kernel, lowered: Kernel, target: Target, supports: Supports) -> Worker:
@@ -69,7 +92,7 @@ def program(kernel: Kernel, lowered: Kernel, target: Target, supports: Supports)
         with code.chunks() as chunk:
             for total in totals.values():
                 total.start_chunk(chunk)
-            _packets(body, chunk, totals)
+            _packets(body, chunk, totals, row_length(kernel))
             for total in totals.values():
                 total.end_chunk()
             if scans:

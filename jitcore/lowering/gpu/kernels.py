@@ -33,6 +33,7 @@ from jitcore.lowering.gpu.target import Target
 from jitcore.lowering.gpu.vectors import Vectors
 from jitcore.lowering.gpu.weights import Staging
 from jitcore.lowering.memory import Mode, Pointer
+from jitcore.lowering.transposes import row_length
 from jitcore.lowering.warps import Write
 
 
@@ -239,8 +240,6 @@ def program(kernel: Kernel, target: Target, supports: Supports) -> Block:
     if routine := ROUTINES.get(kernel.instrs[-1].op):
         return routine(kernel, target, supports)
     lanes, prepared = resources.lanes_per_thread(kernel), prepare(kernel, supports)
-    block = _Lowering(Context(prepared, target, supports, lanes)).kernel(
-        transposing.row_length(kernel)
-    )
+    block = _Lowering(Context(prepared, target, supports, lanes)).kernel(row_length(kernel))
     block.facts["operations"] = len(prepared.instrs)
     return block
