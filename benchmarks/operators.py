@@ -49,6 +49,19 @@ def batched(batch, side, lib):
     return lambda: product(a, b, bias), check
 
 
+def plain(a, b, lib, transposed=False):
+    """`a @ b`, or `a.T @ b`."""
+    dtype, tolerance = (np.float16, 1e-3) if lib.gpu else (np.float32, 1e-5)
+    host = [uniform(seed, shape, -1, 1).astype(dtype) for seed, shape in enumerate((a, b))]
+    x, y = (_tensor(lib, values) for values in host)
+
+    def check(result):
+        left, right = (values.astype(np.float32) for values in host)
+        assert_close(_host(result), (left.T if transposed else left) @ right, tolerance)
+
+    return (lambda: x.T @ y) if transposed else (lambda: x @ y), check
+
+
 def grouped(lib):
     shapes = np.random.default_rng(0).integers(16, 129, (100, 3)).tolist()
     cases = [_operands(lib, i, (m, k), (k, n), (n,)) for i, (m, k, n) in enumerate(shapes)]
@@ -95,8 +108,19 @@ def segments(lib):
 
 
 for name, builder, target in [
-    ("matmul_64x256", functools.partial(batched, 64, 256), (0.6, 0.5)),
-    ("matmul_2048", functools.partial(batched, 1, 2048), (0.6, 0.5)),
+    ("matmul_64x256", functools.partial(batched, 64, 256), (0.6, 0.95)),
+    ("matmul_2048", functools.partial(batched, 1, 2048), (0.6, 0.95)),
+    ("matmul_4096", functools.partial(plain, (4096, 4096), (4096, 4096)), (0.6, 0.95)),
+    ("matmul_odd", functools.partial(plain, (2047, 2051), (2051, 2049)), (0.6, 0.95)),
+    ("matmul_tall", functools.partial(plain, (2**20, 64), (64, 64)), (0.6, 0.95)),
+    (
+        "matmul_deep",
+        functools.partial(plain, (2**20, 64), (2**20, 64), transposed=True),
+        (0.6, 0.95),
+    ),
+    ("matmul_20000x16", functools.partial(plain, *[(20_000, 16, 16)] * 2), (0.9, 0.95)),
+    ("matrix_vector", functools.partial(plain, (8192, 8192), (8192,)), (0.9, 0.95)),
+    ("vector_matrix", functools.partial(plain, (8192,), (8192, 8192)), (0.9, 0.95)),
     ("grouped_matmul", grouped, (None, 1.0)),
     ("segment_reduce", segments, (None, 1.5)),
 ]:

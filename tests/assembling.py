@@ -23,6 +23,7 @@ import pytest
 import jitcore as jc
 from jitcore.backends import devices
 from jitcore.backends.cuda import emitter, targets
+from jitcore.ir.ops import Op
 from tests.ptx.selection import model_for
 
 TARGETS = [targets.choose(12080, sm) for sm in (75, 80, 90, 120)]
@@ -46,7 +47,14 @@ def _architecture(text):
 def report_on(text, optimization=0):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(text)
-        options = ["-v", f"-O{optimization}", "-arch", _architecture(text), "kernel.ptx"]
+        options = [
+            "-v",
+            f"-O{optimization}",
+            *["-c"] * ("setmaxnreg" not in text),
+            "-arch",
+            _architecture(text),
+            "kernel.ptx",
+        ]
         done = subprocess.run([find_ptxas(), *options], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0 and "warning" not in done.stderr, f"{options}: {done.stderr}"
     return done.stderr
@@ -91,6 +99,7 @@ def compiled(monkeypatch):
 def assemble_for_the_gpu(request, compiled):
     yield
     test = request.node.nodeid
+    compiled = [k for k in compiled if not k.find(Op.MATMUL)]  # Those have the tiles of a CPU.
     if not compiled or not find_ptxas() or jc.has_backend(jc.JitBackend.CUDA):
         return
     if _EVERYTHING:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from jitcore.backends.memory import Buffer, Pool
 from jitcore.ir.dtypes import NDArray, Symbol, VarType
+from jitcore.ir.gemm import Form, Problem, Tiling
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.sort import Plan, Sort, Stage
 
@@ -102,6 +103,10 @@ class Device(ABC):
     def plan_sort(self, rows: int, size: int, dtype: VarType, indexed: bool) -> Plan:
         """How to sort so many rows of `size` keys."""
         return Plan.at_once(Sort(Stage.RADIX, indexed), rows)
+
+    def plan_matmul(self, problem: Problem) -> Tiling:
+        """How to cut matrix products into tiles."""
+        return Tiling(Form(128, 128, problem.along_k), 128, 128)
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the commands so far."""

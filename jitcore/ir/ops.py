@@ -179,6 +179,8 @@ class Op(Symbol):
     FETCH_TILES = "address", _ANY, _FRESH  # Of 8 x 8 elements. Each thread names one row.
     PUT_TILES = "address value", _ANY, _EFFECT
     COPY = "target source bytes", _ANY, _EFFECT  # Starts to fill some bytes, with zeros if need be.
+    COPY_BOX = "target map counter ...", _ANY, _EFFECT  # The same in bulk, from these coordinates.
+    SIGNAL = "counter number", _ANY, _EFFECT  # attr: Signal.
     SYNC = "", _ANY, _EFFECT  # attr: Sync. A fence, or a step in awaiting asynchronous work.
     BARRIER = "", _ANY, _EFFECT  # attr: Vote.
     PRESENT = "", _ANY, _FRESH  # A bit for each thread of the warp that has come here.

@@ -13,15 +13,12 @@ from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.backends.interface import Device
 from jitcore.ir.dtypes import NDArray, VarType
-from jitcore.ir.gemm import Field, Form, column
+from jitcore.ir.gemm import FIRST_SLOT, Field, Problem, column
 from jitcore.ir.ops import MAX_LANES
 from jitcore.linalg import tiling
 from jitcore.tracing import views
 from jitcore.tracing.node import checked_width
 from jitcore.tracing.views import View
-
-_TINY = 512  # With so few terms, a tile wastes nearly all its work.
-_MANY = 256  # Tiles: enough for that waste to outweigh the cost of tracing.
 
 
 class Strides(NamedTuple):
@@ -33,31 +30,35 @@ class Strides(NamedTuple):
 
 @functools.lru_cache(views.CAPACITY)
 def strides(view: View | None, shape: Shape) -> Strides | None:
-    """Those of a view's result with this shape, if it has any, or else those of a dense tensor."""
+    """The strides of a view's result, taken as a tensor of this shape. None if it has none.
+
+    Without a view, they are those of a dense tensor.
+    """
     dense = layout.strides_of(shape)
     if view is None or not view.size:
         return Strides(0, dense)
-    start, runs = 0, [(1, 1, 0)]  # From a stride of the result up to another, with their step.
+    # Adjacent axes of the view that step on evenly form a run: from one stride of the result up to
+    # another, with one step in the source. Each axis of the shape has to lie within a run.
+    start, runs = 0, [(1, 1, 0)]
     for size, stride, _, scale, (piece, *others) in view.axes:
         if others or piece.length != size:
             return None
         start, (low, high, step) = start + piece.first * scale, runs[-1]
         if size > 1:
-            joins = piece.slope * scale == step * (high // low)
-            runs += [
-                (low, stride * size, step)
-                if joins
-                else (stride, stride * size, piece.slope * scale)
-            ]
+            if piece.slope * scale != step * (high // low):
+                low, step = stride, piece.slope * scale
+            runs.append((low, stride * size, step))
     steps = []
     for size, stride in zip(shape, dense):
-        fits = (
-            x * (stride // low)
-            for low, high, x in runs
-            if not (stride % low or high % (stride * size))
-        )
-        steps.append(next(fits, None) if size > 1 else 0)
-    return None if None in steps else Strides(start, steps)
+        fitting = [
+            step * (stride // low)
+            for low, high, step in runs
+            if size == 1 or not (stride % low or high % (stride * size))
+        ]
+        if not fitting:
+            return None
+        steps.append(fitting[0] if size > 1 else 0)
+    return Strides(start, steps)
 
 
 class Factor(NamedTuple):
@@ -87,12 +88,8 @@ class Factor(NamedTuple):
         return f"{self.shape}{' transposed' * self.transposed}"
 
 
-class Machine(NamedTuple):
-    """All but shapes that decides how a product runs."""
-
-    device: Device
-    dtype: VarType
-    approximate: bool
+Operand = tuple[Shape, bool, View | None]
+"""The fields of a Factor, which are quicker to pass than one."""
 
 
 class Contraction:
@@ -102,7 +99,17 @@ class Contraction:
     A factor keeps its view only if the kernel reads through that.
     """
 
-    def __init__(self, a: Factor, b: Factor, bias: Shape | None, swapped: bool, machine: Machine):
+    def __init__(
+        self,
+        first: Operand,
+        second: Operand,
+        bias: Shape | None,
+        swapped: bool,
+        device: Device,
+        dtype: VarType,
+        approximate: bool,
+    ) -> None:
+        a, b, self.machine = Factor(*first), Factor(*second), (device, dtype, approximate)
         shapes = f"the shapes {a} and {b}"
         if not (a.shape and b.shape):
             raise ValueError(f"matmul: expected at least one axis, got {shapes}. Scale with *")
@@ -141,49 +148,61 @@ class Contraction:
         self.a, self.b, self.added, self.c, self.swapped = a, b, added, c, swapped
         self.size, self.depth = checked_width(math.prod(c)), a.sides[1]
         self.bias = views.broadcasting(added, c) if added != c else None
-        self._choose_method(machine)
+        self._choose_method(device, dtype, approximate)
 
-    def _choose_method(self, machine: Machine) -> None:
-        """Whether the product is `tiled`, and into how many `parts` its depth is cut."""
+    def _choose_method(self, device: Device, dtype: VarType, approximate: bool) -> None:
         (*batch, rows, cols), depth = self.c, self.depth
-        shape = math.prod(batch), rows, cols, depth
-        size, self._part = tiling.choose(machine.device, machine.dtype, [shape], split=True)
-        self.parts = -(-depth // self._part) if depth else 1
-        area = min(rows, size[0]) * min(cols, size[1])
-        tiny = (area * depth <= _TINY or area <= 4) and self.size >= _MANY * area
-        self.tiled = not (tiny and self.size * depth <= MAX_LANES) and self.size > 0
-        self._factors = [x.strides() or Strides(0, [0] * len(self.c)) for x in (self.a, self.b)]
-        (*_, a_outer, a_k), (*_, b_k, b_outer) = (x.steps for x in self._factors)
-        along_k = [
-            k == 1 or (depth <= 1 and outer != 1) for k, outer in ((a_k, a_outer), (b_k, b_outer))
-        ]
-        self.form = Form(*size, (along_k[0], along_k[1]), machine.approximate)
+        a, b = (x.strides() or Strides(0, [0] * len(self.c)) for x in (self.a, self.b))
+        piece = 16 // dtype.itemsize
+        along_a, step_a, a = _lines(a, False, rows, depth, piece)
+        along_b, step_b, b = _lines(b, True, cols, depth, piece)
+        self._factors, steps = (a, b), (step_a, step_b) if step_a and step_b else None
+        shapes = [(math.prod(batch), rows, cols, depth)]
+        self.problem = Problem(dtype, approximate, shapes, (along_a, along_b), steps)
+        self.tiling = device.plan_matmul(self.problem)
+        wasteful = self.tiling.wasteful or self.problem.is_tiny
+        self.tiled = self.size > 0 and not (wasteful and self.size * depth <= MAX_LANES)
+        # The kernel passes through the table for each position on the longest axis of the batch.
+        self.passes = 1 if self.tiling.cut else max(batch, default=1)
 
     def across(self, view: View) -> int | None:
-        found = strides(view, self.c) if view.size > 1 else Strides(0, [0])
+        found = self._strides(view)
         return found and found.steps[-1]
 
+    def _strides(self, view: View | None) -> Strides | None:
+        return strides(view, (1,) * len(self.c) if view and view.size == 1 else self.c)
+
     def table(self, views: Sequence[View | None]) -> NDArray:
-        """Each part of the depth gives a result of its own."""
-        part, *batch = np.indices((self.parts, *self.c[:-2])).reshape(len(self.c) - 1, -1)
-        products = np.zeros((len(part), column(3 + len(views))), np.int64)
-        products[:, : Field.DEPTH] = 1, *self.c[-2:]
-        products[:, Field.DEPTH] = np.minimum(self.depth - part * self._part, self._part)
-        a, b = self._factors
-        others = [
-            strides(view, self.c if not view or view.size > 1 else (1,) * len(self.c))
-            for view in (*views, None)
-        ]
-        parts = [self._part * a.steps[-1], self._part * b.steps[-2], *[0] * len(views), self.size]
-        for matrix, (found, step) in enumerate(zip([a, b, *others], parts)):
+        sizes = [1, *self.c[:-2]]
+        axis = sizes.index(self.passes)
+        sizes[axis] = 1
+        batch = np.indices(sizes).reshape(len(sizes), -1)
+        products = np.zeros((batch.shape[1], column(3 + len(views))), np.int64)
+        products[:, : Field.PART] = FIRST_SLOT, *self.c[-2:], self.depth
+        for matrix, found in enumerate([*self._factors, *map(self._strides, (*views, None))]):
             assert found is not None
-            start = found.start + part * step + sum(i * x for i, x in zip(batch, found.steps))
-            products[:, column(matrix)] = start
-            products[:, column(matrix) + 1 : column(matrix + 1)] = found.steps[-2:]
-        return tiling.table(products, self.form)
+            *steps, down, across = 0, *found.steps
+            products[:, column(matrix) : column(matrix + 1)] = 0, steps[axis], down, across
+            products[:, column(matrix)] = found.start + np.dot(steps, batch)
+        return tiling.table(self.tiling, products)
 
 
 contraction = functools.lru_cache(1024)(Contraction)
+
+
+def _lines(
+    found: Strides, is_b: bool, outer: int, depth: int, piece: int
+) -> tuple[bool, int, Strides]:
+    """Whether a factor's dense lines run along k; their distance, or 0 unless they consist of
+    aligned pieces; and its strides, in which an axis of size 1 has a step that agrees with both."""
+    *batch, down, across = found.steps
+    down, across = (across, down) if is_b else (down, across)
+    along_k = across == 1 or (depth <= 1 and down != 1)
+    step, count, length = (down, outer, depth) if along_k else (across, depth, outer)
+    step = step if count > 1 else piece
+    aligned = math.gcd(found.start, *batch, step, length) % piece == 0
+    steps = (step, 1) if along_k != is_b else (1, step)
+    return along_k, step * aligned, Strides(found.start, (*batch, *steps))
 
 
 def _stacked(shape: Shape) -> Shape:
@@ -194,8 +213,16 @@ class Groups:
     """Products of matrices of differing shapes."""
 
     bias: View | None = None
+    passes = 1
 
-    def __init__(self, shapes: tuple[Shape, ...], count: int, machine: Machine) -> None:
+    def __init__(
+        self,
+        shapes: tuple[Shape, ...],
+        count: int,
+        device: Device,
+        dtype: VarType,
+        approximate: bool,
+    ) -> None:
         """`shapes` are those of A, B and perhaps the bias, which is `count`, of each group."""
         self._rows, self.shapes = [], []
         for group, first in enumerate(range(0, len(shapes), count)):
@@ -211,20 +238,23 @@ class Groups:
                     f"grouped_matmul: a bias of shape {bias[0]} does not broadcast to {c}, the "
                     f"shape of the product in group {group}"
                 )
-            added = [(0, *layout.strides_of(layout.with_ndim(x, 2))) for x in bias]
-            matrices = (0, a[1], 1), (0, b[1], 1), *added, (0, b[1], 1)
-            self._rows.append([1 + first + group, *c, a[1], *(x for row in matrices for x in row)])
+            added = [(0, 0, *layout.strides_of(layout.with_ndim(x, 2))) for x in bias]
+            matrices = (0, 0, a[1], 1), (0, 0, b[1], 1), *added, (0, 0, b[1], 1)
+            fields = [FIRST_SLOT + first + group, *c, a[1], *[0] * (len(Field) - Field.PART)]
+            self._rows.append(fields + [number for matrix in matrices for number in matrix])
             self.shapes.append(c)
         self.sizes = [checked_width(rows * cols) for rows, cols in self.shapes]
-        sides = [(1, *row[1:4]) for row in self._rows]
-        size, _ = tiling.choose(machine.device, machine.dtype, sides, split=False)
-        self.form = Form(*size, (True, False), machine.approximate)
+        sides = [(1, *row[Field.ROWS : Field.PART]) for row in self._rows]
+        steps, *others = {(k, n) for *_, n, k in sides}
+        aligned = not others and math.gcd(*steps) * dtype.itemsize % 16 == 0 and all(steps)
+        problem = Problem(dtype, approximate, sides, (True, False), steps if aligned else None)
+        self.tiling = device.plan_matmul(problem)
 
     def across(self, view: View) -> int:
         return 1
 
     def table(self, views: Sequence[View | None]) -> NDArray:
-        return tiling.table(np.array(self._rows, np.int64), self.form)
+        return tiling.table(self.tiling, np.array(self._rows, np.int64))
 
 
 groups = functools.lru_cache(64)(Groups)

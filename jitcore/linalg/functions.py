@@ -10,7 +10,7 @@ import numpy as np
 from jitcore.array.base import highest_ranked
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.tensor import Tensor, is_factor, shaped
-from jitcore.linalg import products
+from jitcore.linalg import methods, products
 from jitcore.linalg.contraction import Factor, contraction, groups
 from jitcore.ops.lifting import as_tensor
 from jitcore.runtime import hooks, scheduler
@@ -79,22 +79,19 @@ def grouped_matmul(
             operands.append(first._operand(bias))
     given, shapes = zip(*operands)
     arrays, nodes = products.unified(given)
-    kind, starts, machine = (
-        type(arrays[0]),
-        range(0, len(arrays), count),
-        products.machine(nodes[0]),
-    )
-    job = groups(shapes, count, machine)
+    kind, starts = type(arrays[0]), range(0, len(arrays), count)
+    machine = nodes[0].device, kind._dtype, products.is_approximate(kind._dtype)
+    job = groups(shapes, count, *machine)
     if kind._dtype.bits == 8:
         return [shaped(*products.multiply(operands[i : i + count])) for i in starts]
     with lock:
-        buffers = multiply_groups(job, products.stored(nodes), job.sizes)
+        buffers = multiply_groups(job, methods.stored(nodes), job.sizes)
         hooks.raise_failure()
-    results = [kind._of(data(machine.device, buffer)) for buffer in buffers]
+    results = [kind._of(data(machine[0], buffer)) for buffer in buffers]
     if any(array._vertex for array in arrays):
         for group, i in enumerate(starts):
             a, b, *bias = shapes[own := slice(i, i + count)]
-            plan = contraction(Factor(a), Factor(b), bias[0] if bias else None, False, machine)
+            plan = contraction(Factor(a), Factor(b), bias[0] if bias else None, False, *machine)
             results[group] = products.attached(
                 kind, results[group]._node, arrays[own], nodes[own], plan
             )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,11 +16,12 @@ from jitcore.autodiff.variable import Variable
 from jitcore.backends.interface import JitBackend
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op, Precision, ReduceOp
-from jitcore.linalg.contraction import Contraction, Factor, Machine, contraction
-from jitcore.runtime import products, scheduler
-from jitcore.tracing import regions, reindexing
+from jitcore.linalg import methods
+from jitcore.linalg.contraction import Contraction, contraction
+from jitcore.runtime import products
+from jitcore.tracing import regions
 from jitcore.tracing.flags import flags
-from jitcore.tracing.node import LOAD, Node, cast, common_device
+from jitcore.tracing.node import Node, cast, common_device
 
 if TYPE_CHECKING:
     from jitcore.array.flat import FlatArray
@@ -50,19 +50,10 @@ def unified(operands: Sequence[Any]) -> tuple[Sequence[FlatArray], list[Node]]:
     return operands, nodes
 
 
-def stored(nodes: Sequence[Node]) -> tuple[Node, ...]:
-    """The same values, in memory."""
-    for node in nodes:
-        if node.op is not LOAD:
-            scheduler.evaluate(nodes)
-            filled = {node: scheduler.opaque(node) for node in dict.fromkeys(nodes)}
-            return tuple([filled[node] for node in nodes])
-    return tuple(nodes)
-
-
-def machine(like: Node, approximate: bool = False) -> Machine:
-    fast = approximate or bool(flags.precision and Precision.APPROXIMATE in flags.precision)
-    return Machine(like.device, like.dtype, fast and like.dtype is VarType.Float32)
+def is_approximate(dtype: VarType) -> bool:
+    """Whether FastMath lets factors of this type be rounded to TF32."""
+    precision = flags.precision if dtype is VarType.Float32 else None
+    return precision is not None and Precision.APPROXIMATE in precision
 
 
 @implements("matmul")
@@ -71,34 +62,31 @@ def multiply(
     At: bool = False,
     Bt: bool = False,
     Ct: bool = False,
-    approximate: bool = False,
-    wide: bool = False,
+    digits: VarType | None = None,
 ) -> tuple[FlatArray, Shape]:
     """`A B`, plus the third operand if there is one: flat arrays or numbers, with their shapes.
 
-    A `wide` result is not rounded to the type of the factors.
+    Float32 factors may be rounded to the `digits` of a type, where Float32 stands for TF32. They
+    keep their range.
     """
     arrays, shapes = zip(*operands)
     arrays, nodes = unified(arrays)
-    kind, (a, b, *bias) = type(arrays[0]), nodes
-    left = Factor(shapes[0], At, products.view_of(a))
-    right = Factor(shapes[1], Bt, products.view_of(b))
-    plan = contraction(left, right, shapes[2] if bias else None, Ct, machine(a, approximate))
-    if Ct:
-        a, b = b, a
-    kind = kind._as(a.dtype.wide) if wide else kind
-    if plan.tiled and plan.parts == 1 and kind._dtype is not VarType.Bool:
-        factors = stored((_source(a, plan.a), _source(b, plan.b), *bias))
-        result = products.product(plan, kind._dtype, plan.size, factors)
+    kind = type(arrays[0])
+    a, b, *bias = [cast(x, VarType.UInt32) for x in nodes] if kind._dtype is VarType.Bool else nodes
+    if digits is VarType.BFloat16:
+        a, b = (cast(methods.unwidened(x, digits), digits) for x in (a, b))
+    left, right = (shapes[0], At, products.view_of(a)), (shapes[1], Bt, products.view_of(b))
+    approximate = a.dtype is VarType.Float32 if digits else is_approximate(a.dtype)
+    added = shapes[2] if bias else None
+    plan = contraction(left, right, added, Ct, a.device, a.dtype, approximate)
+    a, b = (b, a) if Ct else (a, b)
+    if digits is VarType.Float16 and plan.problem.is_large:
+        result = methods.by_halves(plan, kind, a, b)
+    elif plan.tiled:
+        result = methods.by_tiles(plan, kind, a, b, *bias)
     else:
-        result = cast(_summed(plan, kind._as(a.dtype.wide), a, b, bias), kind._dtype)
+        result = methods.by_terms(plan, kind, a, b, *bias)
     return attached(kind, result, arrays, nodes, plan), plan.shape
-
-
-def _source(node: Node, factor: Factor) -> Node:
-    """The array that the kernel reads a factor from."""
-    source = node.args[0].args[0] if factor.view else node
-    return cast(source, VarType.UInt32) if source.dtype is VarType.Bool else source
 
 
 def attached(
@@ -117,37 +105,8 @@ def attached(
     order = [1, 0, 2] if plan.swapped else [0, 1, 2]
     inputs = [bodies.outer_vertex(arrays[i]) for i in order[: len(arrays)]]
     saved = [nodes[order[i]] if inputs[1 - i] else None for i in (0, 1)]
-    rule = _Derivative(plan, kind._as(result.dtype.wide), nodes[0].dtype)
+    rule = _Derivative(plan, kind._as(result.dtype.wide))
     return kind._like(tape.record(Op.MATMUL, result, inputs, saved, rule))
-
-
-def _summed(plan: Contraction, wide: type[FlatArray], a: Node, b: Node, bias: list[Node]) -> Node:
-    """A product as an ordinary reduction: of the products of parts, or else of single terms."""
-    (*rows, cols), dtype = plan.c, wide._dtype
-    with layout.own_lanes(wide._of(a), "multiply"), reindexing.read_once():
-        if plan.tiled:
-            factors = stored((_source(a, plan.a), _source(b, plan.b)))
-            terms = wide._of(products.product(plan, dtype, plan.parts * plan.size, factors))
-            shape = 1, plan.parts, plan.size
-        else:
-            every = (*rows, plan.depth, cols)
-            left, right = (
-                _spread(wide._of(cast(node, dtype)), x, axis, every)
-                for node, x, axis in ((a, plan.a, len(rows) + 1), (b, plan.b, len(rows) - 1))
-            )
-            terms, shape = left * right, (math.prod(rows), plan.depth, cols)
-        result = algorithms.reduce(ReduceOp.Add, terms, shape, dtype)
-        for node in bias:
-            result += layout.stretched(wide._of(cast(node, dtype)), plan.added, plan.c)
-    return result._node
-
-
-def _spread(array: FlatArray, factor: Factor, axis: int, shape: Shape) -> FlatArray:
-    """A factor, repeated along the axis of this shape that it lacks."""
-    own, last = factor.shape, len(factor.shape) - 1
-    if factor.transposed:
-        array, own = layout.permuted(array, own, (*range(last - 1), last, last - 1))
-    return layout.stretched(array, (*own[:axis], 1, *own[axis:]), shape)
 
 
 def _unbroadcast(array: FlatArray, shape: Shape, target: Shape) -> FlatArray:
@@ -164,21 +123,14 @@ class _Derivative(NamedTuple):
 
     plan: Contraction
     wide: type[FlatArray]
-    dtype: VarType  # Of the factors.
 
     def _multiply(
         self, a: tuple[FlatArray, Shape], b: tuple[FlatArray, Shape], **flags: bool
     ) -> tuple[FlatArray, Shape]:
-        """On a GPU, gradients enter with the precision of the factors, and the range of Float32.
-
-        TF32 has the digits of Float16, and BFloat16 has that range itself.
-        """
-        rounds = self.dtype.is_half and a[0]._backend is JitBackend.CUDA
-        if rounds and not self.dtype.narrow_range:
-            a, b = ((self.wide._as(self.dtype)(x), shape) for x, shape in (a, b))
-        return multiply(
-            (a, b), **flags, approximate=rounds or self.plan.form.approximate, wide=True
-        )
+        """On a GPU, gradients enter with the digits of the factors, for the tensor cores."""
+        dtype, approximate, *_ = self.plan.problem
+        rounds = (dtype.is_half or approximate) and a[0]._backend is JitBackend.CUDA
+        return multiply((a, b), **flags, digits=dtype if rounds else None)
 
     def _array(self, term: Term) -> FlatArray:
         return self.wide._like(term.cast(self.wide._dtype))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jitcore.ir.builder import Value
 from jitcore.ir.dtypes import VarType
-from jitcore.ir.gemm import Field, Gemm, column
+from jitcore.ir.gemm import MAP_WORDS, Field, Gemm, column
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op
 from jitcore.ir.passes.contraction import contract
@@ -27,6 +27,13 @@ class Strided(NamedTuple):
     def at(self, row: Value | int, col: Value | int) -> Pointer:
         return self.buffer + (self.start + self.down * row + self.across * col)
 
+    @property
+    def transposed(self) -> Strided:
+        return self._replace(down=self.across, across=self.down)
+
+
+Reader = Callable[[Strided], Value]
+
 
 class Tile:
     """One row of the table."""
@@ -35,24 +42,38 @@ class Tile:
         self._code, self._instrs = code, contract(kernel).instrs
         *_, gemm, results = self._instrs[-1]
         self.gemm: Gemm = gemm
-        self._row = code.buffer(0, U32, Space.READ_ONLY).step(number, column(gemm.operands + 1))
-        self._slot, self.rows, self.cols, self.depth = (self._row[field] for field in Field)
+        count = (code.size(0) - 2 * MAP_WORDS) // column(gemm.operands + 1)
+        self._pass = number.cast(U32) // count
+        self._row = self.field(0, number.cast(U32) - self._pass * count).view(space=Space.READ_ONLY)
+        fields = [self._row[field] for field in range(Field.COUNTER)]
+        self._slot, self.rows, self.cols, self.depth, self.part, self.parts, self._sums = fields
         self._results = results
 
-    def matrix(self, position: int, dtype: VarType) -> Strided:
+    def field(self, position: int, number: Value) -> Pointer:
+        """A place in any row of the table."""
+        rows = self._code.buffer(0, U32) + 2 * MAP_WORDS
+        return rows.step(number, column(self.gemm.operands + 1)) + position
+
+    def sums_of(self, part: Value, dtype: VarType) -> Pointer:
+        form = self.gemm.form
+        return self._code.buffer(1, dtype).step(self._sums + part, form.rows * form.cols)
+
+    def matrix(self, position: int, dtype: VarType, turned: bool = False) -> Strided:
         space = Space.READ_ONLY if position < self.gemm.operands else Space.GLOBAL
         first = column(min(position, self.gemm.operands))
         buffer = self._code.buffer(self._slot + position, dtype, space)
-        return Strided(buffer, *(self._row[first + i] for i in range(3)))
+        start, apart, down, across = (self._row[first + i] for i in range(4))
+        matrix = Strided(buffer, start + self._pass * apart, down, across)
+        return matrix.transposed if turned else matrix
 
-    def epilogue(self) -> Epilogue:
+    def epilogue(self, turned: bool = False) -> Epilogue:
         reads = {
-            value: self.matrix(instr.attr, instr.dtype)
+            value: self.matrix(instr.attr, instr.dtype, turned)
             for value, instr in enumerate(self._instrs)
             if instr.op in (Op.LOAD, Op.UNIFORM)
         }
         writes = [
-            (value, self.matrix(position, self._instrs[value].dtype))
+            (value, self.matrix(position, self._instrs[value].dtype, turned))
             for position, value in enumerate(self._results, self.gemm.operands)
         ]
         return Epilogue(self._code, Kernel(self._instrs[:-1], 0, 0), reads, writes)
@@ -72,18 +93,14 @@ class Epilogue(NamedTuple):
         loads = [self.reads[value] for value in self.kernel.find(Op.LOAD)]
         return [*loads, *(matrix for _, matrix in self.writes)]
 
-    def results(
-        self, sums: Value, row: Value, exists: Value | bool, load: Callable[[Strided], Value]
-    ) -> list[tuple[Strided, Value]]:
-        """What to store for some elements of a row, which `load` reads from another matrix."""
+    def results(self, sums: Value, load: Reader, uniform: Reader) -> list[tuple[Strided, Value]]:
+        """What to store for some elements, which the two functions read from another matrix."""
         code, values = self.code, list[Value]()
         for position, (op, dtype, _, attr, args) in enumerate(self.kernel.instrs):
             if op is Op.INPUT:
                 value = sums
-            elif op is Op.LOAD:
-                value = load(self.reads[position])
-            elif op is Op.UNIFORM:
-                value = self.reads[position].at(row, 0).load(when=exists)
+            elif position in self.reads:
+                value = (load if op is Op.LOAD else uniform)(self.reads[position])
             elif op is Op.ARGUMENT:
                 value = code.argument(attr, dtype)
             elif op is Op.LITERAL:

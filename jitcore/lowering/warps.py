@@ -32,6 +32,10 @@ class Warps(Code, ABC):
         """The start of one of the launch's buffers."""
         raise NotImplementedError
 
+    def size(self, slot: int) -> Value:
+        """The number of elements in a buffer that the launch passes."""
+        raise NotImplementedError
+
     def argument(self, position: int, dtype: VarType) -> Value:
         """One of the launch's scalar arguments."""
         raise NotImplementedError

@@ -6,9 +6,10 @@ its roots before anything else, so no other kernel ever holds one.
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
 from weakref import ref
 
 from jitcore.backends.interface import Device
@@ -16,27 +17,29 @@ from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.fragments import Fragment, in_order
 from jitcore.ir.functions import LOOPING
-from jitcore.ir.gemm import Form, Gemm, column
+from jitcore.ir.gemm import MAP_WORDS, Gemm, Tiling, column
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
 from jitcore.runtime import cache, commands
 from jitcore.runtime.planning import operands
-from jitcore.runtime.walk import code_of
+from jitcore.runtime.walk import Code, code_of
 from jitcore.tracing.indices import views_of
 from jitcore.tracing.node import FREE, LITERAL, LOAD, Node, fresh
 from jitcore.tracing.views import View
 
 _MATMUL, _GATHER, _CALL, _REGION, _CAST = Op.MATMUL, Op.GATHER, Op.CALL, Op.REGION, Op.CAST
 _BUDGET = 200  # The most instructions behind one value that follows a product.
+_SCALAR = View(())
 
 lazy: set[ref[Node]] = set()
 """The products that are yet to be computed."""
 
 
-class Job(Protocol):
+class Job(Hashable, Protocol):
     """The shapes of the products of one launch. It is the attribute of a MATMUL node."""
 
-    form: Form
+    tiling: Tiling
+    passes: int  # Through the table.
     bias: View | None
 
     def across(self, view: View) -> int | None:
@@ -157,21 +160,26 @@ def _outputs(inside: dict[Node, int], wanted: set[int]) -> tuple[Node, list[Node
 
 
 class _Listing:
-    """The code of a product's kernel, as `walk.py` has it, and the matrices that it reads."""
+    """The code of a product's kernel, and the views through which it reads further matrices."""
 
-    def __init__(self, job: Job, dtype: VarType, factors: Sequence[Node]) -> None:
-        self.job, self.dtype, self.factors = job, dtype, factors
+    def __init__(self, job: Job, dtype: VarType, biased: bool) -> None:
+        """It starts with the product of factors of this type, which is `self.product`."""
+        self.job, self.dtype = job, dtype
         self.instrs: list[Instr] = []
         self.numbers: list[int] = []
-        self.buffers = [factors[0].buffer, factors[1].buffer]
         self.views: list[View | None] = []
+        self.buffers: list[Buffer] = []  # Of the matrices after the bias.
         self._values: dict[Node, int] = {}
+        self.product = self._emit(Op.INPUT, dtype.wide)
+        if biased:
+            bias = self.cast(self._read(dtype, job.bias), dtype.wide)
+            self.product = self._emit(Op.ADD, dtype.wide, None, self.product, bias)
 
     def _emit(self, op: Op, dtype: VarType, attr: Any = None, *args: int) -> int:
         self.instrs.append(Instr(op, dtype, 0, attr, args))
         return len(self.instrs) - 1
 
-    def _cast(self, value: int, dtype: VarType) -> int:
+    def cast(self, value: int, dtype: VarType) -> int:
         return value if self.instrs[value].dtype is dtype else self._emit(_CAST, dtype, None, value)
 
     def add(self, node: Node) -> int:
@@ -181,39 +189,55 @@ class _Listing:
         if node in self._values:
             return self._values[node]
         if node.op is _MATMUL:
-            value = self.add_product(node.dtype)
+            value = self.cast(self.product, node.dtype)
         elif node.op is LOAD:
-            value = self._read(node, None)
+            self.buffers.append(node.buffer)
+            value = self._read(node.dtype, _SCALAR if node.width == 1 else None)
         elif node.op is _GATHER:
-            value = self._read(node.args[0].args[0], views_of[node.args[1]])
+            self.buffers.append(node.args[0].args[0].buffer)
+            value = self._read(node.dtype, views_of[node.args[1]])
         else:
             value = self._emit(node.op, node.dtype, node.attr, *map(self.add, node.args))
         return self._values.setdefault(node, value)
 
-    def add_product(self, dtype: VarType) -> int:
-        value = self._emit(Op.INPUT, wide := self.dtype.wide)
-        if len(self.factors) > 2:
-            bias = self._cast(self._read(self.factors[2], self.job.bias), wide)
-            value = self._emit(Op.ADD, wide, None, value, bias)
-        return self._cast(value, dtype)
-
-    def _read(self, node: Node, view: View | None) -> int:
-        view = SCALAR if view is None and node.width == 1 else view
-        varies = view is None or self.job.across(view)
-        self.buffers.append(node.buffer)
+    def _read(self, dtype: VarType, view: View | None) -> int:
         self.views.append(view)
-        return self._emit(LOAD if varies else Op.UNIFORM, node.dtype, len(self.buffers) - 1)
+        varies = view is None or self.job.across(view)
+        return self._emit(LOAD if varies else Op.UNIFORM, dtype, 1 + len(self.views))
 
-    def launch(self, device: Device, results: list[int], buffers: list[Buffer]) -> None:
+    def finish(self, *results: int) -> _Launch:
+        job, operands = self.job, 2 + len(self.views)
+        self._emit(_MATMUL, self.dtype, Gemm(job.tiling.form, operands, len(results)), *results)
+        code, width = code_of(tuple(self.instrs)), column(operands + 1)
+        return _Launch(job, self.dtype, code, self.numbers, (job, *self.views), width)
+
+
+class _Launch(NamedTuple):
+    job: Job
+    dtype: VarType
+    code: Code
+    numbers: list[int]
+    key: tuple[Any, ...]  # Of the table.
+    width: int  # Of a row in it.
+
+    def run(self, device: Device, buffers: list[Buffer]) -> None:
         """Run it on the operands and results of all groups."""
-        gemm = Gemm(self.job.form, len(self.buffers), len(results))
-        self._emit(_MATMUL, self.dtype, gemm, *results)
-        table = commands.constant(device, (self.job, *self.views), _table)
-        found = cache.lookup(device, code_of(tuple(self.instrs)), self.numbers, 1 + len(buffers))
-        commands.launch(device, found, table.size // column(gemm.operands + 1), [table, *buffers])
+        job, dtype, code, numbers, key, width = self
+        table = spare = commands.constant(device, key, _table)
+        if job.tiling.cut:
+            spare = commands.allocate(device, dtype.wide, job.tiling.spare)
+        buffers, lanes = (
+            [table, spare, *buffers],
+            (table.size - 2 * MAP_WORDS) // width * job.passes,
+        )
+        commands.launch(device, cache.lookup(device, code, numbers, len(buffers)), lanes, buffers)
 
 
-SCALAR = View(())
+@functools.lru_cache(1024)
+def _alone(job: Job, dtype: VarType, biased: bool, result: VarType) -> _Launch:
+    """The launch of a product that no code follows."""
+    listing = _Listing(job, dtype, biased)
+    return listing.finish(listing.cast(listing.product, result))
 
 
 def _table(key: tuple[Any, ...]) -> NDArray:
@@ -222,10 +246,17 @@ def _table(key: tuple[Any, ...]) -> NDArray:
 
 
 def _store(node: Node, outputs: list[Node]) -> None:
-    device, listing = node.device, _Listing(node.attr, node.args[0].dtype, node.args)
-    values = [*map(listing.add, outputs)]
-    results = [commands.allocate(device, output.dtype, node.width) for output in outputs]
-    listing.launch(device, values, listing.buffers + results)
+    device, factors = node.device, node.args
+    buffers, results = [factor.buffer for factor in factors], []
+    if outputs == [node]:
+        launch = _alone(node.attr, factors[0].dtype, len(factors) > 2, node.dtype)
+    else:
+        listing = _Listing(node.attr, factors[0].dtype, len(factors) > 2)
+        launch = listing.finish(*map(listing.add, outputs))
+        buffers += listing.buffers
+    for output in outputs:
+        results.append(commands.allocate(device, output.dtype, node.width))
+    launch.run(device, buffers + results)
     for output, buffer in zip(outputs, results):
         output.become(buffer)
     if node.op is LOAD:
@@ -237,12 +268,11 @@ def multiply_groups(job: Job, factors: Sequence[Node], sizes: Sequence[int]) -> 
     device, dtype, count = factors[0].device, factors[0].dtype, len(factors) // len(sizes)
     results = [commands.allocate(device, dtype, size) for size in sizes]
     if any(sizes):
-        value = (listing := _Listing(job, dtype, factors[:count])).add_product(dtype)
         # The kernel depends on the number of buffers, so that grows in large steps.
         room = 1 if len(sizes) == 1 else 2 << (max(len(sizes) - 1, 4).bit_length() & ~1)
         buffers, used = results[:1] * ((count + 1) * room), (count + 1) * len(sizes)
         for slot in range(count):
             buffers[slot : used : count + 1] = [node.buffer for node in factors[slot::count]]
         buffers[count : used : count + 1] = results
-        listing.launch(device, [value], buffers)
+        _alone(job, dtype, count > 2, dtype).run(device, buffers)
     return results

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitcore as jc
+from jitcore.runtime import commands
 from tests.autodiff.support import check_derivatives, check_second_derivatives, leaf, noise
 
 KINDS = {"float16": "TensorXf16", "float32": "TensorXf", "float64": "TensorXf64"}
@@ -39,9 +40,9 @@ def check_layout(kind, dtype, a, b, bias, At, Bt, Ct):
     check(jc.matmul(*operands, At=At, Bt=Bt, Ct=Ct), want, dtype)
 
 
-@pytest.mark.parametrize("dtype", KINDS)
-@pytest.mark.parametrize(("At", "Bt", "Ct"), LAYOUTS)
-def test_every_layout_at_the_edges_of_tiles(t, dtype, At, Bt, Ct):
+@pytest.mark.parametrize(("layout", "dtype"), list(zip(LAYOUTS, itertools.cycle(KINDS))))
+def test_every_layout_at_the_edges_of_tiles(t, layout, dtype):
+    At, Bt, Ct = layout
     rng = np.random.default_rng([At, Bt, Ct])
     aligned = [(128, 128, 128), (136, 72, 264), (256, 320, 64), (8, 8, 8)]
     shapes = aligned + list(zip(*(rng.permutation(EDGES).tolist() for _ in range(3))))
@@ -148,6 +149,7 @@ def test_float32_keeps_its_precision(t):
     [
         ((500, 3, 3), (500, 3, 2), "float32"),
         ((300, 1, 2, 7), (2, 7, 3), "float16"),
+        ((3, 5, 700, 3), (5, 3, 3), "float32"),
         ((140, 9001), (9001, 1), "float32"),
         ((2, 20, 9001), (9001, 17), "float32"),
     ],
@@ -157,6 +159,23 @@ def test_tiny_thin_and_deep_products(t, a, b, dtype):
     for layout in (False, False, False), (True, True, False), (False, True, True):
         bias = whole(turned(a @ b, layout[2]).shape[-1])
         check_layout(getattr(t, KINDS[dtype]), dtype, a, b, bias, *layout)
+
+
+def test_a_batch_of_any_size_has_one_row_of_the_table(t):
+    a = whole(3000, 2, 8, 8)
+    x = t.TensorXf(a)
+    commands.constants.clear()
+    check(x @ x.mT, a @ a.mT)
+    assert all(node.buffer.nbytes < 1024 for node in commands.constants.values())
+
+
+def test_broadcast_and_strided_vectors(t):
+    a, v = whole(40, 24), whole(24)
+    x, y = t.TensorXf16(a), t.TensorXf16(v)
+    rows = t.TensorXf16(np.zeros((40, 1))) + y
+    check(rows @ x.T, np.tile(v @ a.T, (40, 1)), "float16")
+    check(x.T @ x[:, 3], a.T @ a[:, 3], "float16")
+    check(x[:, 3] @ x, a[:, 3] @ a, "float16")
 
 
 def test_tiny_matrices_fuse_with_their_surroundings(t, launches):

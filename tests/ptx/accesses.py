@@ -350,6 +350,11 @@ def _wait_for_all_copies():
     return step
 
 
+@row(r"fence\.proxy\.tensormap::generic\.acquire\.sys", since=90)
+def _fence_map():
+    return lambda m, mask, address, size: None
+
+
 @row(r"fence\.proxy\.async(?:\.shared::cta|\.global)?", since=90)
 def _fence_proxy():
     return lambda m, mask: m.races.fence_proxy(np.unique(m.active(mask) >> 5))

@@ -36,7 +36,7 @@ def test_replays_and_products_are_seen(t):
     names = []
     with jc.launch_hooks.add(after=lambda record: names.append(record["name"].split("_")[0])):
         frozen(x), frozen(x)
-    assert names == ["matmul", "store"] * 2 and frozen.n_recordings == 1
+    assert names == ["matmul"] * 2 and frozen.n_recordings == 1
 
 
 def test_an_emptied_chain_builds_no_records(t, monkeypatch):

@@ -15,9 +15,11 @@ from jitcore.backends.cuda.launcher import Gpu, Launcher
 from jitcore.backends.interface import Binary, Commands, JitBackend, Transcript, Unavailable
 from jitcore.backends.memory import Buffer, Lent, Pool
 from jitcore.ir.dtypes import NDArray, VarType
+from jitcore.ir.gemm import Problem, Tiling
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.sort import Plan
 from jitcore.lowering.gpu import axes, sorting
+from jitcore.lowering.gpu.gemm import planning
 from jitcore.lowering.gpu.target import Target
 
 _MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
@@ -119,6 +121,14 @@ class CudaDevice(Gpu):
 
     def plan_sort(self, rows: int, size: int, dtype: VarType, indexed: bool) -> Plan:
         return sorting.plan(self.target, self.processors, rows, size, dtype, indexed)
+
+    def plan_matmul(self, problem: Problem) -> Tiling:
+        found = planning.fastest(problem, self.target, self.processors)
+        if not (found.form.bulk and problem.steps):
+            return found
+        with self.context:
+            maps = [driver.box_map(problem.dtype, step) for step in problem.steps]
+        return found._replace(maps=np.concatenate(maps).tolist())
 
     def compile(self, kernel: Kernel) -> Binary:
         ptx, facts = generate(kernel, self.target)

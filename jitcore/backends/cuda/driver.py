@@ -7,9 +7,12 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver as api
 
 from jitcore.backends.interface import Unavailable
+from jitcore.ir.dtypes import NDArray, VarType
+from jitcore.ir.gemm import BOX, LINE
 
 __all__ = ["PrimaryContext", "Relaxed", "api", "assemble", "checked", "elapsed", "initialize"]
 
@@ -124,6 +127,8 @@ def _elapsed_before_12_8(start: api.CUevent, stop: api.CUevent) -> float:
 
 def assemble(ptx: str) -> bytes:
     """Machine code for the current context's device."""
+    if "setmaxnreg" in ptx:  # The linker ignores that. The loader does not, and has its own cache.
+        return ptx.encode() + b"\0"
     log, option = bytearray(_LOG_BYTES), api.CUjit_option
     options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
     state = checked(api.cuLinkCreate(2, options, [log, _LOG_BYTES]))
@@ -137,3 +142,26 @@ def assemble(ptx: str) -> bytes:
         raise RuntimeError(f"could not compile a kernel: {error}\n{details}") from None
     finally:
         api.cuLinkDestroy(state)
+
+
+def box_map(dtype: VarType, step: int) -> NDArray:
+    """The words that describe a box of a MATMUL's factor to bulk copies, which round to TF32.
+
+    Two further axes span all memory, so that one map serves any address.
+    """
+    name = "UINT16" if dtype.is_half else "TFLOAT32"
+    kind, box = (
+        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{name}"),
+        (LINE // dtype.itemsize, BOX),
+    )
+    sizes, strides = (*box, 1 << 28, 1 << 25), (step * dtype.itemsize, 16, 1 << 32)
+    wide = ([*map(api.cuuint64_t, numbers)] for numbers in (sizes, strides))
+    narrow = ([*map(api.cuuint32_t, numbers)] for numbers in ((*box, 1, 1), (1,) * 4))
+    modes = (
+        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    made = checked(api.cuTensorMapEncodeTiled(kind, 4, 0, *wide, *narrow, *modes))
+    return np.frombuffer(ctypes.string_at(made.getPtr(), 128), np.uint32)

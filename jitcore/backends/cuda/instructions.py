@@ -13,7 +13,7 @@ from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op, Vote
 from jitcore.lowering.barriers import place_barriers
 from jitcore.lowering.code import Function, Shuffle, touches, without_dead
-from jitcore.lowering.gpu.block import ALL_LANES, Block, Step
+from jitcore.lowering.gpu.block import ALL_LANES, Block, Signal, Step
 from jitcore.lowering.gpu.waits import place_waits
 from jitcore.lowering.memory import Mode, Space
 
@@ -36,6 +36,17 @@ _STEPS = {
     Step.COMMIT_PRODUCTS: "wgmma.commit_group.sync.aligned",
     Step.RELEASE_PRODUCTS: "wgmma.commit_group.sync.aligned",
     Step.AWAIT_PRODUCTS: "wgmma.wait_group.sync.aligned",
+    Step.FENCE_BULK: "fence.proxy.async",
+    Step.MEET_HELPERS: "bar.sync 0",
+    Step.FEWER_REGISTERS: "setmaxnreg.dec.sync.aligned.u32",
+    Step.MORE_REGISTERS: "setmaxnreg.inc.sync.aligned.u32",
+}
+_SIGNALS = {
+    Signal.START: "mbarrier.init.shared.b64",
+    Signal.ARRIVE: "mbarrier.arrive.shared.b64 _,",
+    Signal.EXPECT: "mbarrier.arrive.expect_tx.shared.b64 _,",
+    Signal.TEST: "mbarrier.try_wait.parity.shared.b64 {},",
+    Signal.FENCE_MAP: "fence.proxy.tensormap::generic.acquire.sys",
 }
 _SHUFFLES = {Shuffle.FROM: "idx", Shuffle.UP: "up", Shuffle.DOWN: "down", Shuffle.XOR: "bfly"}
 _ATOMICS = {Op.ADD: "add.{u}", Op.MOD: "inc.{u}", Op.MIN: "min.{t}", Op.MAX: "max.{t}"}
@@ -50,6 +61,7 @@ class Emitter(Assembly):
     def __init__(self, block: Block) -> None:
         super().__init__(block.target)
         self.indirect, self.local_bytes = block.words.indirect, 0
+        self._barrier_operands = (1, block.threads) if block.helpers else (0,)
         self.globals: list[str] = []
         self.locals: list[str] = []
         self._functions: dict[Function, str] = {}
@@ -193,6 +205,17 @@ class Emitter(Assembly):
         places = self._at(target, instr.attr.offset), self._at(source, offset)
         self.do(f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global", *places, nbytes, *size)
 
+    def _copy_box(self, instr: Instr, *args: Registers) -> None:
+        (target,), (mapped,), (counter,), *place = args
+        name = f"cp.async.bulk.tensor.{len(place)}d.shared::cluster.global"
+        source = f"[{mapped}, {braces(self.copy(x) for (x,) in place)}]"
+        self.do(f"{name}.mbarrier::complete_tx::bytes", f"[{target}]", source, f"[{counter}]")
+
+    def _signal(self, instr: Instr, counter: Registers, number: Registers) -> Registers:
+        result = self.register("pred")
+        self.do(_SIGNALS[instr.attr].format(result), self._at(counter, 0), *number)
+        return [result]
+
     def _sync(self, instr: Instr) -> None:
         step, groups, _ = instr.attr
         self.do(_STEPS[step], *[groups] * (groups is not None))
@@ -203,7 +226,7 @@ class Emitter(Assembly):
             return
         if self._fences and self._written:
             self.do("fence.proxy.async.shared::cta")
-        self.do("bar.sync", 0)
+        self.do("bar.sync", *self._barrier_operands)
         self._written = False
 
     def _shuffle(
@@ -232,14 +255,14 @@ class Emitter(Assembly):
         self.do(name, *map(braces, (results, registers[:left], registers[left:], total)))
         return results
 
-    def _wgmma(self, instr: Instr, total: Registers, a: Registers, b: Registers) -> None:
-        factors, depth, adds, transposed, _ = instr.attr
+    def _wgmma(self, instr: Instr, *args: Registers) -> None:
+        (factors, depth, transposed, _), (total, a, b, adds) = instr.attr, args
         shape, types = (
             f"m64n{2 * instr.length}k{depth}",
             f"{suffix(instr.dtype)}.{factors}.{factors}",
         )
-        flags = [str(int(flag)) for flag in (adds, 1, 1, *transposed * (depth == 16))]
-        operands = braces(total), braces(a) if len(a) > 1 else a[0], *b, *flags
+        flags = [str(int(flag)) for flag in (1, 1, *transposed * (depth == 16))]
+        operands = braces(total), braces(a) if len(a) > 1 else a[0], *b, *adds, *flags
         self.do(f"wgmma.mma_async.sync.aligned.{shape}.{types}", *operands)
 
     def _blend(self, instr: Instr, *args: Registers) -> Registers:
@@ -342,6 +365,8 @@ RULES: dict[Op, Callable[..., Registers | None]] = {
     Op.PUT_TILES: Emitter._tiles,
     Op.COPY: Emitter._copy,
     Op.PREFETCH: lambda asm, instr, x: asm.do("prefetch.global.L2", asm._at(x, instr.attr.offset)),
+    Op.COPY_BOX: Emitter._copy_box,
+    Op.SIGNAL: Emitter._signal,
     Op.SYNC: Emitter._sync,
     Op.BARRIER: Emitter._barrier,
     Op.PRESENT: lambda asm, instr: [asm.make("b32", "activemask.b32")],
@@ -388,9 +413,13 @@ def render(block: Block) -> tuple[str, dict[str, int]]:
         ".extern .shared .align 1024 .b8 shared[];",
         *emitter.globals,
         f".visible .entry kernel(.param .align 8 .b8 words[{parameter_bytes}])",
-        f".maxntid {block.threads}",
+        f".maxntid {block.threads + block.helpers}",
         *[f".minnctapersm {blocks}"] * bool(blocks),
         *emitter.body(emitter.locals),
     ]
-    facts = {"operations": len(instrs), "threads": block.threads, "shared": block.shared_bytes}
+    facts = {
+        "operations": len(instrs),
+        "threads": block.threads + block.helpers,
+        "shared": block.shared_bytes,
+    }
     return "\n".join([*lines, ""]), facts | block.facts

@@ -9,11 +9,12 @@ from jitcore.backends.llvm.instructions import render
 from jitcore.backends.llvm.launcher import Launcher
 from jitcore.backends.llvm.threads import thread_count
 from jitcore.ir.dtypes import VarType
+from jitcore.ir.gemm import Problem, Tiling
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op, Vote
 from jitcore.ir.passes import lower
 from jitcore.ir.sort import Plan
-from jitcore.lowering.cpu import axes, sorting
+from jitcore.lowering.cpu import axes, matmul, sorting
 from jitcore.lowering.cpu.kernels import program
 from jitcore.lowering.cpu.lines import is_index
 from jitcore.lowering.cpu.routines import ROUTINES
@@ -46,6 +47,9 @@ class LLVMDevice(HostDevice):
 
     def plan_sort(self, rows: int, size: int, dtype: VarType, indexed: bool) -> Plan:
         return sorting.plan(self.target, thread_count(), rows, size, dtype, indexed)
+
+    def plan_matmul(self, problem: Problem) -> Tiling:
+        return matmul.plan(problem, thread_count())
 
     def compile(self, kernel: Kernel) -> Binary:
         if routine := ROUTINES.get(kernel.instrs[-1].op):

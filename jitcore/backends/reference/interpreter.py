@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jitcore.ir.dtypes import NDArray
-from jitcore.ir.gemm import Field, column
+from jitcore.ir.gemm import MAP_WORDS, Field, column
 from jitcore.ir.kernel import Instr, Kernel, Region
 from jitcore.ir.ops import Fault, Matrix, Op, ReduceOp
 from jitcore.ir.placement import PROLOGUE, ROOT, Placement
@@ -158,25 +159,24 @@ class Interpreter:
         np.add.at(memory, _positions(instr.attr, offset), product)
 
     def _matmul(self) -> None:
-        """Each tile is a launch of its own, of the code that follows the product."""
-        *instrs, (*_, (_, operands, _), results) = self.kernel.instrs
-        for row in self.buffers[0].reshape(self.lanes, column(operands + 1)).tolist():
-            slot, m, n, k = row[: len(Field)]
-            places = []
-            for matrix, (rows, cols) in enumerate([(m, k), (k, n), *[(m, n)] * (operands - 1)]):
-                start, down, across = row[column(matrix) : column(matrix + 1)]
+        """Each tile is a launch of the code that follows the product. None is cut into parts."""
+        *instrs, (_, dtype, _, (_, operands, _), results) = self.kernel.instrs
+        exact = np.float64 if dtype.is_float else dtype.numpy
+        rows = self.buffers[0][2 * MAP_WORDS :].reshape(-1, column(operands + 1)).tolist()
+        for repeat, row in itertools.product(range(self.lanes // len(rows)), rows):
+            (slot, m, n, k), places = row[: Field.PART], []
+            for matrix, shape in enumerate([(m, k), (k, n), *[(m, n)] * (operands - 1)]):
+                start, apart, *steps = row[column(matrix) : column(matrix + 1)]
                 places.append(
-                    np.add.outer(start + down * np.arange(rows), across * np.arange(cols)) % 2**32
+                    (start + repeat * apart + np.tensordot(steps, np.indices(shape), 1)) % 2**32
                 )
             a, b, *others = (x[at] for x, at in zip(self.buffers[slot:], places[:-1]))
-            exact = np.float64 if self.kernel.instrs[-1].dtype.is_float else a.dtype
+            total = (a.astype(exact) @ b.astype(exact)).ravel()
             tile = copy.copy(self)
             tile.lanes, tile.buffers = m * n, [a, b, *(x.ravel() for x in others)]
             for value, instr in enumerate(instrs):
                 if instr.op is Op.INPUT:
-                    tile.values[value] = cast(
-                        (a.astype(exact) @ b.astype(exact)).ravel(), instr.dtype
-                    )
+                    tile.values[value] = cast(total, instr.dtype)
                 else:
                     tile._compute([value])
             for buffer, value in zip(self.buffers[slot + operands :], results):

@@ -32,6 +32,23 @@ class Step(Symbol):
     COMMIT_PRODUCTS = 4
     AWAIT_PRODUCTS = 5
     RELEASE_PRODUCTS = 6  # Commits them, and leaves it to a pass to await them.
+    FENCE_BULK = 7  # Bulk copies see this thread's writes so far.
+    MEET_HELPERS = 8  # A barrier that includes them.
+    FEWER_REGISTERS = 9  # Each thread of this warpgroup keeps so many.
+    MORE_REGISTERS = 10
+
+
+class Signal(Symbol):
+    """What a SIGNAL does with a counter in shared memory, an `mbarrier`, and with a number.
+
+    A phase of the counter ends when all arrivals and all bytes that it expects have come.
+    """
+
+    START = 0  # Each phase expects so many arrivals.
+    ARRIVE = 1
+    EXPECT = 2  # Arrive, and expect so many more bytes.
+    TEST = 3  # Whether the latest phase with this parity has ended.
+    FENCE_MAP = 4  # No counter but a map of so many bytes, which the host has written.
 
 
 class Sync(NamedTuple):
@@ -51,6 +68,7 @@ class Block(Warps):
         super().__init__(supports)
         self.target, self.words = target, words
         self.threads, self.warps = threads, threads // WARP
+        self.helpers = 0  # Further threads, which take no part in barriers.
         self.shared_bytes = 0
         self.blocks_wanted = 0  # On one processor. The assembler then limits the registers.
         self.facts = dict.fromkeys(("persistent", "scans", "reductions", "private"), 0)
@@ -193,6 +211,31 @@ class Block(Warps):
         """
         args = target.address, source.address, self.index(count * source.dtype.itemsize)
         self.effect(Op.COPY, args, target.place(Mode.COPY, (source.offset, nbytes)))
+
+    def start_box(
+        self,
+        target: Pointer,
+        mapped: Pointer,
+        corner: Value,
+        top: Value,
+        left: Value,
+        full: Pointer,
+    ) -> None:
+        """Start a bulk copy of the box that a `box_map` describes, whose bytes `full` counts.
+
+        The box lies at the address `corner`. It is copied from (top, left) on, and zeros follow.
+        """
+        place = left, top, corner.cast(U32) >> 4, (corner >> 32).cast(U32)
+        addresses = [x.address + x.offset for x in (target, mapped, full)]
+        self.effect(Op.COPY_BOX, (*addresses, *place))
+
+    def signal(self, what: Signal, counter: Pointer, number: Index) -> Value:
+        args = counter.address + counter.offset, self.index(number)
+        return self.emit(Op.SIGNAL, VarType.Bool, args, what)
+
+    def await_phase(self, counter: Pointer, parity: Value) -> None:
+        with self.repeat() as again:
+            again(~self.signal(Signal.TEST, counter, parity))
 
     def await_copies(self, *targets: Pointer, but: int = 0) -> None:
         """Wait for all groups of copies but the newest few."""

@@ -134,7 +134,6 @@ class Wgmma(NamedTuple):
 
     factors: str
     depth: int
-    adds: bool
     transposed: tuple[bool, ...]  # For each factor in shared memory.
     touches: tuple[Touch, ...]
 
@@ -183,7 +182,9 @@ def in_background(block: Block) -> Iterator[None]:
     block.sync(Step.RELEASE_PRODUCTS)
 
 
-def add_async(total: Variable, a: Value | Descriptor, b: Descriptor, adds: bool = True) -> None:
+def add_async(
+    total: Variable, a: Value | Descriptor, b: Descriptor, adds: Value | bool = True
+) -> None:
     """`total += A B^T` for 64 rows of A and 32 bytes along k. Unless it `adds`, it overwrites.
 
     Each of four warps has 16 rows: in `total`, two tiles for every 8 rows of B; in `a`, as for MMA.
@@ -192,6 +193,7 @@ def add_async(total: Variable, a: Value | Descriptor, b: Descriptor, adds: bool 
     shared = [x for x in (a, b) if isinstance(x, Descriptor)]
     touched = tuple(touch for x in shared for touch in x.start.touches(Mode.ASYNC_READ))
     row = INSTRUCTIONS[dtype][0]
-    attr = Wgmma(row.factors, row.depth, adds, tuple(x.transposed for x in shared), touched)
-    args = declared, a.bits if isinstance(a, Descriptor) else a, b.bits
+    attr = Wgmma(row.factors, row.depth, tuple(x.transposed for x in shared), touched)
+    adds = adds if isinstance(adds, Value) else total.code.literal(VarType.Bool, adds)
+    args = declared, a.bits if isinstance(a, Descriptor) else a, b.bits, adds
     declared.builder.emit(Op.MMA_ASYNC, declared.dtype, args, attr, declared.length)

@@ -25,5 +25,10 @@ class Target(NamedTuple):
         """Whether one instruction adds two or four floats to memory."""
         return self.sm >= 90 and self.ptx >= (8, 1)
 
+    @property
+    def bulk_copies(self) -> bool:
+        """Whether one instruction copies a box of a matrix to shared memory."""
+        return self.wgmma and self.ptx >= (8, 3)
+
     def __str__(self) -> str:
         return f"{self.architecture}, PTX {self.ptx[0]}.{self.ptx[1]}"

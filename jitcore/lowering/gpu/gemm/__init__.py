@@ -1,0 +1,1 @@
+"""MATMUL on a GPU."""
