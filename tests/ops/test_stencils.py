@@ -200,12 +200,8 @@ def test_interleaved_records_end_with_the_last_lane(native, fields, kind):
 
 
 def test_transposed_reads_cover_whole_tiles_and_the_rows_after_them(t):
-    for rows, columns in (
-        (37, 70),
-        (45, 64),
-        (33, 32),
-        (301, 35),
-    ):  # The later ones are kernel arguments.
+    # The later sizes are kernel arguments.
+    for rows, columns in (37, 70), (45, 64), (33, 32), (301, 35):
         a, b = numbered((rows, columns)), numbered((columns, rows))
         both = t.TensorXi(a).T[1:] * 3 + t.TensorXi(b[1:])
         total = jc.sum(both)
