@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -149,10 +148,12 @@ class OneBlob(_Encoding):
         u: FlatArray = mathematics.clip((distance - image) * self.n_bins, -1, 1)
         return image + u * (15 / 16 + u * u * (u * u * (3 / 16) - 5 / 8))
 
-    def _features(self, coordinates: list[FlatArray]) -> Iterator[FlatArray]:
-        for x in coordinates:
-            edges = [self._mass(i / self.n_bins - x) for i in range(self.n_bins)]
-            yield from map(operator.sub, [*edges[1:], edges[0] + 1], edges)
+    def _bins(self, x: FlatArray) -> list[FlatArray]:
+        edges = [self._mass(i / self.n_bins - x) for i in range(self.n_bins + 1)]
+        return [after - before for before, after in itertools.pairwise(edges)]
+
+    def _features(self, coordinates: list[FlatArray]) -> Iterable[FlatArray]:
+        return itertools.chain.from_iterable(map(self._bins, coordinates))
 
     def _count(self, size: int) -> int:
         return size * self.n_bins

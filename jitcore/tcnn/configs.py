@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitcore import nn
-from jitcore.array.flat import flat_type
+from jitcore.array.flat import FlatArray, flat_type
 from jitcore.array.tensor import Tensor
 from jitcore.nn.module import one_of
 from jitcore.ops.creation import full
@@ -34,12 +34,32 @@ class Padding(nn.Module):
         return nn.CoopVec([flat_type(arg)(self.value)] * self.size)
 
 
+class OneBlob(nn.OneBlob):
+    """The encoding as tiny-cuda-nn computes it, unless the features are `planar`.
+
+    The last bin of each 32 ends where the first of them begins. With 64 bins or more, that makes
+    those bins steps and not blobs, and checkpoints have been trained on them.
+    """
+
+    planar = False
+
+    def _bins(self, x: FlatArray) -> list[FlatArray]:
+        bins, count = super()._bins(x), self.n_bins
+        if not self.planar and count.bit_count() == 1:
+            group = min(count, 32)
+            for last in range(group - 1, count, group):
+                first, left = (self._mass(i / count - x) for i in (last + 1 - group, last))
+                bins[last] = first - left + (last == count - 1)
+        return bins
+
+
 class Encoded(NamedTuple):
     """An encoding with `size` features, which must start at a multiple of `alignment`."""
 
     size: int
     alignment: int
     parts: Callable[[int], Parts]  # Whose results, concatenated, are padded to the size given.
+    planar: bool  # Whether tiny-cuda-nn gives it to a network feature by feature, not row by row.
 
 
 def rounded_up(size: int, multiple: int) -> int:
@@ -63,7 +83,7 @@ def _single(
             found.insert(place, (inputs[:1], Padding(padded - size, fill)))
         return found
 
-    return Encoded(size, alignment, parts)
+    return Encoded(size, alignment, parts, isinstance(layer, nn.Grid | nn.SphericalHarmonics))
 
 
 def _identity(config: Config, inputs: range) -> Encoded:
@@ -119,7 +139,8 @@ def _nested(config: Config, inputs: range) -> list[Encoded]:
         if stop > len(inputs):
             raise ValueError(f"Composite: its {key} need {stop} inputs, but it has {len(inputs)}")
         if stop > start:
-            found.append(encoding(part, inputs[start:stop]))
+            each = encoding(part, inputs[start:stop])
+            found.append(each._replace(size=rounded_up(each.size, each.alignment)))
     if not found:
         raise ValueError(f"Composite: no nested encoding takes any input, in {nested}")
     return found
@@ -132,8 +153,11 @@ def _concatenation(nested: list[Encoded], alignment: int) -> Encoded:
         size = rounded_up(start + part.size, following.alignment) - start
         first += part.parts(size)
         start += size
-    last = nested[-1]
-    return Encoded(start + last.size, alignment, lambda padded: first + last.parts(padded - start))
+
+    def parts(padded: int) -> Parts:
+        return first + nested[-1].parts(padded - start)
+
+    return Encoded(start + nested[-1].size, alignment, parts, nested[0].planar)
 
 
 def _composite(config: Config, inputs: range) -> Encoded:
@@ -151,7 +175,7 @@ def _composite(config: Config, inputs: range) -> Encoded:
         terms = [(whole, nn.Composite(*part.parts(padded))) for part in nested]
         return [(whole, nn.Composite(*terms, reduction=reduction))]
 
-    return Encoded(sizes.pop(), alignment, parts)
+    return Encoded(sizes.pop(), alignment, parts, nested[0].planar)
 
 
 def _radiance_cache(config: Config, inputs: range) -> Encoded:
@@ -169,7 +193,7 @@ _ENCODINGS: dict[str, Callable[[Config, range], Encoded]] = {
     "TiledGrid": functools.partial(_grid, "Tiled"),
     "Frequency": functools.partial(_fixed, nn.Frequency, "n_frequencies", 12),
     "TriangleWave": functools.partial(_fixed, nn.TriangleWave, "n_frequencies", 12),
-    "OneBlob": functools.partial(_fixed, nn.OneBlob, "n_bins", 16),
+    "OneBlob": functools.partial(_fixed, OneBlob, "n_bins", 16),
     "SphericalHarmonics": functools.partial(_fixed, nn.SphericalHarmonics, "degree", 4),
     "Identity": _identity,
     "Empty": lambda config, inputs: _single(inputs, None, 0),

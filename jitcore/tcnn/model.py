@@ -14,6 +14,7 @@ from jitcore.array.base import array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.nested.vectors import ArrayX
 from jitcore.array.tensor import Tensor, tensor_type
+from jitcore.backends.interface import JitBackend
 from jitcore.coop.vector import MAX_LENGTH
 from jitcore.coop.views import ROW_MAJOR
 from jitcore.ir.dtypes import LABELLED, NDArray, VarType
@@ -23,9 +24,8 @@ from jitcore.parameters import places
 from jitcore.tcnn import configs
 
 _DRAWS_PER_THREAD, _BLOCK = 4, 128  # Of the kernel that initialises a table in tiny-cuda-nn.
-_FUSED_BYTES = 512  # With wider layers, a matrix product for each is faster than one kernel.
-# A float16 table of its own is faster to read and to add to, which repays so much copying.
-_COPIED_PER_LANE = 32
+_FUSED_BYTES = 512  # With wider layers, a GPU is faster with a matrix product for each.
+_MOST_COPIED = 2**21  # A table of its own is faster to read and to add to, but has to be copied.
 
 
 class Layout:
@@ -42,8 +42,11 @@ class Layout:
             self.sizes, self.shapes = self.network.sizes, self.network.shapes
         self.n_outputs = model.n_outputs or encoded.size
         self.encoding = nn.Composite(*encoded.parts(self.sizes[0]))
-        contents = (place.value for place in places.contents(self.encoding))
+        contents = [place.value for place in places.contents(self.encoding)]
         self.grids = [layer for layer in contents if isinstance(layer, nn.Grid)]
+        for layer in contents:
+            if isinstance(layer, configs.OneBlob):
+                layer.planar = encoded.planar and self.network is not None
         self.n_weights = sum(map(math.prod, self.shapes))
         self.n_params = self.n_weights + sum(grid.n_params for grid in self.grids)
 
@@ -65,14 +68,14 @@ class Layout:
         if not start:
             return bounds[0]
         generator = llvm.PCG32(1, seed, 1) + llvm.UInt32(np.concatenate(draws))
-        uniform: NDArray = (generator.next_float32() * 2 - 1).numpy()
+        uniform: NDArray = (generator.next_float(llvm.Float) * 2 - 1).numpy()
         return uniform * np.concatenate(bounds)
 
-    def layers(self, params: FlatArray, dtype: VarType, lanes: float) -> nn.Sequential:
-        """The model on these parameters, in the given type, for so many inputs at a time."""
+    def layers(self, params: FlatArray, dtype: VarType) -> nn.Sequential:
+        """The model on these parameters, in the given type."""
         start, flat = self.n_weights, params._as(dtype)
         for grid in self.grids:
-            if grid.n_params > _COPIED_PER_LANE * lanes:
+            if grid.n_params > _MOST_COPIED:
                 grid.data, grid._start = params, start
             else:
                 grid.data = flat(params[start : start + grid.n_params])
@@ -103,12 +106,13 @@ class Model:
     def __call__(self, x: Tensor, params: Tensor, label: str) -> Tensor:
         """The outputs, of the type with this label, for each row of `x`."""
         layout, dtype, count = Layout(self), LABELLED[label], len(x)
-        shape, layers = (count, layout.n_outputs), layout.layers(params.array, dtype, count)
+        shape, layers = (count, layout.n_outputs), layout.layers(params.array, dtype)
         if not count:
             return tensor_type(params._as(dtype))(params.array._as(dtype)(), shape)
         x = x._astype(dtype.wide)
         is_wide = max(layout.sizes[1:], default=0) * dtype.itemsize > _FUSED_BYTES
-        if is_wide or max(self.n_inputs, layout.sizes[0]) > MAX_LENGTH:
+        is_wide &= x._backend is JitBackend.CUDA
+        if is_wide or max(self.n_inputs, *layout.sizes) > MAX_LENGTH:
             return cast(Tensor, layers(x.T)).T
         columns = reshape(array_type(ArrayX, x._dtype, x._backend), x.array, x.shape[::-1], "F")
         y = array_type(ArrayX, dtype, x._backend)(list(layers(nn.CoopVec(columns))))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import operator
 import warnings
 from collections.abc import Mapping
@@ -94,7 +93,7 @@ class Module(torch.nn.Module):  # type: ignore[misc]
     def to_nn(self) -> nn.Sequential:
         """The same function as jitcore's layers, for use in a kernel, with a copy of `params`."""
         params = imported(self.params.detach().clone(), devices.host_backend())
-        return Layout(self._model).layers(params.array, LABELLED[_LABELS[self.dtype]], math.inf)
+        return Layout(self._model).layers(params.array, LABELLED[_LABELS[self.dtype]])
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)}" for name in _SHOWN if hasattr(self, name))

@@ -54,6 +54,9 @@ ENCODINGS = {
     "triangle_default": (1, part("TRIANGLEWAVE")),
     "oneblob": (2, part("OneBlob", n_bins=4)),
     "oneblob_2": (1, part("OneBlob", n_bins=2)),
+    "oneblob_64": (1, part("OneBlob", n_bins=64)),
+    "oneblob_128": (1, part("OneBlob", n_bins=128)),
+    "oneblob_after_grid": (3, composite(PLANE, part("OneBlob", n_bins=64))),
     "sphere_default": (3, part("SphericalHarmonics")),
     "sphere_1": (3, part("SphericalHarmonics", degree=1)),
     "sphere_8": (3, part("SphericalHarmonics", degree=8)),
@@ -83,6 +86,7 @@ ENCODINGS = {
     "composite_begin": (3, composite(WAVES | {"dims_to_encode_begin": 2}, PLANE | {"dims_to_encode_begin": 0})),
     "composite_overlap": (2, composite(PLANE | {"dims_to_encode_begin": 0}, part("Identity", 2, dims_to_encode_begin=0))),
     "composite_nested": (4, composite(composite(WAVES, part("Identity"), n_dims_to_encode=2), PLANE)),
+    "composite_nested_aligned": (4, composite(composite(PLANE, WAVES, n_dims_to_encode=3), WAVES)),
     "composite_empty": (3, composite(part("Empty", 2), WAVES)),
     "sum": (3, composite(PLANE, WAVES | {"n_frequencies": 4}, reduction="Sum")),
     "product": (3, composite(PLANE, WAVES | {"n_frequencies": 4}, reduction="Product")),
@@ -92,22 +96,10 @@ ENCODINGS = {
 }  # fmt: skip
 
 PADDED = [
-    "identity",
-    "frequency",
-    "triangle",
-    "oneblob",
-    "sphere_1",
-    "hash_3d",
-    "composite",
-    "composite_aligned",
-    "composite_grids",
-    "composite_nested",
-    "composite_sphere_aligned",
-    "composite_unused",
-    "composite_nothing_left",
-    "sum",
-    "product",
-]
+    "identity", "frequency", "triangle", "oneblob", "sphere_1", "hash_3d", "composite",
+    "composite_aligned", "composite_grids", "composite_nested", "composite_sphere_aligned",
+    "composite_unused", "composite_nothing_left", "sum", "product",
+]  # fmt: skip
 
 # The name of a class, and its arguments.
 CASES = {
@@ -120,6 +112,10 @@ CASES = {
     "sphere_last_padded": ("NetworkWithInputEncoding", 4, 3, composite(WAVES, SPHERE), mlp()),
     "empty_last_padded": ("NetworkWithInputEncoding", 2, 3, composite(WAVES, part("Empty")), mlp()),
     "sum_waves_padded": ("NetworkWithInputEncoding", 2, 3, composite(WAVES, WAVES, reduction="Sum"), mlp()),
+    **{
+        f"oneblob_after_{first['otype']}": ("NetworkWithInputEncoding", 4, 3, composite(first, part("OneBlob", n_bins=64)), mlp(activation="None"))
+        for first in (grid(n_dims_to_encode=3, n_levels=1), SPHERE, part("Identity", 3), part("TriangleWave", 3, n_frequencies=1))
+    },
     "cutlass_padded": ("NetworkWithInputEncoding", 2, 3, grid(), mlp("CutlassMLP")),
     **{f"hidden_{name}": ("Network", 3, 2, mlp("CutlassMLP", activation=name)) for name in ACTIVATIONS},
     **{f"output_{name}": ("Network", 3, 2, mlp("CutlassMLP", output_activation=name)) for name in ACTIVATIONS},
