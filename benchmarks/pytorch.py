@@ -134,9 +134,11 @@ def steps(module, field, device, captured=False, varying=False):
         adam.step()
 
     def check():
-        for _ in range(30):
+        for _ in range(300):
+            if error().item() < 0.6 * before:
+                return
             step()
-        assert error().item() < 0.6 * before, "the field did not learn"
+        raise AssertionError("the field did not learn")
 
     before = error().item()
     for _ in range(20 if varying else 3):

@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import gc
 import itertools
+import math
 import uuid
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
@@ -22,7 +23,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from jitcore.array import derivatives
 from jitcore.autodiff import primitives
 from jitcore.interop.forms import filled
-from jitcore.interop.pytorch.calls import Call, apply, wrappers
+from jitcore.interop.pytorch.autograd import apply
+from jitcore.interop.pytorch.calls import Call, wrappers
 from jitcore.interop.pytorch.sessions import TORCH_TYPES, Tensors, layout_of, torch_device
 from jitcore.interop.pytorch.tapes import tensor_on
 from jitcore.transforms.rewinding import State, reached
@@ -151,10 +153,8 @@ class _Staged(Call):
             for x in tensors:
                 device, dtype, _ = layout_of(x)
                 shape = [n if isinstance(n, int) else sizes[str(n)] for n in x.shape]
-                zero = primitives.literal(device, dtype, 0)
-                inputs.append(
-                    tensor_on(primitives.broadcast(zero, torch.Size(shape).numel())._node, shape)
-                )
+                zeros = primitives.broadcast(primitives.literal(device, dtype, 0), math.prod(shape))
+                inputs.append(tensor_on(zeros._node, shape))
             traced, self.result = function.trace(self.arguments, inputs, ())
         return [
             _Like(TORCH_TYPES[node.dtype], torch_device(node.device.name), y.shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -101,7 +102,7 @@ class Replay:
         def commands(buffers: list[Buffer]) -> list[Buffer]:
             return [node.buffer for node in self._launch([data(device, x) for x in buffers])]
 
-        sizes = [(dtype, torch.Size(shape).numel()) for _, dtype, shape in self._inputs]
+        sizes = [(dtype, math.prod(shape)) for _, dtype, shape in self._inputs]
         return device.transcribe(commands, sizes)
 
     def _issue(

@@ -13,14 +13,8 @@ import torch
 
 from jitcore.freezing.recordings import pickled
 from jitcore.interop.forms import Hole, filled, flattened
-from jitcore.interop.pytorch.calls import (
-    Call,
-    apply,
-    is_transformed,
-    tracked_among,
-    uncompiled,
-    wrappers,
-)
+from jitcore.interop.pytorch.autograd import apply, is_transformed, tracked_among
+from jitcore.interop.pytorch.calls import Call, uncompiled, wrappers
 from jitcore.interop.pytorch.sessions import Tensors
 from jitcore.interop.pytorch.variants import Function
 
