@@ -71,7 +71,9 @@ def _with_stored(seeds: Seeds, holders: list[Vertex], direction: Flow) -> Seeds:
     """The seeds, and the stored gradients that are to be passed on along with them."""
     if not holders:
         return seeds
-    found = {v: gradients.stored(v) for v in given_seeds.starts(holders, direction, bool(seeds))}
+    with lock:  # Or a seed that another thread is setting would seem to be nobody's.
+        starts = given_seeds.starts(holders, direction, bool(seeds))
+        found = {vertex: gradients.stored(vertex) for vertex in starts}
     return {**{v: [Partial(x, sparse=True)] for v, x in found.items() if x is not None}, **seeds}
 
 

@@ -139,6 +139,7 @@ class Pool:
         for capacity, free_list in list(self._free_lists.items()):
             if free_list is own:
                 buffer.__del__ = MethodType(self._retired[capacity].append, buffer.address)
+                self._grown[capacity] = 0  # In a batch, one live buffer would pin many of these.
 
     def _find(self, capacity: int) -> int:
         """A block of a size whose free list is empty."""
