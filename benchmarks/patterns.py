@@ -160,13 +160,13 @@ def sort(lib):
     return checked(lib, lambda: lib.ops.sort(keys), np.sort(host))
 
 
-def ordering(lib, name, length):
+def ordering(lib, name, length, dtype=np.float32):
     """`sort` or `argsort` of rows, or of one flat array."""
-    host = uniform(0, lib.size(20, 24))
+    host = np.random.default_rng(0).random(lib.size(20, 24), dtype)
     host = host[: len(host) // length * length].reshape(-1, length) if length else host
     want = getattr(np, name)(host, kind="stable")
     if lib.is_jit:
-        keys = lib.upload(lib.types.TensorXf, host)
+        keys = lib.upload(lib.types.TensorXf if dtype is np.float32 else lib.types.TensorXf64, host)
         return checked(lib, lambda: getattr(lib.ops, name)(keys), want)
     if lib.name != PEERS[lib.gpu]:
         raise NotImplementedError
@@ -184,6 +184,8 @@ written_for("torch", "sort")(lambda lib: ordering(lib, "sort", 0))
 
 for name, arguments in {
     "argsort": ("argsort", 0),
+    "sort_f64": ("sort", 0, np.float64),
+    "argsort_f64": ("argsort", 0, np.float64),
     "sort_rows_of_16": ("sort", 16),
     "sort_rows_of_1000": ("sort", 1000),
 }.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jitcore.ir.builder import Value
+from jitcore.ir.builder import Value, select
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
 from jitcore.lowering.code import Code
@@ -20,7 +20,7 @@ def pieces(whole: Value, piece: Value | int) -> Value:
 
 
 class Sink:
-    """A REDUCE_AXIS."""
+    """A REDUCE or a REDUCE_AXIS."""
 
     def __init__(self, code: Code, instr: Instr) -> None:
         (self.slot, combine), self.dtype, self.operand = instr.attr, instr.dtype, instr.args[0]
@@ -32,6 +32,11 @@ class Sink:
             return terms[0]
         half = len(terms) // 2
         return self.combined(*terms[:half]).apply(self.op, self.combined(*terms[half:]))
+
+    def added(self, total: Value, terms: list[Value], masks: list[Value]) -> Value:
+        """A total with those of the terms whose masks hold."""
+        chosen = [select(mask, term, self.neutral) for mask, term in zip(masks, terms)]
+        return self.combined(total, self.combined(*chosen))
 
 
 class Segments(NamedTuple):

@@ -1,5 +1,6 @@
 """Faults and limits that only a real GPU and its driver can show."""
 
+import numpy as np
 import pytest
 
 import jitcore as jc
@@ -28,6 +29,13 @@ def test_byte_offsets_reach_past_four_gibibytes(native):
     assert (x[size - 1], jc.sum(x).item()) == (size - 1, size * (size - 1) // 2 + 7)
     del x
     jc.flush_malloc_cache()
+
+
+@pytest.mark.parametrize("shape", [(1, 5_000_011), (700, 9001)])
+def test_more_tiles_than_the_card_holds_sort_stably(native, shape):
+    values = np.random.default_rng(0).normal(size=shape).round(3)
+    order = jc.argsort(native.TensorXf64(values)).numpy()
+    assert (order == np.argsort(values, kind="stable")).all()
 
 
 def test_the_driver_says_what_it_cannot_assemble(native):

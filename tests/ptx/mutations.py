@@ -46,8 +46,7 @@ MUTATIONS = {
     "a masked load is not zero": Mutation(
         INSTRUCTIONS, "for register in results if when else ():", "for register in ():", "records"),
     "a reduction counts idle lanes": Mutation(
-        gpu("reductions"), "select(active, _combined(instr, (old, term)), old)",
-        "_combined(instr, (old, term))", "reductions"),
+        "lowering/axes.py", "select(mask, term, self.neutral)", "term", "reductions"),
     "padding meets the weights": Mutation(
         gpu("matvec"), "TILE * (first + count) > length:", "False:", "padding"),
     "idle lanes reach the gradient": Mutation(

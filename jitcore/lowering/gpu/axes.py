@@ -17,7 +17,6 @@ from jitcore.lowering.gpu.block import Block
 from jitcore.lowering.gpu.context import Context
 from jitcore.lowering.gpu.target import WARP
 from jitcore.lowering.gpu.words import LANES
-from jitcore.lowering.memory import Pointer
 
 _TEAMS = 1024  # So many keep any device busy.
 _LEAST_WORK, _MOST_WORK = 1 << 14, 1 << 16  # Elements of a team. The latter bounds rounding errors.
@@ -31,36 +30,46 @@ def _power_below(number: Value) -> Value:
     return number.like(2**31) >> (number | 1).apply(Op.LZCNT)
 
 
-def _over_team(
-    block: Block,
-    board: Pointer,
-    sink: Sink,
-    total: Variable,
-    row: Value,
-    height: Value,
-    width: Value,
-) -> None:
-    """Give the first row of a team's threads the totals of its columns."""
+class _Team:
+    """The shape of the teams, and this thread's place among those of its block."""
 
-    def by_shuffles() -> None:
+    def __init__(self, block: Block, inner: Value, span: Value) -> None:
+        self.block, self.width = block, inner.apply(Op.MIN, WARP)
+        wanted = _power_below(select(inner == 1, (span // 4).apply(Op.MIN, WARP), span // 16))
+        wanted = wanted.apply(Op.MAX, _power_below(span // 32))
+        threads, line = block.index(block.threads), quotient(block.thread, self.width)
+        self.height = wanted.apply(Op.MIN, quotient(threads, self.width))
+        self.count = quotient(threads, self.height * self.width)
+        self.number = quotient(block.thread, self.height * self.width)
+        self.row, self.column = line - self.number * self.height, block.thread - line * self.width
+        self._board = block.shared(VarType.UInt64, block.threads) + block.thread
+
+    def _by_shuffles(self, sink: Sink, total: Variable) -> None:
         for distance in 16, 8, 4, 2, 1:
-            with block.when(distance < height, Vote.BLOCK):
-                other = block.shuffle(total.value, Shuffle.DOWN, distance)
+            with self.block.when(distance < self.height, Vote.BLOCK):
+                other = self.block.shuffle(total.value, Shuffle.DOWN, distance)
                 total.value = sink.combined(total.value, other)
 
-    def in_shared_memory() -> None:
-        left = block.variable(height)
+    def _in_shared_memory(self, sink: Sink, total: Variable) -> None:
+        block, left = self.block, self.block.variable(self.height)
         with block.repeat(Vote.BLOCK) as again:
-            board.view(sink.dtype).store(total.value)
+            self._board.view(sink.dtype).store(total.value)
             kept = left.value + 1 >> 1
-            exists = (row + kept < left.value) & (block.thread + kept * width < block.threads)
-            other = (board + kept * width).view(sink.dtype).load(when=exists)
+            distance = kept * self.width
+            exists = (self.row + kept < left.value) & (block.thread + distance < block.threads)
+            other = (self._board + distance).view(sink.dtype).load(when=exists)
             total.value = select(exists, sink.combined(total.value, other), total.value)
             left.value = kept
             again(kept > 1)
 
-    is_small = (height == 1) | (width == 1) & (height <= WARP)
-    block.either(is_small, by_shuffles, in_shared_memory, Vote.BLOCK)
+    def reduce(self, sink: Sink, total: Variable) -> None:
+        """Give the first row of threads the totals of the columns."""
+        self.block.either(
+            (self.height == 1) | (self.width == 1) & (self.height <= WARP),
+            lambda: self._by_shuffles(sink, total),
+            lambda: self._in_shared_memory(sink, total),
+            Vote.BLOCK,
+        )
 
 
 def reduce_axis(context: Context, compute: Callable[[], None]) -> None:
@@ -69,35 +78,25 @@ def reduce_axis(context: Context, compute: Callable[[], None]) -> None:
     instrs = [context.instrs[value] for value in context.kernel.find(Op.REDUCE_AXIS)]
     sinks = [Sink(block, instr) for instr in instrs]
     segments = Segments(block.word(LANES, U32), *map(context.scalar, instrs[0].args[1:]))
-    _, _, inner, span = segments
-    width = inner.apply(Op.MIN, WARP)
-    wanted = _power_below(select(inner == 1, (span // 4).apply(Op.MIN, WARP), span // 16))
-    wanted = wanted.apply(Op.MAX, _power_below(span // 32))
-    height = wanted.apply(Op.MIN, quotient(width.like(block.threads), width))
-    teams, team = (quotient(x, height * width) for x in (width.like(block.threads), block.thread))
-    row = quotient(block.thread, width) - team * height
-    across = pieces(inner, width)
-    tasks = segments.total * across
-    board = block.shared(VarType.UInt64, block.threads) + block.thread
+    inner, team = segments.inner, _Team(block, segments.inner, segments.span)
+    tasks = segments.total * (across := pieces(inner, team.width))
     block.facts |= {"persistent": 1, "round": block.threads}
-    with block.count(block.number, pieces(tasks, teams), block.blocks, Vote.BLOCK) as number:
-        task = number * teams + team
+    with block.count(block.number, pieces(tasks, team.count), block.blocks, Vote.BLOCK) as number:
+        task = number * team.count + team.number
         segment = quotient(task, across)
-        column = (task - segment * across - quotient(block.thread, width)) * width + block.thread
-        exists = (team < teams) & (task < tasks) & (column < inner)
+        column = (task - segment * across) * team.width + team.column
+        exists = (team.number < team.count) & (task < tasks) & (column < inner)
         first, rows = segments.locate(segment)
         totals = [block.variable(sink.neutral) for sink in sinks]
-        with block.count(0, span, height * each, Vote.BLOCK) as done:
-            own = [done + row + height * i for i in range(each)]
+        with block.count(0, segments.span, team.height * each, Vote.BLOCK) as done:
+            own = [done + team.row + team.height * i for i in range(each)]
             context.lanes = [first + column + x * inner for x in own]
             context.active = [x < select(exists, rows, 0) for x in own]
-            context.stride = height * inner
+            context.stride = team.height * inner
             compute()
             for sink, total in zip(sinks, totals):
-                terms = zip(context.active, context.scalars[sink.operand])
-                found = sink.combined(*[select(*term, sink.neutral) for term in terms])
-                total.value = sink.combined(total.value, found)
+                total.value = sink.added(total.value, context.scalars[sink.operand], context.active)
         for sink, total in zip(sinks, totals):
-            _over_team(block, board, sink, total, row, height, width)
+            team.reduce(sink, total)
             place = block.buffer(sink.slot, sink.dtype) + (segment * inner + column)
-            place.store(total.value, exists & (row == 0))
+            place.store(total.value, exists & (team.row == 0))

@@ -160,18 +160,15 @@ class _Lowering:
         return self.block.any(mine, self.instrs[scope].attr or Vote.THREAD)
 
     def _region(self, value: int, instr: Instr) -> None:
-        context, block, (scope, again, params, nexts, _) = (
-            self.context,
-            self.block,
-            Region.of(instr),
-        )
-        together, repeats = context.together(scope), context.kernel.repeats(Region.of(instr))
+        context, block, region = self.context, self.block, Region.of(instr)
+        scope, nexts = region.scope, dict(zip(region.params, region.nexts))
+        together, repeats = context.together(scope), context.kernel.repeats(region)
         variables = {
             param: [block.variable(x) for x in context.scalars[self.instrs[param].args[1]]]
-            for param in params
+            for param in nexts
             if not self.instrs[param].length
         }
-        carried = self.vectors.carry([(p, x) for p, x in zip(params, nexts) if p not in variables])
+        carried = self.vectors.carry([(p, x) for p, x in nexts.items() if p not in variables])
         loop = block.repeat(together, not context.kernel.is_rolled(scope))
 
         def read() -> None:
@@ -187,11 +184,9 @@ class _Lowering:
             self._scope(scope)
             carried.write()
             if go_on:
-                go_on(self._any(scope, again))
-            for param, following in zip(params, nexts):
-                for variable, item in zip(
-                    variables.get(param, ()), context.scalars.get(following, ())
-                ):
+                go_on(self._any(scope, region.again))
+            for param, held in variables.items():
+                for variable, item in zip(held, context.scalars[nexts[param]]):
                     variable.value = item
         read()
 
@@ -208,7 +203,7 @@ HANDLERS: dict[Op, Callable[[_Lowering, int, Instr], None]] = {
     ),
     Op.WRITE: _Lowering._write,
     Op.REGION: _Lowering._region,
-    Op.REDUCE: lambda lowering, value, instr: lowering.reductions.add(value, instr),
+    Op.REDUCE: lambda lowering, value, instr: lowering.reductions.add(value),
     Op.SCAN: lambda lowering, value, instr: lowering.scans.scan(value, instr),
     Op.PACK: _Lowering._pack,
     Op.EXTRACT: _Lowering._extract,

@@ -23,7 +23,7 @@ from jitcore.lowering.gpu.words import Words
 from jitcore.lowering.memory import Pointer, Space
 from jitcore.lowering.sort_keys import Keys
 
-_THREADS, _MOST_ITEMS = 512, {4: 16, 8: 12}  # For long rows. By the bytes of a key.
+_THREADS, _MOST_ITEMS = 512, {4: 16, 8: 12}  # For long rows. Keys in a thread, by their bytes.
 _RESIDENT = 2  # Blocks on a processor.
 _COMPARING_THREADS, _LONGEST_COMPARED = 256, 64
 _ROW_ITEMS, _LONGEST_WHOLE = 8, 4096
@@ -157,7 +157,7 @@ class _Sorter:
             self._store(row * keys.size + self.first + step, *found)
 
     def _counts(self, line: Value, space: Space = Space.GLOBAL) -> Pointer:
-        """That for this thread's digit. Each pass has a line for each row, and then each tile."""
+        """This thread's digit in a line. Lines go by pass and row, and then by pass and tile."""
         return self.block.buffer(Slot.COUNTS, U32, space).step(line, DIGITS) + self.block.thread
 
     def tally(self, lane: Value) -> None:
@@ -210,15 +210,20 @@ class _Sorter:
                 columns[place] = x
         with block.when(is_digit, Vote.WARP):
             before = self._look_back(line, number)
+            # A total too large to show is left out. Later tiles then look further back.
             shown.store(total := before + own + (self.room + 2), total > self.room + 1)
             offsets[block.thread] = row * keys.size + in_row + before - in_tile
+        self._write(tile + self.first, columns + self.first, offsets, count)
+
+    def _write(self, tile: Pointer, columns: Pointer, offsets: Pointer, count: Value) -> None:
+        """Copy a sorted tile to memory. Its keys of one digit are adjacent there too."""
+        keys = self.keys
+        needed = ~(keys.is_last(keys.shift) & self.indexed)
         for step, exists in zip(self.steps, self._exist(count)):
-            x = (tile + self.first)[step]
-            target = offsets[keys.digit(x, keys.shift)] + self.first + step
-            needed = ~(keys.is_last(keys.shift) & self.indexed)
-            (self.sorted_keys + target).store(x.cast(keys.stored), exists & needed)
+            target = offsets[keys.digit(bits := tile[step], keys.shift)] + self.first + step
+            (self.sorted_keys + target).store(bits.cast(keys.stored), exists & needed)
             if self.indexed:
-                (self.sorted_order + target).store((columns + self.first)[step], exists)
+                (self.sorted_order + target).store(columns[step], exists)
 
     def _columns(self, first: Value, count: Value, column: Value) -> list[Value]:
         """Where the keys of a tile were at the start."""
