@@ -21,6 +21,7 @@ def awkward(dtype):
 def test_every_type_sorts_stably_with_nan_last(t, dtype):
     values = awkward(dtype)
     x = getattr(t, dtype.name)(values)
+    values = values.astype(float) if dtype.is_float else values  # NumPy misorders a bfloat16 NaN.
     same(jc.argsort(x), np.argsort(values, kind="stable"))
     assert type(jc.sort(x)) is type(x)
     same(jc.sort(x), np.sort(values))

@@ -64,8 +64,8 @@ def lanes_per_thread(kernel: Kernel) -> int:
     if kernel.loops() or any(i.length or i.op is Op.LOCAL for i in kernel.instrs):
         return 1
     size = sum(20 if i.op.elementwise and not i.op.exact else 1 for i in kernel.instrs)
-    if size <= 16 and kernel.find(Op.SCAN):
-        return 16  # A block's wait for its predecessors is then shared by many lanes.
+    if size <= 32 and kernel.find(Op.SCAN):  # Many lanes share the wait for the blocks before.
+        return 8 if kernel.find(Op.STORE) else 16
     return 4 if size <= 160 and len(kernel.find(Op.LOAD)) <= 8 else 2 if size <= 250 else 1
 
 
