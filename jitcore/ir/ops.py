@@ -190,6 +190,7 @@ class Op(Symbol):
     WARP_REDUCE = "value members", _INTEGERS, _PURE  # attr: the op.
     MMA = "total ...", _FLOATS, _PURE  # attr: Mma. Adds the product of the other operands.
     MMA_ASYNC = "variable ...", _FLOATS, _EFFECT  # attr: Wgmma. Likewise, in place.
+    LIMIT = "a bound", _FLOATS, _PURE  # A clamp to [-bound, bound], which drops NaN.
     RECIPROCAL = "a", _FLOATS, _PURE  # Within one unit in the last place, among normal numbers.
     BLEND = "x y a b", _ANY, _PURE  # attr: a comparison. A SELECT by it, on 16-bit vectors.
     REGROUP = "vector", _ANY, _PURE  # The same bytes, as elements of another size.

@@ -350,6 +350,15 @@ def _extreme(name, ftz, nan, kind, require):
     return floating(extreme, kind, 2, None, ftz)
 
 
+@row(r"min\.xorsign\.abs\.f32", since=86)
+def _least_magnitude():
+    def least(a, b):
+        size = np.fmin(np.abs(a), np.abs(b))
+        return np.where(np.signbit(a) != np.signbit(b), -size, size)
+
+    return floating(least, "f32", 2, None, None)
+
+
 # Comparisons
 
 _RELATIONS = {

@@ -380,6 +380,7 @@ RULES: dict[Op, Callable[..., Registers | None]] = {
     ],
     Op.MMA: Emitter._mma,
     Op.MMA_ASYNC: Emitter._wgmma,
+    Op.LIMIT: lambda asm, instr, x, y: [asm.make("b32", "min.xorsign.abs.f32", e, *y) for e in x],
     Op.RECIPROCAL: lambda asm, instr, x: [asm.make("b32", "rcp.approx.ftz.f32", e) for e in x],
     Op.BLEND: Emitter._blend,
     Op.REGROUP: Emitter._regroup,

@@ -81,8 +81,13 @@ class Multiplier:
         if not self.splits:
             return [list(whole * _TF32_NUDGE if self.dtype is VarType.Float32 else whole)]
         # The high part stays finite, or an infinity would meet a low part of 0 and give NaN.
-        finite = whole.apply(Op.FMIN, _TF32_HIGHEST).apply(Op.FMAX, -_TF32_HIGHEST).bitcast(U32)
-        high = (finite + (1 << _TF32_DROPPED - 1) & 2**32 - 2**_TF32_DROPPED).bitcast(self.dtype)
+        if self.block.target.sm >= 86 and self.block.target.ptx >= (7, 2):
+            bounded = whole, whole.like(_TF32_HIGHEST)
+            finite = self.block.emit(Op.LIMIT, self.dtype, bounded, None, whole.length)
+        else:
+            finite = whole.apply(Op.FMIN, _TF32_HIGHEST).apply(Op.FMAX, -_TF32_HIGHEST)
+        rounded = finite.bitcast(U32) + (1 << _TF32_DROPPED - 1)
+        high = (rounded & 2**32 - 2**_TF32_DROPPED).bitcast(self.dtype)
         return [list(high), list(whole - high)]
 
     def add(self, total: Value, top: Factor, bottom: Factor, b: Factor) -> Value:

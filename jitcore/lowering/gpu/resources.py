@@ -299,8 +299,8 @@ def allot(
     )
     # With fewer warps, each splits fewer factors for as many outer products.
     half, blocks = replace(plans[1], lasting=[], chunk_bytes=4 * TILE * itemsize), 1
-    exact = itemsize > 2 and not any(instrs[value].attr.approximate for value in matvecs)
-    if is_long and exact and outers and may_pair and room(half, 2) >= least(half):
+    splits = itemsize == 4 and not any(instrs[value].attr.approximate for value in matvecs)
+    if is_long and splits and outers and may_pair and room(half, 2) >= least(half):
         plan, blocks = half, 2
     for candidate in [plan, plans[1]] if plan is plans[0] else [plan]:
         _fill_registers(kernel, lives, target, candidate, itemsize)
