@@ -14,6 +14,7 @@ import tempfile
 
 import accesses  # noqa: F401
 import arrays  # noqa: F401
+import meshes  # noqa: F401
 import operators  # noqa: F401
 import patterns  # noqa: F401
 import peers  # noqa: F401
@@ -21,7 +22,7 @@ import report
 import stencils  # noqa: F401
 from harness import WORKLOADS, Library, measure
 
-CACHES = ("JITCORE_CACHE_DIR", "DRJIT_CACHE_DIR", "CUDA_CACHE_PATH")
+CACHES = ("JITCORE_CACHE_DIR", "DRJIT_CACHE_DIR", "CUDA_CACHE_PATH", "WARP_CACHE_PATH")
 
 
 def child(names, library, backend, seconds):
@@ -68,7 +69,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"workloads or groups of {groups} (default: all)")
     parser.add_argument("--backend", default="llvm", choices=["llvm", "cuda"])
-    parser.add_argument("--libraries", default="jitcore,drjit,numpy,torch,jax,triton")
+    parser.add_argument("--libraries", default="jitcore,drjit,numpy,torch,jax,triton,warp")
     parser.add_argument("--seconds", type=float, default=1, help="how long to repeat each step")
     parser.add_argument(
         "--rounds", type=int, default=1, help="turns of each library; the best counts"

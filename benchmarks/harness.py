@@ -56,7 +56,7 @@ class Library:
             self.types = importlib.import_module(f"{name}.{backend}{'.ad' * (name == 'drjit')}")
             self.nn = importlib.import_module(f"{name}.nn")
             self.ops.eval(self.types.Float(1, 2))  # Starts the device.
-        elif self.gpu and name != "jax":
+        elif self.gpu and name not in ("jax", "warp"):
             self.torch = importlib.import_module("torch")
 
     def size(self, cpu, gpu):

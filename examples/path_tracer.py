@@ -1,13 +1,17 @@
-"""Render a Cornell box by path tracing. All samples and all bounces run in one kernel."""
+"""Render a Cornell box by path tracing. All samples and all bounces run in one kernel.
+
+With `--mesh bunny.ply`, the triangles of an OBJ or PLY file stand in the box.
+"""
 
 import argparse
 import time
 from dataclasses import dataclass
 
 import images
+import trimesh
 
 import jitcore as jc
-from jitcore import PCG32, Array3f, Bool, Float, UInt32
+from jitcore import PCG32, Array3f, Bool, Float, TensorXf, UInt32, geometry
 
 EPSILON = 1e-4
 
@@ -53,16 +57,41 @@ class Rectangle:
         return distance, normal, u & v
 
 
-def cornell_box():
+@dataclass
+class Model:
+    mesh: geometry.Mesh
+    material: Material
+
+    def intersect(self, origin, direction):
+        hit = self.mesh.intersect(origin, direction)
+        return hit.t, hit.normal, hit.valid
+
+
+def load(path):
+    """The triangles of a file, scaled to stand on the middle of the floor."""
+    file = trimesh.load_mesh(path)
+    if file.is_empty:
+        raise SystemExit(f"{path} has no triangles")
+    vertices = (file.vertices - file.bounds.mean(axis=0)) * (1.3 / file.extents.max())
+    vertices[:, 1] -= vertices[:, 1].min() + 1
+    return Model(geometry.Mesh(TensorXf(vertices), file.faces), material([0.8, 0.7, 0.5]))
+
+
+def cornell_box(model=None):
     x, y, z = Array3f(1, 0, 0), Array3f(0, 1, 0), Array3f(0, 0, 1)
     white = material(0.75)
-    return [
+    room = [
         Rectangle(-x, y, z, material([0.65, 0.06, 0.05])),
         Rectangle(x, y, z, material([0.12, 0.5, 0.12])),
         Rectangle(-y, x, z, white),
         Rectangle(y, x, z, white),
         Rectangle(-z, x, y, white),
         Rectangle(y * 0.998, x * 0.4, z * 0.4, material(0, emission=[11, 9.8, 8])),
+    ]
+    if model:
+        return [*room, model]
+    return [
+        *room,
         Sphere(Array3f(-0.42, -0.6, -0.3), 0.4, material(0.95, mirror=True)),
         Sphere(Array3f(0.48, -0.66, 0.3), 0.34, white),
     ]
@@ -125,9 +154,11 @@ def main(argv=None):
     parser.add_argument("--out", default="cornell.png", help="the picture to write")
     parser.add_argument("--size", type=int, default=256, help="its width and height")
     parser.add_argument("--spp", type=int, default=1024, help="samples per pixel")
+    parser.add_argument("--mesh", help="an OBJ or PLY file, with y up, to replace the spheres")
     args = parser.parse_args(argv)
+    scene = cornell_box(args.mesh and load(args.mesh))
     start = time.perf_counter()
-    pixels = (render(cornell_box(), args.size, args.spp) ** (1 / 2.2)).numpy()
+    pixels = (render(scene, args.size, args.spp) ** (1 / 2.2)).numpy()
     print(f"{args.size**2 * args.spp:,} paths in {time.perf_counter() - start:.2f} s")
     images.save(args.out, pixels.T.reshape(args.size, args.size, 3))
 

@@ -7,7 +7,7 @@ The array types in this module are those of the GPU if there is one, else of the
 # ruff: noqa: F405, I001
 import typing as _typing
 
-from jitcore import coop, cuda, llvm, nn, opt
+from jitcore import coop, cuda, geometry, llvm, nn, opt
 from jitcore import pickling as _pickling  # noqa: F401  Registers its handlers.
 from jitcore import catalog as _types
 from jitcore.interop import ufuncs as _ufuncs  # noqa: F401  Likewise.
@@ -80,7 +80,7 @@ __version__ = "0.1.0"
 # tools/reference.py takes its sections from the comments.
 __all__ = [
     # Modules
-    "coop", "nn", "opt", "llvm", "cuda",
+    "coop", "nn", "opt", "geometry", "llvm", "cuda",
     # Arrays
     "ArrayBase", "Bool", "Int8", "UInt8", "Int16", "UInt16", "Int32", "UInt32", "Int64", "UInt64",
     "Float16", "BFloat16", "Float32", "Float64", "Int", "UInt", "Float", "VarState", "VarType",

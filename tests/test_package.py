@@ -27,6 +27,7 @@ ARRAYS = """
     Texture1bf16 Texture2bf16 Texture3bf16 Texture1f64 Texture2f64 Texture3f64
 """
 MAIN = """
+    geometry
     coop nn opt llvm cuda ArrayBase VarState VarType matmul grouped_matmul segment_reduce zeros ones
     full empty opaque arange linspace meshgrid zeros_like rng from_dlpack eval schedule make_opaque
     sync_thread has_backend JitBackend set_flag flag scoped_set_flag JitFlag thread_count
@@ -63,6 +64,7 @@ SURFACE = {
     "jitcore.coop": COOP,
     "jitcore.nn": COOP + NN,
     "jitcore.opt": OPT,
+    "jitcore.geometry": "Mesh Hit Nearest NeighborGrid",
     "jitcore.llvm": ARRAYS,
     "jitcore.cuda": ARRAYS + "set_device",
 }

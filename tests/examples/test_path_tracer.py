@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import trimesh
 from numpy.testing import assert_allclose
 from PIL import Image
 
@@ -13,7 +14,7 @@ import jitcore as jc
 @pytest.fixture
 def tracer(native, monkeypatch):
     """The example, on the types of each back end."""
-    for name in "PCG32", "Array3f", "Bool", "Float", "UInt32":
+    for name in "PCG32", "Array3f", "Bool", "Float", "TensorXf", "UInt32":
         monkeypatch.setattr(jc, name, getattr(native, name))
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     yield importlib.import_module("path_tracer")
@@ -43,3 +44,17 @@ def test_the_box_is_one_kernel_with_a_red_wall_a_green_wall_and_a_lamp(tracer, l
         picture = np.asarray(file)
     left, right = (picture[10:20, columns].mean(axis=(0, 1)) for columns in np.s_[:4, -4:])
     assert left[0] > 2 * left[1] and right[1] > 1.5 * right[0] and picture[3, 16].min() == 255
+
+
+def test_a_mesh_from_a_file_stands_on_the_floor(tracer, tmp_path):
+    for name in "brick.obj", "brick.ply":
+        trimesh.creation.box(bounds=[[10, 10, 10], [30, 20, 20]]).export(tmp_path / name)
+        vertices = tracer.load(tmp_path / name).mesh.vertices.numpy()
+        assert_allclose(
+            [vertices.min(0), vertices.max(0)], [[-0.65, -1, -0.325], [0.65, -0.35, 0.325]]
+        )
+    out = tmp_path / "brick.png"
+    tracer.main(["--mesh", str(tmp_path / name), "--out", str(out), "--size", "32", "--spp", "64"])
+    with Image.open(out) as file:
+        red, _, blue = np.asarray(file)[21:25, 12:20].mean(axis=(0, 1))
+    assert red > 1.3 * blue > 0  # The floor and the back wall are nearly grey.
