@@ -133,7 +133,8 @@ def _placed(
     rows: int, cols: int, layout: str, offset: int, stride: int, step: int, flip: bool, room: int
 ) -> Matrix:
     if layout == ROW_MAJOR:
-        matrix = Matrix.strided(rows, cols, stride, step)
+        aligned = step == 1 and offset % TILE == stride % TILE == 0
+        matrix = Matrix.strided(rows, cols, stride, step)._replace(aligned=aligned)
         end = offset + (rows - 1) * stride + (cols - 1) * step + 1
     else:
         matrix = Matrix.tiled(rows, cols)._replace(aligned=offset % TILE == 0)

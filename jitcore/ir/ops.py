@@ -361,7 +361,7 @@ class Matrix(NamedTuple):
 
     rows: Axis
     cols: Axis
-    aligned: bool = False  # Its tiles are contiguous, and the offset is a multiple of TILE.
+    aligned: bool = False  # Each stored row of a tile is contiguous, from a multiple of TILE on.
 
     @staticmethod
     def strided(rows: int, cols: int, stride: int, step: int = 1) -> Matrix:

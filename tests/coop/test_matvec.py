@@ -70,6 +70,19 @@ def test_float32_products_do_not_overflow_on_the_way(t):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("cols", [5, 10, 16])
+def test_aligned_rows_are_not_read_or_written_past_the_view(t, dtype, cols):
+    w, x = np.full((4, 24), np.nan, dtype), noise(2, (cols, 19), dtype)
+    w[1:, 8 : 8 + cols] = inside = noise(1, (3, cols), dtype)
+    A, sums = coop.view(to_tensor(t, w))[1:, 8 : 8 + cols], jc.zeros(t.TensorXf, w.shape)
+    y = coop.matvec(A, vector := to_vector(t, x))
+    coop.outer_product_accumulate(coop.view(sums)[1:, 8 : 8 + cols], y, vector)
+    assert_close(y, inside.astype(float) @ x)
+    w[1:, 8 : 8 + cols] = y.numpy().astype(float) @ x.T
+    assert_close(sums, np.nan_to_num(w), dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_views_slices_tensors_and_ndarrays_as_matrices(t, dtype):
     w, x = noise(1, (11, 21), dtype), noise(2, (7, 19), dtype)
     whole, vector = coop.view(to_tensor(t, w)), to_vector(t, x)
