@@ -63,3 +63,9 @@ class Composite(Module):
             raise ValueError(f"Composite: the ranges {self.inputs} exceed the {len(arg)} inputs")
         parts = [layer(arg[a:b]) for (a, b), layer in zip(self.inputs, self.layers)]
         return _REDUCTIONS[self.reduction](parts)  # type: ignore[return-value]
+
+    def __repr__(self) -> str:
+        parts = (
+            f"({range(*inputs)}, {layer}), " for inputs, layer in zip(self.inputs, self.layers)
+        )
+        return f"Composite({''.join(parts)}reduction={self.reduction!r})"

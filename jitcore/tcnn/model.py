@@ -19,13 +19,13 @@ from jitcore.coop.vector import MAX_LENGTH
 from jitcore.coop.views import ROW_MAJOR
 from jitcore.ir.dtypes import LABELLED, NDArray, VarType
 from jitcore.nn.grid import INITIAL_BOUND
+from jitcore.ops.rearranging import roll
 from jitcore.ops.shapes import ravel, reshape
 from jitcore.parameters import places
 from jitcore.tcnn import configs
 
 _DRAWS_PER_THREAD, _BLOCK = 4, 128  # Of the kernel that initialises a table in tiny-cuda-nn.
 _FUSED_BYTES = 512  # With wider layers, a GPU is faster with a matrix product for each.
-_MOST_COPIED = 2**21  # A table of its own is faster to read and to add to, but has to be copied.
 
 
 class Layout:
@@ -73,20 +73,20 @@ class Layout:
 
     def layers(self, params: FlatArray, dtype: VarType) -> nn.Sequential:
         """The model on these parameters, in the given type."""
-        start, flat = self.n_weights, params._as(dtype)
+        flat, start, table_start = params._as(dtype), 0, self.n_weights
+        if params._dtype is not dtype:
+            # The copy has the tables first, since a GPU adds fastest to the start of an array.
+            start, table_start = self.n_params - self.n_weights, 0
+            params = flat(roll(params, start))
         for grid in self.grids:
-            if grid.n_params > _MOST_COPIED:
-                grid.data, grid._start = params, start
-            else:
-                grid.data = flat(params[start : start + grid.n_params])
-            start += grid.n_params
+            grid.data, grid._start = params, table_start
+            table_start += grid.n_params
         layers: list[nn.Module] = [self.encoding, nn.Cast(flat)]
         if self.network is None:
             return nn.Sequential(*layers)
-        start, weights = 0, flat(params[: self.n_weights])
         for i, (rows, cols) in enumerate(self.shapes, 1):
             is_last = i == len(self.shapes)
-            matrix = nn.MatrixView(weights, (rows, cols), ROW_MAJOR, start, cols, rows * cols)
+            matrix = nn.MatrixView(params, (rows, cols), ROW_MAJOR, start, cols, rows * cols)
             linear = nn.Linear(cols, self.n_outputs if is_last else rows, bias=False)
             linear.weights = matrix[: self.n_outputs] if is_last else matrix
             layers += linear, self.network.output_activation if is_last else self.network.activation
