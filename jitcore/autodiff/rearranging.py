@@ -31,7 +31,7 @@ _UNCHECKED, _ADDING = Access(checked=False), Access(False, ReduceOp.Add)
 
 MAX_SELECTED, _MAX_WRITTEN = 16, 32  # The parts of a join in one kernel.
 _SMALL = 1 << 12  # With fewer elements, a launch costs more than the work of any join.
-_MAX_WASTE = 16  # What a lane may spend on parts that are not its own, as in `reindexing.Budget`.
+_MAX_WASTE = 12  # What a lane may spend on parts that are not its own, as in `reindexing.Budget`.
 _MIN_RUN = 8  # Adjacent elements that come from one part, on average.
 
 
