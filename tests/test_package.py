@@ -25,6 +25,14 @@ ARRAYS = """
     Int16 UInt16 BFloat16 Array2bf16 Array3bf16 Array4bf16 ArrayXbf16 TensorXbf16 TensorXi8
     TensorXu8 TensorXi16 TensorXu16 TensorXi64 TensorXu64 Texture1f16 Texture2f16 Texture3f16
     Texture1bf16 Texture2bf16 Texture3bf16 Texture1f64 Texture2f64 Texture3f64
+    Array0b Array0i8 Array0u8 Array0i Array0u Array0i64 Array0u64 Array0f16 Array0bf16 Array0f
+    Array0f64 Array1b Array1i8 Array1u8 Array1i Array1u Array1i64 Array1u64 Array1f16 Array1bf16
+    Array1f Array1f64 Array2i8 Array2u8 Array2i64 Array2u64 Array3i8 Array3u8 Array3i64 Array3u64
+    Array4i8 Array4u8 Array4i64 Array4u64 ArrayXi8 ArrayXu8 ArrayXi64 ArrayXu64 Array22f16
+    Array22bf16 Array22f Array22f64 Array22b Array33f16 Array33bf16 Array33f Array33f64 Array33b
+    Array44f16 Array44bf16 Array44f Array44f64 Array44b Matrix2f16 Matrix2bf16 Matrix2f64 Matrix3f16
+    Matrix3bf16 Matrix3f64 Matrix4f16 Matrix4bf16 Matrix4f64 Complex2f16 Complex2bf16 Complex2f64
+    Quaternion4f16 Quaternion4bf16 Quaternion4f64
 """
 MAIN = """
     geometry
@@ -47,6 +55,21 @@ MAIN = """
     forward_from forward_to suspend_grad resume_grad ADFlag CustomOp custom wrap kernel_history
     kernel_history_clear KernelType launch_hooks whos graphviz set_label print assert_true
     vjp jvp value_and_grad checkpoint
+    ones_like empty_like identity sincosh deg2rad rad2deg mulsign four_pi inv_two_pi inv_four_pi
+    sqrt_pi sqrt_two_pi sqrt_four_pi inv_sqrt_pi inv_sqrt_two_pi inv_sqrt_four_pi sqrt_two
+    inv_sqrt_two e log_two inv_log_two newaxis epsilon one_minus_epsilon smallest largest
+    recip_overflow mul_wide log2i abs_dot frob diag real imag conj arg unit_angle sphdir sh_eval
+    rotate slerp quat_apply quat_to_matrix matrix_to_quat quat_to_euler euler_to_quat polar_decomp
+    transform_compose transform_decompose linear_to_srgb srgb_to_linear linear_srgb_to_oklab
+    oklab_to_linear_srgb var std median reduce prefix_reduce block_reduce block_prefix_reduce
+    block_prefix_sum swapaxes reverse split array_split take take_interp slice slice_index hstack
+    vstack dstack column_stack is_arithmetic_v is_integral_v is_signed_v is_unsigned_v is_mask_v
+    is_half_v is_complex_v is_quaternion_v is_matrix_v is_tensor_v is_special_v is_vector_v is_jit_v
+    is_diff_v is_dynamic_v is_struct_v depth_v size_v itemsize_v Dynamic scalar_t leaf_t detached_t
+    expr_t replace_type_t int_array_t int8_array_t int64_array_t uint_array_t uint8_array_t
+    uint64_array_t float_array_t float16_array_t float64_array_t matrix_t replace_shape_t
+    set_grad_enabled format assert_false assert_equal assert_allclose LogLevel log_level
+    set_log_level profile_mark profile_range
 """
 COOP = """
     CoopVec MatrixView accumulate cast matvec outer_product_accumulate pack unpack view zeros_like

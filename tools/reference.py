@@ -66,7 +66,7 @@ def members(cls: type, described: set[type]) -> Iterator[str]:
 def entry(name: str, thing: Any, described: set[type]) -> str:
     if inspect.isroutine(thing):
         return f"**`{name}{signature(thing)}`**  \n{docstring(name, thing)}"
-    if isinstance(thing, float):
+    if isinstance(thing, float | int | None) and not isinstance(thing, enum.Enum):
         return f"**`{name}`** = {thing}"
     cls = thing if inspect.isclass(thing) else type(thing)
     if issubclass(cls, enum.Enum):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Iterable
 from types import EllipsisType
@@ -9,10 +10,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from jitcore.algebra.matrices import Matrix, determinant
-from jitcore.array.base import ArrayBase, highest_ranked
-from jitcore.array.flat import FlatArray
-from jitcore.array.hints import Axes, Numeric, combines_floats, keeps_floats
+from jitcore.algebra.algebras import Algebra, Hypercomplex
+from jitcore.algebra.matrices import MATRICES, Matrix, determinant
+from jitcore.array.base import ArrayBase, array_type, highest_ranked
+from jitcore.array.flat import FlatArray, flat_type
+from jitcore.array.hints import A, Axes, Numeric, combines_floats, keeps_floats
 from jitcore.array.kinds import is_tensor
 from jitcore.array.nested.components import total
 from jitcore.array.nested.vectors import Nested
@@ -20,8 +22,9 @@ from jitcore.array.promotion import arithmetic_dtype
 from jitcore.array.tensor import Tensor
 from jitcore.ir.dtypes import VarType
 from jitcore.ops import mathematics, reductions
-from jitcore.ops.creation import zeros
+from jitcore.ops.creation import ones, zeros
 from jitcore.ops.elementwise import over_trees
+from jitcore.ops.lifting import vector
 from jitcore.trees import branch, map_tree
 
 
@@ -150,3 +153,54 @@ def trace(arg: Any, /, offset: int = 0) -> Any:
     span = range(len(_square_matrix("trace", arg)))
     diagonal = [arg[row, row + offset] for row in span if row + offset in span]
     return +total(diagonal) if diagonal else zeros(type(arg[0, 0]), arg.shape[-1])
+
+
+@combines_floats
+def abs_dot(a: Numeric, b: Numeric, /) -> object:
+    """`abs(dot(a, b))`."""
+    return mathematics.abs(dot(a, b))
+
+
+def frob(matrix: Nested, /) -> FlatArray:
+    """The sum of the squares of a matrix's entries."""
+    return cast(FlatArray, total(map(squared_norm, _square_matrix("frob", matrix))))
+
+
+def diag(arg: Nested, /) -> Nested:
+    """The diagonal of a matrix, or the matrix that has a vector on its diagonal."""
+    if not isinstance(arg, Nested) or len(arg) not in MATRICES:
+        raise TypeError(f"diag: expected a matrix or 2 to 4 components, got {type(arg).__name__}")
+    span = range(len(arg))
+    if arg._depth == 2:
+        return vector([arg[i, i] for i in span])
+    kind = array_type(MATRICES[len(arg)], arg._dtype, arg._backend)
+    return kind([[arg[i] if i == j else 0 for j in span] for i in span])
+
+
+def identity(dtype: type[A], size: int = 1) -> A:
+    """What changes nothing in a product: a unit matrix, or ones, with so many lanes."""
+    if not issubclass(dtype, Algebra):
+        return ones(dtype, size)
+    return dtype(ones(flat_type(dtype), size))
+
+
+def real(z: ArrayBase | complex, /) -> Any:
+    """The real part of a complex number or a quaternion. Any other array is its own."""
+    return copy.copy(z.real)
+
+
+def imag(z: ArrayBase | complex, /) -> Any:
+    """The imaginary part: three components for a quaternion, and zeros for a real array."""
+    return copy.copy(z.imag)
+
+
+def conj(z: A, /) -> A:
+    """A complex number or a quaternion with its imaginary part negated."""
+    if isinstance(z, Hypercomplex):
+        return z._adopt([+x if at == z._real else -x for at, x in enumerate(z._parts)])
+    return z.conjugate() if isinstance(z, complex) else copy.copy(z)
+
+
+def arg(z: ArrayBase | complex, /) -> Any:
+    """The angle of a complex number, in [-pi, pi]. That of a real one is 0 or pi."""
+    return mathematics.atan2(z.imag, z.real)

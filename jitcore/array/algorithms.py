@@ -38,27 +38,32 @@ def reduce(combine: ReduceOp, array: Flat, shape: layout.Shape, dtype: VarType) 
     )
 
 
-def scan(array: Flat, shape: layout.Shape, exclusive: bool) -> Flat:
-    """The running sums along the middle axis of (outer, size, inner).
+def scan(
+    array: Flat, shape: layout.Shape, exclusive: bool, combine: ReduceOp = ReduceOp.Add
+) -> Flat:
+    """The running totals along the middle axis of (outer, size, inner).
 
     Each lane scans a group of rows, and adds the scanned totals of the groups before it.
     """
     outer, size, inner = shape
-    if outer * inner == 1 or not len(array):
+    if not len(array):
+        return array
+    if outer * inner == 1 and combine is ReduceOp.Add:
         return array._like(primitives.scan(array, exclusive))
     groups = -(-size // _ROWS)
     grid = outer, groups, inner
     first = layout.positions(array, grid, (size * inner, _ROWS * inner, 1))
     row = layout.positions(array, grid, (0, _ROWS, 0))
     spare = -size % _ROWS if groups > 1 else 0  # The rows that the last group lacks.
-    sums, total = [], type(array)(0)
+    sums, total = [], type(array)(combine.neutral(array._dtype))
     for i in range(min(size, _ROWS)):
+        # A row that the last group lacks reads as 0, and reaches only totals that nobody uses.
         value = layout.take(array, first + i * inner, row + i < size if spare else True)
-        sums.append(total if exclusive else total + value)
-        total = total + value
+        before, total = total, compute(combine.op, total, value)
+        sums.append(before if exclusive else total)
     if groups > 1:
-        earlier = scan(total, grid, exclusive=True)
-        sums = [earlier + value for value in sums]
+        earlier = scan(total, grid, True, combine)
+        sums = [compute(combine.op, earlier, value) for value in sums]
     result = layout.unfilled(array, len(array))
     entries = [(value, first + i * inner) for i, value in enumerate(sums)]
     whole, unchecked = len(entries) - spare, Access(checked=False)

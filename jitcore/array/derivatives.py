@@ -70,6 +70,11 @@ def disable_grad(*args: object) -> None:
         variable._vertex = None
 
 
+def set_grad_enabled(arg: object, value: bool, /) -> None:
+    """`enable_grad` or `disable_grad`."""
+    (enable_grad if value else disable_grad)(arg)
+
+
 def grad_enabled(*args: object) -> bool:
     """Whether the derivative of any array in these trees is tracked."""
     return any(map(tape.is_active, variables(with_arrays(list(map(listed, args))))))

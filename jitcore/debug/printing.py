@@ -6,7 +6,9 @@ evaluation that runs the region reads the slots back.
 
 from __future__ import annotations
 
+import builtins
 import functools
+import io
 import re
 import string
 import sys
@@ -80,7 +82,7 @@ def _parse(
             raise ValueError(f"the format {fmt!r} has no argument for {{{field}}}") from None
         pieces = list(_pieces(value))
         if len(pieces) == 1 and isinstance(pieces[0], str):
-            yield format(formatter.convert_field(value, conversion), spec or ""), ""
+            yield builtins.format(formatter.convert_field(value, conversion), spec or ""), ""
         else:
             yield from ((piece, spec or "") for piece in pieces)
 
@@ -246,6 +248,15 @@ def print(
         scheduler.evaluate()  # Earlier prints come first.
     if (words := message.now()) is not None:
         write(words)
+
+
+def format(fmt: object, /, *args: object, limit: int = text.LIMIT, **kwargs: object) -> str:
+    """The text that `print` would write, without the end of the line."""
+    if regions.is_symbolic():
+        raise RuntimeError("format: a symbolic loop or branch has no values yet. Use print there")
+    words = io.StringIO()
+    print(fmt, *args, end="", file=words, limit=limit, **kwargs)  # type: ignore[arg-type]
+    return words.getvalue()
 
 
 def assert_true(

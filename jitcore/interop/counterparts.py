@@ -26,7 +26,11 @@ from jitcore.ops import rearranging, reductions, scans, shapes, sorting
 from jitcore.ops.lifting import as_tensor
 
 Function = Callable[..., object]
-_NORMS: dict[object, Function] = {1: reductions.sum, m.inf: reductions.max, -m.inf: reductions.min}
+_NORMS: dict[object, Function] = {
+    1: reductions.sum,
+    np.inf: reductions.max,
+    -np.inf: reductions.min,
+}
 
 
 def _same_axes(x: object) -> ArrayBase:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
+from jitcore.algebra.directions import sh_eval
 from jitcore.array.base import array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.nested.vectors import ArrayX
@@ -15,7 +16,6 @@ from jitcore.coop import CoopVec
 from jitcore.nn.layers import Features
 from jitcore.nn.module import Module, at_least
 from jitcore.ops import mathematics
-from jitcore.ops.creation import zeros_like
 from jitcore.ops.fragments import traced_once
 from jitcore.random.generator import Generator
 
@@ -160,11 +160,7 @@ class OneBlob(_Encoding):
 
 
 class SphericalHarmonics(_Encoding):
-    """The first `degree**2` real spherical harmonics of a direction `v`, given as `(v + 1) / 2`.
-
-    They come in the order of their band `l`, and within it of `m` from `-l` to `l`. They are
-    orthonormal, and have the Condon-Shortley phase.
-    """
+    """The first `degree**2` values of `sh_eval` for a direction `v`, given as `(v + 1) / 2`."""
 
     def __init__(self, degree: int = 4) -> None:
         self.degree = at_least(1, self, degree=degree)
@@ -172,22 +168,7 @@ class SphericalHarmonics(_Encoding):
     def _features(self, coordinates: list[FlatArray]) -> Iterable[FlatArray]:
         if len(coordinates) != 3:
             raise ValueError(f"SphericalHarmonics: expected 3 inputs, got {len(coordinates)}")
-        x, y, z = (2 * coordinate - 1 for coordinate in coordinates)
-        flat, found = type(x), {}
-        real, imaginary, lowest = zeros_like(x) + 1, flat(0), 0.5 / math.sqrt(math.pi)
-        for m in range(self.degree):
-            # The normalised Legendre functions of order m, whose factor sin(theta)**m is in
-            # the power (x + iy)**m instead.
-            before, legendre, last_gain = flat(0), flat(lowest * math.sqrt(2 if m else 1)), 1.0
-            for band in range(m, self.degree):
-                found[band, -m] = legendre * imaginary
-                found[band, m] = legendre * real
-                gain = math.sqrt((4 * (band + 1) ** 2 - 1) / ((band + 1) ** 2 - m**2))
-                before, legendre = legendre, z * legendre * gain - before * (gain / last_gain)
-                last_gain = gain
-            real, imaginary = real * x - imaginary * y, real * y + imaginary * x
-            lowest *= -math.sqrt((2 * m + 3) / (2 * m + 2))
-        return [found[key] for key in sorted(found)]
+        return sh_eval([2 * coordinate - 1 for coordinate in coordinates], self.degree - 1)
 
     def _count(self, size: int) -> int:
         return self.degree**2

@@ -58,14 +58,14 @@ def _fill(array: FlatArray, width: int) -> FlatArray:
 
 def outer_sizes(dtype: type[Nested], shape: tuple[int, ...]) -> tuple[int, ...]:
     """The component counts of a nested type, from a shape that is either whole or just a width."""
-    sizes = (dtype._size or (shape[0] if len(shape) > 1 else 1),) * dtype._depth
+    sizes = (dtype._size,) * dtype._depth if dtype._size is not None else shape[:-1][:1] or (1,)
     if sizes[0] > MAX_COMPONENTS:
         raise ValueError(
             f"{dtype.__name__} has at most {MAX_COMPONENTS} components, got the shape {shape}. "
             "The number of lanes comes last"
         )
     if len(shape) != 1 and shape[:-1] != sizes:
-        expected = ", ".join([str(dtype._size or "k")] * dtype._depth)
+        expected = ", ".join(["k" if dtype._size is None else str(dtype._size)] * dtype._depth)
         raise ValueError(f"{dtype.__name__} has the shape ({expected}, n), got {shape}")
     return sizes
 
@@ -182,16 +182,31 @@ def opaque(dtype: Any, value: object = _MISSING, shape: Shape = 1) -> Any:
     return result
 
 
-def zeros_like(arg: T, /) -> T:
-    """Zeros with the types and the shapes of an array or a tree."""
-
-    def zero(leaf: ArrayBase | NDArray | float) -> object:
+def _full_like(arg: T, number: int) -> T:
+    def filled(leaf: ArrayBase | NDArray | float) -> object:
         if not isinstance(leaf, ArrayBase):
-            return np.zeros_like(leaf) if isinstance(leaf, np.ndarray) else type(leaf)(0)
+            return (
+                np.full_like(leaf, number) if isinstance(leaf, np.ndarray) else type(leaf)(number)
+            )
         if isinstance(leaf, Tensor | Nested):
-            return zeros(type(leaf), leaf.shape)
+            return full(type(leaf), number, leaf.shape)
         node = leaf._node  # type: ignore[attr-defined]
-        value = primitives.literal(node.device, node.dtype, 0)
+        value = primitives.literal(node.device, node.dtype, number)
         return leaf._like(primitives.broadcast(value, node.width, node.length))  # type: ignore[attr-defined]
 
-    return map_tree(zero, arg, (ArrayBase, np.ndarray, Number, np.bool_))
+    return map_tree(filled, arg, (ArrayBase, np.ndarray, Number, np.bool_))
+
+
+def zeros_like(arg: T, /) -> T:
+    """Zeros with the types and the shapes of an array or a tree."""
+    return _full_like(arg, 0)
+
+
+def ones_like(arg: T, /) -> T:
+    """Ones with the types and the shapes of an array or a tree."""
+    return _full_like(arg, 1)
+
+
+def empty_like(arg: T, /) -> T:
+    """Arrays to write into, with the types and the shapes of an array or a tree."""
+    return _full_like(arg, 0)

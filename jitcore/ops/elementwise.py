@@ -14,6 +14,13 @@ F = TypeVar("F", bound=Callable[..., object])
 _LEAVES = ArrayBase, int, float
 
 
+def named(function: F, name: str, doc: str) -> F:
+    """Give a function that a table has made its name and its docstring."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function
+
+
 def _holds_own_arrays(sequence: Sequence[object], highest: ArrayBase) -> bool:
     """Whether a list is a tree beside `highest`, rather than elements or components of its kind."""
     found: list[ArrayBase] = []

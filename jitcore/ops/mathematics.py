@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-import math
+import operator
 from collections.abc import Callable
+from math import inf, pi
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -17,12 +18,10 @@ from jitcore.autodiff.variable import Variable
 from jitcore.ir import semantics
 from jitcore.ir.dtypes import VarType, kind_of
 from jitcore.ir.ops import Op
-from jitcore.ops.elementwise import over_trees
+from jitcore.ops.elementwise import named, over_trees
 
 F = TypeVar("F", bound=Callable[..., object])
 Leaf = ArrayBase | float
-
-pi, two_pi, inv_pi, inf, nan = math.pi, math.tau, 1 / math.pi, math.inf, math.nan
 
 
 def is_float(x: object) -> bool:
@@ -32,9 +31,7 @@ def is_float(x: object) -> bool:
 
 
 def _named(function: F, name: str, doc: str) -> F:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-    return over_trees(function)
+    return over_trees(named(function, name, doc))
 
 
 def _entrywise(function: F) -> F:
@@ -130,6 +127,29 @@ def mul_hi(a: Numeric, b: Numeric, /) -> Any:
     return _on_bits(Op.MULHI, a, b)
 
 
+@over_trees
+def mul_wide(a: Numeric, b: Numeric, /) -> Any:
+    """The whole product of two 32-bit integers, in 64 bits."""
+    arrays = [x for x in (a, b) if isinstance(x, ArrayBase)]
+    if any(not x._dtype.is_integer or x._dtype.bits > 32 for x in arrays):
+        kinds = " and ".join(type(x).__name__ for x in (a, b))
+        raise TypeError(f"mul_wide: expected integers of up to 32 bits, got {kinds}")
+    signed = any(x._dtype.is_signed for x in arrays) or any(
+        type(x) is int and x < 0 for x in (a, b)
+    )
+    dtype = VarType.Int64 if signed else VarType.UInt64
+    return operator.mul(*(x._astype(dtype) if isinstance(x, ArrayBase) else x for x in (a, b)))
+
+
+@_keeps_type
+@over_trees
+def log2i(x: Leaf, /) -> object:
+    """The logarithm to base 2 of a positive integer, rounded down."""
+    if isinstance(x, ArrayBase):
+        return x._dtype.bits - 1 - lzcnt(x)
+    return operator.index(cast(int, x)).bit_length() - 1
+
+
 def reinterpret_array(dtype: type[ArrayBase], value: Numeric, /) -> Any:
     """The bits of `value` as elements of the array type `dtype`, which must be of the same size."""
     if not is_concrete_type(dtype):
@@ -206,6 +226,32 @@ def copysign(a: Numeric, b: Numeric, /) -> object:
 def sincos(x: N, /) -> tuple[N, N]:
     """`(sin(x), cos(x))`. The two share most of their work."""
     return sin(x), cos(x)
+
+
+def sincosh(x: N, /) -> tuple[N, N]:
+    """`(sinh(x), cosh(x))`."""
+    return sinh(x), cosh(x)
+
+
+@keeps_floats
+@over_trees
+def deg2rad(x: Leaf, /) -> object:
+    """An angle in degrees, in radians."""
+    return x * (pi / 180)
+
+
+@keeps_floats
+@over_trees
+def rad2deg(x: Leaf, /) -> object:
+    """An angle in radians, in degrees."""
+    return x * (180 / pi)
+
+
+@combines_floats
+@over_trees
+def mulsign(a: Leaf, b: Leaf, /) -> object:
+    """`a * sign(b)`."""
+    return a * sign(b)
 
 
 @_keeps_type

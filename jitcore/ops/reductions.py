@@ -30,10 +30,15 @@ from jitcore.ops.lifting import as_tensor, at_common_width, vector
 ReducedAxes = Axes | EllipsisType
 
 
-class _Rule(NamedTuple):
+class Rule(NamedTuple):
     combine: ReduceOp
     result: Callable[[VarType], VarType]  # Its type, given that of the elements.
     averages: bool = False
+
+    @property
+    def function(self) -> Callable[..., object]:
+        """What combines two arrays or numbers. Python's integers do not wrap."""
+        return _OPERATORS.get(self.combine) or functools.partial(compute, self.combine.op)
 
     def working(self, dtype: VarType) -> VarType:
         """The type in which elements are combined."""
@@ -41,13 +46,12 @@ class _Rule(NamedTuple):
         return result.wide if self.combine in (ReduceOp.Add, ReduceOp.Mul) else result
 
 
-_SUM, _PROD = _Rule(ReduceOp.Add, sum_dtype), _Rule(ReduceOp.Mul, sum_dtype)
-_MIN, _MAX = (_Rule(op, lambda dtype: dtype) for op in (ReduceOp.Min, ReduceOp.Max))
-_ALL, _ANY = (_Rule(op, lambda _: VarType.Bool) for op in (ReduceOp.And, ReduceOp.Or))
-_MEAN = _Rule(ReduceOp.Add, quotient_dtype, averages=True)
+_SUM, _PROD = Rule(ReduceOp.Add, sum_dtype), Rule(ReduceOp.Mul, sum_dtype)
+_MIN, _MAX = (Rule(op, lambda dtype: dtype) for op in (ReduceOp.Min, ReduceOp.Max))
+_ALL, _ANY = (Rule(op, lambda _: VarType.Bool) for op in (ReduceOp.And, ReduceOp.Or))
+_MEAN = Rule(ReduceOp.Add, quotient_dtype, averages=True)
 
 _ARRAYS = Tensor, FlatArray, Nested
-# Python's integers do not wrap.
 _OPERATORS = {ReduceOp.Add: operator.add, ReduceOp.Mul: operator.mul}
 
 
@@ -59,7 +63,7 @@ def _converted(value: object, dtype: VarType) -> object:
 
 def _fold(combine: ReduceOp, values: list[object]) -> Any:
     """Combine values pairwise, which keeps rounding errors and dependency chains short."""
-    function = _OPERATORS.get(combine) or functools.partial(compute, combine.op)
+    function = rule_of(combine).function
     while len(values) > 1:
         unpaired = values[-1:] if len(values) % 2 else []
         values = [*map(function, values[::2], values[1::2]), *unpaired]
@@ -117,7 +121,7 @@ def _require_separable(combine: ReduceOp, value: Nested) -> None:
 
 
 def _over_array(
-    rule: _Rule, value: Tensor | FlatArray | Nested, axis: Any, keepdims: bool
+    rule: Rule, value: Tensor | FlatArray | Nested, axis: Any, keepdims: bool
 ) -> ArrayBase:
     if axis is Ellipsis:
         axis = None if isinstance(value, Tensor) else 0
@@ -157,7 +161,7 @@ def _entries(value: Any) -> list[object]:
     return list(value if level is None else level.children)
 
 
-def _over_sequence(rule: _Rule, entries: list[object], axis: ReducedAxes) -> object:
+def _over_sequence(rule: Rule, entries: list[object], axis: ReducedAxes) -> object:
     axes = (0,) if axis is Ellipsis or axis is None else layout.as_shape(axis)
     if set(map(type, entries)) <= {bool, int, float}:
         axes = layout.checked_axes(axes, 1)
@@ -174,7 +178,7 @@ def _over_sequence(rule: _Rule, entries: list[object], axis: ReducedAxes) -> obj
         return level.join([_over_sequence(rule, list(column), 0) for column in columns])
     entries = [as_tensor(x) if isinstance(x, np.ndarray) else x for x in entries]
     dtypes = {x._dtype for x in entries if isinstance(x, ArrayBase)} or {VarType.Float32}
-    if rule in (_MIN, _MAX):
+    if rule in (_MIN, _MAX) or rule.result is _bitwise:
         return _fold(rule.combine, entries)
     dtype = arithmetic_dtype(dtypes)
     total = _fold(rule.combine, [_converted(x, rule.working(dtype)) for x in entries])
@@ -184,7 +188,7 @@ def _over_sequence(rule: _Rule, entries: list[object], axis: ReducedAxes) -> obj
 
 
 def _reduce(
-    rule: _Rule, value: object, axis: ReducedAxes, keepdims: bool = False, mode: str | None = None
+    rule: Rule, value: object, axis: ReducedAxes, keepdims: bool = False, mode: str | None = None
 ) -> object:
     if mode not in (None, "symbolic", "evaluated"):
         raise ValueError(f"expected the mode 'symbolic', 'evaluated' or None, got {mode!r}")
@@ -272,3 +276,27 @@ def count(value: Reducible, axis: ReducedAxes = ..., keepdims: bool = False) -> 
     """The number of elements that are true, or not zero. The axes are those of `sum`."""
     total = _reduce(_SUM, _truth(value, operator.ne), axis, keepdims)
     return int(total) if isinstance(total, bool) else total
+
+
+def _bitwise(dtype: VarType) -> VarType:
+    if dtype.is_float:
+        raise TypeError(f"And and Or need integers or Booleans, got {dtype.name}")
+    return dtype
+
+
+def rule_of(op: ReduceOp) -> Rule:
+    """How an op combines elements, and the type of its result."""
+    if not isinstance(op, ReduceOp) or op is ReduceOp.Identity:
+        raise ValueError(f"expected a ReduceOp that combines elements, got {op!r}")
+    return next((x for x in (_SUM, _PROD, _MIN, _MAX) if x.combine is op), Rule(op, _bitwise))
+
+
+def reduce(
+    op: ReduceOp,
+    value: Reducible,
+    axis: ReducedAxes = ...,
+    mode: str | None = None,
+    keepdims: bool = False,
+) -> Any:
+    """Combine elements by an op. `And` and `Or` work on bits. The other arguments are `sum`'s."""
+    return _reduce(rule_of(op), value, axis, keepdims, mode)

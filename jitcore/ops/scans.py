@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import itertools
 import operator
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
+
+import numpy as np
 
 from jitcore import trees
 from jitcore.array import algorithms
@@ -13,56 +16,67 @@ from jitcore.array.flat import FlatArray
 from jitcore.array.hints import Axes, Numeric, keeps_floats
 from jitcore.array.indexing import layout
 from jitcore.array.nested.vectors import Nested
-from jitcore.array.promotion import sum_dtype
 from jitcore.array.tensor import Tensor, shaped
-from jitcore.autodiff import rearranging
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import ReduceOp
 from jitcore.ops.creation import zeros_like
 from jitcore.ops.elementwise import over_trees
 from jitcore.ops.lifting import across_components, along, as_tensor, map_arrays
-from jitcore.ops.rearranging import flip
-from jitcore.tracing import views
+from jitcore.ops.mathematics import select
+from jitcore.ops.rearranging import flip, pad
+from jitcore.ops.reductions import Rule, rule_of
 
 T = TypeVar("T")
 
 
-def _scan_entries(entries: list[T], exclusive: bool, reverse: bool) -> list[T]:
-    direction = -1 if reverse else 1
-    entries = trees.map_tree(lambda x: x._astype(sum_dtype(x._dtype)), entries, ArrayBase)
-    sums = list(itertools.accumulate(entries[::direction], over_trees(operator.add)))
-    if exclusive and sums:
-        sums = [zeros_like(sums[0]), *sums[:-1]]
-    return sums[::direction]
+@dataclass(frozen=True)
+class _Scan:
+    rule: Rule
+    exclusive: bool
+    reverse: bool
+
+    def entries(self, entries: list[T]) -> list[T]:
+        combine, direction = self.rule.combine, -1 if self.reverse else 1
+        entries = trees.map_tree(
+            lambda x: x._astype(self.rule.result(x._dtype)), entries, ArrayBase
+        )
+        totals = list(itertools.accumulate(entries[::direction], over_trees(self.rule.function)))
+        if self.exclusive and totals:
+            leaves = ArrayBase, np.ndarray, int, float
+            first = trees.map_tree(lambda x: _neutral(combine, x), totals[0], leaves)
+            totals = [first, *totals[:-1]]
+        return totals[::direction]
+
+    def tensor(self, tensor: Tensor, axis: int) -> Tensor:
+        tensor = flip(tensor, axis) if self.reverse else tensor
+        array, shape = tensor.array, layout.around(tensor.shape, axis)
+        wide = array._astype(self.rule.working(array._dtype))
+        totals = shaped(
+            algorithms.scan(wide, shape, self.exclusive, self.rule.combine), tensor.shape
+        )
+        return flip(totals, axis) if self.reverse else totals
+
+    def tree(self, value: Numeric, axis: Axes) -> object:
+        if isinstance(value, list | tuple) and axis == 0 and (level := trees.branch(value)):
+            return level.join(self.entries(list(level.children)))
+
+        def scan(array: ArrayBase) -> ArrayBase:
+            result, working = self.rule.result(array._dtype), self.rule.working(array._dtype)
+            for at in (None,) if axis is None else layout.checked_axes(axis, array.ndim):
+                if isinstance(array, Nested) and at is not None and at < array.ndim - 1:
+                    array = across_components(self.entries, array._astype(working), at)
+                else:
+                    array = cast(ArrayBase, along(self.tensor, array, at))
+            return array._astype(result)
+
+        return map_arrays(scan, value)
 
 
-def _scan_tensor(tensor: Tensor, axis: int, exclusive: bool, reverse: bool) -> Tensor:
-    if reverse:
-        flipped: Tensor = flip(_scan_tensor(flip(tensor, axis), axis, exclusive, False), axis)
-        return flipped
-    array = tensor.array._astype(sum_dtype(tensor._dtype).wide)
-    sums = algorithms.scan(array, layout.around(tensor.shape, axis), exclusive)
-    return shaped(sums, tensor.shape)
-
-
-def _scan(value: Numeric, axis: Axes, exclusive: bool, reverse: bool) -> object:
-    if isinstance(value, list | tuple) and axis == 0 and (level := trees.branch(value)):
-        return level.join(_scan_entries(list(level.children), exclusive, reverse))
-
-    def scan(array: ArrayBase) -> ArrayBase:
-        result = sum_dtype(array._dtype)
-        for at in (None,) if axis is None else layout.checked_axes(axis, array.ndim):
-            if isinstance(array, Nested) and at is not None and at < array.ndim - 1:
-                wide = array._astype(result.wide)
-                array = across_components(lambda x: _scan_entries(x, exclusive, reverse), wide, at)
-            else:
-                array = cast(
-                    ArrayBase,
-                    along(lambda x, at: _scan_tensor(x, at, exclusive, reverse), array, at),
-                )
-        return array._astype(result)
-
-    return map_arrays(scan, value)
+def _neutral(combine: ReduceOp, like: Any) -> object:
+    """What changes nothing, in the type and the shape of an array or a number."""
+    dtype = VarType.Int64 if combine in (ReduceOp.And, ReduceOp.Or) else VarType.Float64
+    neutral = combine.neutral(getattr(like, "_dtype", dtype))
+    return select(True, neutral, zeros_like(like)) if neutral else zeros_like(like)
 
 
 @keeps_floats
@@ -72,13 +86,30 @@ def prefix_sum(value: Numeric, axis: Axes = 0, reverse: bool = False) -> object:
     The result has the type that `sum` gives. An axis of None stands for all elements of a tensor,
     which it flattens, or else for the lanes.
     """
-    return _scan(value, axis, exclusive=True, reverse=reverse)
+    return prefix_reduce(ReduceOp.Add, value, axis, True, reverse)
 
 
 @keeps_floats
 def cumsum(value: Numeric, axis: Axes = 0, reverse: bool = False) -> object:
     """Like `prefix_sum`, with each element included in its own sum."""
-    return _scan(value, axis, exclusive=False, reverse=reverse)
+    return prefix_reduce(ReduceOp.Add, value, axis, False, reverse)
+
+
+def prefix_reduce(
+    op: ReduceOp, value: Numeric, axis: Axes = 0, exclusive: bool = True, reverse: bool = False
+) -> Any:
+    """`prefix_sum` for any op, or without `exclusive`, `cumsum`."""
+    return _Scan(rule_of(op), exclusive, reverse).tree(value, axis)
+
+
+def _in_blocks(rule: Rule, array: FlatArray, block_size: int) -> Tensor:
+    """A row for each block. The last is filled up with what changes nothing."""
+    if operator.index(block_size) < 1:
+        raise ValueError(f"expected a block size of at least 1, got {block_size}")
+    size = min(int(block_size), max(len(array), 1))
+    neutral = rule.combine.neutral(dtype := rule.working(array._dtype))
+    padded = pad(array._astype(dtype), (0, -len(array) % size), constant_values=neutral)
+    return shaped(padded, (len(padded) // size, size))
 
 
 @keeps_floats
@@ -87,19 +118,39 @@ def block_sum(value: Numeric, block_size: int, mode: str | None = None) -> objec
 
     A tensor is flattened. `mode` has no effect: the sums always fuse with their operand.
     """
-    if operator.index(block_size) < 1:
-        raise ValueError(f"expected a block size of at least 1, got {block_size}")
+    return block_reduce(ReduceOp.Add, value, block_size)
 
-    def sums(tensor: Tensor, _: int) -> Tensor:
-        array, dtype = tensor.array, sum_dtype(tensor._dtype)
-        size = min(int(block_size), max(len(array), 1))
-        blocks = -(-len(array) // size)
-        padding = views.mapping(array.shape, [(blocks * size, views.whole(len(array))[1])])
-        padded = rearranging.viewed(array, padding)
-        totals = algorithms.reduce(ReduceOp.Add, padded, (blocks, size, 1), dtype.wide)
-        return shaped(array._as(dtype)(totals), (blocks,))
 
-    return along(sums, value, None)
+def block_reduce(op: ReduceOp, value: Numeric, block_size: int, mode: str | None = None) -> Any:
+    """`block_sum` for any op."""
+    rule = rule_of(op)
+
+    def totals(tensor: Tensor, _: int) -> Tensor:
+        rows = _in_blocks(rule, tensor.array, block_size)
+        found = algorithms.reduce(op, rows.array, (*rows.shape, 1), rows._dtype)
+        return shaped(found._astype(rule.result(tensor._dtype)), (len(rows),))
+
+    return along(totals, value, None)
+
+
+def block_prefix_reduce(
+    op: ReduceOp, value: Numeric, block_size: int, exclusive: bool = True, reverse: bool = False
+) -> Any:
+    """`prefix_reduce`, which starts anew after each `block_size` elements."""
+    scan = _Scan(rule_of(op), exclusive, reverse)
+
+    def totals(tensor: Tensor, _: int) -> Tensor:
+        found = scan.tensor(_in_blocks(scan.rule, tensor.array, block_size), 1).array
+        return as_tensor(found[: len(tensor)]._astype(scan.rule.result(tensor._dtype)))
+
+    return along(totals, value, None)
+
+
+def block_prefix_sum(
+    value: Numeric, block_size: int, exclusive: bool = True, reverse: bool = False
+) -> Any:
+    """`block_prefix_reduce` for sums."""
+    return block_prefix_reduce(ReduceOp.Add, value, block_size, exclusive, reverse)
 
 
 def compress(mask: Numeric, /) -> Any:

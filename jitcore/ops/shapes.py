@@ -314,3 +314,15 @@ def moveaxis(arg: Numeric, /, source: Axes, destination: Axes) -> object:
         return transpose(array, order)
 
     return map_arrays(apply, arg)
+
+
+@keeps_tensors
+def swapaxes(value: Numeric, /, axis1: int, axis2: int) -> object:
+    """A tensor with two axes exchanged."""
+
+    def apply(array: ArrayBase) -> object:
+        first, second = (layout.checked_axis(axis, array.ndim) for axis in (axis1, axis2))
+        swapped = {first: second, second: first}
+        return transpose(array, [swapped.get(axis, axis) for axis in range(array.ndim)])
+
+    return map_arrays(apply, value)

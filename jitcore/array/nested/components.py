@@ -125,7 +125,7 @@ class Components(ArrayBase):
             source = tensor_type(cls)(source)
         values = components_of(source, cls._depth, flip_axes)
         if values is None:
-            return cls._spread(as_scalar(source), cls._size or 1)
+            return cls._spread(as_scalar(source), 1 if cls._size is None else cls._size)
         if cls._size not in (None, len(values)):
             shape = getattr(source, "shape", None) if not isinstance(source, Components) else None
             got = f"{len(values)} in a {type(source).__name__}"

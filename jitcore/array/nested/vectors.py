@@ -146,6 +146,13 @@ def _descend(part: ArrayBase, entries: Sequence[object]) -> object:
     return part[_key(entries)] if entries else part
 
 
+class Array0(Nested):
+    """A vector of no components."""
+
+    __slots__ = ()
+    _size, _stem = 0, "Array0"
+
+
 class Array1(Nested):
     """One flat array, as a vector."""
 
@@ -189,16 +196,22 @@ class Square(Nested):
 
 
 class Array22(Square):
+    """2 x 2 entries in each lane, whose operators work on each entry."""
+
     __slots__ = ()
     _size, _stem, _element = 2, "Array22", Array2
 
 
 class Array33(Square):
+    """3 x 3 entries in each lane, whose operators work on each entry."""
+
     __slots__ = ()
     _size, _stem, _element = 3, "Array33", Array3
 
 
 class Array44(Square):
+    """4 x 4 entries in each lane, whose operators work on each entry."""
+
     __slots__ = ()
     _size, _stem, _element = 4, "Array44", Array4
 

@@ -1,0 +1,82 @@
+"""Variances and medians."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from jitcore.array.base import ArrayBase
+from jitcore.array.hints import Axes, Numeric, Reducible, keeps_floats
+from jitcore.array.indexing import layout
+from jitcore.array.promotion import quotient_dtype
+from jitcore.array.tensor import Tensor, shaped
+from jitcore.ops import mathematics as m
+from jitcore.ops import reductions
+from jitcore.ops.lifting import as_tensor, like_kind
+from jitcore.ops.ranges import arange
+from jitcore.ops.reductions import ReducedAxes
+from jitcore.ops.shapes import moveaxis
+from jitcore.ops.sorting import argsort
+
+
+def _spread(value: Reducible, axis: ReducedAxes, keepdims: bool, ddof: int, root: bool) -> object:
+    """Two passes, since the mean of the squares less the square of the mean would cancel."""
+    original = value if isinstance(value, ArrayBase) else as_tensor(value)
+    if axis is Ellipsis:
+        axis = None if isinstance(value, Tensor) else 0
+    dtype, axes = quotient_dtype(original._dtype), layout.checked_axes(axis, original.ndim)
+    tensor = as_tensor(original)._astype(dtype.wide)
+    squares = m.square(tensor - reductions.mean(tensor, axes, keepdims=True))
+    freedom = max(math.prod(tensor.shape[at] for at in axes) - ddof, 0)
+    total = reductions.sum(type(original._astype(dtype.wide))(squares), axes, keepdims=keepdims)
+    variance = total / float(freedom)
+    return (m.sqrt(variance) if root else variance)._astype(dtype)
+
+
+@keeps_floats
+def var(
+    value: Reducible,
+    axis: ReducedAxes = ...,
+    mode: str | None = None,
+    keepdims: bool = False,
+    ddof: int = 0,
+) -> object:
+    """The sum of squared deviations from the mean, over `N - ddof`. The axes are those of `sum`."""
+    return _spread(value, axis, keepdims, ddof, root=False)
+
+
+@keeps_floats
+def std(
+    value: Reducible,
+    axis: ReducedAxes = ...,
+    mode: str | None = None,
+    keepdims: bool = False,
+    ddof: int = 0,
+) -> object:
+    """The square root of `var`."""
+    return _spread(value, axis, keepdims, ddof, root=True)
+
+
+def median(
+    value: Numeric, /, axis: Axes = -1, keepdims: bool = False, return_index: bool = False
+) -> Any:
+    """The middle element along some axes, the lower of two, or NaN if any element is.
+
+    With `return_index`, also its position, which runs through several axes in row-major order.
+    """
+    tensor = as_tensor(value)
+    axes = sorted(layout.checked_axes(axis, tensor.ndim))
+    kept = tuple(size for at, size in enumerate(tensor.shape) if at not in axes)
+    if not (size := math.prod(tensor.shape[at] for at in axes)):
+        raise ValueError(f"median: expected elements along the axes {axes} of {tensor.shape}")
+    last = moveaxis(tensor, axes, range(len(kept), tensor.ndim)).array
+    rows = shaped(last, (math.prod(kept), size))
+    order = argsort(rows)
+    starts = arange(type(order.array), len(rows)) * size
+    middle, greatest = (order[:, at].array for at in ((size - 1) // 2, -1))
+    index = m.select(m.isnan(last[starts + greatest]), greatest, middle)
+    shape = layout.collapsed(tensor.shape, tuple(axes)) if keepdims else kept
+    results: list[ArrayBase] = [shaped(x, shape) for x in (last[starts + index], index)]
+    if isinstance(value, ArrayBase) and not isinstance(value, Tensor):
+        results = [like_kind(x, value) if x.ndim > 1 else x.array for x in map(as_tensor, results)]
+    return tuple(results) if return_index else results[0]
