@@ -13,7 +13,6 @@ from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
 from jitcore.ir.placement import ROOT
 from jitcore.lowering.axes import Segments, Sink, pieces, quotient
-from jitcore.lowering.code import U32
 from jitcore.lowering.cpu.blocks import transposed
 from jitcore.lowering.cpu.body import Body
 from jitcore.lowering.cpu.job import Field
@@ -39,13 +38,11 @@ class _Total(Sink):
         self.code, self.side = code, code.side(self.dtype)
         self.batch = code.scratch(self.dtype, _BATCH + _SLACK)
 
-    def _first(self, count: Value) -> Value:
-        return self.code.sequence(range(self.side)) < count.cast(U32)
-
     def _rest(self, terms: Pointer, size: Value) -> Value:
         """The elements of a row that fill no vector."""
         whole = size & 2**64 - self.side
-        return select(self._first(size - whole), (terms + whole).load(self.side), self.neutral)
+        exist = self.code.first(size - whole, self.side)
+        return select(exist, (terms + whole).load(self.side), self.neutral)
 
     def of_long_rows(
         self, results: Pointer, batch: Pointer, count: Value, size: Value, continues: Value
@@ -77,11 +74,7 @@ class _Total(Sink):
                 for total, row in zip(totals, rows):
                     total.value = self.combined(total.value, (row + i).load(side))
             found = self.combined(*transposed(code, [total.value for total in totals]))
-            code.either(
-                number + side <= count,
-                lambda: (results + number).store(found),
-                lambda: (results + number).store(found, self._first(count - number)),
-            )
+            code.store_first(count - number, (results + number, found))
 
     def of_columns(
         self, results: Pointer, count: Value, rows: Value, columns: Value, continues: Value
@@ -94,19 +87,19 @@ class _Total(Sink):
                 kept = left.value + 1 >> 1
                 with code.count(0, length := (left.value - kept) * columns, side) as i:
                     own, other = ((terms + at).load(side) for at in (i, i + kept * columns))
-                    (terms + i).store(
-                        select(self._first(length - i), self.combined(own, other), own)
-                    )
+                    exist = code.first(length - i, side)
+                    (terms + i).store(select(exist, self.combined(own, other), own))
                 left.value = kept
                 again(kept > _FEW_ROWS)
             with code.count(0, columns, side) as column:
                 total = code.variable((terms + column).load(side))
                 with code.count(columns, left.value * columns, columns) as i:
                     total.value = self.combined(total.value, (terms + column + i).load(side))
-                place, exist = results + number * columns + column, self._first(columns - column)
+                place = results + number * columns + column
+                exist = code.first(columns - column, side)
                 with code.when(continues):
                     total.value = self.combined(place.load(side, exist), total.value)
-                place.store(total.value, exist)
+                code.store_first(columns - column, (place, total.value))
 
 
 def _compute(

@@ -25,7 +25,8 @@ def interleave(code: Worker, fields: Sequence[Value]) -> list[Value]:
     if len(fields) == 1:
         return list(fields)
     width, count = code.width, len(fields)
-    if (count, fields[0].dtype.itemsize) == (4, 4):  # LLVM would take more shuffles.
+    if (count, fields[0].dtype.itemsize) == (4, 4) and code.target.vector_bytes < 64:
+        # Without a shuffle of two whole registers, LLVM would take many more.
         rows = transposed(code, [code.splat(x, width) for x in fields])
         records = [row[i : i + count] for i in range(0, width, count) for row in rows]
         return [code.pack(records[i : i + width // count]) for i in range(0, width, width // count)]

@@ -38,7 +38,7 @@ def _gather(code: Worker, base: Pointer, index: Value, mask: Value, count: int =
 
 
 def _load_each(code: Worker, base: Pointer, index: Value, mask: Value, count: int) -> list[Value]:
-    """A load for each lane, of up to 16 bytes. That beats a gather for each field."""
+    """A load for each lane, of up to 16 bytes. It is 0 where the mask is false."""
     side, safe = 1 << (count - 1).bit_length(), select(mask, index, 0)
 
     def load() -> list[Value]:
@@ -60,7 +60,8 @@ def _gather_records(
     fields: list[Value] = []
     itemsize = base.dtype.itemsize
     while left := count - len(fields):
-        if unrolled and itemsize >= 4 and (left * itemsize > 8 or not code.target.gathers):
+        loads = left * itemsize > 8 and not code.target.gathers_records
+        if unrolled and itemsize >= 4 and (loads or not code.target.gathers):
             fields += _load_each(code, base + len(fields), index, mask, min(left, 16 // itemsize))
             continue
         size = next((n for n in (4, 2) if n <= left and n * itemsize in (4, 8)), 1)

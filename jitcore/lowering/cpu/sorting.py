@@ -65,10 +65,6 @@ class _Sorter:
         start = lane * (each := self.keys.chunk.cast(U64))
         return start, (start + each).apply(Op.MIN, self.keys.rows.cast(U64))
 
-    def _first(self, count: Value) -> Value:
-        """A mask for as many elements of a vector, or for all."""
-        return self.code.sequence(range(self.side)) < count.cast(U32)
-
     def _exchange(self, arrays: _Arrays, places: list[Value], masks: Sequence[int]) -> None:
         """Load some vectors, and for each mask order the pairs whose numbers differ by its bits."""
         held = [[x.step(place, self.side).load(self.side) for x in arrays] for place in places]
@@ -140,7 +136,7 @@ class _Sorter:
             starts = [(first + i).apply(Op.MIN, stop - 1) * size for i in range(side)]
             ambiguous = code.variable(code.literal(VarType.Bool, False))
             with code.count(0, size, side) as column:
-                exist = self._first(size - column)
+                exist = self.code.first(size - column, self.side)
                 rows = [
                     (self.source + column + x).load(side, exist).cast(keys.held) for x in starts
                 ]
@@ -160,13 +156,24 @@ class _Sorter:
             )
             with code.count(0, size, side) as column:
                 block = [(held.step(column, side) + i * side).load(side) for i in range(side)]
-                for x, row in zip(starts, transposed(code, block)):
-                    (target + column + x).store(row.cast(target.dtype), self._first(size - column))
+                rows = [row.cast(target.dtype) for row in transposed(code, block)]
+                code.store_first(size - column, *zip([target + column + x for x in starts], rows))
 
     def _copy(self, target: Pointer, source: Pointer, count: Value) -> None:
-        with self.code.count(0, count, 2 * self.side) as i:
-            exist = self.code.sequence(range(2 * self.side)) < (count - i).cast(U32)
-            (target + i).store((source + i).load(2 * self.side, exist), exist)
+        """Masked stores are slow on some processors, so the last vector rather overlaps."""
+        code, length = self.code, 2 * self.side
+
+        def long() -> None:
+            with code.count(0, count, length) as i:
+                at = i.apply(Op.MIN, count - length)
+                (target + at).store((source + at).load(length))
+
+        def short() -> None:
+            exist = code.first(count, length)
+            with code.when(count != 0):
+                target.store(source.load(length, exist), exist)
+
+        code.either(count >= length, long, short)
 
     def _sums_before(self, total: Value, carried: Variable) -> Value:
         """For each element, the sum of those before it, here and in earlier vectors."""

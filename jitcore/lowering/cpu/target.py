@@ -36,6 +36,11 @@ class Target(NamedTuple):
         """Whether there is a gather instruction that is worth using."""
         return self.has("avx2") and self.cpu not in _SLOW_GATHERS
 
+    @property
+    def gathers_records(self) -> bool:
+        """Whether gathers for its fields fetch a record faster than a load in each lane."""
+        return self.gathers and not self.cpu.startswith("znver")
+
     def masks(self, itemsize: int) -> bool:
         """Whether there are masked loads and stores for elements of this size."""
         return self.has("avx512bw" if itemsize < 4 else "avx2")

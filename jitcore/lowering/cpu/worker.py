@@ -256,6 +256,20 @@ class Worker(Warps):
             vector = vector[:half].apply(op, vector[half:])
         return vector[0].apply(op, vector[1]) if half else vector[0]
 
+    def first(self, count: Value, length: int) -> Value:
+        """A mask for as many elements of a vector, or for all."""
+        return self.sequence(range(length)) < count.cast(U32)
+
+    def store_first(self, count: Value, *stores: tuple[Pointer, Value]) -> None:
+        """Store as many elements of each vector, or all. Some processors are slow with a mask."""
+
+        def store(when: Value | bool) -> None:
+            for place, vector in stores:
+                place.store(vector, when)
+
+        length = stores[0][1].length
+        self.either(count >= length, lambda: store(True), lambda: store(self.first(count, length)))
+
     def stream(self, pointer: Pointer, value: Value) -> None:
         """Store whole, aligned lines past the caches, which saves reading them."""
         args = pointer.address, value, self.literal(VarType.Bool, True)
