@@ -136,7 +136,7 @@ class Builder:
         return None if position is None else args[position]
 
     def narrowed(self, value: Value, dtype: VarType) -> Value | None:
-        """A float as a 16-bit one, if it was widened from that or is a number that it holds."""
+        """The same value in a 16-bit float type, or None unless that is known to be exact."""
         if not value.dtype.is_float or value.dtype.is_half:
             return None
         if value.bits is not None:
@@ -161,7 +161,7 @@ class Builder:
         return self.emit(Op.EXTRACT, vector.dtype, (vector,), start, length)
 
     def copy(self, instr: Instr, args: Sequence[Value]) -> Value:
-        """An instruction of another kernel, with new operands."""
+        """Emit a copy of an instruction, with new operands."""
         return self.emit(instr.op, instr.dtype, args, instr.attr, instr.length)
 
     def region(
@@ -177,13 +177,13 @@ class Builder:
         )
 
     def inside(self, op: Op, scope: Value, value: Value) -> Value:
-        """A PARAM, PIN or RESULT: an op that has the type of its second operand."""
+        """Emit a PARAM or PIN for a scope, or a RESULT for a region. It has the type of `value`."""
         return self.emit(op, value.dtype, (scope, value), length=value.instr.length)
 
     def loop(self, enter: Value, state: Sequence[Value], body: Body) -> list[Value]:
         """A loop over scalars. `body(*state)` returns the next state and then whether to go on.
 
-        `enter` must depend on every lane value that the loop uses, since it places the loop.
+        The loop is placed where `enter` is computed, so that must depend on all per-lane inputs.
         """
         scope = self.emit(Op.SCOPE, VarType.Bool, (enter, self.literal(VarType.Bool, True)))
         params = [self.inside(Op.PARAM, scope, value) for value in state]
@@ -194,7 +194,7 @@ class Builder:
     def rarely(
         self, condition: Value, function: Body, inputs: Sequence[Value], usual: Sequence[Value]
     ) -> list[Value]:
-        """`function(*inputs)` where `condition` holds, else `usual`; skipped where nobody needs it.
+        """Give `function(*inputs)` where `condition` holds and `usual` elsewhere, using a branch.
 
         As for `loop`, `condition` must depend on the inputs.
         """

@@ -13,16 +13,16 @@ _CALLS = Op.CALL, Op.CALL_WRITES
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Fragment:
-    """One value of a traced function. Caches know it by its identity, and never look inside.
+    """One result of a traced function. Caches compare fragments by identity.
 
-    The values of one function share `instrs`, and so the work that they have in common. A call
-    has only the operands that its own value needs, which lets each be read or dropped alone.
+    All results of a function share `instrs`, so that common work is inlined once. A call takes only
+    the operands that its own result needs, so unused results cost nothing.
     """
 
     instrs: Sequence[Instr] = field(repr=False)
     result: int
     params: tuple[int, ...]  # The instructions that the operands stand for.
-    size: int  # How many it has of its own.
+    size: int  # The length of `own()`.
 
     def own(self) -> list[Instr]:
         """The instructions between its operands and its result."""
@@ -34,7 +34,7 @@ class Fragment:
 
 
 def in_order(graph: Mapping[int, Instr], sinks: Iterable[int]) -> list[Instr]:
-    """What the sinks need of a graph of instructions, renumbered, each after its operands."""
+    """Sort a graph topologically and renumber it, keeping only what the sinks depend on."""
     instrs: list[Instr] = []
     values: dict[int, int] = {}
     todo = [*sinks][::-1]
@@ -52,6 +52,14 @@ def in_order(graph: Mapping[int, Instr], sinks: Iterable[int]) -> list[Instr]:
     return instrs
 
 
+def redirected(instrs: Iterable[Instr], replacements: Mapping[int, int]) -> dict[int, Instr]:
+    """Instructions as a graph for `in_order`, in which some operands are replaced by others."""
+    return {
+        value: Instr(*instr[:4], tuple([replacements.get(arg, arg) for arg in instr.args]))
+        for value, instr in enumerate(instrs)
+    }
+
+
 _NUMBERS = Op.LITERAL, Op.ARGUMENT
 
 
@@ -64,7 +72,7 @@ class _Instance:
 
 
 class _Inliner:
-    """A graph in which equal instructions are one, so that an adjoint shares its primal's work."""
+    """Builds a graph without duplicates, so that a derivative reuses the forward computation."""
 
     def __init__(self) -> None:
         self.graph: dict[int, Instr] = {}
@@ -86,7 +94,7 @@ class _Inliner:
         return value
 
     def _instance(self, fragment: Fragment, given: dict[int, int]) -> _Instance:
-        """An instance whose parameters agree with these."""
+        """Find an earlier use of the function with compatible operands, or start a new one."""
         index = self._instances.setdefault(id(fragment.instrs), {})
         for known in (each for pair in given.items() for each in index.get(pair, [])[-_RECENT:]):
             if all(known.params.get(param, value) == value for param, value in given.items()):

@@ -30,7 +30,7 @@ LINE = 128
 """The bytes along k that a GPU takes in one step."""
 BOX = 64
 """The rows of A, or columns of B, in a bulk copy."""
-_WIDE, _LARGE = 256, 1 << 33  # The shortest side and the terms of a large product.
+_WIDE, _LARGE = 256, 3 << 32  # The shortest side and the terms of a large product.
 _MANY, _TINY = 256, 27  # The batch size and the terms of tiny ones.
 
 

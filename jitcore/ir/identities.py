@@ -49,7 +49,7 @@ _NEUTRAL_BITS, _ABSORBING_BITS = _in_bits(_NEUTRAL), _in_bits(_ABSORBING)
 
 _RULES = _NEUTRAL_BITS | _ABSORBING_BITS
 NOTABLE = {op: frozenset(bits for known, _, bits in _RULES if known is op) for op in Op}
-"""No identity of an op applies to a literal value whose bits are not among these."""
+"""For each op, the bits of the literals that take part in some identity, as a quick filter."""
 
 
 def surviving_operand(op: Op, dtype: VarType, bits: Sequence[int | None]) -> int | None:

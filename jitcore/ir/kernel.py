@@ -21,10 +21,10 @@ class Instr(NamedTuple):
 
 
 class Routine(Protocol):
-    """The attribute of an op that is the only one of its kernel, and has a program of its own."""
+    """The attribute of an op such as SORT, for which each device writes a whole program."""
 
     def written(self, buffers: int) -> Sequence[int]:
-        """The slots that it writes to, among so many."""
+        """The slots that the program writes to, given the number of buffers in the launch."""
 
 
 class Region(NamedTuple):
@@ -70,6 +70,10 @@ class Kernel(NamedTuple):
         """The values of the instructions that have one of these ops."""
         return [value for value, instr in enumerate(self.instrs) if instr.op in ops]
 
+    def sinks(self) -> list[int]:
+        """The values for whose sake the kernel runs."""
+        return [value for value, instr in enumerate(self.instrs) if instr.op.sink]
+
     def regions(self) -> list[Region]:
         return [Region.of(instr) for instr in self.instrs if instr.op is Op.REGION]
 
@@ -77,7 +81,7 @@ class Kernel(NamedTuple):
         return [region for region in self.regions() if self.repeats(region)]
 
     def origins(self) -> dict[int, int]:
-        """For each token, and each access through one, the OPEN, LOCAL or MEMORY that it names."""
+        """Map each token and ordered access to the OPEN, LOCAL or MEMORY that it starts from."""
         origins: dict[int, int] = {}
         for value, instr in enumerate(self.instrs):
             if instr.op.ordered:
@@ -92,7 +96,7 @@ class Kernel(NamedTuple):
         return instr.attr if instr.op is Op.LITERAL else None
 
     def is_rolled(self, scope: int) -> bool:
-        """Whether a scope is that of a loop that `rolling.py` has made."""
+        """Whether a scope belongs to a loop that the pass `roll` made from repeated code."""
         return scope >= 0 and self.instrs[scope].attr is Vote.UNANIMOUS
 
     def repeats(self, region: Region) -> bool:

@@ -23,7 +23,7 @@ class Trait(Flag):
     ORDERED = auto()  # The first operand is a token: it names memory and orders accesses to it.
     UNIQUE = auto()  # Two instances differ even if their operands agree.
     SINK = auto()  # A kernel runs for the sake of these.
-    ROUTINE = auto()  # The only op of its kernel. See `kernel.Routine`.
+    ROUTINE = auto()  # Gets a program of its own. See `kernel.Routine`.
     LOWER = auto()  # Only the lower level has it.
 
 
@@ -194,11 +194,7 @@ class Op(Symbol):
     RECIPROCAL = "a", _FLOATS, _PURE  # Within one unit in the last place, among normal numbers.
     BLEND = "x y a b", _ANY, _PURE  # attr: a comparison. A SELECT by it, on 16-bit vectors.
     REGROUP = "vector", _ANY, _PURE  # The same bytes, as elements of another size.
-    OPAQUE = (
-        "value",
-        _ANY,
-        _PURE,
-    )  # A copy that the assembler cannot see through. attr: is it PRIVATE?
+    OPAQUE = "value", _ANY, _PURE  # A copy that hides the value. attr: is it a PRIVATE address?
     CONSTANTS = "", _ANY, _PURE  # attr: the bits of each element of a vector.
     PERMUTE = "a b", _ANY, _PURE  # attr: positions, where those of b follow those of a.
     ELEMENT = "vector position", _ANY, _PURE
@@ -287,9 +283,9 @@ _SITE_SHIFT = 8
 
 
 def site_number(note: str) -> int:
-    """A number for the words with which a fault's message ends, such as a file and a line.
+    """Intern the text that ends a fault's message, such as a file and a line, and give its number.
 
-    Kernels hold only the number, so a cached one reports whatever that means in this process.
+    Kernels hold only the number, so one from the disk cache reports this process's text for it.
     """
     return _sites.setdefault(note, len(_sites))
 
@@ -327,13 +323,13 @@ class Fault(Symbol):
 
 
 class Located(NamedTuple):
-    """A Fault along with a site."""
+    """A Fault and the number of its site, packed into the code that a kernel reports."""
 
     code: int
 
 
 class Vote(Symbol):
-    """The lanes that enter and leave a region together, if any one of them has to."""
+    """A group of lanes that all enter a region if any of them needs to, and leave it together."""
 
     UNANIMOUS = 0  # A loop of which all lanes take the same number of turns needs no vote.
     THREAD = 1  # All lanes that one thread computes.

@@ -16,7 +16,7 @@ MAX_STRIDE = 16  # A record that is read may fill a stride up to this.
 
 
 def split_index(kernel: Kernel, value: int) -> tuple[int, int]:
-    """An index as another value and the constant that is added to it."""
+    """Split an index into a value and a constant offset."""
     offset = 0
     while (instr := kernel.instrs[value]).op is Op.ADD:
         constant, value_part = sorted(instr.args, key=lambda arg: kernel.literal(arg) is None)
@@ -36,11 +36,10 @@ def stride_of(kernel: Kernel, value: int) -> int:
 def find_records(
     kernel: Kernel, placement: Placement, unordered: Container[int], written: int = MAX_FIELDS
 ) -> dict[int, list[int]]:
-    """For each access that is part of a record, all parts in the order of their addresses.
+    """Map each access that belongs to a record to all of the record's, ordered by address.
 
-    The writes of a record all happen at the place of the last. So they must follow each other,
-    except in the `unordered` slots. Like those that are read, they may fill a stride, if that is
-    at most `written`.
+    A record is written at the position of its last write. So no other write may come in between,
+    unless the slot is among the `unordered` ones. `written` limits the fields of such a record.
     """
     origins = kernel.origins()
     groups: dict[tuple[Any, ...], list[tuple[int, int]]] = defaultdict(list)

@@ -31,12 +31,12 @@ _FASTER_WITH_LITERALS = {Op.FLOORDIV, Op.MOD, Op.POW}
 
 @dataclass(eq=False)
 class Repeat:
-    """A column that has no `steps` entry is an input: it is computed before the loop."""
+    """Repeated code that can become a loop. Columns without a step are computed before it."""
 
     scope: int
-    steps: dict[Column, tuple[Instr, list[Column]]]  # With their operands, and after them.
-    results: list[Column]  # Of which every value is needed.
-    chains: dict[Column, Column]  # Where a chain ends in each turn, by where it was before.
+    steps: dict[Column, tuple[Instr, list[Column]]]  # In topological order, with their operands.
+    results: list[Column]  # The columns whose values are all needed after the loop.
+    chains: dict[Column, Column]  # From a running sum or token before a turn to that after it.
 
     @property
     def turns(self) -> int:
@@ -54,7 +54,7 @@ class Repeat:
 
 
 class Finder:
-    """`builder` holds the kernel, and gets the literals that make turns alike."""
+    """Searches a kernel for Repeats. It adds zeros to `builder` where a turn lacks an offset."""
 
     def __init__(self, kernel: Kernel, builder: Builder) -> None:
         self.kernel, self.builder, self.instrs = kernel, builder, builder.instrs
@@ -67,7 +67,7 @@ class Finder:
             self.shapes.append(self._shape(value, instr))
 
     def _offset(self, value: int) -> tuple[int, int] | None:
-        """The other operand and the literal of an integer sum, which is gone if that was 0."""
+        """If a value is an integer plus a literal, those two. Folding has removed offsets of 0."""
         op, dtype, length, _, args = self.instrs[value]
         if op is not Op.ADD or not dtype.is_integer or length:
             return None
@@ -75,7 +75,7 @@ class Finder:
         return (a, b) if self.instrs[b].op is Op.LITERAL else None
 
     def _form(self, value: int) -> tuple[object, ...] | None:
-        """What the values of a column must agree in. None if no loop can compute this one."""
+        """The properties that all values of a column must share. None if it cannot be in a loop."""
         op, dtype, length, attr, args = self.instrs[value]
         if op is Op.GATHER:
             return op, dtype, attr, args[0]
@@ -110,7 +110,7 @@ class Finder:
         return first, list(zip(*(self.instrs[value].args for value in column)))
 
     def _align(self, repeat: Repeat) -> bool:
-        """Fill in the steps. False if the turns have too much in common."""
+        """Match the turns' instructions to fill in `steps`. False if much would be done twice."""
         steps, seen = repeat.steps, set(repeat.chains)
         todo: list[tuple[Column, Any]] = [
             (c, None) for c in [*repeat.results, *repeat.chains.values()]
@@ -146,7 +146,7 @@ class Finder:
     def _in_series(
         self, series: Sequence[int], shapes: list[int], start: int | None
     ) -> Iterator[Repeat]:
-        """`start` is what comes before the series, if that is a chain."""
+        """Find the Repeats in one series. For a chain, `start` is the value that it continues."""
         free = [True] * len(series)
         for period in range(1, min(len(series) // MIN_TURNS, _MAX_PERIOD) + 1):
             alike = (
@@ -174,7 +174,7 @@ class Finder:
                     free[first:stop] = [False] * (stop - first)
 
     def _chains(self) -> Iterator[list[int]]:
-        """The last ones first, since those may hold others."""
+        """List the long sums and chains of writes. Later ones go first: they may hold others."""
         instrs, uses, origins = self.kernel.instrs, self.kernel.uses(), self.kernel.origins()
 
         def is_link(value: int) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from jitcore.array.base import highest_ranked
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.tensor import Tensor, is_factor, shaped
-from jitcore.linalg import methods, products
+from jitcore.linalg import products
 from jitcore.linalg.contraction import Factor, contraction, groups
 from jitcore.ops.lifting import as_tensor
 from jitcore.runtime import hooks, scheduler
@@ -85,7 +85,7 @@ def grouped_matmul(
     if kind._dtype.bits == 8:
         return [shaped(*products.multiply(operands[i : i + count])) for i in starts]
     with lock:
-        buffers = multiply_groups(job, methods.stored(nodes), job.sizes)
+        buffers = multiply_groups(job, scheduler.stored(nodes), job.sizes)
         hooks.raise_failure()
     results = [kind._of(data(machine[0], buffer)) for buffer in buffers]
     if any(array._vertex for array in arrays):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from jitcore.array import algorithms
 from jitcore.array.base import compute
@@ -17,21 +16,12 @@ from jitcore.ir.ops import Op, ReduceOp
 from jitcore.linalg.contraction import Contraction, Factor, contraction
 from jitcore.ops.fragments import traced_once
 from jitcore.runtime import products, scheduler
+from jitcore.runtime.scheduler import stored
 from jitcore.tracing import reindexing, views
 from jitcore.tracing.node import LOAD, Node, cast
 
 _HALF, _SINGLE = VarType.Float16, VarType.Float32
 _EXPONENT, _UNIT = 0x7F800000, 1 << 23  # The bits of a Float32's exponent, and the lowest of them.
-
-
-def stored(nodes: Sequence[Node]) -> tuple[Node, ...]:
-    """The same values, in memory."""
-    for node in nodes:
-        if node.op is not LOAD:
-            scheduler.evaluate(nodes)
-            filled = {node: scheduler.opaque(node) for node in dict.fromkeys(nodes)}
-            return tuple([filled[node] for node in nodes])
-    return tuple(nodes)
 
 
 def unwidened(node: Node, dtype: VarType) -> Node:

@@ -26,13 +26,16 @@ from jitcore.tracing.node import Node, cast, common_device
 if TYPE_CHECKING:
     from jitcore.array.flat import FlatArray
 
+# Looking these up in their class each time would slow down small products.
+_BOOL, _BRAIN, _HALF, _SINGLE = VarType.Bool, VarType.BFloat16, VarType.Float16, VarType.Float32
 _BIAS = 2  # Its position among the operands.
 
 
 def unified(operands: Sequence[Any]) -> tuple[Sequence[FlatArray], list[Node]]:
     """Flat arrays and numbers in the product's type, and their nodes outside all regions."""
     kind = type(operands[0])
-    if len(set(map(type, operands))) > 1 or (kind._dtype.bits < 32 and not kind._dtype.is_float):
+    is_small = kind._dtype.bits < 32 and not kind._dtype.is_float
+    if is_small or len({*map(type, operands)}) > 1:
         like = next(x for x in operands if isinstance(x, Variable))
         dtype = promotion.common_dtype(operands)
         if dtype.is_half:
@@ -42,17 +45,19 @@ def unified(operands: Sequence[Any]) -> tuple[Sequence[FlatArray], list[Node]]:
             dtype = promotion.sum_dtype(dtype)
         kind = like._as(dtype)  # type: ignore[attr-defined]
         operands = [kind._like(promotion.convert(x, dtype, like)) for x in operands]
-    nodes = [x._node for x in operands]
-    for position, node in enumerate(nodes):
-        if node.scope is not None:
-            nodes[position] = regions.outer_value(node, "take a matrix product of")
-    common_device(tuple(nodes))
+    nodes, device = [], operands[0]._node.device
+    for operand in operands:
+        if (node := operand._node).scope is not None:
+            node = regions.outer_value(node, "take a matrix product of")
+        if node.device is not device:
+            common_device((operands[0]._node, node))  # This raises.
+        nodes.append(node)
     return operands, nodes
 
 
 def is_approximate(dtype: VarType) -> bool:
     """Whether FastMath lets factors of this type be rounded to TF32."""
-    precision = flags.precision if dtype is VarType.Float32 else None
+    precision = flags.precision if dtype is _SINGLE else None
     return precision is not None and Precision.APPROXIMATE in precision
 
 
@@ -72,15 +77,15 @@ def multiply(
     arrays, shapes = zip(*operands)
     arrays, nodes = unified(arrays)
     kind = type(arrays[0])
-    a, b, *bias = [cast(x, VarType.UInt32) for x in nodes] if kind._dtype is VarType.Bool else nodes
-    if digits is VarType.BFloat16:
+    a, b, *bias = [cast(x, VarType.UInt32) for x in nodes] if kind._dtype is _BOOL else nodes
+    if digits is _BRAIN:
         a, b = (cast(methods.unwidened(x, digits), digits) for x in (a, b))
     left, right = (shapes[0], At, products.view_of(a)), (shapes[1], Bt, products.view_of(b))
-    approximate = a.dtype is VarType.Float32 if digits else is_approximate(a.dtype)
+    approximate = a.dtype is _SINGLE if digits else is_approximate(a.dtype)
     added = shapes[2] if bias else None
     plan = contraction(left, right, added, Ct, a.device, a.dtype, approximate)
     a, b = (b, a) if Ct else (a, b)
-    if digits is VarType.Float16 and plan.problem.is_large:
+    if digits is _HALF and plan.problem.is_large:
         result = methods.by_halves(plan, kind, a, b)
     elif plan.tiled:
         result = methods.by_tiles(plan, kind, a, b, *bias)

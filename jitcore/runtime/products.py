@@ -15,7 +15,7 @@ from weakref import ref
 from jitcore.backends.interface import Device
 from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import NDArray, VarType
-from jitcore.ir.fragments import Fragment, in_order
+from jitcore.ir.fragments import Fragment
 from jitcore.ir.functions import LOOPING
 from jitcore.ir.gemm import MAP_WORDS, Gemm, Tiling, column
 from jitcore.ir.kernel import Instr
@@ -98,9 +98,8 @@ def _is_plain(instr: Instr | Node) -> bool:
 
 
 def _cost_of_call(fragment: Fragment) -> int:
-    leaves = dict.fromkeys(fragment.params, Instr(LITERAL, VarType.Bool, 0, 0, ()))
-    instrs = in_order(dict(enumerate(fragment.instrs)) | leaves, [fragment.result])
-    return len(instrs) if all(x.op is LITERAL or _is_plain(x) for x in instrs) else _BUDGET
+    fits = all(instr.op is LITERAL or _is_plain(instr) for instr in fragment.own())
+    return fragment.size if fits else _BUDGET
 
 
 def _followers(product: ref[Node], users: dict[int, list[ref[Node]]]) -> dict[Node, int]:

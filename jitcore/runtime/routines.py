@@ -9,18 +9,8 @@ from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr, Routine
 from jitcore.ir.ops import Op
-from jitcore.runtime import cache, commands, scheduler
+from jitcore.runtime import cache, commands
 from jitcore.runtime.walk import code_of
-from jitcore.tracing.node import LOAD, Node
-
-
-def stored(nodes: Sequence[Node]) -> list[Buffer]:
-    """The buffers of these nodes, which are evaluated if need be."""
-    if missing := [node for node in nodes if node.op is not LOAD]:
-        scheduler.evaluate(missing)
-        filled = {node: scheduler.opaque(node) for node in dict.fromkeys(missing)}
-        nodes = [filled.get(node, node) for node in nodes]
-    return [node.buffer for node in nodes]
 
 
 def launch(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -215,6 +215,16 @@ def opaque(node: Node) -> Node:
         return node
     with lock:
         return data(node.device, commands.allocate(node.device, node.dtype, node.width, node.attr))
+
+
+def stored(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """The same values in memory: lazy nodes are evaluated, and literals get a buffer."""
+    for node in nodes:
+        if node.op is not LOAD:
+            evaluate(nodes)
+            filled = {node: opaque(node) for node in dict.fromkeys(nodes)}
+            return tuple([filled[node] for node in nodes])
+    return tuple(nodes)
 
 
 def read(node: Node, start: int = 0, count: int | None = None) -> NDArray:

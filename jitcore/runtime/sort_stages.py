@@ -5,7 +5,7 @@ from __future__ import annotations
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
 from jitcore.ir.sort import Stage
-from jitcore.runtime import commands, hooks, routines
+from jitcore.runtime import commands, hooks, routines, scheduler
 from jitcore.tracing.node import Node, data, lock
 
 _SORT, _U32 = Op.SORT, VarType.UInt32
@@ -16,7 +16,7 @@ def sort_rows(node: Node, size: int, descending: bool, indexed: bool) -> Node:
     device, dtype, width = node.device, node.dtype, node.width
     launches, count = device.plan_sort(width // size, size, dtype, indexed)
     with lock:
-        keys = order = counts = routines.stored((node,))[0]
+        keys = order = counts = scheduler.stored((node,))[0].buffer
         if count:
             tallies = launches[0].sort.stage is Stage.TALLY
             counts = commands.allocate(device, _U32, count, 0 if tallies else None)

@@ -64,6 +64,14 @@ def test_tiles_that_the_matrix_cuts_short(monkeypatch, gpu, number, size, bulk):
     assert_array_equal(jc.maximum(got, 0).numpy(), np.maximum(a @ b + bias, 0))
 
 
+@pytest.mark.parametrize(("At", "Bt"), FLAGS[1:3])
+def test_integers_need_no_tensor_cores(monkeypatch, gpu, At, Bt):
+    force(monkeypatch, gpu, *SIZES[0])
+    a, b = (whole(*shape).astype("i") * 30001 for shape in ((61, 35), (35, 59)))
+    got = jc.matmul(cuda.TensorXi(turned(a, At)), cuda.TensorXi(turned(b, Bt)), At=At, Bt=Bt)
+    assert_array_equal(got.numpy(), a @ b)
+
+
 @pytest.mark.parametrize(("size", "bulk"), [(planning.BY_WARPS[2], False), SIZES[-4]])
 def test_parts_meet_in_a_tree_and_leave_their_counters_at_zero(monkeypatch, gpu, size, bulk):
     force(monkeypatch, gpu, size, bulk, parts=10)
@@ -138,10 +146,15 @@ def layer(dtype, form):
 def spill_cases():
     """With JITCORE_TEST_PTXAS=all every case. Otherwise the tiles with the most registers."""
     if not EVERYTHING:
-        chosen = zip((75, 86, 90, 120), (HALF, SINGLE, DOUBLE, BRAIN), FLAGS)
+        chosen = zip((75, 86, 90, 120), (SINGLE, HALF, DOUBLE, BRAIN), FLAGS)
         return [(*case, *SIZES[1]) for case in chosen] + [(90, HALF, FLAGS[2], *SIZES[-1])]
     cases = itertools.product((75, 86, 90, 120), (HALF, SINGLE, DOUBLE), FLAGS, SIZES)
-    return [(*x, size, bulk) for *x, (size, bulk) in cases if not bulk or x[:2] == [90, HALF]]
+    return [
+        (sm, dtype, along_k, size, bulk)
+        for sm, dtype, along_k, (size, bulk) in cases
+        if size in planning.sizes_for(dtype, targets.choose(13000, sm))
+        or (bulk and (sm, dtype) == (90, HALF))
+    ]
 
 
 @pytest.mark.skipif(not find_ptxas(), reason="ptxas is not installed")

@@ -142,7 +142,7 @@ def precise_log(x: Value) -> Pair:
 
 
 def _precise_exp(x: Pair) -> Value:
-    """Within half a unit before the last rounding, so that a power that is exact comes out so."""
+    """A float to a power, accurate enough that exactly representable results come out exact."""
     high, magic = _in_range(x.high), _scaling_magic(x.high)
     ln2_high, ln2_low = parts("ln2", high)
     rounded = fma(high, LOG2_E, magic)

@@ -63,7 +63,7 @@ def _reduce_large(x: Value) -> list[Value]:
 
 
 def _bound(x: Value, depth: int = 4) -> float:
-    """A size that `x` is known not to exceed, as a phase is from which its turns were taken."""
+    """An upper bound on `abs(x)` that shows in how x is computed, as in `t - round(t)`."""
     op, dtype, _, attr, args = x.instr
     if op is Op.LITERAL:
         return abs(dtype.decode(attr))
@@ -123,7 +123,7 @@ def _quarter_turns(count: int, angle: Value, factor: float) -> Value:
 
 
 def _folded_asin(x: Value) -> tuple[Value, Value]:
-    """Whether x is near an end. If so half of `acos(abs(x))`, and if not `asin(x)`."""
+    """Whether `abs(x)` is near 1, and then `acos(abs(x)) / 2`, or otherwise `asin(x)`."""
     near_end = abs(x) > 0.6
     z = select(near_end, fma(abs(x), -0.5, 0.5), x * x)
     return near_end, odd_polynomial("asin", select(near_end, sqrt(z), x), z)

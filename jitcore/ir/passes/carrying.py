@@ -1,4 +1,4 @@
-"""Carrying into a loop's next iteration what this one has computed already.
+"""Reusing in a loop's next iteration what this one has computed already.
 
 A loop tests its condition on the next state, and its body then often computes the same again, as in
 `while sdf(p) > eps: p += d * sdf(p)`. If an iteration computes both `f(params)` and `f(nexts)`, the
@@ -17,7 +17,7 @@ _PURE = {Op.GATHER, Op.PACK, Op.EXTRACT, Op.MATVEC}
 
 
 def _successors(kernel: Kernel, placement: Placement, loop: Region) -> dict[int, int]:
-    """For values of a loop, those that hold now what they will be in the next iteration."""
+    """Map values of a loop to others that already hold their values for the next iteration."""
     body = placement.blocks[loop.scope]
     known = {kernel.instrs[value]: value for value in body}
     # The scope and the pins are the same in every iteration.
@@ -34,7 +34,7 @@ def _successors(kernel: Kernel, placement: Placement, loop: Region) -> dict[int,
 
 
 def carry(kernel: Kernel) -> Kernel:
-    """Make a parameter of every such value, and drop those that only fed others of them."""
+    """Turn each value that the previous iteration has computed into a parameter of its loop."""
     loops = kernel.loops()
     if not loops:
         return kernel

@@ -36,15 +36,11 @@ def simplify_regions(kernel: Kernel) -> Kernel:
     return rewrite(kernel, simplify)
 
 
-def _is_local(kernel: Kernel, origin: int) -> bool:
-    return kernel.instrs[origin].op is Op.LOCAL
-
-
 def _live(kernel: Kernel) -> set[int]:
+    """The values that the sinks need. Writes to local memory count only if that is read."""
     nexts = {p: n for region in kernel.regions() for p, n in zip(region.params, region.nexts)}
-    stack = [value for value, instr in enumerate(kernel.instrs) if instr.op.sink]
-    live: set[int] = set()
-    origins = kernel.origins() if kernel.find(Op.LOCAL) else {}
+    stack, live, local = kernel.sinks(), set[int](), set(kernel.find(Op.LOCAL))
+    origins = kernel.origins() if local else {}
     unread: dict[int, list[int]] = {}  # The tokens of regions, by the local memory that they name.
     while stack:
         value = stack.pop()
@@ -56,9 +52,9 @@ def _live(kernel: Kernel) -> set[int]:
             region = Region.of(instr)
             stack += region.scope, region.again
             for token in region.tokens:
-                origin = origins.get(token)
-                is_unread = origin is not None and origin not in live and _is_local(kernel, origin)
-                (unread.setdefault(origin, []) if is_unread else stack).append(token)  # type: ignore[arg-type]
+                origin = origins.get(token, token)
+                is_unread = origin in local and origin not in live
+                (unread.setdefault(origin, []) if is_unread else stack).append(token)
         else:
             stack += instr.args
             stack += unread.pop(value, ())
@@ -68,7 +64,7 @@ def _live(kernel: Kernel) -> set[int]:
 
 
 def renumbered(kernel: Kernel, order: list[int]) -> Kernel:
-    """These values, in this order. A region keeps the parameters that are among them."""
+    """A kernel of only these values, in this order. Regions lose the parameters left out."""
     renamed = {value: position for position, value in enumerate(order)}
     instrs: list[Instr] = []
     for value in order:

@@ -24,7 +24,7 @@ _LEVELLING = {Op.TANH, Op.ERF}  # Their short forms hold for arguments of any si
 
 
 class Decomposer(Builder):
-    """A Builder that expands unsupported ops as they are emitted, those of an expansion too."""
+    """A Builder that recursively expands the ops that the target lacks, as they are emitted."""
 
     def __init__(self, supports: Supports, vectors: bool = True) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Merging two loops that take the same turns and compute much the same in them.
+"""Merging two loops that have the same trip count and compute much the same.
 
 A derivative repeats its loop, to carry tangents along or to keep the states. Where the loop itself
 is in the same kernel, one run then serves both.
@@ -11,7 +11,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from jitcore.ir.fragments import in_order
+from jitcore.ir.fragments import in_order, redirected
 from jitcore.ir.kernel import Kernel, Region
 from jitcore.ir.ops import Op
 from jitcore.ir.placement import Placement
@@ -20,7 +20,7 @@ _STRUCTURAL = Op.SCOPE, Op.PARAM, Op.REGION
 _MAX_TRIED = 32  # Partners for one loop, which keeps the search linear.
 
 Twins = dict[int, int]
-"""For values of the second loop, those of the first that are equal to them in every turn."""
+"""Maps values of the second loop to those of the first that equal them in every iteration."""
 
 
 class _Loops:
@@ -35,7 +35,7 @@ class _Loops:
                 self.bodies[outer].update(block)
 
     def candidates(self) -> Iterator[tuple[Region, Region]]:
-        """Loops that the same lanes enter, of which the second needs nothing of the first."""
+        """Pairs of loops that the same lanes enter, where the second does not need the first."""
         alike = defaultdict(list)
         for loop in self.kernel.loops():
             alike[self.kernel.instrs[loop.scope].args].append(loop)
@@ -52,7 +52,7 @@ class _Loops:
                         yield first, second
 
     def matches(self, apart: bool) -> Iterator[Twins]:
-        """The twins of all candidates, or of some that lie `apart`, and so can merge at once."""
+        """The Twins of each pair that can merge. With `apart`, no two pairs overlap."""
         taken: set[int] = set()
         for first, second in self.candidates():
             both = self.bodies[first.scope], self.bodies[second.scope]
@@ -61,7 +61,7 @@ class _Loops:
                 yield twins
 
     def _operands(self, value: int) -> tuple[int, ...]:
-        """All that decides a value."""
+        """A value's operands, including those that it gets from the previous iteration."""
         instr = self.kernel.instrs[value]
         if instr.op is Op.SCOPE:
             return (*instr.args, self.regions[value].again)
@@ -70,7 +70,7 @@ class _Loops:
         return instr.args[:1] if instr.op is Op.REGION else instr.args
 
     def _matched(self, a: int, b: int, known: Twins, inside: set[int]) -> Twins | None:
-        """What else is equal if `a` and `b` are, assuming that of the loops' parameters."""
+        """Prove by induction that `a` equals `b`, and extend `known` by that. None on failure."""
         twins, todo, instrs = dict(known), [(a, b)], self.kernel.instrs
         while todo:
             a, b = todo.pop()
@@ -88,7 +88,7 @@ class _Loops:
         return twins
 
     def twins(self, first: Region, second: Region) -> Twins | None:
-        """None unless the loops take the same turns, and most of one of them is in the other."""
+        """Match two loops. None unless they have one trip count and a third of one is shared."""
         bodies = self.bodies[first.scope], self.bodies[second.scope]
         twins = self._matched(first.scope, second.scope, {}, bodies[1])
         if twins is None:
@@ -98,32 +98,29 @@ class _Loops:
         return twins if 3 * len(twins) >= min(map(len, bodies)) else None
 
     def merged(self, twins: Twins) -> Kernel | None:
-        """None if that would need some value before it is computed."""
+        """The kernel with the matched loops merged, or None if that would create a cycle."""
         pairs = [(self.regions[a], self.regions[b]) for b, a in twins.items() if b in self.regions]
         if len({first for first, _ in pairs}) < len(pairs):
             return None
         twins = twins | {self.closers[b.scope]: self.closers[a.scope] for a, b in pairs}
-        graph = dict(enumerate(self.kernel.instrs))
+        instrs = list(self.kernel.instrs)
         for a, b in pairs:
             added = [param for param in b.params if param not in twins]
             params = (*a.params, *added)
             args = (a.scope, a.again, *params, *map(self.nexts.__getitem__, params))
             closer = self.closers[a.scope]
-            graph[closer] = graph[closer]._replace(
-                attr=len(params), args=args + a.tokens + b.tokens
-            )
-        for value, instr in graph.items():
-            graph[value] = instr._replace(args=tuple([twins.get(arg, arg) for arg in instr.args]))
+            args += a.tokens + b.tokens
+            instrs[closer] = instrs[closer]._replace(attr=len(params), args=args)
+        graph = redirected(instrs, twins)
         try:
             graphlib.TopologicalSorter({v: instr.args for v, instr in graph.items()}).prepare()
         except graphlib.CycleError:
             return None
-        sinks = [value for value, instr in graph.items() if instr.op.sink]
-        return self.kernel._replace(instrs=tuple(in_order(graph, sinks)))
+        return self.kernel._replace(instrs=tuple(in_order(graph, self.kernel.sinks())))
 
 
 def merge_loops(kernel: Kernel) -> Kernel:
-    """Merge all such pairs."""
+    """Merge pairs of loops until none is left that can be merged."""
     while len(kernel.loops()) > 1:
         loops = _Loops(kernel)
         if not (twins := {b: a for each in loops.matches(apart=True) for b, a in each.items()}):

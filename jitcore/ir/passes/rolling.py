@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from jitcore.ir.builder import Builder, Value
 from jitcore.ir.dtypes import VarType
-from jitcore.ir.fragments import in_order
+from jitcore.ir.fragments import in_order, redirected
 from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.ops import Op, Vote
 from jitcore.ir.repeats import MIN_ACCESSES, MIN_SAVED, MIN_TURNS, Column, Finder, Repeat
@@ -17,7 +17,7 @@ def _size(repeat: Repeat) -> int:
 
 
 def _joined(repeats: Iterable[Repeat]) -> list[Repeat]:
-    """Those that read the same memory in each turn become one, as the axes of a gradient do."""
+    """Add the unions of Repeats that read the same memory in each turn, and sort all by size."""
     joined: list[Repeat] = []
     for repeat in repeats:
         reads = repeat.columns(Op.GATHER)
@@ -40,7 +40,7 @@ def _needs(repeat: Repeat) -> set[int]:
 
 
 def _reached(instrs: list[Instr], roots: Iterable[int], loops: dict[int, Repeat]) -> set[int]:
-    """What the roots need, if these loops compute the values by which they are listed."""
+    """The values that the roots depend on, where `loops` maps a value to the loop that gives it."""
     found, todo, entered = set[int](), list(roots), set[Repeat]()
     while todo:
         if (value := todo.pop()) not in found:
@@ -54,7 +54,7 @@ def _reached(instrs: list[Instr], roots: Iterable[int], loops: dict[int, Repeat]
 
 
 def _chosen(instrs: list[Instr], sinks: list[int], repeats: list[Repeat]) -> list[Repeat]:
-    """A loop cannot need its own results, and must not just repeat what is computed anyway."""
+    """Pick the Repeats that need none of their own results, and replace most of their reads."""
     loops: dict[int, Repeat] = {}
     for repeat in repeats:
         outputs = _outputs(repeat)
@@ -93,7 +93,7 @@ class _Loop:
         return self._choice(list(map(self.builder.value, column)))
 
     def _remainder(self, a: Value, divisors: list[int]) -> Value:
-        """Without a division, which is slow once the divisor is no literal."""
+        """Compute `a` modulo this turn's divisor. Dividing by a variable would be slow."""
 
         def choice(numbers: Iterable[int]) -> Value:
             return self._choice(list(map(a.like, numbers)))
@@ -116,7 +116,7 @@ class _Loop:
         return self.builder.copy(instr, args)
 
     def emit(self) -> dict[int, int]:
-        """Gives the values that take the place of the outputs."""
+        """Emit the loop, and map each value that it replaces to the new one."""
         builder, repeat = self.builder, self.repeat
         params, nexts = [self.turn], [self.turn + 1]
         sums, tokens = dict[Column, Value](), dict[Column, Value]()
@@ -144,20 +144,16 @@ class _Loop:
 
 
 def roll(kernel: Kernel) -> Kernel:
-    """Values stay the same, bit for bit."""
+    """Replace repeated code by loops. All values stay the same, bit for bit."""
     accesses = len(kernel.find(Op.GATHER, Op.WRITE))
     if len(kernel.instrs) < MIN_SAVED or accesses < MIN_TURNS * MIN_ACCESSES:
         return kernel
     builder = Builder(kernel.instrs)
-    sinks = [value for value, instr in enumerate(kernel.instrs) if instr.op.sink]
+    sinks = kernel.sinks()
     repeats = _joined(Finder(kernel, builder).repeats())
     renamed: dict[int, int] = {}
     for repeat in _chosen(builder.instrs, sinks, repeats) if repeats else ():
         renamed |= _Loop(builder, repeat).emit()
     if not renamed:
         return kernel
-    graph = dict(enumerate(builder.instrs))
-    for value, instr in graph.items():
-        if not renamed.keys().isdisjoint(instr.args):
-            graph[value] = instr._replace(args=tuple([renamed.get(x, x) for x in instr.args]))
-    return kernel._replace(instrs=tuple(in_order(graph, sinks)))
+    return kernel._replace(instrs=tuple(in_order(redirected(builder.instrs, renamed), sinks)))

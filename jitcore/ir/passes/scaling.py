@@ -1,7 +1,7 @@
-"""Applying the scales of outer products, and turning all sums into one matrix the same way round.
+"""Applying the scales of outer products, and giving all that add to a matrix one orientation.
 
-Tensor cores multiply Float16 vectors only, in which a scale may be out of range. There, the lanes
-of a block agree on a unit, and each multiplies its vector by its own scale in that unit.
+A scale may be outside the range of the Float16 vectors that tensor cores multiply. So a block
+factors out its largest scale, the *unit*, and each lane applies only its own scale over that.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ _TWICE_ONE = 0x7F000000  # Less the bits of a power of two, these are those of i
 
 
 def _early(kernel: Kernel) -> Kernel:
-    """Move each OUTER up to its operands, which then need not wait for it."""
+    """Move each OUTER up to right after its operands, so that those are live for a shorter time."""
     times: list[tuple[int, int]] = []
     for value, (op, _, _, _, args) in enumerate(kernel.instrs):
         latest = max((times[arg][0] for arg in args), default=-1)
@@ -28,7 +28,7 @@ def _early(kernel: Kernel) -> Kernel:
 
 
 def apply_scales(kernel: Kernel, voting: Voting) -> Kernel:
-    """Afterwards, an OUTER has a scale only if a block computes it together, and that is a UNIT."""
+    """Multiply scales into the vectors. An OUTER that a whole block computes keeps a UNIT."""
     outers = [kernel.instrs[value] for value in kernel.find(Op.OUTER)]
     if not outers:
         return kernel

@@ -210,7 +210,7 @@ class _Program:
 
             sums = self._sum(row, col).load(side)
             for matrix, value in epilogue.results(sums, lambda x: at(x).load(side, mask), uniform):
-                if cols.length or mask is True:
+                if cols.length or mask is True or code.target.has("avx512f"):
                     at(matrix).store(value, mask)
                 else:
                     self._store_first(at(matrix), value, self.cols - col)
@@ -224,7 +224,7 @@ class _Program:
                 store(row, col, cols, cols < self.cols.cast(U32))
 
     def _store_first(self, place: Pointer, value: Value, count: Value) -> None:
-        """Store less than a register, in pieces. A masked store is far slower on AMD."""
+        """Store less than a register, in pieces. Before AVX-512, a masked store can be slow."""
         (copy := self.code.temporary(value.dtype, self.side)).store(value)
         for first, size in self._rest(count, self.side):
             (place + first).store((copy + first).load(size if size > 1 else 0))

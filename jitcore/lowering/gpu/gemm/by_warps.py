@@ -14,7 +14,7 @@ from dataclasses import replace
 from jitcore.ir.builder import Value
 from jitcore.ir.gemm import LINE, A, B, Form
 from jitcore.ir.kernel import Kernel
-from jitcore.ir.ops import Op, Vote
+from jitcore.ir.ops import TILE, Op, Vote
 from jitcore.lowering.code import U32, Variable
 from jitcore.lowering.gpu import mma
 from jitcore.lowering.gpu.block import Block
@@ -68,7 +68,10 @@ class ByWarps:
             block.barrier()
             self._fill(step + (self._stages - 1))
             self._step.value = step + 1
-            if multiplier.instructions and not multiplier.splits:
+            if not multiplier.instructions:
+                with block.count(0, self._slabs[A].width, 2) as k:
+                    self._add_pairs(totals, step, k)
+            elif self.dtype.is_half:
                 self._add_half(totals, step, block.index(0))
                 self._add_half(totals, step, block.index(1))
             else:  # Unrolled, this would take too many registers.
@@ -92,6 +95,21 @@ class ByWarps:
             sums = (old[4 * j : 4 * j + 4] for j in range(len(rights)))
             new = [multiplier.add(x, top, bottom, right) for x, right in zip(sums, rights)]
             total.value = self.block.pack(new)
+
+    def _add_pairs(self, totals: list[Variable], step: Value, k: Value) -> None:
+        """Without tensor cores, a thread adds two terms to each of the sums that it holds."""
+        lane, wide, (a, b) = self.block.lane, self.dtype.wide, self._starts(step)
+        row, col = self.top + lane // 4, self.left + lane % 4 * 2
+        lefts = [self._slabs[A].pair(a, row, i, k) for i in range(0, STRIP * self.strips, TILE)]
+        firsts = range(0, self.cols, TILE)
+        rights = [[self._slabs[B].pair(b, col, j + i, k) for i in range(2)] for j in firsts]
+        for total, halves in zip(totals, zip(lefts[::2], lefts[1::2])):
+            pairs = [(x, y) for columns in rights for x in halves for y in columns]
+            for term in range(2):
+                left, right = (
+                    self.block.pack([x[term].cast(wide) for x in side]) for side in zip(*pairs)
+                )
+                total.value = left.apply(Op.FMA, right, total.value)
 
     def _starts(self, step: Value) -> tuple[Pointer, Pointer]:
         start = replace(self._ring, area=None).step(step % self._stages, self._size)

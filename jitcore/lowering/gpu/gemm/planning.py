@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jitcore.ir.dtypes import VarType
 from jitcore.ir.gemm import LINE, Form, Problem, Tiling
 from jitcore.ir.ops import TILE
 from jitcore.lowering.gpu.target import Target
@@ -55,9 +56,16 @@ def room_for(target: Target, blocks: int) -> int:
     return (target.shared_bytes + reserved) // blocks - reserved
 
 
+def sizes_for(dtype: VarType, target: Target) -> list[Size]:
+    """The sizes of `BY_WARPS` that spill no register."""
+    is_limited = dtype.bits == 64 and not (dtype.is_float and target.sm == 90)
+    return [size for size in BY_WARPS if not is_limited or size.rows * size.cols <= 64 * 64]
+
+
 def form_of(size: Size, problem: Problem, target: Target, bulk: bool) -> Form:
-    """Fewer blocks share a processor if they would not have room for two stages."""
+    """Fewer blocks share a processor if they would lack registers, or room for two stages."""
     rows, cols, blocks, *_ = size
+    blocks -= problem.dtype.bits == 64 and blocks > 2
     shortest = (0 if along else LINE // problem.dtype.itemsize for along in problem.along_k)
     stage = LINE * sum(map(max, (rows, cols), shortest))
     while blocks > 1 and room_for(target, blocks) < 2 * stage:
@@ -67,7 +75,8 @@ def form_of(size: Size, problem: Problem, target: Target, bulk: bool) -> Form:
 
 
 def fastest(problem: Problem, target: Target, processors: int) -> Tiling:
-    kinds, depth = [(size, False) for size in BY_WARPS], max(k for *_, k in problem.shapes)
+    kinds = [(size, False) for size in sizes_for(problem.dtype, target)]
+    depth = max(k for *_, k in problem.shapes)
     has_groups = target.bulk_copies and (problem.dtype.is_half or problem.approximate)
     # `wgmma` cannot transpose TF32.
     fits = problem.steps and depth and (problem.dtype.is_half or all(problem.along_k))

@@ -7,6 +7,8 @@ axis is the other one. It consists of lines of 128 bytes, in panels side by side
 
 from __future__ import annotations
 
+import itertools
+
 from jitcore.ir.builder import Value, select
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.gemm import LINE
@@ -78,40 +80,39 @@ class Slab:
         smallest = max(4 // self.dtype.itemsize, 1)
         block.either(aligned, lambda: by_units(self.piece), lambda: by_units(smallest), Vote.BLOCK)
 
+    def _element(self, start: Pointer, outer: Value, further: int, k: Value, later: int) -> Pointer:
+        """The element at `outer + further` on the outer axis, and at `k + later`."""
+        if self.along_k:
+            return self._at(start, outer, further, k + later)
+        outer += further % self.width
+        line, lines = outer // self.width * self.width + k, further - further % self.width
+        return self._at(start, line, lines + later, outer % self.width)
+
+    def pair(self, start: Pointer, outer: Value, further: int, k: Value, later: int = 0) -> Value:
+        """Two elements that are adjacent along k, from an even position on."""
+        if self.along_k:
+            return self._element(start, outer, further, k, later).load(2)
+        places = (self._element(start, outer, further, k, later + i) for i in range(2))
+        return self.block.pack([place.load() for place in places])
+
     def tiles(
         self, start: Pointer, outer: Value, count: int, half: Value, is_left: bool
     ) -> list[list[Value]]:
         """For each 8 of so many positions on the outer axis, the tiles of one half of k."""
         block, lane, middle = self.block, self.block.lane, self.width // 2
-
-        def at(position: Value, first: int, k: Value, further: int = 0) -> Pointer:
-            if self.along_k:
-                return self._at(start, position, first, k + further)
-            position += first % self.width
-            line, lines = position // self.width * self.width + k, first - first % self.width
-            return self._at(start, line, lines + further, position % self.width)
-
-        def by_warp(first: int) -> list[list[Value]]:
-            # Loading in the order of an instruction's registers saves moving them each time.
-            down, along = (lane & 8, lane // 2 & 8) if is_left else (lane // 2 & 8, lane & 8)
-            down, along = (down + lane % 8, along) if self.along_k else (down, along + lane % 8)
-            rows: list[list[Value]] = [[], []]
-            for k in range(0, middle, 2 * TILE):
-                place = at(outer + down, first, half * middle + along, k)
-                access = place.place(Mode.READ, not self.along_k)
-                four = block.emit(Op.FETCH_TILES, self.dtype, (place.address,), access, 8)
-                for i in range(4):
-                    rows[i % 2 if is_left else i // 2].append(four[2 * i : 2 * i + 2])
-            return rows
-
-        def by_threads(first: int) -> list[Value]:
+        if not self.dtype.is_half:
             # Both factors have the same order of k. This one has no bank conflicts.
             row, k = outer + lane // 4, lane % 4 * 2 + (half * middle ^ lane % 4 * TILE & middle)
-            steps = range(0, middle, TILE)
-            if self.along_k:
-                return [at(row, first, k, i).load(2) for i in steps]
-            return [block.pack([at(row, first, k, i + j).load() for j in range(2)]) for i in steps]
-
-        if self.dtype.bits == 16 and block.target.sm >= 75:
-            return [row for first in range(0, count, 2 * TILE) for row in by_warp(first)]
-        return [*map(by_threads, range(0, count, TILE))]
+            firsts, steps = range(0, count, TILE), range(0, middle, TILE)
+            return [[self.pair(start, row, first, k, step) for step in steps] for first in firsts]
+        # Loading in the order of an instruction's registers saves moving them each time.
+        down, along = (lane & 8, lane // 2 & 8) if is_left else (lane // 2 & 8, lane & 8)
+        down, along = (down + lane % 8, along) if self.along_k else (down, along + lane % 8)
+        rows: list[list[Value]] = [[] for _ in range(0, count, TILE)]
+        for first, step in itertools.product(range(0, count, 2 * TILE), range(0, middle, 2 * TILE)):
+            place = self._element(start, outer + down, first, half * middle + along, step)
+            access = place.place(Mode.READ, not self.along_k)
+            four = block.emit(Op.FETCH_TILES, self.dtype, (place.address,), access, 8)
+            for i in range(4):
+                rows[first // TILE + (i % 2 if is_left else i // 2)].append(four[2 * i : 2 * i + 2])
+        return rows
