@@ -45,8 +45,9 @@ def batched(batch, side, lib):
     (a, b, bias), check = _operands(lib, 0, *[(batch, side, side)] * 3)
     if lib.name == "torch":
         return lambda: lib.torch.baddbmm(bias, a, b), check
-    product = lib.ops.matmul if lib.is_jit else _numpy_product
-    return lambda: product(a, b, bias), check
+    if lib.is_jit:
+        return lambda: lib.evaluated(lib.ops.matmul(a, b, bias)), check
+    return lambda: _numpy_product(a, b, bias), check
 
 
 def plain(a, b, lib, transposed=False):
@@ -59,7 +60,11 @@ def plain(a, b, lib, transposed=False):
         left, right = (values.astype(np.float32) for values in host)
         assert_close(_host(result), (left.T if transposed else left) @ right, tolerance)
 
-    return (lambda: x.T @ y) if transposed else (lambda: x @ y), check
+    def step():
+        result = (x.T if transposed else x) @ y
+        return lib.evaluated(result) if lib.is_jit else result
+
+    return step, check
 
 
 def grouped(lib):

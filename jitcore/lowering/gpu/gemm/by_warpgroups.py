@@ -54,6 +54,7 @@ class ByWarpgroups:
             block.signal(Signal.START, self._empty + block.thread, block.warps)
             block.sync(Step.FENCE_BULK)
         block.sync(Step.MEET_HELPERS)
+        # A block starts with all the registers that it may have, the same number in each thread.
         each = min(512 // (groups + 1) // self._form.blocks, 255) // 8 * 8
 
         def produce() -> None:
@@ -72,14 +73,15 @@ class ByWarpgroups:
         return self._ring.step(step % self._stages, self._boxes * size).step(number, size)
 
     def _produce(self, box: Value) -> None:
-        """One map serves all boxes of a factor. For a box that the matrix cuts short, the copy
-        starts within the map's box, whose edge then has the hardware fill in zeros."""
+        """Copy one box in each step. All boxes of a factor share a map the size of one box.
+
+        If the matrix ends within a box, the copy starts at a position inside the map, so that the
+        map ends where the matrix does, and the hardware fills the rest with zeros.
+        """
         block, form, width, size = self.block, self._form, self._width, self.dtype.itemsize
         of_b = box >= form.rows // BOX
-        first, mapped = (
-            box * BOX - select(of_b, block.index(form.rows), 0),
-            block.buffer(0, U32).step(of_b.cast(U32), MAP_WORDS),
-        )
+        first = box * BOX - select(of_b, block.index(form.rows), 0)
+        mapped = block.buffer(0, U32).step(of_b.cast(U32), MAP_WORDS)
         along_k = select(of_b, *(block.literal(VarType.Bool, x) for x in form.along_k[::-1]))
         block.signal(Signal.FENCE_MAP, mapped, 4 * MAP_WORDS)
         with block.count(block.number, block.word(LANES, U32), block.blocks) as number:
@@ -112,16 +114,15 @@ class ByWarpgroups:
             with mma.warpgroup(block, but=1):
                 for i, (left, right) in enumerate(zip(lefts, rights)):
                     mma.add_async(totals[0], left, right, i > 0 or is_later)
-            self._release(step - 1, is_later)
+            self._release(step - 1, is_later & (block.lane == 0))
             self._step.value = step + 1
         yield
         block.sync(Step.AWAIT_PRODUCTS, 0)
-        self._release(self._step.value - 1, block.literal(VarType.Bool, True))
+        self._release(self._step.value - 1, block.lane == 0)
 
-    def _release(self, step: Value, exists: Value) -> None:
-        block = self.block
-        with block.when(exists & (block.lane == 0)):
-            block.signal(Signal.ARRIVE, self._empty + step % self._stages, 1)
+    def _release(self, step: Value, when: Value) -> None:
+        with self.block.when(when):
+            self.block.signal(Signal.ARRIVE, self._empty + step % self._stages, 1)
 
     def _descriptors(self, factor: int, box: Pointer) -> list[mma.Descriptor]:
         """The boxes from this one on, for each `wgmma` along k."""

@@ -65,7 +65,7 @@ def sizes_for(dtype: VarType, target: Target) -> list[Size]:
 def form_of(size: Size, problem: Problem, target: Target, bulk: bool) -> Form:
     """Fewer blocks share a processor if they would lack registers, or room for two stages."""
     rows, cols, blocks, *_ = size
-    blocks -= problem.dtype.bits == 64 and blocks > 2
+    blocks = 2 if problem.dtype.bits == 64 else blocks
     shortest = (0 if along else LINE // problem.dtype.itemsize for along in problem.along_k)
     stage = LINE * sum(map(max, (rows, cols), shortest))
     while blocks > 1 and room_for(target, blocks) < 2 * stage:

@@ -31,9 +31,8 @@ class _Program:
         self.width = min(widest, form.rows * form.cols // form.warps // STRIP)
         self.stride = STRIP * TILE + 16 // self.wide.itemsize  # The padding avoids bank conflicts.
         spare = block.warps * self.width // TILE * self.stride * self.wide.itemsize
-        self.warp = (ByWarpgroups if form.bulk else ByWarps)(
-            block, kernel, room_for(block.target, form.blocks), spare
-        )
+        method = ByWarpgroups if form.bulk else ByWarps
+        self.warp = method(block, kernel, room_for(block.target, form.blocks), spare)
         self.width = min(self.width, self.warp.cols)
         self.zeros = block.full(self.wide, self.warp.cols // 2)
 
@@ -44,11 +43,8 @@ class _Program:
         with block.count(block.number, lanes, block.blocks, Vote.BLOCK) as number:
             with self.warp.summing(depth.value, self.totals):  # This hides reading the table.
                 following = (number + block.blocks).apply(Op.MIN, lanes - 1)
-                tile, depth.value = (
-                    Tile(block, self.kernel, number),
-                    Tile(block, self.kernel, following).depth,
-                )
-                epilogue = tile.epilogue()
+                depth.value = Tile(block, self.kernel, following).depth
+                epilogue = (tile := Tile(block, self.kernel, number)).epilogue()
             spare = self.warp.spare()
             with block.when(self._add_parts(tile, number, spare.view(U32)), Vote.BLOCK):
                 self._finish(tile, epilogue, spare)
@@ -97,9 +93,8 @@ class _Program:
     def _finish(self, tile: Tile, epilogue: Epilogue, spare: Pointer) -> None:
         """Each warp passes its sums through shared memory, so that a thread gets adjacent ones."""
         block, lane, width = self.block, self.block.lane, self.width
-        board = (
-            spare.owned_by(Vote.WARP).view(self.wide).step(block.warp, width // TILE * self.stride)
-        )
+        boards = spare.owned_by(Vote.WARP).view(self.wide)
+        board = boards.step(block.warp, width // TILE * self.stride)
         run = min(max(16 // x.buffer.dtype.itemsize for x in epilogue.varying), TILE, width // 4)
         across, odd, one = self.warp.cols // width, tile.cols, block.index(1)
         for matrix in epilogue.varying:
