@@ -22,7 +22,7 @@ from jitcore.lowering.memory import Pointer
 from jitcore.lowering.tiles import Strided, Tile
 
 _SIZES = (48, 64), (96, 128), (192, 256)  # Whole blocks of registers, on any processor.
-_FEW, _LONG = 4, 4096  # The most rows of a thin tile, and its most elements.
+_FEW, _LONG = 4, 16384  # The most rows of a thin tile, and its most elements.
 _SLAB, _THIN_SLAB = 256, 4096
 _PAD = 16  # With rows whose length is a power of two, few of the cache's sets would be used.
 _SHARES = 32  # The depth is cut until there are so many tiles, whatever the number of threads.
@@ -35,7 +35,7 @@ def plan(problem: Problem, threads: int) -> Tiling:
     few, turned, sizes = 1 if min(m, n) <= 1 else _FEW, n < m, list(_SIZES)
     dots = problem.along_k[A if turned else B]
     if few == 1 or (min(m, n) <= _FEW and (depth if dots else max(m, n)) > 16):
-        lengths = (16, 128, 1024) if dots else (_LONG // 4 // few, _LONG // few)
+        lengths = (16, 128, 1024) if dots else [_LONG // few // part for part in (16, 4, 1)]
         sizes = [(length, few) if turned else (few, length) for length in lengths]
     cycles = sum(x * k * (rows + 8) * (cols + 8) // 16 for x, rows, cols, k in problem.shapes)
     most, finest = cycles // _WORTH, max(problem.tiles(*sizes[0]), 1)
