@@ -177,9 +177,9 @@ def _nodes(given: tuple[FlatArray, FlatArray, FlatArray]) -> FlatArray:
 
     empty = vector([type(boxes)(math.inf)] * 6)
     _, box = while_loop((first, empty), lambda at, _: at < end, grow, mode="symbolic")
-    link = select(first + 1 == end, ~first, select(side == 0, end - 1, first))
     words = [triangles.to_bits(x if i < 3 else -x) for i, x in enumerate(box)]
-    return table([*words, link._as(I32)(link)], BOX_WORDS)
+    number, is_leaf = map(end._as(I32), (select(side == 0, end - 1, first), first + 1 == end))
+    return table([*words, number, -is_leaf], BOX_WORDS)
 
 
 def fit(geometry: Geometry, order: FlatArray, ranges: FlatArray) -> Tree:

@@ -18,8 +18,8 @@ from jitcore.tracing.memory import LocalMemory
 S = TypeVar("S")
 
 BOX_WORDS = 8
-"""A child's low and high corners, and the link to it: the number of a node, or the complement of
-that of a leaf. The root is node 0."""
+"""A child's low and high corners, its number, and -1 if it is a leaf or else 0. So a row is read in
+whole vectors. A *link* is the number of a node, or the complement of a leaf's. The root is node 0."""
 NODE_WORDS = 2 * BOX_WORDS
 TRIANGLE_WORDS = 12
 """Three corners, and the number of the face."""
@@ -55,7 +55,7 @@ class Tree(NamedTuple):
     def children(self, node: FlatArray) -> list[tuple[list[Nested], FlatArray]]:
         """The box of each, and the link to it."""
         words = read(self.nodes, node, NODE_WORDS, NODE_WORDS)
-        return [(_points(words[i : i + 6]), words[i + 6]) for i in (0, BOX_WORDS)]
+        return [(_points(words[i : i + 6]), words[i + 6] ^ words[i + 7]) for i in (0, BOX_WORDS)]
 
     def walk(
         self,

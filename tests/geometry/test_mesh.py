@@ -105,7 +105,8 @@ def test_skewed_distributions(native, skew):
 
 
 def depth(mesh):
-    links, level, levels = mesh._tree.nodes.numpy().reshape(-1, 16)[:, 6::8], [0], 0
+    words, level, levels = mesh._tree.nodes.numpy().reshape(-1, 16), [0], 0
+    links = words[:, 6::8] ^ words[:, 7::8]
     while len(level):
         level, levels = links[level][links[level] >= 0], levels + 1
     return levels
