@@ -124,12 +124,15 @@ def density(lib):
     jc, (points, radius, check) = lib.ops, particles(lib)
     x = _points(lib, points)
 
-    def add_one(total, j):
-        return total + (1 - jc.squared_norm(jc.gather(type(x), x, j) - x) / radius**2) ** 3
-
     def step():
-        grid = jc.geometry.NeighborGrid(x, radius)
-        return lib.evaluated(grid.fold(x, add_one, lib.types.Float(0)))
+        grid, result = jc.geometry.NeighborGrid(x, radius), jc.empty(lib.types.Float, len(points))
+        p = jc.gather(type(x), x, grid.order)  # Warp's kernel also takes them cell by cell.
+
+        def add_weight(total, j):
+            return total + (1 - jc.squared_norm(jc.gather(type(x), x, j) - p) / radius**2) ** 3
+
+        jc.scatter(result, grid.fold(p, add_weight, lib.types.Float(0)), grid.order)
+        return lib.evaluated(result)
 
     return step, check
 

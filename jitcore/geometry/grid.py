@@ -92,6 +92,13 @@ class NeighborGrid:
     def __repr__(self) -> str:
         return f"NeighborGrid({len(self._entries) // _ENTRY_WORDS} points)"
 
+    @property
+    def order(self) -> FlatArray:
+        """The UInt32 numbers of all points, cell by cell. Particles that are kept in this order
+        are faster to fold over."""
+        numbers = self._entries[::_ENTRY_WORDS]
+        return self._entries._as(U32)(numbers)
+
     def _cell(self, point: Nested, size: int) -> FlatArray:
         """Its bucket, before that wraps around. In Float32, far cells would be off by several."""
         wide = self._radius._as(VarType.Float64)
@@ -113,9 +120,8 @@ class NeighborGrid:
 
         def start(bucket: FlatArray) -> FlatArray:
             """Past the last bucket, the entries count as starting over."""
-            first: FlatArray = read(self._starts, bucket % size, 1, 1)[0] + select(
-                bucket < size, 0, count
-            )
+            (first,) = read(self._starts, bucket % size, 1, 1)
+            first += select(bucket < size, 0, count)
             return first
 
         def visit(at: FlatArray, total: S) -> tuple[FlatArray, S]:

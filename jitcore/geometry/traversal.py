@@ -19,7 +19,7 @@ S = TypeVar("S")
 
 BOX_WORDS = 8
 """A child's low and high corners, its number, and -1 if it is a leaf or else 0. So a row is read in
-whole vectors. A *link* is the number of a node, or the complement of a leaf's. The root is node 0."""
+whole vectors. A *link* is a node's number, or the complement of a leaf's. The root is node 0."""
 NODE_WORDS = 2 * BOX_WORDS
 TRIANGLE_WORDS = 12
 """Three corners, and the number of the face."""

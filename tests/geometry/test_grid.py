@@ -52,6 +52,14 @@ def test_no_points(t):
     check(t, np.zeros((0, 3)), vectors(1), 0.3)
 
 
+def test_the_order_keeps_the_points_of_a_cell_together(native):
+    cluster = np.random.default_rng(0).integers(3, size=len(vectors(0)))
+    points = native.TensorXf(vectors(0) * 0.1 + cluster[:, None] + 0.5)
+    order = geometry.NeighborGrid(points, 1).order.numpy()
+    assert sorted(order) == list(range(len(cluster)))
+    assert np.count_nonzero(np.diff(cluster[order])) == 2
+
+
 def test_adjacent_cells_never_share_a_bucket():
     steps = [llvm.UInt32(x.ravel()) for x in np.indices((3, 3, 3))]
     for bits in range(grids._MIN_BUCKETS.bit_length() - 1, 32):

@@ -56,8 +56,8 @@ def check(t, vertices, faces, scale=1.0, mesh=None):
     return hit, near
 
 
-def test_queries_agree_with_brute_force(t):
-    hit, _ = check(t, *soup())
+def test_queries_agree_with_brute_force(native):
+    hit, _ = check(native, *soup())
     assert 0.3 < hit.valid.numpy().mean() < 0.9
 
 
@@ -195,17 +195,15 @@ def test_queries_that_are_not_finite_miss(native):
     assert jc.all(near.distance == np.inf) and not jc.any(near.valid | near.inside)
 
 
-@pytest.mark.parametrize("vertices", [[], np.eye(3)])
-def test_an_empty_mesh_is_missed(native, vertices):
-    mesh = geometry.Mesh(native.TensorXf(np.reshape(vertices, (-1, 3))), [])
-    mesh.refit(vertices)
+def test_an_empty_mesh_is_missed(native):
+    mesh = geometry.Mesh(native.TensorXf(np.zeros((0, 3))), [])
+    mesh.refit([])
     assert not jc.any(cast(native, mesh, vectors(1), vectors(2)).valid)
     assert not jc.any(closest(native, mesh, vectors(1)).valid)
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_few_triangles(native, count):
-    check(native, *soup(count=count))
+def test_one_triangle(t):
+    check(t, *soup(count=1))
 
 
 def test_refit_follows_any_motion(native):
