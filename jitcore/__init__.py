@@ -27,6 +27,7 @@ from jitcore.algebra.functions import (
     dot, cross, norm, squared_norm, normalize, det, trace, abs_dot, frob, diag, identity, real,
     imag, conj, arg,
 )  # fmt: skip
+from jitcore.algebra.decompositions import svd, eigh, solve, outer
 from jitcore.algebra.directions import unit_angle, sphdir, sh_eval
 from jitcore.algebra.rotations import (
     rotate, slerp, quat_apply, quat_to_matrix, matrix_to_quat, quat_to_euler, euler_to_quat,
@@ -169,6 +170,7 @@ __all__ = [
     "abs_dot", "frob", "diag", "real", "imag", "conj", "arg", "unit_angle", "sphdir", "sh_eval",
     "rotate", "slerp", "quat_apply", "quat_to_matrix", "matrix_to_quat", "quat_to_euler",
     "euler_to_quat", "polar_decomp", "transform_compose", "transform_decompose",
+    "svd", "eigh", "solve", "outer",
     # Colours
     "linear_to_srgb", "srgb_to_linear", "linear_srgb_to_oklab", "oklab_to_linear_srgb",
     # Memory

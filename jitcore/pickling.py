@@ -36,7 +36,8 @@ Fields = dict[str, Any]
 
 _KINDS: dict[str, type[Typed]] = {
     "Flat": FlatArray, "Tensor": Tensor, "CoopVec": CoopVec, "PCG32": PCG32,
-    "ArrayX": vectors.ArrayX, "Complex2": algebras.Complex2, "Quaternion4": algebras.Quaternion4,
+    "Array0": vectors.Array0, "ArrayX": vectors.ArrayX,
+    "Complex2": algebras.Complex2, "Quaternion4": algebras.Quaternion4,
     "Texture1": texture.Texture1, "Texture2": texture.Texture2, "Texture3": texture.Texture3,
     **{f"Array{n}": kind for n, kind in vectors.VECTORS.items()},
     **{f"Array{n}{n}": kind for n, kind in vectors.SQUARES.items()},
@@ -178,9 +179,14 @@ def _from_object(fields: Fields) -> object:
     return x
 
 
+def _rate(x: Rate) -> Fields:
+    return _attributes("value", "is_number", "count")(x) | {"schedule": tuple(x.schedule or ())}
+
+
 def _from_rate(fields: Fields) -> Rate:
-    evaluation.make_opaque(fields["value"])
-    return Rate(fields["value"], fields["is_number"])
+    evaluation.make_opaque(fields["value"], count := fields.get("count"))
+    schedule = opt.Schedule(*fields["schedule"]) if fields.get("schedule") else None
+    return Rate(fields["value"], fields["is_number"], schedule, count)
 
 
 def _from_parameter(fields: Fields) -> Parameter:
@@ -215,7 +221,7 @@ _FORMS = {
         lambda fields: MatrixView(*(fields[name] for name in (*_VIEW, "step"))),
     ),
     "object": _Form((nn.Module, opt.Optimizer, opt.GradScaler), _object, _from_object),
-    "rate": _Form((Rate,), _attributes("value", "is_number"), _from_rate),
+    "rate": _Form((Rate,), _rate, _from_rate),
     "parameter": _Form(
         (Parameter,), _attributes("value", "master", "moments", "clocks", "rate"), _from_parameter
     ),

@@ -70,6 +70,7 @@ MAIN = """
     uint64_array_t float_array_t float16_array_t float64_array_t matrix_t replace_shape_t
     set_grad_enabled format assert_false assert_equal assert_allclose LogLevel log_level
     set_log_level profile_mark profile_range
+    svd eigh solve outer
 """
 COOP = """
     CoopVec MatrixView accumulate cast matvec outer_product_accumulate pack unpack view zeros_like
@@ -81,6 +82,7 @@ NN = """
 """
 OPT = """
     Optimizer SGD RMSProp Adam AdamW GradScaler save_checkpoint load_checkpoint
+    Muon EMA Schedule cosine_decay exponential_decay piecewise_constant warm_up
 """
 SURFACE = {
     "jitcore": ARRAYS + MAIN,

@@ -19,9 +19,11 @@ from jitcore.array.tensor import Tensor
 from jitcore.coop import MatrixView
 from jitcore.ir.dtypes import NDArray, from_numpy
 from jitcore.opt import binding
+from jitcore.opt.averaging import EMA
 from jitcore.opt.optimizer import Optimizer
 from jitcore.opt.parameter import Parameter, precise
 from jitcore.opt.scaler import GradScaler
+from jitcore.opt.schedules import Schedule
 from jitcore.opt.state import Rate
 from jitcore.parameters import files, links, places, storage
 from jitcore.parameters.files import PARTS_KEY, VERSION_KEY, Contents, FilePath
@@ -140,6 +142,8 @@ def _write_optimizer(opt: Optimizer) -> _Stored:
     arrays: dict[str, ArrayBase] = {}
 
     def rate(name: str, given: Rate | None) -> object:
+        if given is not None and given.schedule:
+            return {"schedule": given.schedule, "count": float(given.count)}
         if given is None or given.is_number:
             return given and float(given.value)
         arrays[name] = given.value
@@ -187,11 +191,15 @@ def _array(values: NDArray, like: ArrayBase, *, is_tensor: bool = False) -> Arra
     return make(values)
 
 
-def _rate(note: float | str | None, values: Any, like: Any) -> Rate | None:
+def _rate(note: Any, values: Any, like: Any) -> Rate | None:
     if note is None:
         return None
-    given = _array(values, like, is_tensor=note == "tensor") if isinstance(note, str) else note
-    rate = Rate.of(given)
+    if isinstance(note, dict):
+        pieces, final = note["schedule"]
+        rate = Rate.of(Schedule(tuple(map(tuple, pieces)), final), note["count"])
+    else:
+        is_array = isinstance(note, str)
+        rate = Rate.of(_array(values, like, is_tensor=note == "tensor") if is_array else note)
     if like is not None:
         rate.store(like)
     return rate
@@ -229,6 +237,23 @@ def _take_over(old: Parameter, new: Parameter) -> None:
     old.track(new.value)
 
 
+def _write_average(average: EMA[Any]) -> _Stored:
+    arrays = {f"{key}/{i}": x for key, pair in average.means.items() for i, x in enumerate(pair)}
+    return _Stored({name: storage.download(x) for name, x in arrays.items()}, [*average.means])
+
+
+def _read_average(place: Place, stored: _Stored, source: str) -> list[Change]:
+    average = place.value
+    if set(stored.notes) != set(average.means):
+        raise ValueError(f"{source} has the parameters {stored.notes}, not {[*average.means]}")
+    means = {
+        key: tuple(_array(stored.tensors[f"{key}/{i}"], mean) for i in range(2))
+        for key, (mean, _) in average.means.items()
+    }
+    evaluation.make_opaque(means)
+    return [functools.partial(setattr, average, "means", means)]
+
+
 def _write_module(module: Network) -> _Stored:
     places.require_weights("save_checkpoint", module)
     return _Stored(*storage.contents_of(module))
@@ -252,6 +277,7 @@ _KINDS = {
         lambda place, stored, source: storage.changes_to(place.value, Contents(*stored), source),
     ),
     "optimizer": _Kind(_of(Optimizer), _write_optimizer, _read_optimizer),
+    "average": _Kind(_of(EMA), _write_average, _read_average),
     "scaler": _Kind(_of(GradScaler), _write_scaler, _read_scaler),
     "generator": _Kind(_of(Generator), _write_generator, _read_generator),
     "pcg32": _Kind(_of(PCG32), _write_generator, _read_generator),

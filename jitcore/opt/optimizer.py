@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 from jitcore.array import derivatives
 from jitcore.array.base import ArrayBase, Operand, array_type
 from jitcore.array.flat import FlatArray, flat_type
+from jitcore.array.hints import Index
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.tensor import Tensor
 from jitcore.ir.dtypes import VarType
@@ -16,14 +17,17 @@ from jitcore.ops.fragments import traced_once
 from jitcore.ops.mathematics import select
 from jitcore.opt import binding, rounds
 from jitcore.opt.parameter import Arrays, Parameter, precise
+from jitcore.opt.reindexing import reindexed
+from jitcore.opt.schedules import Schedule
 from jitcore.opt.state import Rate, Stateful, aligned, shaped_like
 from jitcore.parameters import links
 from jitcore.parameters.links import Link
 from jitcore.parameters.places import Network
+from jitcore.runtime import commands
 from jitcore.trees import evaluation
 
 State = dict[str, ArrayBase]
-LearningRate = float | ArrayBase
+LearningRate = float | ArrayBase | Schedule
 Parameters = Mapping[str, object] | Sequence[Mapping[str, object]] | None
 
 
@@ -45,14 +49,15 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
     the modules, call `backward`, and `step()` replaces the array in both with the next value.
     Assigning again keeps the momentum, unless the shape changes.
 
-    `lr` is the learning rate, a number or an array. With `mask_updates`, an element whose gradient
-    is exactly 0 keeps its value and its momentum. With `promote_fp16`, the steps of a 16-bit
-    parameter add up in a float32 copy, so that small ones are not rounded away.
+    `lr` is the learning rate: a number, an array or a schedule. With `mask_updates`, an element
+    whose gradient is exactly 0 keeps its value and its momentum. With `promote_fp16`, the steps of
+    a 16-bit parameter add up in a float32 copy, so that small ones are not rounded away.
     """
 
     __eq__, __hash__ = object.__eq__, object.__hash__
     _transient = ("_round",)
     _round: list[None] | None = None  # See `rounds.py`.
+    _shape: tuple[int, ...]  # During `_advance`, that of the parameter, whose arrays are flat.
 
     def __init__(
         self,
@@ -76,6 +81,10 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
     ) -> ArrayBase:
         """The next value. Replaces the entries of `state` with theirs."""
         raise NotImplementedError
+
+    def _takes(self, key: str, value: ArrayBase, in_module: bool) -> bool:
+        """Whether the rule suits a parameter."""
+        return True
 
     def _promotes(self, value: ArrayBase) -> bool:
         return self.promote_fp16 and value._dtype.is_half
@@ -154,7 +163,10 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
                 )
             if 0 in value.shape:
                 raise ValueError(f"parameter {key!r} is empty: its shape is {value.shape}")
-        for key, value, held in entries:
+        taken = [x for x in entries if self._takes(x.key, x.value, bool(x.links))]
+        if entries and not taken:
+            raise ValueError(f"{type(self).__name__} suits none of {[x.key for x in entries]}")
+        for key, value, held in taken:
             if key in self._parameters and held is not None:
                 self._parameters[key].links = ()
             is_new = key not in self._parameters
@@ -217,6 +229,20 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
         for name in self._parameters if key is None else [key]:
             parameter = self._current(name)
             self._clear(parameter, parameter.value)
+
+    def reindex(self, keys: str | Iterable[str], index: Index) -> None:
+        """Make row `i` of these parameters the old row `index[i]`, to split, reorder or prune them.
+
+        A row is a lane, or an entry of a tensor's first axis, and a mask keeps those where it is
+        true. Momentum, rates for each row and gradients that wait for their step go along.
+        """
+        names = dict.fromkeys([keys] if isinstance(keys, str) else keys)
+        parameters = {key: self._current(key) for key in names}
+        changes = [reindexed(key, parameter, index) for key, parameter in parameters.items()]
+        evaluation.eval(changes)
+        commands.sync_thread()  # An index that is out of range raises before anything has changed.
+        for parameter, change in zip(parameters.values(), changes):
+            change.apply(parameter)
 
     def _clear(self, parameter: Parameter, value: ArrayBase) -> None:
         moments, clocks = self._state_names()
@@ -286,8 +312,12 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
             parameter.master, parameter.moments, parameter.clocks = result[1:]
             parameter.track(result.value)
             parameter.is_rounded = True
-        rates = [parameter.rate.value for parameter in ready.values() if parameter.rate]
-        (evaluation.eval if eval else evaluation.schedule)(results, rates)
+        rates = [rate for rate in (self._rate, *(x.rate for x in ready.values())) if rate]
+        for rate in rates:
+            rate.advance()
+        (evaluation.eval if eval else evaluation.schedule)(
+            results, [(x.value, x.count) for x in rates]
+        )
 
     def _moved(
         self,
@@ -303,7 +333,7 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
         `scale` and `active` may be None.
         """
         # The pass is bound by memory, so it reads the value only if that may have been assigned.
-        master = old.master
+        master, self._shape = old.master, old.value.shape
         before = master if is_rounded and master is not None else precise(old.value, master)
         scalar = flat_type(before)
         moments, clocks = self._state_names()

@@ -6,13 +6,7 @@ from jitcore.array.base import ArrayBase
 from jitcore.ops import reductions
 from jitcore.ops.mathematics import maximum, sqrt
 from jitcore.opt.optimizer import LearningRate, Optimizer, Parameters, State, StateNames
-from jitcore.opt.state import not_negative
-
-
-def _fraction(name: str, value: float) -> float:
-    if not 0 <= value < 1:
-        raise ValueError(f"expected 0 <= {name} < 1, got {value}")
-    return value
+from jitcore.opt.state import fraction, not_negative
 
 
 def _average(state: State, name: str, sample: ArrayBase | float, decay: float) -> ArrayBase:
@@ -71,7 +65,7 @@ class RMSProp(Optimizer):
         mask_updates: bool = False,
         promote_fp16: bool = True,
     ) -> None:
-        self.alpha = _fraction("alpha", alpha)
+        self.alpha = fraction("alpha", alpha)
         self.epsilon = not_negative("epsilon", epsilon)
         super().__init__(lr, params, mask_updates=mask_updates, promote_fp16=promote_fp16)
 
@@ -106,8 +100,8 @@ class Adam(Optimizer):
         uniform: bool = False,
         amsgrad: bool = False,
     ) -> None:
-        self.beta_1 = _fraction("beta_1", beta_1)
-        self.beta_2 = _fraction("beta_2", beta_2)
+        self.beta_1 = fraction("beta_1", beta_1)
+        self.beta_2 = fraction("beta_2", beta_2)
         self.epsilon = not_negative("epsilon", epsilon)
         self.uniform = uniform
         self.amsgrad = amsgrad

@@ -18,6 +18,8 @@ from jitcore.array.protocols import PickledObject
 from jitcore.array.tensor import Tensor
 from jitcore.ir.dtypes import VarType
 from jitcore.ops import creation
+from jitcore.ops.fragments import traced_once
+from jitcore.opt.schedules import Schedule
 from jitcore.runtime import commands
 from jitcore.trees import evaluation, map_tree, variables
 
@@ -55,6 +57,12 @@ class Stateful(PickledObject):
 def not_negative(name: str, value: float) -> float:
     if not value >= 0:
         raise ValueError(f"expected {name} >= 0, got {value}")
+    return value
+
+
+def fraction(name: str, value: float) -> float:
+    if not 0 <= value < 1:
+        raise ValueError(f"expected 0 <= {name} < 1, got {value}")
     return value
 
 
@@ -128,18 +136,30 @@ def aligned(what: str, given: object, name: str, value: ArrayBase) -> Any:
     )
 
 
+@traced_once
+def _following(job: tuple[Schedule, ArrayBase]) -> tuple[ArrayBase, ArrayBase]:
+    schedule, count = job
+    return count + 1, type(count)(schedule(count + 1))
+
+
 @dataclass(eq=False)
 class Rate(PickledObject):
     """A learning rate. In an array it is data, to the compiler and to `freeze` alike."""
 
     value: Any
     is_number: bool
+    schedule: Schedule | None = None
+    count: Any = None  # The steps that have been taken along the schedule.
 
     @classmethod
-    def of(cls, value: object) -> Rate:
+    def of(cls, value: object, count: float = 0) -> Rate:
+        if isinstance(value, Schedule):
+            return cls(float(value(count)), True, value, count)
         if not isinstance(value, ArrayBase):
             if not hasattr(value, "__float__") or getattr(value, "ndim", 0) > 0:
-                raise TypeError(f"a learning rate is a number or a jitcore array, got {value!r}")
+                raise TypeError(
+                    f"a learning rate is a number, a schedule or an array, got {value!r}"
+                )
             return cls(float(value), True)
         array = derivatives.detach(value) if isinstance(value, Tensor) else elements(value)
         if getattr(array, "state", None) is VarState.Literal:
@@ -151,6 +171,12 @@ class Rate(PickledObject):
         if isinstance(self.value, float):
             kind = array_type(FlatArray, VarType.Float64, like._backend)
             self.value = creation.opaque(kind, self.value)
+            self.count = self.schedule and creation.opaque(kind, self.count)
+
+    def advance(self) -> None:
+        """Go on to the next step's rate."""
+        if self.schedule:
+            self.count, self.value = _following((self.schedule, self.count))
 
     def given(self) -> ArrayBase | float:
         if not self.is_number:
