@@ -143,7 +143,7 @@ assert noted() == ["100 after 77", "host after 100"]
 doubles = jc.from_dlpack(described(x, data=(address(x), True), shape=(2,), typestr="<f8"))
 assert doubles.numpy().tolist() == x.numpy().view(np.float64).tolist()
 assert list(Float(described(Float()))) == []
-assert list(jc.cuda.Int32(described(x, typestr="<i2", shape=(2,)))) == [0, 0x3F80]
+assert list(jc.cuda.Int16(described(x, typestr="<i2", shape=(2,)))) == [0, 0x3F80]
 assert TensorXf(described(x, shape=(2, 2))).numpy().tolist() == [[1, 2], [3, 4]]
 assert Array2f(described(x, shape=(2, 2))).shape == (2, 2)
 assert TensorXf(described(x, shape=(2, 2), strides=(4, 8))).state is jc.VarState.Evaluated
