@@ -37,9 +37,12 @@ def apply(call: Call, tensors: Tensors) -> Tensors:
     is_dual = forward_ad._current_level >= 0
     call.is_final = not (records or is_dual)
     outputs = call.run(tensors)
+    if call.is_final:
+        return outputs
     # This tensor stands for the captured arrays, so that backward passes come here for their sake.
     anchor = torch.empty(0, requires_grad=True) if records and call.has_parameters() else None
-    if call.is_final or not (is_dual or anchor is not None or tracked_among(tensors)):
+    is_tracked = tracked_among(tensors) if call.steps else call.tracked
+    if not (is_dual or is_tracked or anchor is not None):
         return outputs
     return _attach(call, outputs, anchor, *tensors)  # type: ignore[no-any-return]
 

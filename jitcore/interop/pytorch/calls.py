@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
@@ -22,6 +23,7 @@ wrappers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 """The wrapped functions, by the keys under which compiled graphs know them."""
 
 F = TypeVar("F", bound=Callable[..., object])
+Rows = tuple[bool, ...]
 
 _FEW_SIZES = 8  # Among the latest numbers of rows.
 
@@ -45,7 +47,7 @@ class Call:
     """
 
     steps: tuple[Step, ...] = ()
-    output_rows: tuple[bool, ...] | None = None  # Those of the function itself are like the rows.
+    output_rows: Rows | None = None  # Those of the function itself are like the rows.
     result: Form = None
     memo: Any = None  # What the last run has left for derivatives. Before, that of the parent.
     flags: frozenset[JitFlag] = frozenset()  # Under which the function itself ran.
@@ -57,7 +59,7 @@ class Call:
     on_backward: Callable[[], None] | None = None
 
     def __init__(
-        self, function: Function, arguments: Form, tracked: tuple[int, ...], rows: tuple[bool, ...]
+        self, function: Function, arguments: Form, tracked: tuple[int, ...], rows: Rows
     ) -> None:
         self.function, self.arguments, self.tracked, self.rows = function, arguments, tracked, rows
 
@@ -65,11 +67,7 @@ class Call:
         call = object.__new__(type(self))
         vars(call).update(vars(self))
         call.steps = (*self.steps, step)
-        if any(self.rows):
-            sides = self.rows, self.output_rows or (True,) * outputs
-            sources, ends = sides[::-1] if step.is_reverse else sides
-            call.rows += tuple(sources[i] for i in step.given)
-            call.output_rows = tuple(ends[i] for i in step.wanted)
+        call.rows, call.output_rows = _rows_after(step, self.rows, self.output_rows, outputs)
         return call
 
     def take_over(self, other: Call) -> None:
@@ -88,7 +86,8 @@ class Call:
             flags.set(self.flags | (present - flags.traced))
         try:
             with lock:
-                return _run_by_rows(self, tensors) if any(self.rows) else _launch(self, tensors)
+                by_rows = self.is_padded if self.steps else True in self.rows
+                return _run_by_rows(self, tensors) if by_rows else _launch(self, tensors)
         finally:
             if self.flags != present:
                 flags.set(present)
@@ -106,6 +105,16 @@ class Call:
 
     def is_pure(self) -> bool:
         return type(self.memo) is Pure
+
+
+@functools.lru_cache(1024)
+def _rows_after(
+    step: Step, rows: Rows, output_rows: Rows | None, outputs: int
+) -> tuple[Rows, Rows]:
+    """The `rows` and the `output_rows` of a derivative."""
+    sides = rows, output_rows or (any(rows),) * outputs
+    sources, ends = sides[::-1] if step.is_reverse else sides
+    return rows + tuple(sources[i] for i in step.given), tuple(ends[i] for i in step.wanted)
 
 
 def _launch(call: Call, tensors: Tensors) -> Tensors:
@@ -130,7 +139,7 @@ def _run_by_rows(call: Call, tensors: Tensors) -> Tensors:
 
     The new rows repeat the last, and their seeds are zero, so they add to no gradient.
     """
-    size, *others = {x.shape[0] for x, is_row in zip(tensors, call.rows) if is_row}
+    size, *others = {x.shape[0] for x in itertools.compress(tensors, call.rows)}
     if others:
         raise ValueError(f"wrap: expected equally many rows, got {size} and {others[0]}")
     if not call.steps:

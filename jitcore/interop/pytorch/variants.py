@@ -143,7 +143,9 @@ class Function:
         """If the caller `insists`, the call is watched however many before were in vain."""
         for variant in self._variants.get(_key(tensors, tracked), ()):
             arrays = variant.guard(self.function, arguments)
-            if type(arrays) is Miss or not (variant.reason or _kinds(arrays) == variant.kinds):
+            if type(arrays) is Miss:
+                continue
+            if arrays and not variant.reason and _kinds(arrays) != variant.kinds:
                 continue
             self._misses = 0
             if variant.reason:

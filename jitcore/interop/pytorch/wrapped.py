@@ -18,7 +18,8 @@ from jitcore.interop.pytorch.calls import Call, uncompiled, wrappers
 from jitcore.interop.pytorch.sessions import Tensors
 from jitcore.interop.pytorch.variants import Function
 
-_LEAVES = torch.Tensor, str, int, float, types.NoneType
+_TENSORS = {torch.Tensor, torch.nn.Parameter}
+_LEAVES = {*_TENSORS, str, bool, int, float, types.NoneType}
 
 
 class _Copying:
@@ -81,12 +82,10 @@ class Wrapped:
         return self.eager(args, kwargs)
 
     def prepare(self, args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[Call, Tensors]:
-        if not kwargs and all(isinstance(x, _LEAVES) for x in args):  # The quick way.
-            tensors = [x for x in args if isinstance(x, torch.Tensor)]
-            arguments: object = (
-                tuple([Hole.LEAF if isinstance(x, torch.Tensor) else x for x in args]),
-                {},
-            )
+        if not kwargs and _LEAVES.issuperset(map(type, args)):  # The quick way.
+            tensors = [x for x in args if type(x) in _TENSORS]
+            form = tuple([Hole.LEAF if type(x) in _TENSORS else x for x in args])
+            arguments: object = form, kwargs
         else:
             tensors, arguments = flattened((args, kwargs), torch.Tensor)
         rows = [False] * len(tensors)
