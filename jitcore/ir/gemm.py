@@ -31,7 +31,7 @@ LINE = 128
 BOX = 64
 """The rows of A, or columns of B, in a bulk copy."""
 _WIDE, _LARGE = 256, 3 << 32  # The shortest side and the terms of a large product.
-_MANY, _TINY = 256, 27  # The batch size and the terms of tiny ones.
+_MANY, _TINY = 256, 64  # The batch size and the terms of tiny ones.
 
 
 class Field(IntEnum):
