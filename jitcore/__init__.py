@@ -7,7 +7,7 @@ The array types in this module are those of the GPU if there is one, else of the
 # ruff: noqa: F405, I001
 import typing as _typing
 
-from jitcore import coop, cuda, geometry, llvm, nn, opt
+from jitcore import coop, cuda, dda, geometry, llvm, nn, opt, random
 from jitcore import pickling as _pickling  # noqa: F401  Registers its handlers.
 from jitcore import catalog as _types
 from jitcore.interop import ufuncs as _ufuncs  # noqa: F401  Likewise.
@@ -42,6 +42,9 @@ from jitcore.ops.constants import (
 from jitcore.ops.colors import (
     linear_to_srgb, srgb_to_linear, linear_srgb_to_oklab, oklab_to_linear_srgb,
 )  # fmt: skip
+from jitcore.ops.filters import resample, convolve
+from jitcore.control.instances import Instances, dispatch
+from jitcore.transforms.queueing import ADMode, enqueue, traverse
 from jitcore.ops.statistics import var, std, median
 from jitcore.ops.splitting import (
     split, array_split, take, take_interp, slice_index, reverse, hstack, vstack, dstack,
@@ -114,7 +117,7 @@ __version__ = "0.1.0"
 # tools/reference.py takes its sections from the comments.
 __all__ = [
     # Modules
-    "coop", "nn", "opt", "geometry", "llvm", "cuda",
+    "coop", "nn", "opt", "geometry", "dda", "random", "llvm", "cuda",
     # Arrays
     "ArrayBase", "Bool", "Int8", "UInt8", "Int16", "UInt16", "Int32", "UInt32", "Int64", "UInt64",
     "Float16", "BFloat16", "Float32", "Float64", "Int", "UInt", "Float", "VarState", "VarType",
@@ -144,12 +147,12 @@ __all__ = [
     "matmul", "grouped_matmul", "segment_reduce",
     # Creation
     "zeros", "ones", "full", "empty", "opaque", "arange", "linspace", "meshgrid", "zeros_like",
-    "PCG32", "rng", "from_dlpack",
+    "PCG32", "Philox4x32", "rng", "from_dlpack",
     "ones_like", "empty_like", "identity",
     # Evaluation
     "eval", "schedule", "make_opaque", "sync_thread", "has_backend", "JitBackend", "set_flag",
     "flag", "scoped_set_flag", "JitFlag", "thread_count", "set_thread_count", "flush_malloc_cache",
-    "flush_kernel_cache", "freeze", "fragment",
+    "flush_kernel_cache", "freeze", "fragment", "set_backend",
     # Mathematics
     "fma", "abs", "minimum", "maximum", "fmin", "fmax", "clip", "select", "sqrt", "cbrt", "rcp",
     "rsqrt", "square", "floor", "ceil", "round", "trunc", "sign", "copysign", "step", "lerp",
@@ -171,8 +174,9 @@ __all__ = [
     "rotate", "slerp", "quat_apply", "quat_to_matrix", "matrix_to_quat", "quat_to_euler",
     "euler_to_quat", "polar_decomp", "transform_compose", "transform_decompose",
     "svd", "eigh", "solve", "outer",
-    # Colours
+    # Images
     "linear_to_srgb", "srgb_to_linear", "linear_srgb_to_oklab", "oklab_to_linear_srgb",
+    "resample", "convolve",
     # Memory
     "gather", "scatter", "scatter_add", "scatter_reduce", "scatter_inc", "ReduceOp", "ReduceMode",
     "compress", "binary_search", "alloc_local", "Local", "Texture1f", "Texture2f", "Texture3f",
@@ -198,13 +202,13 @@ __all__ = [
     "uint8_array_t", "uint32_array_t", "uint64_array_t", "float_array_t", "float16_array_t",
     "float32_array_t", "float64_array_t", "matrix_t", "replace_shape_t",
     # Control flow
-    "while_loop", "if_stmt", "switch", "syntax", "hint",
+    "while_loop", "if_stmt", "switch", "syntax", "hint", "Instances", "dispatch",
     # Derivatives
     "enable_grad", "disable_grad", "grad_enabled", "grad", "set_grad", "accum_grad", "clear_grad",
     "replace_grad", "detach", "backward", "backward_from", "backward_to", "forward", "forward_from",
     "forward_to", "suspend_grad", "resume_grad", "ADFlag", "CustomOp", "custom", "wrap",
     "vjp", "jvp", "value_and_grad", "checkpoint",
-    "set_grad_enabled",
+    "set_grad_enabled", "enqueue", "traverse", "ADMode",
     # Inspection
     "kernel_history", "kernel_history_clear", "KernelType", "launch_hooks", "whos", "graphviz",
     "set_label", "print", "assert_true",
@@ -222,6 +226,12 @@ else:
             raise AttributeError(f"module 'jitcore' has no attribute {name!r}")
         globals().update(_types.types_of(_devices.default_backend()))
         return globals()[name]
+
+
+def set_backend(backend: JitBackend | str, /) -> None:
+    """Make the types in this module those of "cuda" or "llvm". Those imported before stay."""
+    _devices.set_default_backend(backend)
+    globals().update(_types.types_of(_devices.default_backend()))
 
 
 def __dir__() -> list[str]:

@@ -23,6 +23,7 @@ from jitcore.backends.interface import JitBackend
 from jitcore.ir.dtypes import VarType
 from jitcore.ops import traits
 from jitcore.random.pcg import PCG32
+from jitcore.random.philox import Philox4x32
 from jitcore.textures.texture import Texture1, Texture2, Texture3
 
 _FLOATS = [dtype for dtype in VarType if dtype.is_float]
@@ -33,7 +34,7 @@ _KINDS: dict[type[Typed], Sequence[VarType]] = {
     **dict.fromkeys(SQUARES.values(), (*_FLOATS, VarType.Bool)),
     **dict.fromkeys((*MATRICES.values(), Complex2, Quaternion4), _FLOATS),
     **dict.fromkeys((Texture1, Texture2, Texture3), _FLOATS),
-    PCG32: [VarType.UInt64],
+    **dict.fromkeys((PCG32, Philox4x32), (VarType.UInt64,)),
 }
 
 TYPES = {kind._name(dtype): (kind, dtype) for kind, dtypes in _KINDS.items() for dtype in dtypes}

@@ -10,7 +10,7 @@ from jitcore.array.hints import Mask
 from jitcore.array.nested import components, vectors
 from jitcore.coop import CoopVec
 from jitcore.ir.dtypes import NDArray
-from jitcore.random import pcg
+from jitcore.random import pcg, philox
 from jitcore.textures import texture
 
 _Element = TypeVar("_Element")
@@ -219,6 +219,7 @@ class Texture3f(texture.Texture3): ...
 class Texture3f16(texture.Texture3): ...
 class Texture3bf16(texture.Texture3): ...
 class Texture3f64(texture.Texture3): ...
+class Philox4x32(philox.Philox4x32): ...
 
 class PCG32(pcg.PCG32):
     state: UInt64

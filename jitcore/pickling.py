@@ -28,6 +28,7 @@ from jitcore.opt.parameter import Parameter
 from jitcore.opt.state import Rate
 from jitcore.random.generator import Generator
 from jitcore.random.pcg import PCG32
+from jitcore.random.philox import Philox4x32
 from jitcore.textures import texture
 from jitcore.trees import evaluation
 
@@ -36,7 +37,7 @@ Fields = dict[str, Any]
 
 _KINDS: dict[str, type[Typed]] = {
     "Flat": FlatArray, "Tensor": Tensor, "CoopVec": CoopVec, "PCG32": PCG32,
-    "Array0": vectors.Array0, "ArrayX": vectors.ArrayX,
+    "Array0": vectors.Array0, "ArrayX": vectors.ArrayX, "Philox4x32": Philox4x32,
     "Complex2": algebras.Complex2, "Quaternion4": algebras.Quaternion4,
     "Texture1": texture.Texture1, "Texture2": texture.Texture2, "Texture3": texture.Texture3,
     **{f"Array{n}": kind for n, kind in vectors.VECTORS.items()},
@@ -141,6 +142,12 @@ def _from_pcg(fields: Fields) -> object:
     return generator
 
 
+def _from_philox(fields: Fields) -> object:
+    result = _type(fields)(0, iterations=fields["iterations"])
+    result.seed, result.counter = fields["seed"], fields["counter"]
+    return result
+
+
 def _from_generator(fields: Fields) -> Generator:
     seed, counter = fields["seed"], fields["counter"]
     if not isinstance(seed, int):
@@ -214,6 +221,7 @@ _FORMS = {
     "components": _Form((Components, CoopVec), _components, _from_components),
     "texture": _Form((texture.Texture,), _texture, _from_texture),
     "pcg32": _Form((PCG32,), lambda x: _type_fields(x) | _attributes("state", "inc")(x), _from_pcg),
+    "philox": _Form((Philox4x32,), lambda x: _type_fields(x) | vars(x), _from_philox),
     "generator": _Form((Generator,), _attributes("_seed", "_counter"), _from_generator),
     "view": _Form(
         (MatrixView,),

@@ -33,6 +33,7 @@ ARRAYS = """
     Array44f16 Array44bf16 Array44f Array44f64 Array44b Matrix2f16 Matrix2bf16 Matrix2f64 Matrix3f16
     Matrix3bf16 Matrix3f64 Matrix4f16 Matrix4bf16 Matrix4f64 Complex2f16 Complex2bf16 Complex2f64
     Quaternion4f16 Quaternion4bf16 Quaternion4f64
+    Philox4x32
 """
 MAIN = """
     geometry
@@ -70,7 +71,8 @@ MAIN = """
     uint64_array_t float_array_t float16_array_t float64_array_t matrix_t replace_shape_t
     set_grad_enabled format assert_false assert_equal assert_allclose LogLevel log_level
     set_log_level profile_mark profile_range
-    svd eigh solve outer
+    svd eigh solve outer resample convolve Instances dispatch enqueue traverse ADMode set_backend
+    dda random
 """
 COOP = """
     CoopVec MatrixView accumulate cast matvec outer_product_accumulate pack unpack view zeros_like
@@ -89,6 +91,8 @@ SURFACE = {
     "jitcore.coop": COOP,
     "jitcore.nn": COOP + NN,
     "jitcore.opt": OPT,
+    "jitcore.dda": "dda integrate",
+    "jitcore.random": "Generator",
     "jitcore.geometry": "Mesh Hit Nearest NeighborGrid",
     "jitcore.llvm": ARRAYS,
     "jitcore.cuda": ARRAYS + "set_device",
@@ -150,3 +154,10 @@ def test_the_wheel_is_pure_and_holds_the_package_alone(tmp_path):
     files = [path for path in (ROOT / "jitcore").rglob("*.*") if "__pycache__" not in path.parts]
     assert packed == {path.relative_to(ROOT).as_posix() for path in files}
     assert {Path(name).suffix for name in packed} == {".py", ".pyi", ".ll", ".typed"}
+
+
+def test_the_back_end_of_the_plain_names_can_be_set():
+    script = (
+        "import jitcore as jc; jc.Float; jc.set_backend('reference'); print(jc.backend_v(jc.Float))"
+    )
+    assert python("-c", script, cwd=ROOT).strip() == "JitBackend.Reference"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import logging
 import os
@@ -13,6 +12,7 @@ from jitcore.backends.interface import Device, JitBackend, Unavailable
 started: dict[tuple[JitBackend, int], Device] = {}
 current: dict[JitBackend, Device] = {}
 _failures: dict[JitBackend, str] = {}
+_default: list[JitBackend] = []  # Empty until it is first needed.
 _starting = threading.Lock()
 
 
@@ -49,18 +49,28 @@ def has_backend(backend: JitBackend, /) -> bool:
     return True
 
 
-@functools.cache
-def default_backend() -> JitBackend:
-    """The back end that JITCORE_BACKEND names, else the GPU if there is one, else the CPU."""
+def _named(name: str, source: str) -> JitBackend:
     choices = {b.name.lower(): b for b in JitBackend if b is not JitBackend.Invalid}
-    name = os.environ.get("JITCORE_BACKEND", "").strip().lower()
-    if not name:
-        name = "cuda" if has_backend(JitBackend.CUDA) else "llvm"
-    if name not in choices:
-        raise ValueError(f"JITCORE_BACKEND must be one of {', '.join(choices)}, got {name!r}")
-    reason = f" (no GPU: {_failures[JitBackend.CUDA]})" if JitBackend.CUDA in _failures else ""
-    logging.getLogger("jitcore").info("the default back end is %s%s", name, reason)
-    return choices[name]
+    if name.lower() not in choices:
+        raise ValueError(f"{source} must be one of {', '.join(choices)}, got {name!r}")
+    return choices[name.lower()]
+
+
+def set_default_backend(backend: JitBackend | str) -> None:
+    """Raises Unavailable if it cannot start."""
+    chosen = _named(backend if isinstance(backend, str) else backend.name, "the back end")
+    _default[:] = [device(chosen).backend]
+
+
+def default_backend() -> JitBackend:
+    """The back end that was set, or that JITCORE_BACKEND names, else the GPU, else the CPU."""
+    if not _default:
+        name = os.environ.get("JITCORE_BACKEND", "").strip().lower()
+        name = name or ("cuda" if has_backend(JitBackend.CUDA) else "llvm")
+        _default[:] = [_named(name, "JITCORE_BACKEND")]
+        reason = f" (no GPU: {_failures[JitBackend.CUDA]})" if JitBackend.CUDA in _failures else ""
+        logging.getLogger("jitcore").info("the default back end is %s%s", name, reason)
+    return _default[0]
 
 
 def host_backend() -> JitBackend:

@@ -18,12 +18,12 @@ _QUINTIC = 3.4445, -4.7750, 2.0315  # Jordan's coefficients, which are steepest 
 def _orthogonalized(x: Tensor, steps: int) -> Tensor:
     """A matrix with the same singular vectors, and singular values between about 0.5 and 1.5."""
     if x.shape[0] > x.shape[1]:
-        return cast(Tensor, _orthogonalized(x.T, steps).T)
+        return _orthogonalized(x.T, steps).T
     x, (a, b, c) = x / (norm(x) + 1e-7), _QUINTIC
     for _ in range(steps):
         gram = x @ x.T
         x = a * x + (b * gram + c * (gram @ gram)) @ x
-    return x
+    return cast(Tensor, x)
 
 
 class Muon(Optimizer):

@@ -1,1 +1,5 @@
-"""Random number generators."""
+"""Random numbers."""
+
+from jitcore.random.generator import Generator
+
+__all__ = ["Generator"]

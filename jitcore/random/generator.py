@@ -54,23 +54,23 @@ def _unfolded(array: FlatArray) -> FlatArray:
     return array._of(unshared(array._node)) if array.state is VarState.Literal else array
 
 
-def _bits(words: Words, dtype: VarType) -> FlatArray:
+def random_bits(words: Words, dtype: VarType) -> FlatArray:
     """Random bits for one number: a UInt64 for a 64-bit type, and else a UInt32."""
     word = next(words)
     long = word._as(VarType.UInt64)
     return long(word) << 32 | long(next(words)) if dtype.bits == 64 else word
 
 
-def _uniforms(words: Words, dtype: VarType) -> Words:
+def uniforms(words: Words, dtype: VarType) -> Words:
     while True:
-        yield unit_float(_bits(words, dtype), dtype)
+        yield unit_float(random_bits(words, dtype), dtype)
 
 
-def _normals(words: Words, dtype: VarType) -> Words:
+def normals(words: Words, dtype: VarType) -> Words:
     """The Box-Muller transform, on the numbers that one Philox block gives."""
-    uniforms = _uniforms(words, dtype.wide)
+    numbers = uniforms(words, dtype.wide)
     while True:
-        block = list(itertools.islice(uniforms, _BLOCK_BITS // dtype.wide.bits))
+        block = list(itertools.islice(numbers, _BLOCK_BITS // dtype.wide.bits))
         pairs = zip(block[:2], block[2:]) if len(block) == 4 else [block[::-1]]
         for size, turn in pairs:
             radius = mathematics.sqrt(mathematics.log(1 - size) * -2)
@@ -208,12 +208,12 @@ class Generator(Pickled):
     def random(self, dtype: type[R], shape: Shape) -> R:
         """Floats that are uniformly distributed in [0, 1)."""
         element = _element("random", dtype, "f")
-        return _as_result(dtype, self._draw(dtype, shape, element, _uniforms))
+        return _as_result(dtype, self._draw(dtype, shape, element, uniforms))
 
     def uniform(self, dtype: type[R], shape: Shape, low: Operand = 0.0, high: Operand = 1.0) -> R:
         """Floats that are uniformly distributed from `low` to `high`, which may be arrays."""
         element = _element("uniform", dtype, "f")
-        units = self._draw(dtype, shape, element, _uniforms)
+        units = self._draw(dtype, shape, element, uniforms)
         units = units._astype(element.wide)
         # Lists cannot be subtracted, and unsigned integers would wrap.
         start, end = (x if _is_real(x) else type(units)(x) for x in (low, high))
@@ -221,7 +221,7 @@ class Generator(Pickled):
 
     def normal(self, dtype: type[R], shape: Shape, loc: Operand = 0.0, scale: Operand = 1.0) -> R:
         """Normally distributed floats of mean `loc` and standard deviation `scale`."""
-        values = self._draw(dtype, shape, _element("normal", dtype, "f").wide, _normals)
+        values = self._draw(dtype, shape, _element("normal", dtype, "f").wide, normals)
         return _as_result(dtype, mathematics.fma(values, scale, loc))
 
     def integers(
@@ -253,8 +253,8 @@ class Generator(Pickled):
 
         def coarse(words: Words, dtype: VarType) -> Words:
             while True:
-                upper = _bits(words, dtype)
-                finer.append(_bits(words, dtype))
+                upper = random_bits(words, dtype)
+                finer.append(random_bits(words, dtype))
                 yield upper
 
         upper = self._draw(dtype, shape, unsigned, coarse)
@@ -279,7 +279,7 @@ class Generator(Pickled):
         else:
             axis = checked_axis(args[0] if args else axis, x.ndim) if is_tensor(x) else -1
             size = x.shape[axis]
-        order = sorting.argsort(_bits(self._words(kind._backend, size), VarType.UInt64))
+        order = sorting.argsort(random_bits(self._words(kind._backend, size), VarType.UInt64))
         if x is kind:
             return order
         return (

@@ -91,3 +91,17 @@ def test_threads_add_to_one_weight(t):
     finally:
         sys.setswitchinterval(interval)
     assert w.grad.numpy().tolist() == [720, 840]
+
+
+def test_a_traversal_starts_from_what_was_enqueued_with_a_gradient(t):
+    jc.enable_grad(x := t.Float(1, 2))
+    y, unseeded = x * x, x * 100
+    jc.set_grad(y, 3)
+    jc.enqueue(jc.ADMode.Backward, y, [y, unseeded])
+    jc.traverse(jc.ADMode.Backward)
+    jc.traverse(jc.ADMode.Backward)
+    assert list(x.grad) == [6, 12]
+    z = 2 * x
+    jc.enqueue(jc.ADMode.Forward, x)
+    jc.traverse(jc.ADMode.Forward)
+    assert list(z.grad) == [12, 24]

@@ -1,5 +1,6 @@
 """PCG32 and rng: published streams, distributions, and state that stays small."""
 
+import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -262,3 +263,11 @@ def test_a_generator_that_threads_share_does_not_repeat_itself(kind):
     finally:
         sys.setswitchinterval(interval)
     assert len(set(drawn)) == len(drawn)
+
+
+def test_philox_gives_the_published_block_and_counts_under_its_mask(t):
+    generator = t.Philox4x32(0, t.UInt32(0, 0), iterations=10)
+    twin, block = pickle.loads(pickle.dumps(generator)), generator.next_uint32x4(t.Bool(1, 0))
+    assert block.numpy()[:, 0].tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+    assert list(generator.counter.w) == [1, 0]
+    assert twin.next_float32x4().x[0] == (0x6627E8D5 >> 9) / 2**23

@@ -1,0 +1,66 @@
+"""Arrays of instances: in each lane, one of a few Python objects, whose methods the lanes call."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, Self, TypeVar
+
+from jitcore.array.flat import FlatArray
+from jitcore.control.branches import switch
+
+T = TypeVar("T")
+
+
+class Instances(Generic[T]):
+    """`objects[index]` in each lane. It is a tree, so it can be selected and carried through loops.
+
+    Calling a method of the objects, or reading an attribute, goes through `dispatch`.
+    """
+
+    def __init__(self, objects: Iterable[T], index: FlatArray) -> None:
+        if not isinstance(index, FlatArray) or not index._dtype.is_integer:
+            raise TypeError(f"Instances: expected an array of integers, got {type(index).__name__}")
+        self.objects, self.index = tuple(objects), type(index)(index)
+
+    def _split(self) -> tuple[Sequence[object], object]:
+        return (self.index,), _Same(self.objects)
+
+    @classmethod
+    def _join(cls, children: Sequence[FlatArray], same: _Same) -> Self:
+        result = object.__new__(cls)
+        vars(result).update(objects=same.objects, index=children[0])
+        return result
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getattr__(self, name: str) -> Any:
+        if name[0] == "_" or name == "objects" or not all(hasattr(x, name) for x in self.objects):
+            raise AttributeError(f"not all of these instances have the attribute {name!r}")
+        if all(callable(getattr(x, name)) for x in self.objects):
+            return functools.partial(switch, self.index, [getattr(x, name) for x in self.objects])
+        return dispatch(self, operator.attrgetter(name))
+
+
+class _Same:
+    """Objects that are compared by identity, whatever their own `==` does."""
+
+    def __init__(self, objects: tuple[object, ...]) -> None:
+        self.objects = objects
+
+    def __hash__(self) -> int:
+        return hash(tuple(map(id, self.objects)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and [*map(id, self.objects)] == [*map(id, other.objects)]
+
+
+def dispatch(
+    inst: Instances[T], target: Callable[..., object], *args: object, **kwargs: object
+) -> Any:
+    """`target(instance, *args, **kwargs)` in each lane, with the masks and modes of `switch`."""
+    if not isinstance(inst, Instances):
+        raise TypeError(f"dispatch: expected Instances(objects, index), got {type(inst).__name__}")
+    return switch(inst.index, [functools.partial(target, x) for x in inst.objects], *args, **kwargs)

@@ -1,0 +1,47 @@
+"""Calling the methods of another Python object in each lane."""
+
+import pytest
+
+import jitcore as jc
+
+
+class Scale:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def apply(self, x):
+        return x * self.factor
+
+
+class Shift(Scale):
+    def apply(self, x):
+        return x + self.factor
+
+
+def test_methods_attributes_and_dispatch_have_derivatives(t):
+    objects, x = [Scale(t.Float(2)), Shift(t.Float(10))], t.Float(1, 2, 3)
+    jc.enable_grad(objects)
+    lanes = jc.Instances(objects, t.UInt32(0, 1, 0))
+    jc.backward(found := lanes.apply(x))
+    assert list(found) == [2, 12, 6] and [each.factor.grad[0] for each in objects] == [4, 1]
+    assert list(lanes.factor) == [2, 10, 2]
+    twice = jc.dispatch(lanes, lambda self, x, active: self.apply(self.apply(x)), x, active=x > 1)
+    assert list(twice) == [0, 22, 12]
+    with pytest.raises(AttributeError, match="'factr'"):
+        lanes.factr  # noqa: B018
+
+
+def test_instances_pass_through_loops_and_freezing_sees_their_changes(t):
+    objects = [Scale(2.0), Shift(t.Float(10))]
+    first, second = (jc.Instances(objects, t.UInt32(i, 1 - i)) for i in range(2))
+
+    def turn(i, lanes, x):
+        return i + 1, jc.select(i == 0, second, first), lanes.apply(x)
+
+    @jc.freeze
+    def run(x):
+        return jc.while_loop((t.UInt32(0), first, x), lambda i, *_: i < 2, turn)[2]
+
+    assert [list(run(t.Float(1, 1))) for _ in range(3)] == [[12, 22]] * 3
+    objects[0].factor, objects[1].factor = 3.0, t.Float(20)
+    assert list(run(t.Float(1, 1))) == [23, 63]
