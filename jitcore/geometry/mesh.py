@@ -209,9 +209,8 @@ def _intersect(query: _Query) -> Hit:
 @traced_once
 def _occluded(query: _Query) -> FlatArray:
     mesh, ray, limit, active = query
-    blocked: FlatArray = (
-        queries.cast(mesh._tree, Ray(*detach(ray)), limit, active, nearest=False) >= 0
-    )
+    leaf = queries.cast(mesh._tree, Ray(*detach(ray)), limit, active, nearest=False)
+    blocked: FlatArray = leaf >= 0
     return blocked
 
 
