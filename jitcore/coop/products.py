@@ -67,9 +67,9 @@ def matvec(
 ) -> CoopVec:
     """`A x + b` in every lane, or `A^T x + b` with `transpose`.
 
-    `A` and `b` are MatrixViews, tensors or NumPy arrays, and `b` may be a CoopVec too. On a GPU,
-    Float16 runs on tensor cores, and sums in float16 unless `JitFlag.Float32Products` is set.
-    BFloat16 runs on them too, and always sums in float32.
+    `A` and `b` are MatrixViews, tensors or NumPy arrays, and `b` may be a CoopVec too. On a GPU
+    it runs on tensor cores. There Float16 sums in float16 unless `JitFlag.Float32Products` is set,
+    and Float32 keeps its accuracy unless `JitFlag.FastMath` is.
     """
     _require_vector("matvec", x)
     weights = _operand("matrix", A, x)
