@@ -64,7 +64,8 @@ from jitcore.ops.mathematics import (
     popcnt, lzcnt, tzcnt, brev, mul_hi, reinterpret_array, mul_wide, log2i, mulsign,
 )  # fmt: skip
 from jitcore.ops.gather_scatter import (
-    gather, scatter, scatter_add, scatter_reduce, scatter_inc, ReduceMode,
+    gather, scatter, scatter_add, scatter_reduce, scatter_inc, scatter_exch, scatter_cas,
+    ReduceMode,
 )  # fmt: skip
 from jitcore.debug.printing import print, format, assert_true
 from jitcore.random.generator import rng
@@ -179,6 +180,7 @@ __all__ = [
     "resample", "convolve",
     # Memory
     "gather", "scatter", "scatter_add", "scatter_reduce", "scatter_inc", "ReduceOp", "ReduceMode",
+    "scatter_exch", "scatter_cas",
     "compress", "binary_search", "alloc_local", "Local", "Texture1f", "Texture2f", "Texture3f",
     "Texture1f16", "Texture2f16", "Texture3f16", "Texture1bf16", "Texture2bf16", "Texture3bf16",
     "Texture1f64", "Texture2f64", "Texture3f64", "FilterMode", "WrapMode",

@@ -72,7 +72,7 @@ MAIN = """
     set_grad_enabled format assert_false assert_equal assert_allclose LogLevel log_level
     set_log_level profile_mark profile_range
     svd eigh solve outer resample convolve Instances dispatch enqueue traverse ADMode set_backend
-    dda random
+    dda random scatter_exch scatter_cas
 """
 COOP = """
     CoopVec MatrixView accumulate cast matvec outer_product_accumulate pack unpack view zeros_like

@@ -242,8 +242,8 @@ def _require_closed(function: Function, results: Sequence[Node], start: int) -> 
     if pending.reports:
         raise Untraceable("it prints or asserts from a kernel")
     nodes = behind(results)
-    if any(node.op is Op.INCREMENT for node in nodes):
-        raise Untraceable("it uses scatter_inc")
+    if any(node.op is Op.UPDATE for node in nodes):
+        raise Untraceable("it uses scatter_inc, scatter_exch or scatter_cas")
     if any(node.scope is not None for node in results):
         raise Untraceable("it captures a value of the loop or the branch around it")
     for vertex in function.vertices:

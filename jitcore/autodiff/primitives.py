@@ -223,8 +223,9 @@ def _winners(size: int, indices: list[Node], masks: list[Node], access: Access) 
     ]
 
 
-def increment(target: Variable, index: Variable, mask: Variable) -> Variable:
-    return Variable._of(memory.increment(target, index._node, mask._node))
+def update(target: Variable, index: Variable, mask: Variable, *values: Variable) -> Variable:
+    nodes = (value._node for value in values)
+    return Variable._of(memory.update(target, index._node, mask._node, *nodes))
 
 
 def reduce(combine: ReduceOp, a: Variable, shape: Shape | None = None) -> Variable:

@@ -152,7 +152,7 @@ class _Reverse(_Derivative):
             # Going backwards, the first write to an element is the one that counts.
             self.note_writers(step)
             index = inner.saved(step, WRITE_INDEX)
-            visits = primitives.increment(inner.claims[target].visits, index, mask)
+            visits = primitives.update(inner.claims[target].visits, index, mask)
             mask &= Term._like(visits) == 0
         if target in inner.memories:
             pull_written(inner, step, Partial(inner.memories[target], sparse=True), mask)

@@ -142,3 +142,18 @@ def combine_by_swapping(code: Code, place: Pointer, op: Op, value: Value, when: 
             wanted = retyped(retyped(old, value.dtype).apply(op, value), word.dtype)[0]
             seen.value = found = word.compare_and_swap(old, wanted, wanted != old)
             again((wanted != old) & (found != old))
+
+
+def exchange(code: Code, place: Pointer, when: Value, *values: Value) -> Value:
+    """Store the last value, but after another only if memory equals that. Gives what was there."""
+    found = code.variable(values[0].like(0))
+    with code.when(when):
+        if len(values) == 2:
+            found.value = place.compare_and_swap(*values)
+        else:
+            found.value = place.poll()
+            with code.repeat() as again:
+                old = found.value
+                found.value = place.compare_and_swap(old, values[0])
+                again(found.value != old)
+    return found.value

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, get_origin
 from weakref import ref
 
-from jitcore.array.base import ArrayBase, compute
+from jitcore.array.base import ArrayBase, Operand, compute
 from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.hints import Index, Mask
 from jitcore.array.indexing import temporaries
@@ -314,17 +314,37 @@ def scatter_inc(target: ArrayBase, index: Index, active: Mask = True) -> Any:
 
     Lanes that share an index get distinct counts, in no particular order.
     """
+    return _update("scatter_inc", target, index, active)
+
+
+def scatter_exch(target: ArrayBase, value: Operand, index: Index, active: Mask = True) -> Any:
+    """Store `value` at `target[index]` atomically, and return what each active lane found there."""
+    return _update("scatter_exch", target, index, active, value)
+
+
+def scatter_cas(
+    target: ArrayBase, compare: Operand, value: Operand, index: Index, active: Mask = True
+) -> tuple[Any, Any]:
+    """Store `value` at `target[index]` atomically if that equals `compare`.
+
+    Returns what each lane found there, and whether it stored. Inactive lanes get 0 and False.
+    """
+    old = _update("scatter_cas", target, index, active, compare, value)
+    return old, (old == type(old)(compare)) & old._as(VarType.Bool)(active)
+
+
+def _update(name: str, target: ArrayBase, index: Index, active: Mask, *given: Operand) -> FlatArray:
     array = unshaped(target)
     if not isinstance(array, FlatArray) or not array._dtype.is_integer or array._dtype.bits < 32:
         raise TypeError(
-            "scatter_inc: the target is a flat array of 32-bit or 64-bit integers, "
+            f"{name}: the target is a flat array of 32-bit or 64-bit integers, "
             f"got {type(target).__name__}"
         )
-    address = checked_address("scatter_inc", array, index, active)
+    address, values = checked_address(name, array, index, active), list(map(type(array), given))
     address.require_within(len(array))
-    mask = address.active
+    mask = widened(address.active, common_width([x._node for x in (address.active, *values)]))
     if (tally := _tally(address.position, mask)) is not None and not tally.reduces:
         mask = widened(mask, tally.lanes)
-        if tally.lanes == 1:  # The other lanes would need counts of their own.
+        if tally.lanes == 1:  # The other lanes would need results of their own.
             tally.owed.append(lambda _: False)
-    return wrap(primitives.increment(array, address.position, mask))
+    return wrap(primitives.update(array, address.position, mask, *values))

@@ -248,24 +248,25 @@ def add_writes(cell: Cell, writes: Writes) -> None:
     _write(cell, ReduceOp.Add, (lanes,), append)
 
 
-def _read(op: Op, chain: Chain, index: Node, mask: Node) -> Node:
+def _read(op: Op, chain: Chain, index: Node, mask: Node, *values: Node) -> Node:
     dtype = chain.origin.dtype
-    if _is_off(mask := restrict(mask, index)):
-        return broadcast(literal(mask.device, dtype, 0), common_width((chain.origin, index, mask)))
-    value = make(op, dtype, (chain.token, index, mask), located(Access()))
+    if _is_off(mask := restrict(mask, index, *values)):
+        width = common_width((chain.origin, *values, index, mask))
+        return broadcast(literal(mask.device, dtype, 0), width)
+    value = make(op, dtype, (chain.token, *values, index, mask), located(Access()))
     chain.read_back = True
     extend(chain, make(Op.AFTER, dtype, (chain.token, value)))
     return value
 
 
-def increment(cell: Cell, index: Node, mask: Node) -> Node:
-    """Add 1 to elements of an array, and return what each lane found there."""
+def update(cell: Cell, index: Node, mask: Node, *values: Node) -> Node:
+    """Change elements of an array as `Op.UPDATE` does, and return what each lane found there."""
     if stack.frames:
-        return _read(Op.INCREMENT, _symbolic_chain(cell), index, mask)
+        return _read(Op.UPDATE, _symbolic_chain(cell), index, mask, *values)
     # The result must not be computed twice, which a region with effects already guarantees.
     always = literal(mask.device, VarType.Bool, True)
     zero = literal(mask.device, cell._node.dtype, 0)
-    return regions.region(always, [zero], lambda _: ([increment(cell, index, mask)], None))[0]
+    return regions.region(always, [zero], lambda _: ([update(cell, index, mask, *values)], None))[0]
 
 
 class LocalMemory:

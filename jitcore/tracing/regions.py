@@ -72,7 +72,7 @@ class Effects:
     """The attribute of a REGION node."""
 
     count: int  # Of its parameters.
-    counts_up: bool  # Whether it holds an INCREMENT, whose results differ from run to run.
+    counts_up: bool  # Whether it holds an UPDATE, whose results differ from run to run.
     after: list[ref[Node]] = field(default_factory=list)
     exports: list[ref[Node]] = field(default_factory=list)  # Of an outermost region.
 

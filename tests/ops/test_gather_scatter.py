@@ -175,3 +175,36 @@ def test_derivatives_pass_through_records(t):
     jc.scatter_add(target, t.Array2f(pair.y, x), [0, 1])
     jc.backward(target * t.Float16(1, 2, 3, 4))
     assert (list(source.grad), list(x.grad)) == ([0, 0, 0, 4], [6])
+
+
+@pytest.mark.parametrize("kind", ["Int32", "UInt64"])
+def test_exchanges_hand_each_value_on_exactly_once(t, kind):
+    lanes = 50_000 if t.name == "llvm" else 300
+    slots, lane = getattr(t, kind)(7, 8, 9), jc.arange(t.UInt32, lanes)
+    old = jc.scatter_exch(slots, lane + 10, lane % 2, lane != 5)
+    jc.eval(old)
+    assert old[5] == 0 and slots[2] == 9
+    assert sorted([*old.numpy(), *slots.numpy()]) == [
+        0,
+        7,
+        8,
+        9,
+        *range(10, 15),
+        *range(16, lanes + 10),
+    ]
+
+
+def test_one_lane_wins_each_compare_and_swap_in_a_hash_table(t):
+    table, keys = jc.zeros(t.UInt32, 64), t.UInt32(np.arange(200) % 50 * 8 + 1)
+
+    def probe(slot, done, wins):
+        old, won = jc.scatter_cas(table, 0, keys, slot)
+        return (slot + 1) % 64, won | (old == keys), wins + t.UInt32(won)
+
+    state = keys % 64, t.Bool(False), t.UInt32(0)
+    assert jc.sum(jc.while_loop(state, lambda _, done, wins: ~done, probe)[2])[0] == 50
+    assert sorted(table.numpy()) == [0] * 14 + list(range(1, 400, 8))
+    old, won = jc.scatter_cas(table, 0, t.UInt32(1, 2), 0, False)
+    assert (list(old), list(won)) == ([0, 0], [False, False])
+    with pytest.raises(IndexError):
+        jc.scatter_exch(table, 1, t.UInt32(0, 64)).numpy()

@@ -130,11 +130,12 @@ class Interpreter:
             ufunc = _ufunc(instr.attr.combine)
             ufunc.at(memory, where, value[lanes])
 
-    def _increment(self, instr: Instr, memory: NDArray, index: NDArray, mask: NDArray) -> NDArray:
-        result = np.zeros(self.lanes, instr.dtype.numpy)
+    def _update(self, instr: Instr, memory: NDArray, *operands: NDArray) -> NDArray:
+        (*values, index, mask), result = operands, np.zeros(self.lanes, instr.dtype.numpy)
         for lane in self._locate(instr, memory, index, mask)[1]:
-            result[lane] = memory[index[lane]]
-            memory[index[lane]] += 1
+            result[lane] = old = memory[index[lane]]
+            if len(values) < 2 or values[0][lane] == old:
+                memory[index[lane]] = values[-1][lane] if values else old + 1
         return result
 
     def _check(
@@ -230,7 +231,7 @@ HANDLERS: dict[Op, Callable[..., Any]] = {
     Op.GATHER: Interpreter._gather,
     Op.READ: Interpreter._gather,
     Op.WRITE: Interpreter._write,
-    Op.INCREMENT: Interpreter._increment,
+    Op.UPDATE: Interpreter._update,
     Op.CHECK: Interpreter._check,
     Op.LARGEST: lambda run, instr, value, mask: value[mask].max(initial=0),
     Op.PIN: lambda run, instr, scope, value: value,

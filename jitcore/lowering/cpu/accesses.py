@@ -132,7 +132,7 @@ class Accesses:
             and whole.lines[args[-2]].holds.bits
             and instrs[args[-1]].op is Op.ACTIVE
             for op, *_, args in accesses
-            if op in (Op.WRITE, Op.READ, Op.INCREMENT, Op.LOCAL)
+            if op in (Op.WRITE, Op.READ, Op.UPDATE, Op.LOCAL)
         )
 
     def _write(self, value: int, site: Site, fields: list[Value]) -> None:
@@ -162,9 +162,12 @@ class Accesses:
                 way = partial(code.either, holds, arm, way)
             way()
 
-    def increment(self, value: int, instr: Instr, _: None, index: Value, mask: Value) -> Value:
+    def update(self, value: int, instr: Instr, _: None, *operands: Value) -> Value:
+        *values, index, mask = operands
         site = self._site(value, self.packet, index, mask)
         base, index = site.base, site.at
+        if values:
+            return lanewise.exchange_each(self.code, base, index, mask, values)
         code, exclusive, ones = self.code, self._exclusive(value), mask.cast(instr.dtype)
         if index.length:
             return lanewise.access(

@@ -51,7 +51,7 @@ class Body:
             Op.GATHER: accesses.gather,
             Op.READ: accesses.gather,
             Op.WRITE: accesses.write,
-            Op.INCREMENT: accesses.increment,
+            Op.UPDATE: accesses.update,
             Op.CHECK: self._check,
             Op.LARGEST: lambda _, instr, x, mask: code.fold(Op.MAX, select(mask, x, 0)),
             Op.PIN: lambda _, instr, scope, value: value,

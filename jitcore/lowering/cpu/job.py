@@ -47,7 +47,7 @@ class Layout(NamedTuple):
     def of(kernel: Kernel) -> Layout:
         origins = kernel.origins()
         combines: dict[int, set[ReduceOp]] = {}
-        for value in kernel.find(Op.WRITE, Op.INCREMENT):
+        for value in kernel.find(Op.WRITE, Op.UPDATE):
             instr, origin = kernel.instrs[value], kernel.instrs[origins[value]]
             if origin.op is Op.OPEN:
                 combine = instr.attr.combine if instr.op is Op.WRITE else ReduceOp.Identity

@@ -13,10 +13,10 @@ from typing import NamedTuple
 from jitcore.ir.builder import Value
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
-from jitcore.lowering.code import U32
+from jitcore.lowering.code import U32, Shuffle
 from jitcore.lowering.cpu.worker import Worker
 from jitcore.lowering.memory import Pointer
-from jitcore.lowering.warps import combine_by_swapping
+from jitcore.lowering.warps import combine_by_swapping, exchange
 
 _BATCH = 8
 
@@ -136,3 +136,16 @@ def access(
         (values + i * code.width).store(code.splat(packet, code.width * bool(action.fields)))
     code.call(_lanes, action, base, indices, values, code.ballot(mask), exclusive)
     return values.load(code.width)
+
+
+def exchange_each(
+    code: Worker, base: Pointer, index: Value, mask: Value, values: list[Value]
+) -> Value:
+    """An atomic `exchange` in one lane after the other."""
+    found, dtype = code.temporary(values[0].dtype, code.width), values[0].dtype
+    found.store(code.full(dtype, code.width))
+    with _each(code, code.ballot(mask)) as lane:
+        packets = (code.splat(x, code.width) for x in (index, *values))
+        at, *own = (code.shuffle(packet, Shuffle.FROM, lane) for packet in packets)
+        found[lane] = exchange(code, (base + at).view(dtype), mask.like(True), *own)
+    return found.load(code.width)

@@ -13,7 +13,7 @@ from jitcore.lowering.cpu.steps import find_steps
 from jitcore.lowering.cpu.target import Target
 from jitcore.lowering.cpu.uniformity import varying_values
 
-_ACCESSES = Op.GATHER, Op.READ, Op.WRITE, Op.INCREMENT
+_ACCESSES = Op.GATHER, Op.READ, Op.WRITE, Op.UPDATE
 _WEIGHTS = {
     **dict.fromkeys((Op.LOAD, Op.STORE, Op.REDUCE, Op.REDUCE_AXIS), 4),
     **dict.fromkeys((Op.DIV, Op.SQRT, Op.QUOTIENT, Op.FLOORDIV, Op.MOD), 8),

@@ -11,6 +11,7 @@ from jitcore.lowering.code import U32
 from jitcore.lowering.gpu import words
 from jitcore.lowering.gpu.context import Context
 from jitcore.lowering.memory import Pointer, Space
+from jitcore.lowering.warps import exchange
 
 # Each takes the context, the instruction, the lane's position in its thread, and the operands.
 # A token stands for the pointer to its memory.
@@ -61,6 +62,13 @@ def report(context: Context, instr: Instr) -> None:
     block.pointer(words.FAULT, U32).store(block.pack(parts), failed)
 
 
+def _update(context: Context, instr: Instr, lane: int, memory: Pointer, *operands: Value) -> Value:
+    *values, index, mask = operands
+    if values:
+        return exchange(context.block, memory + index, mask, *values)
+    return (memory + index).atomic(Op.ADD, 1, mask)
+
+
 def _choose(context: Context, instr: Instr, lane: int, turn: Value, *options: Value) -> Value:
     numbers = [option.bits for option in options if option.bits is not None]
     if len(numbers) == len(options):
@@ -98,9 +106,7 @@ RULES: dict[Op, Rule] = {
     Op.WRITE: lambda context, instr, lane, memory, value, index, mask: (memory + index).store(
         value, mask
     ),
-    Op.INCREMENT: lambda context, instr, lane, memory, index, mask: (memory + index).atomic(
-        Op.ADD, 1, mask
-    ),
+    Op.UPDATE: _update,
     Op.CHECK: lambda context, instr, lane, value, *_: value,
     Op.LARGEST: _largest,
     Op.SCOPE: lambda context, instr, lane, *_: context.block.literal(instr.dtype, True),

@@ -61,7 +61,7 @@ def private_candidates(kernel: Kernel) -> dict[int, tuple[ReduceOp, int]]:
     counts = Counter[int]()
     for value, origin in kernel.origins().items():
         op, _, _, attr, _ = kernel.instrs[value]
-        if op in (Op.WRITE, Op.INCREMENT, Op.OUTER):
+        if op in (Op.WRITE, Op.UPDATE, Op.OUTER):
             ops.setdefault(origin, set()).add(ReduceOp.Add if op is Op.OUTER else attr.combine)
             counts[origin] += op is not Op.OUTER
     return {
