@@ -1,4 +1,7 @@
-"""The multi-resolution hash grid of Müller et al., "Instant Neural Graphics Primitives" (2022)."""
+"""The multi-resolution hash grid of Müller et al., "Instant Neural Graphics Primitives" (2022).
+
+The hash function is in `interpolation.py`, and the layout of the table in `levels.py`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What all grid encodings share: interpolation between the entries of a table."""
+"""What all grid encodings share: the hash function, and interpolation between a table's entries."""
 
 from __future__ import annotations
 
@@ -43,7 +43,10 @@ class Interpolated(Module):
     def _corners(
         self, position: Sequence[FlatArray], level: Level
     ) -> list[tuple[FlatArray, FlatArray]]:
-        """The entry in the table and the weight of each vertex of the cell around a position."""
+        """The entry in the table and the weight of each vertex of the cell around a position.
+
+        The hash of a vertex is the XOR of its coordinates, each times one of `levels.PRIMES`.
+        """
         combine = operator.xor if level.hashed else operator.add
         corners: list[tuple[Any, Any]] = [(0, 1)]
         for x, stride in zip(position, level.strides):

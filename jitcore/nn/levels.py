@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 _TOLERANCE = 1e-12
 
-# The customary multipliers, one for each axis. Stored tables depend on them.
+# The multipliers of the hash in `Interpolated._corners`, one for each axis. Tables depend on them.
 PRIMES = (1, 2654435761, 805459861, 3674653429, 2097192037, 1434869437, 2165219737)
 
 

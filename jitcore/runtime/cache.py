@@ -1,5 +1,6 @@
 """The memory cache of kernels, which also decides which numbers are compiled in.
 
+A kernel's structure is its instructions without the values of their numbers (`walk.Code`).
 A structure is first compiled with its numbers as literals. When it returns with other values, all
 its floats and the integers that differed become arguments; if further integers keep changing, all.
 Numbers that were equal both times share an argument, so that the passes still see what is the same.
@@ -23,7 +24,7 @@ from jitcore.tracing.flags import flags
 from jitcore.tracing.node import lock
 
 CAPACITY = 1024
-"""Structures kept in memory. Each has at most two compiled kernels."""
+"""Structures kept in memory. Each has the kernel with its first numbers, and the latest one."""
 
 MAX_COMPILATIONS = 5
 """Of one structure, whatever its floats and integers do. Bools steer regions, so they may stay."""
@@ -79,7 +80,7 @@ def _specialize(code: Code, numbers: list[int], arguments: dict[int, int], buffe
     return Kernel(tuple(instrs), buffers, len(set(arguments.values())))
 
 
-def _obtain(device: Device, kernel: Kernel) -> tuple[Program, str]:
+def _obtain(device: Device, kernel: Kernel, reason: str = "") -> tuple[Program, str]:
     name = disk.key(device.fingerprint, kernel)
     binary, source = disk.read(name), "disk"
     if binary is None:
@@ -87,11 +88,11 @@ def _obtain(device: Device, kernel: Kernel) -> tuple[Program, str]:
         start = time.perf_counter()
         binary, source = device.compile(kernel), "compiler"
         elapsed = 1e3 * (time.perf_counter() - start)
-        message = logging.INFO, f"compiled kernel {name:.32} for {device} in {elapsed:.1f} ms"
+        level, text = logging.INFO, f"compiled kernel {name:.32} for {device} in {elapsed:.1f} ms"
         disk.write(name, binary)
     else:
-        message = logging.DEBUG, f"read kernel {name:.32} for {device} from the disk cache"
-    diagnostics.messages.append(message)
+        level, text = logging.DEBUG, f"read kernel {name:.32} for {device} from the disk cache"
+    diagnostics.messages.append((level, text + diagnostics.explain(kernel, reason)))
     launcher = device.load(kernel, binary)
     return Program(launcher, kernel, binary, name, bool(kernel.find(Op.REGION))), source
 
@@ -114,7 +115,8 @@ def lookup(device: Device, code: Code, numbers: list[int], buffers: int, passed:
     arguments = [numbers[i] for i in entry.varying]
     if [*map((first + arguments).__getitem__, entry.sources)] != numbers:
         places = _arguments(entry, code, numbers)
-        general, source = _obtain(device, _specialize(code, numbers, places, buffers))
+        kernel = _specialize(code, numbers, places, buffers)
+        general, source = _obtain(device, kernel, _changed(code, first, numbers))
         varying = list({argument: i for i, argument in places.items()}.values())
         sources = [len(first) + places[i] if i in places else i for i in range(len(first))]
         entry.general, entry.varying, entry.sources = general, varying, sources
@@ -122,6 +124,13 @@ def lookup(device: Device, code: Code, numbers: list[int], buffers: int, passed:
         arguments = [numbers[i] for i in entry.varying]
     assert entry.general is not None
     return Found(entry.general, arguments, source)
+
+
+def _changed(code: Code, first: list[int], numbers: list[int]) -> str:
+    dtypes = (code.instrs[value].dtype for value in _numbers(code))
+    changed = dict.fromkeys(row for row in zip(dtypes, first, numbers) if row[1] != row[2])
+    shown = [f"{dtype.decode(a):g} to {dtype.decode(b):g}" for dtype, a, b in [*changed][:4]]
+    return f"Python numbers have changed ({', '.join(shown)}), and are arguments from now on"
 
 
 def _arguments(entry: _Entry, code: Code, numbers: list[int]) -> dict[int, int]:

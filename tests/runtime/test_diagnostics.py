@@ -55,6 +55,23 @@ def test_compilations_and_disk_hits_are_logged(t, caplog, tmp_path, monkeypatch)
     assert events == ["compiled", "read"]
 
 
+def test_the_log_tells_why_a_line_needs_another_kernel(t, caplog):
+    x, y = t.Float(1, 2), t.Float(3, 4)
+    steps = {
+        "the first kernel of this line": lambda: (x - y) * 2,
+        "changed (2 to 3), and": lambda: (x - y) * 3,
+        "it has 1 more Float32 sqrt": lambda: jc.sqrt(x - y) * 3,
+        "1 more Float32 uniform, 1 fewer Float32 load": lambda: (x - jc.opaque(t.Float, 1)) * 3,
+        "where an earlier kernel of this line had `%": lambda: x * 3 - y,
+    }
+    jc.flush_kernel_cache()
+    diagnostics._recent.clear()
+    with caplog.at_level(logging.DEBUG, "jitcore"):
+        for reason, step in steps.items():
+            jc.eval(step())
+            assert reason in caplog.messages[-1] and f"at {__file__}:" in caplog.messages[-1]
+
+
 def test_an_unwritable_cache_is_logged_once(t, caplog, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path / "file" / "cache"))
