@@ -10,11 +10,12 @@ import math
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from jitcore.algebra.functions import norm
+from jitcore.algebra.functions import dot, normalize
 from jitcore.array.derivatives import detach
 from jitcore.array.flat import FlatArray
 from jitcore.array.hints import Mask
 from jitcore.array.nested.vectors import Nested
+from jitcore.array.promotion import arithmetic_dtype, quotient_dtype
 from jitcore.array.tensor import Tensor
 from jitcore.control.bodies import Mode
 from jitcore.control.loops import while_loop
@@ -47,7 +48,8 @@ def dda(
     `func(state, cell, enters, leaves, active)` gets the ray's ends within the cell, in [0, 1]. It
     returns the next state, and whether to go on. A ray that is NaN or has no direction visits none.
     """
-    floats, integers = type(ray_o), ray_o._as(VarType.Int32)
+    floats, integers = ray_o._as(quotient_dtype(ray_o._dtype)), ray_o._as(VarType.Int32)
+    ray_o, ray_d, grid_min, grid_max = map(floats, (ray_o, ray_d, grid_min, grid_max))
     size = floats(reverse(grid_res))
     origin, step = (x * size / (grid_max - grid_min) for x in (ray_o - grid_min, ray_d))
     still, forward = step == 0, step > 0
@@ -66,8 +68,10 @@ def dda(
     def visit(cell: Nested, t: FlatArray, going: Mask, state: State) -> tuple[object, ...]:
         exits = times(floats(cell) + m.select(forward, 1.0, 0.0))
         nearest = reductions.min(exits)
-        later = m.clip(nearest, t, stop)
-        enters, leaves = (m.clip(origin + x * step - floats(cell), 0, 1) for x in (t, later))
+        # Where a ray starts or ends on a cell's face, `clip` would lose a part of the derivative.
+        later = m.select(nearest < stop, m.select(nearest > t, nearest, t), stop)
+        ends = (origin + x * step - floats(cell) for x in (t, later))
+        enters, leaves = (m.clip(detach(x), 0, 1) + (x - detach(x)) for x in ends)
         state, wanted = func(state, reverse(cell._astype(VarType.UInt32)), enters, leaves, going)
         cell = cell + m.select(exits == nearest, m.select(forward, 1, -1), 0)
         inside = reductions.all((cell >= 0) & (cell < integers(size)))
@@ -101,7 +105,10 @@ def integrate(
             f"axes, got the shape {vol.shape}"
         )
     cells = ray_o._as(VarType.UInt32)([size - 1 for size in vol.shape])
-    extent = (grid_max - grid_min) / type(ray_o)(reverse(cells))
+    floats = ray_o._as(arithmetic_dtype([quotient_dtype(x._dtype) for x in (ray_o, vol)]))
+    ray_o, ray_d, grid_min, grid_max = map(floats, (ray_o, ray_d, grid_min, grid_max))
+    direction = normalize(m.select(reductions.all(ray_d == 0), 1, ray_d))
+    extent = (grid_max - grid_min) / floats(reverse(cells))
     strides = [math.prod(vol.shape[axis + 1 :]) for axis in range(vol.ndim)]
 
     def add(
@@ -115,7 +122,7 @@ def integrate(
                 point = reverse(m.lerp(a, b, 0.5 + side * 12**-0.5))
                 weights = (x if far else 1 - x for x, far in zip(point, corner))
                 mean = mean + math.prod(weights, start=0.5 * value)
-        return total + mean * norm((b - a) * extent), True
+        return total + mean * dot((b - a) * extent, direction), True
 
     zero, mask = ray_o[0]._as(ray_o._dtype)(0), True if active is None else active
     return cast(

@@ -32,3 +32,12 @@ def test_cells_come_in_order_until_the_function_stops_and_bad_rays_visit_none(t)
     rays = t.Array2f([-1, 0.5, np.nan, 0.5], 0.1), t.Array2f([1, 0, 1, 0], [0.3, -1, 0, 0])
     grid = t.Array2u(2, 4), t.Array2f(0), t.Array2f(1)
     assert list(jc.dda.dda(*rays, np.inf, *grid, note, t.UInt32(0))) == [11122223, 13, 0, 0]
+
+
+def test_the_derivative_is_continuous_where_a_ray_starts_or_ends_on_the_face_of_a_cell(t):
+    volume = t.TensorXf64(np.arange(9.0).reshape(3, 3) ** 2)
+    origin = t.Array2f64([1, 1 + 1e-7, 0.5, 0.5 + 1e-7], 0.5)
+    jc.enable_grad(origin)
+    jc.backward(jc.dda.integrate(origin, [1, 0.3], 0.5, [0, 0], [2, 2], volume))
+    assert_allclose(origin.grad.numpy()[:, ::2], origin.grad.numpy()[:, 1::2], rtol=1e-5)
+    assert_allclose(jc.dda.integrate(t.Array2i(0, 0), [1, 0], 9, 0, 2, volume), [3])
