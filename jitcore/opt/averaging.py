@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import Generic, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar, cast
+from weakref import WeakSet
 
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import flat_type
+from jitcore.array.hints import Index
 from jitcore.ops.fragments import traced_once
 from jitcore.opt.parameter import precise
+from jitcore.opt.reindexing import chosen_rows
 from jitcore.opt.state import fraction, shaped_like
 from jitcore.parameters import places
 from jitcore.trees import evaluation
@@ -17,6 +20,8 @@ from jitcore.trees import evaluation
 Source = TypeVar("Source", bound=Mapping[str, ArrayBase])
 Means = dict[str, tuple[ArrayBase, ArrayBase]]
 """For each parameter, its average and the total weight of the samples in that."""
+
+_alive: WeakSet[EMA[Any]] = WeakSet()
 
 
 @traced_once
@@ -33,13 +38,24 @@ class EMA(Generic[Source]):
     """The exponential moving average of a module's parameters, or of those in a mapping.
 
     Call `update()` after each step. The average is kept in float32 or better, and only the values
-    at those calls count in it. A parameter that changes its shape starts anew.
+    at those calls count in it. The average of an optimizer follows its `reindex`. Otherwise, a
+    parameter that changes its shape starts anew.
     """
 
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        _alive.add(average := super().__new__(cls))  # Copies and pickles come through here too.
+        return average
+
     def __init__(self, source: Source, decay: float = 0.99) -> None:
+        named = dict(source) if hasattr(source, "keys") else None
+        if named is None or not all(isinstance(x, ArrayBase) for x in named.values()):
+            got = type(source).__name__
+            raise TypeError(
+                f"EMA: expected a module, an optimizer or a dict of arrays, got a {got}"
+            )
         self.source, self.decay = source, fraction("decay", decay)
         self.means: Means = {}
-        evaluation.make_opaque(means := self._matched(dict(source)))
+        evaluation.make_opaque(means := self._matched(named))
         self.means = means
 
     def _matched(self, samples: dict[str, ArrayBase]) -> Means:
@@ -66,3 +82,11 @@ class EMA(Generic[Source]):
         module = copy.deepcopy(self.source)
         module.update(values)  # type: ignore[attr-defined]
         return cast(Source, module)
+
+
+def reindex_averages(source: object, old: dict[str, ArrayBase], index: Index) -> None:
+    """Choose the rows of each average of `source`, for the parameters that have these values."""
+    for average in [x for x in _alive if getattr(x, "source", None) is source]:
+        for key, (mean, weight) in average._matched(old).items():
+            average.means[key] = chosen_rows(mean, old[key], index), weight
+        evaluation.eval(average.means)

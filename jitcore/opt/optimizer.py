@@ -16,6 +16,7 @@ from jitcore.ops import creation, reductions
 from jitcore.ops.fragments import traced_once
 from jitcore.ops.mathematics import select
 from jitcore.opt import binding, rounds
+from jitcore.opt.averaging import reindex_averages
 from jitcore.opt.parameter import Arrays, Parameter, precise
 from jitcore.opt.reindexing import reindexed
 from jitcore.opt.schedules import Schedule
@@ -241,6 +242,7 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
         changes = [reindexed(key, parameter, index) for key, parameter in parameters.items()]
         evaluation.eval(changes)
         commands.sync_thread()  # An index that is out of range raises before anything has changed.
+        reindex_averages(self, {key: x.value for key, x in parameters.items()}, index)
         for parameter, change in zip(parameters.values(), changes):
             change.apply(parameter)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeVar, cast
 
+import numpy as np
+
 from jitcore.array import derivatives
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray
@@ -35,17 +37,18 @@ class Rows(NamedTuple):
             derivatives.set_grad(self.value, shaped_like(self.value, self.gradient))
 
 
+def chosen_rows(tree: T, value: ArrayBase, index: Index) -> T:
+    """Some rows of the arrays in a tree, which have the form of `elements(value)`."""
+    if isinstance(value, Tensor):
+        return map_tree(lambda x: shaped(x, value.shape)[index].array, tree, FlatArray)
+    return map_tree(lambda x: x[index], tree, FlatArray)
+
+
 def reindexed(key: str, parameter: Parameter, index: Index) -> Rows:
     old = derivatives.detach(parameter.value)
-
-    def rows(tree: T) -> T:
-        if isinstance(old, Tensor):
-            return map_tree(lambda x: shaped(x, old.shape)[index].array, tree, FlatArray)
-        return map_tree(lambda x: x[index], tree, FlatArray)
-
-    if isinstance(index, int):
+    if not isinstance(index, slice) and np.ndim(index) != 1:
         raise TypeError(f"reindex: expected an array of indices or a mask, got {index}")
-    value = cast(ArrayBase, old[index] if isinstance(old, Tensor) else rows(old))
+    value = cast(ArrayBase, old[index] if isinstance(old, Tensor) else chosen_rows(old, old, index))
     if 0 in value.shape:
         raise ValueError(f"reindex: {key!r} would have no row left")
     gradient = rate = None
@@ -56,4 +59,6 @@ def reindexed(key: str, parameter: Parameter, index: Index) -> Rows:
     if parameter.rate is not None:
         rate = aligned("learning rate", parameter.rate.value, key, old)
     rate = rate if rate is not None and rate.shape[-1] > 1 else None
-    return Rows(value, *rows((parameter.master, parameter.moments, gradient, rate)))
+    return Rows(
+        value, *chosen_rows((parameter.master, parameter.moments, gradient, rate), old, index)
+    )

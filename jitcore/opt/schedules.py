@@ -39,7 +39,7 @@ class Schedule(NamedTuple):
 
 
 def _piece(curve: str, steps: int, start: float, end: float) -> Piece:
-    if not (steps >= 1 and steps == int(steps)):
+    if not (1 <= steps < math.inf and steps == int(steps)):
         raise ValueError(f"expected a whole number of steps, at least 1, got {steps}")
     if not (start >= 0 and end >= 0):
         raise ValueError(f"expected learning rates of at least 0, got {start} and {end}")
@@ -61,6 +61,8 @@ def exponential_decay(lr: float, steps: int, final: float) -> Schedule:
 def piecewise_constant(lr: float, changes: Mapping[int, float]) -> Schedule:
     """`lr` at first, and from each step in `changes` on, the rate that is given for it."""
     rates = sorted({0: lr, **changes}.items())
+    if rates[0][0] < 0 or not all(rate >= 0 for _, rate in rates):
+        raise ValueError(f"expected steps and learning rates of at least 0, got {dict(rates)}")
     pairs = itertools.pairwise(rates)
     pieces = (_piece("linear", stop - start, rate, rate) for (start, rate), (stop, _) in pairs)
     return Schedule(tuple(pieces), float(rates[-1][1]))

@@ -105,3 +105,18 @@ def test_muon_steps_along_the_orthogonal_factor_of_a_modules_matrices(t):
     assert_allclose(step, np.diag(np.diag(step)), atol=1e-4)
     with pytest.raises(ValueError, match="two axes"):
         muon["x"] = t.Float(1, 2)
+
+
+def test_an_average_follows_the_rows_that_its_optimizer_chooses(t):
+    sgd = opt.SGD(0.1, {"x": t.Float(1, 100)})
+    average = opt.EMA(sgd, 0.5)
+    average.update()
+    sgd, average = pickle.loads(pickle.dumps((sgd, average)))
+    sgd["x"] = t.Float(4, 400)
+    sgd.reindex("x", t.UInt(1, 0))
+    average.update()
+    assert_allclose(average.average()["x"], [300, 3], rtol=1e-6)
+    with pytest.raises(TypeError, match="a dict of arrays"):
+        opt.EMA(t.Float(1))
+    with pytest.raises(ValueError, match="at least 0"):
+        opt.piecewise_constant(1, {2: -1})
