@@ -38,7 +38,9 @@ def sh_eval(d: Iterable[FlatArray], order: int) -> list[FlatArray]:
     """
     if order < 0:
         raise ValueError(f"sh_eval: expected an order of at least 0, got {order}")
-    x, y, z = d
+    if len(parts := [part * 1.0 for part in d]) != 3:
+        raise TypeError(f"sh_eval: expected a direction of 3 components, got {len(parts)}")
+    x, y, z = parts
     flat, found = type(x), {}
     real, imaginary, lowest = zeros_like(x) + 1, flat(0), 0.5 / math.sqrt(math.pi)
     for k in range(order + 1):

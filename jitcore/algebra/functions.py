@@ -10,15 +10,15 @@ from typing import Any, cast
 
 import numpy as np
 
-from jitcore.algebra.algebras import Algebra, Hypercomplex
+from jitcore.algebra.algebras import Algebra, Hypercomplex, Quaternion4
 from jitcore.algebra.matrices import MATRICES, Matrix, determinant
 from jitcore.array.base import ArrayBase, array_type, highest_ranked
 from jitcore.array.flat import FlatArray, flat_type
 from jitcore.array.hints import A, Axes, Numeric, combines_floats, keeps_floats
-from jitcore.array.kinds import is_tensor
+from jitcore.array.kinds import is_subtype, is_tensor
 from jitcore.array.nested.components import total
 from jitcore.array.nested.vectors import Nested
-from jitcore.array.promotion import arithmetic_dtype
+from jitcore.array.promotion import arithmetic_dtype, quotient_dtype
 from jitcore.array.tensor import Tensor
 from jitcore.ir.dtypes import VarType
 from jitcore.ops import mathematics, reductions
@@ -173,34 +173,40 @@ def diag(arg: Nested, /) -> Nested:
     span = range(len(arg))
     if arg._depth == 2:
         return vector([arg[i, i] for i in span])
-    kind = array_type(MATRICES[len(arg)], arg._dtype, arg._backend)
+    kind = array_type(MATRICES[len(arg)], quotient_dtype(arg._dtype), arg._backend)
     return kind([[arg[i] if i == j else 0 for j in span] for i in span])
 
 
 def identity(dtype: type[A], size: int = 1) -> A:
     """What changes nothing in a product: a unit matrix, or ones, with so many lanes."""
-    if not issubclass(dtype, Algebra):
+    if not is_subtype(dtype, Algebra):
         return ones(dtype, size)
     return dtype(ones(flat_type(dtype), size))
 
 
+@over_trees
 def real(z: ArrayBase | complex, /) -> Any:
     """The real part of a complex number or a quaternion. Any other array is its own."""
     return copy.copy(z.real)
 
 
+@over_trees
 def imag(z: ArrayBase | complex, /) -> Any:
     """The imaginary part: three components for a quaternion, and zeros for a real array."""
     return copy.copy(z.imag)
 
 
+@over_trees
 def conj(z: A, /) -> A:
     """A complex number or a quaternion with its imaginary part negated."""
     if isinstance(z, Hypercomplex):
         return z._adopt([+x if at == z._real else -x for at, x in enumerate(z._parts)])
-    return z.conjugate() if isinstance(z, complex) else copy.copy(z)
+    return copy.copy(z) if isinstance(z, ArrayBase) else z.conjugate()
 
 
+@over_trees
 def arg(z: ArrayBase | complex, /) -> Any:
     """The angle of a complex number, in [-pi, pi]. That of a real one is 0 or pi."""
+    if isinstance(z, Quaternion4):
+        raise TypeError(f"arg: expected a complex or a real number, got {type(z).__name__}")
     return mathematics.atan2(z.imag, z.real)

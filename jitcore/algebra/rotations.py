@@ -12,7 +12,10 @@ from jitcore.algebra.algebras import Quaternion4
 from jitcore.algebra.functions import cross, det, dot, frob, normalize
 from jitcore.algebra.matrices import Matrix, Matrix3, Matrix4
 from jitcore.array.base import ArrayBase, array_type
+from jitcore.array.derivatives import detach
+from jitcore.array.kinds import is_subtype
 from jitcore.array.nested.vectors import Array3, Nested
+from jitcore.array.promotion import quotient_dtype
 from jitcore.ops import mathematics as m
 from jitcore.ops.constants import epsilon, pi, two_pi
 
@@ -21,30 +24,46 @@ M = TypeVar("M", bound=Matrix)
 Q = TypeVar("Q", bound=Quaternion4)
 
 
-def _make(kind: type[K], like: ArrayBase, *parts: object) -> K:
-    return array_type(kind, like._dtype, like._backend)(*parts)
+def _make(kind: type[K], like: ArrayBase | type[ArrayBase], *parts: object) -> K:
+    return array_type(kind, quotient_dtype(like._dtype), like._backend)(*parts)
 
 
-def _expect(kind: type[Nested], size: int, function: str, value: object) -> None:
-    if not isinstance(value, kind) or len(value) != size:
-        raise TypeError(f"{function}: expected a {kind.__name__}, got {type(value).__name__}")
+_EXPECTED: dict[str, tuple[type[Nested], tuple[int, ...]]] = {
+    "a quaternion": (Quaternion4, (4,)),
+    "a vector of 3 components": (Nested, (3,)),
+    "a matrix": (Matrix, (2, 3, 4)),
+    "a 3 x 3 matrix": (Matrix, (3,)),
+    "a 4 x 4 matrix": (Matrix, (4,)),
+    "a 3 x 3 or 4 x 4 matrix": (Matrix, (3, 4)),
+}
+
+
+def _expect(what: str, function: str, *values: object) -> None:
+    kind, sizes = _EXPECTED[what]
+    for value in values:
+        if not isinstance(value, kind) or len(value) not in sizes:
+            raise TypeError(f"{function}: expected {what}, got {type(value).__name__}")
 
 
 def rotate(dtype: type[K], axis: Nested, angle: m.Leaf) -> K:
     """The quaternion, or the matrix, that turns by an angle about an axis of length 1."""
+    if not is_subtype(dtype, Quaternion4) and not is_subtype(dtype, Matrix):
+        raise TypeError(f"rotate: expected a quaternion type or a matrix type, got {dtype!r}")
     sine, cosine = m.sincos(angle * 0.5)
-    q = _make(Quaternion4, axis, *(x * sine for x in axis), cosine)
-    return cast(K, quat_to_matrix(dtype, q)) if issubclass(dtype, Matrix) else dtype(q)
+    q = _make(Quaternion4, dtype, *(_make(Array3, dtype, axis) * sine), cosine)
+    return cast(K, quat_to_matrix(dtype, q) if issubclass(dtype, Matrix) else q)
 
 
 def quat_apply(q: Quaternion4, v: K, /) -> K:
     """A vector, turned by a quaternion of length 1."""
+    _expect("a quaternion", "quat_apply", q)
     twice = 2 * cross(q.imag, v)
     return cast(K, v + q.real * twice + cross(q.imag, twice))
 
 
 def slerp(a: Q, b: Q, t: m.Leaf) -> Q:
     """The rotation that is a fraction `t` of the shorter way from one quaternion to another."""
+    _expect("a quaternion", "slerp", a, b)
     start, end = a.array, m.select(dot(a, b) < 0, -b.array, b.array)
     chord = dot(start - end, start - end)
     # For close quaternions, a series in the squared chord stands for sin(s angle) / sin(angle).
@@ -59,19 +78,21 @@ def slerp(a: Q, b: Q, t: m.Leaf) -> Q:
 
 def quat_to_matrix(dtype: type[M], q: Quaternion4) -> M:
     """The 3 x 3 or 4 x 4 matrix of a quaternion of length 1."""
-    _expect(Quaternion4, 4, "quat_to_matrix", q)
+    _expect("a quaternion", "quat_to_matrix", q)
     x, y, z, w = q
     rows = [
         [1 - 2 * (y * y + z * z), 2 * (x * y - z * w), 2 * (x * z + y * w)],
         [2 * (x * y + z * w), 1 - 2 * (x * x + z * z), 2 * (y * z - x * w)],
         [2 * (x * z - y * w), 2 * (y * z + x * w), 1 - 2 * (x * x + y * y)],
     ]
+    if not is_subtype(dtype, Matrix3) and not is_subtype(dtype, Matrix4):
+        raise TypeError(f"expected the type of a 3 x 3 or 4 x 4 matrix, got {dtype!r}")
     return dtype(_make(Matrix3, q, rows))
 
 
 def matrix_to_quat(matrix: Matrix, /) -> Quaternion4:
     """The quaternion of the rotation in a matrix's first three rows and columns."""
-    _expect(Matrix, max(len(matrix), 3), "matrix_to_quat", matrix)
+    _expect("a 3 x 3 or 4 x 4 matrix", "matrix_to_quat", matrix)
     (a, b, c), (d, e, f), (g, h, i) = _make(Matrix3, matrix, matrix)
     # The rows of 4 q q^T are multiples of q. That with the greatest diagonal entry is accurate.
     rows = [
@@ -88,8 +109,8 @@ def matrix_to_quat(matrix: Matrix, /) -> Quaternion4:
 
 def euler_to_quat(angles: Nested, /) -> Quaternion4:
     """The quaternion of three Euler angles."""
-    _expect(Nested, 3, "euler_to_quat", angles)
-    kind = array_type(Quaternion4, angles._dtype, angles._backend)
+    _expect("a vector of 3 components", "euler_to_quat", angles)
+    kind = array_type(Quaternion4, quotient_dtype(angles._dtype), angles._backend)
     axes = (_make(Array3, angles, [float(i == j) for j in range(3)]) for i in range(3))
     turns = [rotate(kind, axis, angle) for axis, angle in zip(axes, angles)]
     return functools.reduce(lambda first, second: second * first, turns)
@@ -97,7 +118,7 @@ def euler_to_quat(angles: Nested, /) -> Quaternion4:
 
 def quat_to_euler(q: Quaternion4, /) -> Nested:
     """The Euler angles of a quaternion. The second is in [-pi/2, pi/2], the others in [-pi, pi]."""
-    _expect(Quaternion4, 4, "quat_to_euler", q)
+    _expect("a quaternion", "quat_to_euler", q)
     x, y, z, w = q
     # Half of the sum and of the difference of the outer angles. Each is lost only where it has no
     # effect, so the result gives the rotation back even at the poles.
@@ -112,13 +133,15 @@ def polar_decomp(matrix: M, it: int = 10) -> tuple[M, M]:
 
     It takes `it` steps of Newton's method. A singular matrix gives NaN.
     """
-    _expect(Matrix, len(matrix), "polar_decomp", matrix)
-    q = matrix
+    _expect("a matrix", "polar_decomp", matrix)
+    wide = matrix._astype(matrix._dtype.wide)
+    # Q is the same at any scale, and with entries up to 1 the determinant stays in range.
+    q = wide / functools.reduce(m.maximum, (abs(x) for row in detach(wide) for x in row))
     for _ in range(it):
         inverse = (1 / q).T
         scale = m.sqrt(m.sqrt(frob(inverse) / frob(q)))
         q = q * (0.5 * scale) + inverse * (0.5 / scale)
-    return q, q.T @ matrix
+    return type(matrix)(q), type(matrix)(q.T @ wide)
 
 
 def transform_decompose(matrix: Matrix, it: int = 10) -> tuple[Matrix, Quaternion4, Nested]:
@@ -126,7 +149,7 @@ def transform_decompose(matrix: Matrix, it: int = 10) -> tuple[Matrix, Quaternio
 
     The scale is a symmetric matrix, which is negative definite if the transform mirrors.
     """
-    _expect(Matrix4, 4, "transform_decompose", matrix)
+    _expect("a 4 x 4 matrix", "transform_decompose", matrix)
     rotation, scale = polar_decomp(_make(Matrix3, matrix, matrix), it)
     sign, shift = m.sign(det(rotation)), _make(Array3, matrix, [row[3] for row in matrix][:3])
     return scale * sign, matrix_to_quat(rotation * sign), shift
@@ -134,7 +157,7 @@ def transform_decompose(matrix: Matrix, it: int = 10) -> tuple[Matrix, Quaternio
 
 def transform_compose(scale: Matrix, rotation: Quaternion4, translation: Nested, /) -> Matrix:
     """The 4 x 4 matrix that `transform_decompose` takes apart."""
-    _expect(Matrix3, 3, "transform_compose", scale)
+    _expect("a 3 x 3 matrix", "transform_compose", scale)
     linear = quat_to_matrix(type(scale), rotation) @ scale
-    rows = [[*row, shift] for row, shift in zip(linear, translation, strict=True)]
+    rows = [[*row, shift] for row, shift in zip(linear, _make(Array3, scale, translation))]
     return _make(Matrix4, scale, [*rows, [0, 0, 0, 1]])

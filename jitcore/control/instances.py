@@ -9,6 +9,8 @@ from typing import Any, Generic, Self, TypeVar
 
 from jitcore.array.flat import FlatArray
 from jitcore.control.branches import switch
+from jitcore.ops.gather_scatter import gather
+from jitcore.ops.lifting import as_tensor
 
 T = TypeVar("T")
 
@@ -16,7 +18,8 @@ T = TypeVar("T")
 class Instances(Generic[T]):
     """`objects[index]` in each lane. It is a tree, so it can be selected and carried through loops.
 
-    Calling a method of the objects, or reading an attribute, goes through `dispatch`.
+    Calling a method of the objects, or reading an attribute, goes through `dispatch`. An
+    attribute that is a Python number in all of them gives an array.
     """
 
     def __init__(self, objects: Iterable[T], index: FlatArray) -> None:
@@ -39,8 +42,12 @@ class Instances(Generic[T]):
     def __getattr__(self, name: str) -> Any:
         if name[0] == "_" or name == "objects" or not all(hasattr(x, name) for x in self.objects):
             raise AttributeError(f"not all of these instances have the attribute {name!r}")
-        if all(callable(getattr(x, name)) for x in self.objects):
-            return functools.partial(switch, self.index, [getattr(x, name) for x in self.objects])
+        values = [getattr(x, name) for x in self.objects]
+        if all(map(callable, values)):
+            return functools.partial(switch, self.index, values)
+        if all(isinstance(x, int | float) for x in values):
+            table = as_tensor(values, self.index).array
+            return gather(type(table), table, self.index)
         return dispatch(self, operator.attrgetter(name))
 
 

@@ -8,6 +8,7 @@ from jitcore.array.base import ArrayBase, Operand
 from jitcore.array.hints import Mask, Numeric
 from jitcore.debug.printing import assert_true, format
 from jitcore.ops.closeness import allclose
+from jitcore.ops.elementwise import over_trees
 
 
 def assert_false(cond: Mask, fmt: str | None = None, *args: object, **kwargs: object) -> None:
@@ -19,8 +20,11 @@ def assert_false(cond: Mask, fmt: str | None = None, *args: object, **kwargs: ob
 def assert_equal(
     a: Operand, b: Operand, fmt: str | None = None, *args: object, **kwargs: object
 ) -> None:
-    """`assert_true` for `a == b`."""
-    assert_true(a == b, fmt, *args, **kwargs)  # type: ignore[arg-type]
+    """`assert_true` for `a == b`, in each pair of leaves if they are trees."""
+    conditions: list[Mask] = []
+    over_trees(lambda x, y: conditions.append(x == y))(a, b)
+    for cond in conditions:
+        assert_true(cond, fmt, *args, **kwargs)  # type: ignore[arg-type]
 
 
 def assert_allclose(

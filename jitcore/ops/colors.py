@@ -69,9 +69,14 @@ def _convert(value: A, first: NDArray, curve: Callable[[ArrayBase], ArrayBase], 
     return cast(A, value._adopt(channels) if isinstance(value, Nested) else stack(channels, -1))
 
 
+def _cube_root(x: ArrayBase) -> ArrayBase:
+    """Its slope at 0 is taken to be 0. An infinite one would make black's derivative NaN."""
+    return cast(ArrayBase, m.select(x == 0, x * 0, m.cbrt(m.select(x == 0, 1, x))))
+
+
 def linear_srgb_to_oklab(value: A) -> A:
     """Oklab from RGB or RGBA: a nested array, or a tensor whose last axis has the channels."""
-    return _convert(value, _CONES, m.cbrt, _LAB)
+    return _convert(value, _CONES, _cube_root, _LAB)
 
 
 def oklab_to_linear_srgb(value: A) -> A:

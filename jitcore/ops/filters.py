@@ -12,7 +12,7 @@ from jitcore.array.flat import FlatArray
 from jitcore.array.hints import Axes
 from jitcore.array.indexing import layout
 from jitcore.array.promotion import quotient_dtype
-from jitcore.array.tensor import Tensor, shaped
+from jitcore.array.tensor import Tensor, first_array, shaped
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ops import mathematics as m
 from jitcore.ops import reductions
@@ -59,9 +59,11 @@ _BOUNDARIES: dict[str, Callable[[Tensor, int], Tensor]] = {
 
 
 def _kernel(filter: Filter, radius: float | None) -> _Kernel:
+    if radius is not None and not 0 < radius < math.inf:
+        raise ValueError(f"expected a positive filter_radius, got {radius}")
     if callable(filter):
-        if radius is None or not radius > 0:
-            raise ValueError(f"a filter function needs a positive filter_radius, got {radius}")
+        if radius is None:
+            raise ValueError("a filter function needs a positive filter_radius")
         return _Kernel(radius, np.vectorize(filter, otypes=[float]))
     if filter not in _FILTERS:
         raise ValueError(f"expected a function or one of {list(_FILTERS)}, got {filter!r}")
@@ -80,7 +82,10 @@ def _widened(source: Tensor | FlatArray, boundary: str) -> Tensor:
         raise TypeError(f"expected a tensor or a flat array with elements, got a {got}")
     if boundary not in _BOUNDARIES:
         raise ValueError(f"expected one of the boundaries {list(_BOUNDARIES)}, got {boundary!r}")
-    return as_tensor(source)._astype(quotient_dtype(source._dtype).wide)
+    is_long = source._dtype.is_integer and source._dtype.bits >= 32  # Float32 would round these.
+    return as_tensor(source)._astype(
+        VarType.Float64 if is_long else quotient_dtype(source._dtype).wide
+    )
 
 
 def _like(source: S, result: Tensor) -> S:
@@ -90,7 +95,12 @@ def _like(source: S, result: Tensor) -> S:
 
 
 def _weighted(
-    x: Tensor, axis: int, first: FlatArray, weights: NDArray, boundary: str, normalize: bool
+    x: Tensor,
+    axis: int,
+    first: FlatArray,
+    weights: NDArray | Tensor,
+    boundary: str,
+    normalize: bool,
 ) -> Tensor:
     """Entry i of the result sums the elements from `first[i]` on, times the rows of `weights`."""
     outer, size, inner = layout.around(x.shape, axis)
@@ -103,7 +113,8 @@ def _weighted(
         total = reductions.sum(factors, -1, keepdims=True)
         factors = factors / m.select(total == 0, 1, total)
     taken = shaped(x.array, (outer, size, inner))[:, _BOUNDARIES[boundary](index, size), :]
-    terms = m.select(factors[..., None] == 0, 0, taken * factors[..., None])
+    # A weight of 0 hides an infinite element, but still gets the derivative from a finite one.
+    terms = m.select((factors[..., None] != 0) | m.isfinite(taken), taken, 0) * factors[..., None]
     return shaped(reductions.sum(terms, 2).array, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
 
 
@@ -122,8 +133,10 @@ def resample(
     `filter_radius`. `boundary` is as for `convolve`, and the weights always sum to 1.
     """
     x, kernel = _widened(source, boundary), _kernel(filter, filter_radius)
-    if len(shape) != x.ndim or min(shape, default=1) < 1:
-        raise ValueError(f"resample: expected {x.ndim} positive sizes, got {tuple(shape)}")
+    if np.shape(shape) != (x.ndim,) or not all(size == int(size) > 0 for size in shape):
+        raise ValueError(f"resample: expected {x.ndim} positive sizes, got {shape}")
+    if isinstance(filter, str) and filter_radius is not None:
+        raise ValueError(f"resample: the filter {filter!r} has a radius of its own")
     for axis in sorted(range(x.ndim), key=lambda axis: shape[axis] / x.shape[axis]):
         if (scale := x.shape[axis] / shape[axis]) != 1:
             stretch, centers = max(scale, 1), (np.arange(shape[axis]) + 0.5) * scale - 0.5
@@ -136,7 +149,7 @@ def resample(
 
 def convolve(
     source: S,
-    filter: Filter | Sequence[float] | NDArray,
+    filter: Filter | Sequence[float] | NDArray | FlatArray | Tensor,
     filter_radius: float | None = None,
     *,
     axis: Axes = None,
@@ -146,19 +159,23 @@ def convolve(
 ) -> S:
     """Convolve some axes, by default all, with one filter, like `np.convolve(x, k, "same")`.
 
-    `filter` lists the weights, or is one of `resample`'s, where `filter_radius` stretches a named
-    one. Past the ends the `boundary` is "zero", "nearest", "wrap", "reflect" or "mirror". With
-    `normalize`, the weights that meet elements sum to 1.
+    `filter` is one of `resample`'s, where `filter_radius` stretches a named one, or the weights as
+    a list or an array, which may have a derivative. Past the ends the `boundary` is "zero",
+    "nearest", "wrap", "reflect" or "mirror". With `normalize`, the weights that meet elements
+    sum to 1.
     """
     x = _widened(source, boundary)
+    weights: NDArray | Tensor
     if isinstance(filter, str) or callable(filter):
         kernel = _kernel(filter, filter_radius)
         stretch = (filter_radius or 1) if isinstance(filter, str) else 1
         reach = int(kernel.radius * stretch)
         offsets = np.arange(-reach, reach + 1) / stretch
         weights = _sampled(kernel, -offsets if isinstance(filter, str) else offsets)
-    elif filter_radius is not None or (weights := np.array(filter, float)).ndim != 1:
-        raise ValueError("convolve: listed weights have one axis, and no filter_radius")
+    else:
+        weights = np.array(filter, float) if first_array(filter) is None else as_tensor(filter)
+        if filter_radius is not None or weights.ndim != 1 or not len(weights):
+            raise ValueError("convolve: expected weights along one axis, and no filter_radius")
     for at in layout.checked_axes(axis, x.ndim):
         first = arange(x.array._as(VarType.Int32), x.shape[at]) - len(weights) // 2
         x = _weighted(x, at, first, weights[::-1], boundary, normalize)

@@ -15,6 +15,7 @@ from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray
 from jitcore.array.hints import A, Index, N, Numeric
 from jitcore.array.indexing import layout
+from jitcore.array.promotion import quotient_dtype
 from jitcore.array.tensor import Tensor, first_array, shaped
 from jitcore.ir.dtypes import VarType
 from jitcore.ops import mathematics as m
@@ -29,6 +30,8 @@ def _at(value: ArrayBase, axis: int, key: object) -> Any:
 
 def array_split(value: A, indices_or_sections: int | Sequence[int], /, axis: int = 0) -> list[A]:
     """The parts between some positions along an axis, or so many parts of nearly equal size."""
+    if not isinstance(value, ArrayBase):
+        raise TypeError(f"expected an array or a tensor to split, got {type(value).__name__}")
     size = value.shape[layout.checked_axis(axis, value.ndim)]
     if isinstance(indices_or_sections, Sequence) or np.ndim(indices_or_sections):
         cuts = [0, *cast("Sequence[int]", indices_or_sections), size]
@@ -42,7 +45,7 @@ def array_split(value: A, indices_or_sections: int | Sequence[int], /, axis: int
 def split(value: A, indices_or_sections: int | Sequence[int], /, axis: int = 0) -> list[A]:
     """Like `array_split`, but a number of sections must divide the axis."""
     parts = array_split(value, indices_or_sections, axis)
-    if isinstance(indices_or_sections, int) and parts[0].shape != parts[-1].shape:
+    if isinstance(indices_or_sections, int | np.integer) and parts[0].shape != parts[-1].shape:
         raise ValueError(
             f"split: {indices_or_sections} sections do not divide an axis of {value.shape[axis]}. "
             "array_split allows that"
@@ -64,23 +67,27 @@ def take_interp(value: Tensor, pos: FlatArray | float, axis: int = 0) -> Tensor:
     """`take` at fractional positions, which interpolates linearly, and extrapolates at the ends."""
     tensor = as_tensor(value)
     at = layout.checked_axis(axis, tensor.ndim)
-    position = pos if isinstance(pos, FlatArray) else tensor.array._as(tensor._dtype.wide)(pos)
+    dtype = quotient_dtype((pos if isinstance(pos, FlatArray) else tensor)._dtype)
+    position = tensor.array._as(dtype.wide)(pos)
     last = max(tensor.shape[at] - 1, 0)
     below = m.minimum(position._astype(VarType.UInt32), max(last - 1, 0))
     start, end = (take(tensor, index, at) for index in (below, m.minimum(below + 1, last)))
     after = (1,) * (tensor.ndim - at - 1)
     weight = shaped(position - below, (len(position), *after) if len(position) != 1 else ())
-    return cast(Tensor, m.lerp(start, end, weight))
+    return cast(Tensor, m.lerp(start, end, weight._astype(dtype)))
 
 
 def slice_lanes(value: N, index: Index = 0) -> Any:
     """The lanes `index` of every array in a tree. For an integer, a flat array gives a number."""
 
+    widths = [leaf._node.width for leaf in trees.variables(value)]
+
     def lanes(array: ArrayBase) -> object:
-        if isinstance(array, Tensor | FlatArray):
+        if isinstance(array, Tensor):
             return array[..., index]
-        key = [operator.index(index)] if isinstance(index, int) else index
-        return map_leaves(lambda leaf: leaf[key], cast(FlatArray, array))
+        key = [index] if isinstance(index, int) and not isinstance(array, FlatArray) else index
+        width = max(widths) if array.shape[-1] == 1 else array.shape[-1]  # One lane stands for all.
+        return map_leaves(lambda leaf: layout.widened(leaf, width)[key], cast(FlatArray, array))
 
     return trees.map_tree(lanes, value, ArrayBase)
 
@@ -97,6 +104,9 @@ def reverse(value: N, axis: int = 0) -> N:
     """An array or a Python sequence in reverse order along an axis."""
     if isinstance(value, ArrayBase):
         return cast(N, type(value)(_at(value, axis, slice(None, None, -1))))
+    if not isinstance(value, Sequence) or axis < 0:
+        got = f"{type(value).__name__} and the axis {axis}"
+        raise TypeError(f"reverse: expected an array, or a sequence and an axis from 0, got {got}")
     entries = cast("Sequence[Numeric]", value)
     turned = [reverse(x, axis - 1) for x in entries] if axis else entries[::-1]
     return cast(N, tuple(turned) if isinstance(value, tuple) else turned)

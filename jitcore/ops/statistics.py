@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 from jitcore.array.base import ArrayBase
+from jitcore.array.flat import FlatArray
 from jitcore.array.hints import Axes, Numeric, Reducible, keeps_floats
 from jitcore.array.indexing import layout
+from jitcore.array.nested.vectors import Nested
 from jitcore.array.promotion import quotient_dtype
 from jitcore.array.tensor import Tensor, shaped
+from jitcore.ir.dtypes import VarType
 from jitcore.ops import mathematics as m
 from jitcore.ops import reductions
 from jitcore.ops.lifting import as_tensor, like_kind
@@ -18,6 +22,25 @@ from jitcore.ops.reductions import ReducedAxes
 from jitcore.ops.shapes import moveaxis
 from jitcore.ops.sorting import argsort
 
+_FEW = 32  # Components, of which a median compares each pair.
+
+
+def _is_per_lane(value: Nested, axes: Sequence[int]) -> bool:
+    """Whether these axes are a vector's components. Symbolic loops can reduce only along those."""
+    return value._depth == 1 and len(value) > 0 and list(axes) == [0]
+
+
+def _middle_component(parts: list[FlatArray]) -> tuple[FlatArray, FlatArray]:
+    counter = parts[0]._as(VarType.UInt32)
+    middle, index = parts[0], counter(0)
+    for i, x in enumerate(parts):
+        before = (counter(y <= x if j < i else y < x) for j, y in enumerate(parts))
+        is_middle = sum(before, counter(0)) == (len(parts) - 1) // 2
+        middle, index = m.select(
+            (is_middle & ~m.isnan(middle)) | m.isnan(x), (x, i), (middle, index)
+        )
+    return middle, index
+
 
 def _spread(value: Reducible, axis: ReducedAxes, keepdims: bool, ddof: int, root: bool) -> object:
     """Two passes, since the mean of the squares less the square of the mean would cancel."""
@@ -25,11 +48,14 @@ def _spread(value: Reducible, axis: ReducedAxes, keepdims: bool, ddof: int, root
     if axis is Ellipsis:
         axis = None if isinstance(value, Tensor) else 0
     dtype, axes = quotient_dtype(original._dtype), layout.checked_axes(axis, original.ndim)
-    tensor = as_tensor(original)._astype(dtype.wide)
-    squares = m.square(tensor - reductions.mean(tensor, axes, keepdims=True))
-    freedom = max(math.prod(tensor.shape[at] for at in axes) - ddof, 0)
-    total = reductions.sum(type(original._astype(dtype.wide))(squares), axes, keepdims=keepdims)
-    variance = total / float(freedom)
+    wide = original._astype(dtype.wide)
+    if isinstance(wide, Nested) and _is_per_lane(wide, axes):
+        squares = m.square(wide.array - reductions.mean(wide.array, 0))
+    else:
+        tensor = as_tensor(wide)
+        squares = type(wide)(m.square(tensor - reductions.mean(tensor, axes, keepdims=True)))
+    freedom = max(math.prod(wide.shape[at] for at in axes) - ddof, 0)
+    variance = reductions.sum(squares, axes, keepdims=keepdims) / float(freedom)
     return (m.sqrt(variance) if root else variance)._astype(dtype)
 
 
@@ -64,6 +90,12 @@ def median(
 
     With `return_index`, also its position, which runs through several axes in row-major order.
     """
+    is_short = isinstance(value, Nested) and len(value) <= _FEW and not keepdims
+    if is_short and _is_per_lane(
+        short := cast(Nested, value), layout.checked_axes(axis, short.ndim)
+    ):
+        found = _middle_component(list(short))
+        return found if return_index else found[0]
     tensor = as_tensor(value)
     axes = sorted(layout.checked_axes(axis, tensor.ndim))
     kept = tuple(size for at, size in enumerate(tensor.shape) if at not in axes)
@@ -77,6 +109,8 @@ def median(
     index = m.select(m.isnan(last[starts + greatest]), greatest, middle)
     shape = layout.collapsed(tensor.shape, tuple(axes)) if keepdims else kept
     results: list[ArrayBase] = [shaped(x, shape) for x in (last[starts + index], index)]
-    if isinstance(value, ArrayBase) and not isinstance(value, Tensor):
+    if isinstance(value, Nested) and axes == [value.ndim - 1]:
+        results = [value._as(x._dtype)(shaped(as_tensor(x).array, (*kept, 1))) for x in results]
+    elif isinstance(value, ArrayBase) and not isinstance(value, Tensor):
         results = [like_kind(x, value) if x.ndim > 1 else x.array for x in map(as_tensor, results)]
     return tuple(results) if return_index else results[0]

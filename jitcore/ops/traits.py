@@ -187,4 +187,5 @@ float_array_t, float16_array_t, float32_array_t, float64_array_t = (
 def expr_t(*args: object) -> type:
     """The type of the sum of arrays or numbers, which may be given by their types."""
     samples = [kind(1) for kind in map(_type, args)]
-    return type(functools.reduce(operator.add, samples))
+    combine = operator.or_ if all(map(is_mask_v, args)) else operator.add
+    return type(functools.reduce(combine, samples))

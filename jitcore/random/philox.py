@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Self
 
 from jitcore.array.base import Operand, Typed, array_type
 from jitcore.array.flat import FlatArray
@@ -28,8 +29,8 @@ def _draw(
         words = philox(list(self.counter), list(self.seed), self.iterations)
         if dtype.bits == 64:  # The lower half comes first.
             words = [words[i ^ 1] for i in range(4)]
-        *fixed, count = self.counter
-        self.counter = type(self.counter)(*fixed, select(mask, count + 1, count))
+        count = self.counter._parts[3]
+        count._rebind(select(mask, count + 1, count))
         return vector(list(itertools.islice(numbers(iter(words), dtype), 128 // dtype.wide.bits)))
 
     kind = "that are normally distributed" if "normal" in name else "that are uniform"
@@ -55,6 +56,8 @@ class Philox4x32(Typed):
             self.seed, self.counter = pair(seed.seed), four(seed.counter)
             self.iterations = seed.iterations
             return
+        if iterations < 1:
+            raise ValueError(f"Philox4x32: expected at least one iteration, got {iterations}")
         long = array_type(FlatArray, VarType.UInt64, self._backend)(seed)
         self.seed, self.iterations = pair(long >> 32, long), iterations
         self.counter = four(counter_0, counter_1, counter_2, 0)
@@ -62,6 +65,15 @@ class Philox4x32(Typed):
     @classmethod
     def _name(cls, dtype: VarType) -> str:
         return "Philox4x32"
+
+    def _split(self) -> tuple[Sequence[Nested], int]:
+        return (self.seed, self.counter), self.iterations
+
+    @classmethod
+    def _join(cls, children: Sequence[Nested], iterations: int) -> Self:
+        result = object.__new__(cls)
+        (result.seed, result.counter), result.iterations = children, iterations
+        return result
 
     next_uint32x4 = _draw("next_uint32x4", VarType.UInt32, _integers)
     next_uint64x2 = _draw("next_uint64x2", VarType.UInt64, _integers)

@@ -69,3 +69,10 @@ def test_traits_take_types_instances_and_numbers(t):
         assert [trait(kind) for kind in kinds] == [trait(kind(1)) for kind in kinds] == expected
     assert [jc.uint32_array_t(t.Array3f), jc.int32_array_t(1.0)] == [t.Array3u, int]
     assert not any(map(jc.is_array_v, (None, t.PCG32, jc.ArrayBase, np.zeros(1))))
+
+
+def test_the_parts_of_complex_numbers_in_trees(t):
+    tree = {"z": t.Complex2f(1, 2), "host": np.array([3j])}
+    conjugate = jc.conj(tree)
+    assert [list(x) for x in jc.imag(conjugate).values()] == [[-2], [-3]]
+    assert type(jc.diag(t.Array2i(1, 2))) is t.Matrix2f

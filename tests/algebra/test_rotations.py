@@ -36,7 +36,7 @@ def test_rotate_gives_a_quaternion_or_a_matrix(t):
     assert jc.allclose(jc.rotate(t.Quaternion4f, axis, 1.0), [0, 0, np.sin(0.5), np.cos(0.5)])
     turned = jc.rotate(t.Matrix3f, axis, t.Float(np.pi / 2)) @ t.Array3f(1, 0, 0)
     assert jc.allclose(turned, [0, 1, 0], atol=1e-6)
-    with pytest.raises(TypeError, match="expected a Quaternion4, got Array3f"):
+    with pytest.raises(TypeError, match="expected a quaternion, got Array3f"):
         jc.quat_to_euler(axis)
 
 
@@ -86,3 +86,25 @@ def test_parts_of_complex_numbers_and_matrices(t):
     assert matrices(jc.diag(jc.diag(m))).tolist() == [[[1, 0], [0, 4]]]
     assert matrices(jc.identity(t.Matrix2f, 2)).tolist() == [[[1, 0], [0, 1]]] * 2
     assert jc.identity(t.Quaternion4f).numpy().ravel().tolist() == [0, 0, 0, 1]
+
+
+def test_integers_and_python_numbers_count_as_floats(t):
+    expected = Rotation.from_rotvec([0, 0, 1]).as_quat()[:, None]
+    for axis in [0, 0, 1], t.Array3i(0, 0, 1):
+        assert_allclose(jc.rotate(t.Quaternion4f, axis, 1), expected, rtol=1e-6)
+        harmonics = np.ravel(jc.sh_eval(axis, 1))
+        assert_allclose(harmonics, [0.2820948, 0, 0.4886025, 0], rtol=1e-6)
+    assert_allclose(jc.euler_to_quat(t.Array3i(0, 0, 1)), expected, rtol=1e-6)
+    assert jc.rotate(t.Quaternion4f64, t.Array3f(0, 0, 1), 1).w[0] == np.cos(0.5)
+    with pytest.raises(TypeError, match="3 x 3 or 4 x 4"):
+        jc.rotate(t.Matrix2f, [1, 0, 0], 1)
+    with pytest.raises(TypeError, match="expected a quaternion, got Array3f"):
+        jc.quat_apply(t.Array3f(1), t.Array3f(1))
+
+
+@pytest.mark.parametrize(("kind", "scale"), [("f", 1e20), ("f", 1e-20), ("f16", 300)])
+def test_the_polar_decomposition_at_any_scale(t, kind, scale):
+    matrix = np.array([[2.0, 1], [-1, 3]]) * scale
+    found = jc.polar_decomp(getattr(t, f"Matrix2{kind}")(matrix.tolist()), 4)
+    for factor, expected in zip(found, linalg.polar(matrix)):
+        assert_allclose(factor.numpy()[..., 0], expected, rtol=2e-3)

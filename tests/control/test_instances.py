@@ -45,3 +45,7 @@ def test_instances_pass_through_loops_and_freezing_sees_their_changes(t):
     assert [list(run(t.Float(1, 1))) for _ in range(3)] == [[12, 22]] * 3
     objects[0].factor, objects[1].factor = 3.0, t.Float(20)
     assert list(run(t.Float(1, 1))) == [23, 63]
+
+
+def test_an_attribute_that_is_a_python_number_gives_an_array(t):
+    assert list(jc.Instances([1 + 2j, 3.5], t.UInt(1, 0, 1)).real) == [3.5, 1, 3.5]

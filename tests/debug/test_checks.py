@@ -42,3 +42,10 @@ def test_marks_reach_nvtx(monkeypatch):
     with jc.profile_range("step"):
         jc.profile_mark("half")
     assert seen == ["step", "half"]
+
+
+def test_assert_equal_compares_trees():
+    with jc.scoped_set_flag(jc.JitFlag.Debug):
+        jc.assert_equal([Float(1, 2), 3], [Float(1, 2), 3])
+        with pytest.raises(AssertionError):
+            jc.assert_equal({"a": Float(1, 2)}, {"a": Float(1, 3)})

@@ -23,3 +23,10 @@ def test_oklab_keeps_alpha_and_inverts(t):
     assert jc.allclose(jc.oklab_to_linear_srgb(jc.linear_srgb_to_oklab(image)), image, 1e-12)
     with pytest.raises(ValueError, match=r"RGB or RGBA.*\(2, 5\)"):
         jc.linear_srgb_to_oklab(image[..., 0])
+
+
+def test_the_derivative_of_oklab_is_finite_at_black(t):
+    color = t.Array3f(0, 0, 0)
+    jc.enable_grad(color)
+    jc.backward(jc.linear_srgb_to_oklab(color))
+    assert not color.grad.numpy().any()

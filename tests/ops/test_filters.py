@@ -35,3 +35,26 @@ def test_a_blur_keeps_a_constant_and_has_derivatives(t):
     assert list(jc.convolve(t.Float(np.inf, 1, 2), [0, 1, 0])) == [np.inf, 1, 2]
     with pytest.raises(ValueError, match="needs a positive filter_radius"):
         jc.convolve(x, abs)
+
+
+def test_the_weights_of_a_convolution_have_a_derivative_even_where_they_are_zero(t):
+    weights = t.Float(0, 2, 3)
+    jc.enable_grad(weights)
+    jc.backward(jc.convolve(t.Float(1, 2, 4), weights))
+    assert list(weights.grad) == [6, 7, 3]
+
+
+def test_long_integers_are_filtered_exactly(t):
+    assert list(jc.convolve(t.Int(2**24 + 1, 2), [1, 1])) == [2**24 + 1, 2**24 + 3]
+
+
+def test_senseless_sizes_and_radii_are_refused(t):
+    x = t.Float(1, 2, 3)
+    for call in (
+        lambda: jc.resample(x, (2.5,)),
+        lambda: jc.resample(x, (2,), filter="linear", filter_radius=3),
+        lambda: jc.convolve(x, []),
+        lambda: jc.convolve(x, "gaussian", 0),
+    ):
+        with pytest.raises(ValueError, match=r"sizes|radius"):
+            call()

@@ -51,3 +51,14 @@ def test_reversing_swapping_and_slicing(t):
     assert jc.slice(v, t.UInt32(1, 0)).numpy().tolist() == [[2, 1], [9, 9]]
     shape, index = jc.slice_index(t.UInt32, (2, 3), (slice(None), jc.newaxis, 1))
     assert (shape, list(index)) == ((2, 1), [1, 4])
+
+
+def test_take_interp_of_integers(t):
+    assert jc.take_interp(t.TensorXi([0, 10]), 0.25).array[0] == 2.5
+    assert jc.take_interp(t.TensorXf([0, 10]), t.Int(-1)).array[0] == -10
+
+
+def test_in_a_slice_of_a_tree_one_lane_stands_for_all(t):
+    assert jc.slice({"a": t.Float(1, 2), "b": t.Float(5)}, 1) == {"a": 2, "b": 5}
+    with pytest.raises(IndexError):
+        jc.slice(t.Float(5), 1)

@@ -61,3 +61,17 @@ def test_ops_that_cannot_combine_are_refused(t):
         jc.reduce(ReduceOp.And, t.Float(1, 2))
     with pytest.raises(ValueError, match="combines elements"):
         jc.prefix_reduce(ReduceOp.Identity, t.Float(1, 2))
+
+
+def test_statistics_of_components_in_a_symbolic_branch(t):
+    data = np.float32([[3, 1, 2, 1], [1, 1, np.nan, 7], [2, 0, 5, 7], [9, 1, 4, 3]])
+    spread, middle, index = jc.if_stmt(
+        (t.Array4f(data),),
+        t.Float(data[0]) > 0,
+        lambda v: (jc.var(v), *jc.median(v, axis=0, return_index=True)),
+        lambda v: (v.x, v.x, t.UInt(0)),
+    )
+    assert_allclose(spread, data.var(0), rtol=1e-6)
+    assert_array_equal(middle, [2, 1, np.nan, 3])
+    assert list(index) == [2, 0, 1, 3]
+    assert type(jc.median(t.Array4f(data))) is t.Array4f

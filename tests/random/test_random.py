@@ -271,3 +271,18 @@ def test_philox_gives_the_published_block_and_counts_under_its_mask(t):
     assert block.numpy()[:, 0].tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
     assert list(generator.counter.w) == [1, 0]
     assert twin.next_float32x4().x[0] == (0x6627E8D5 >> 9) / 2**23
+
+
+def test_philox_counts_on_in_loops_and_fragments(t):
+    def draw(generator):
+        return generator.next_uint32x4().x
+
+    plain, looped, traced = (t.Philox4x32(1, t.UInt(0, 1)) for _ in range(3))
+    expected = [list(draw(plain)) for _ in range(3)]
+    fragment = jc.fragment(draw)
+    assert [list(fragment(traced)) for _ in range(3)] == expected
+    with pytest.raises(RuntimeError, match="captured"):
+        jc.while_loop((t.UInt(0, 0),), lambda i: i < 3, lambda i: (i + 1 + draw(plain),))
+    state = t.UInt(0, 0), looped, t.UInt(0)
+    *_, last = jc.while_loop(state, lambda i, *_: i < 3, lambda i, g, _: (i + 1, g, draw(g)))
+    assert list(last) == expected[2]
