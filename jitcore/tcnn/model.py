@@ -26,6 +26,7 @@ from jitcore.tcnn import configs
 
 _DRAWS_PER_THREAD, _BLOCK = 4, 128  # Of the kernel that initialises a table in tiny-cuda-nn.
 _FUSED_BYTES = 512  # With wider layers, a GPU is faster with a matrix product for each.
+_PACKED_WEIGHTS = 2**15  # With more, the faster layout repays the kernels that convert to it.
 
 
 class Layout:
@@ -84,14 +85,20 @@ class Layout:
         layers: list[nn.Module] = [self.encoding, nn.Cast(flat)]
         if self.network is None:
             return nn.Sequential(*layers)
-        for i, (rows, cols) in enumerate(self.shapes, 1):
-            is_last = i == len(self.shapes)
-            matrix = nn.MatrixView(params, (rows, cols), ROW_MAJOR, start, cols, rows * cols)
-            linear = nn.Linear(cols, self.n_outputs if is_last else rows, bias=False)
-            linear.weights = matrix[: self.n_outputs] if is_last else matrix
-            layers += linear, self.network.output_activation if is_last else self.network.activation
-            start += matrix.size
-        return nn.Sequential(*layers)
+        for matrix in self._matrices(params, start):
+            linear = nn.Linear(*matrix.shape[::-1], bias=False)
+            linear.weights = matrix
+            layers += linear, self.network.activation
+        return nn.Sequential(*layers[:-1], self.network.output_activation)
+
+    def _matrices(self, buffer: FlatArray, start: int) -> list[nn.MatrixView]:
+        views = []
+        for rows, cols in self.shapes:
+            views.append(nn.MatrixView(buffer, (rows, cols), ROW_MAJOR, start, cols, rows * cols))
+            start += rows * cols
+        views[-1] = views[-1][: self.n_outputs]
+        is_large = buffer._dtype.is_half and self.n_weights > _PACKED_WEIGHTS
+        return nn.pack(views, layout="training") if is_large else views
 
 
 @dataclass(frozen=True)
