@@ -72,7 +72,7 @@ def perceptron(x, params, sizes):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize(
     ("inputs", "outputs", "sizes"),
-    [(3, 2, [16, 21, 16]), (3, 17, [16, 300, 32]), (1030, 1, [1040, 5, 16])],
+    [(3, 2, [16, 21, 16]), (3, 97, [16, 300, 112]), (1030, 1, [1040, 5, 16])],
     ids=["odd", "wide", "many inputs"],
 )
 def test_an_eikonal_loss_at_any_width_needs_no_loss_scale(inputs, outputs, sizes, dtype, device):
