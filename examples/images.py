@@ -20,6 +20,14 @@ def load(path=None):
     return np.asarray(flattened.convert("RGB")) / np.float32(255)
 
 
+def shrink(pixels, size):
+    """A picture with at most `size` pixels a side."""
+    channels = [Image.fromarray(channel) for channel in np.moveaxis(pixels, 2, 0)]
+    for channel in channels:
+        channel.thumbnail((size, size), Image.Resampling.BOX, reducing_gap=None)
+    return np.dstack(channels)
+
+
 def save(path, pixels):
     """Write floats in [0, 1], of shape (height, width, 3)."""
     Image.fromarray(np.rint(np.clip(pixels, 0, 1) * 255).astype(np.uint8)).save(path)

@@ -1,26 +1,11 @@
 """The examples that train a network, with small settings."""
 
-import importlib
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from PIL import Image
 from skimage import data
 
 import jitcore as jc
-
-
-@pytest.fixture
-def example(native, monkeypatch):
-    """Imports an example on the types of each back end."""
-    for name in "Array3f", "Float", "Float16", "TensorXf", "TensorXf16", "UInt32":
-        monkeypatch.setattr(jc, name, getattr(native, name))
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    yield importlib.import_module
-    for name in "fit_image", "neural_sdf", "tcnn_sdf":
-        sys.modules.pop(name, None)
 
 
 def test_fit_image_reproduces_a_photograph_at_its_own_size(example, tmp_path, capsys):

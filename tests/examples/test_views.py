@@ -1,0 +1,83 @@
+"""Reading pictures and cameras from a transforms.json."""
+
+import json
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from PIL import Image
+from scipy.spatial.transform import Rotation
+
+import jitcore as jc
+
+pytestmark = pytest.mark.parametrize("native", ["llvm"], indirect=True)
+TURNS = Rotation.random(3, rng=0).as_matrix()
+
+
+def capture(folder, ending=".png", mode="RGB", scale=1, shift=0):
+    """Three grey pictures of 8 x 6 pixels, from cameras 4 * scale away from `shift`."""
+    (folder / "train").mkdir(exist_ok=True)
+    frames = []
+    for i, turn in enumerate(TURNS):
+        Image.new("L", (8, 6), 51).convert(mode).save(folder / f"train/r.{i}{ending}")
+        pose = np.eye(4)
+        pose[:3] = np.column_stack([turn, 4 * scale * turn[:, 2] + shift])
+        frames.append({"file_path": f"./train/r.{i}", "transform_matrix": pose.tolist()})
+    return {"camera_angle_x": 2 * np.arctan(0.25), "frames": frames}
+
+
+def assert_sees(views, cameras, lenses):
+    """A point lies on the ray through the pixel to which OpenGL's convention projects it."""
+    point = np.array([0.3, -0.2, 0.5])
+    for i, (turn, (fx, fy, cx, cy)) in enumerate(zip(TURNS, lenses)):
+        x, y, z = turn.T @ point - [0, 0, 4]
+        uv = jc.Array2f(float(cx - fx * x / z) / 8, float(cy + fy * y / z) / 6)
+        origin, direction = jc.gather(views.Camera, cameras, i).ray(uv)
+        assert jc.allclose(jc.normalize(point.tolist() - origin), direction, atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "L", "P"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_blender_files_load_however_they_were_saved(example, tmp_path, mode, encoding):
+    text = json.dumps(capture(tmp_path, mode=mode), indent=1).replace("train/", r"train\\")
+    (tmp_path / "transforms_train.json").write_text(text, encoding, newline="\r\n")
+    cameras, pictures = example("views").load(tmp_path, 100)
+    assert_allclose(pictures, np.full((3, 6, 8, 3), 0.2))
+    assert_sees(example("views"), cameras, [(16, 16, 4, 3)] * 3)
+
+
+def test_nerfstudio_files_load_at_any_scale_with_a_lens_for_each_frame(example, tmp_path):
+    frames = capture(tmp_path, ".jpg", scale=1000, shift=[5e6, 0, -70])["frames"]
+    frames[1] |= {"fl_x": 100, "fl_y": 120, "cx": 50, "file_path": "train/r.1.jpg"}
+    file = {"fl_x": 160, "fl_y": 170, "cx": 42, "cy": 28, "w": 80, "h": 60, "k1": 0.0}
+    (tmp_path / "transforms.json").write_text(json.dumps(file | {"frames": frames}))
+    cameras, pictures = example("views").load(tmp_path / "transforms.json", 4)
+    assert_allclose(pictures, np.full((3, 3, 4, 3), 0.2))
+    usual = 16, 17, 4.2, 2.8
+    assert_sees(example("views"), cameras, [usual, (10, 12, 5, 2.8), usual])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"k1": 0.1}, r"lens distortion \(k1\)"),
+        ({"camera_model": "OPENCV_FISHEYE"}, "pinhole"),
+        ({"mask_path": "mask.png"}, "mask_path"),
+        ({"file_path": "train/lost"}, "lost is missing"),
+        ({"file_path": "twice"}, "twice.png and .*twice.jpg both exist"),
+        ({"file_path": "turned.jpg"}, "EXIF"),
+        ({"w": 6, "h": 8}, "8 x 6 pixels, but its camera has 6 x 8"),
+        ({"transform_matrix": [1, 2]}, "4 x 4"),
+        ({"transform_matrix": np.eye(4).tolist()}, "common subject"),
+    ],
+)
+def test_what_cannot_be_read_is_named(example, tmp_path, change, message):
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    for name in "twice.png", "twice.jpg", "turned.jpg":
+        Image.new("L", (8, 6)).save(tmp_path / name, exif=exif)
+    file = capture(tmp_path)
+    file["frames"] = [frame | change for frame in file["frames"]]
+    (tmp_path / "transforms.json").write_text(json.dumps(file))
+    with pytest.raises((OSError, ValueError), match=message):
+        example("views").load(tmp_path, 100)
