@@ -18,7 +18,7 @@ from jitcore.ops.ranges import arange, linspace, meshgrid
 from jitcore.array.derivatives import (
     enable_grad, disable_grad, grad_enabled, grad, set_grad, accum_grad, clear_grad, replace_grad,
     detach, backward, backward_from, backward_to, forward, forward_from, forward_to, suspend_grad,
-    resume_grad, ADFlag, set_grad_enabled,
+    resume_grad, isolate_grad, ADFlag, set_grad_enabled,
 )  # fmt: skip
 from jitcore.ops.closeness import allclose
 from jitcore.trees.evaluation import eval, schedule, make_opaque
@@ -183,7 +183,8 @@ __all__ = [
     "scatter_exch", "scatter_cas",
     "compress", "binary_search", "alloc_local", "Local", "Texture1f", "Texture2f", "Texture3f",
     "Texture1f16", "Texture2f16", "Texture3f16", "Texture1bf16", "Texture2bf16", "Texture3bf16",
-    "Texture1f64", "Texture2f64", "Texture3f64", "FilterMode", "WrapMode",
+    "Texture1f64", "Texture2f64", "Texture3f64", "Texture1f8u", "Texture2f8u", "Texture3f8u",
+    "FilterMode", "WrapMode",
     # Reductions
     "sum", "prod", "min", "max", "mean", "all", "any", "none", "count", "argmin", "argmax",
     "prefix_sum", "cumsum", "block_sum", "sort", "argsort",
@@ -210,7 +211,7 @@ __all__ = [
     "replace_grad", "detach", "backward", "backward_from", "backward_to", "forward", "forward_from",
     "forward_to", "suspend_grad", "resume_grad", "ADFlag", "CustomOp", "custom", "wrap",
     "vjp", "jvp", "value_and_grad", "checkpoint",
-    "set_grad_enabled", "enqueue", "traverse", "ADMode",
+    "set_grad_enabled", "isolate_grad", "enqueue", "traverse", "ADMode",
     # Inspection
     "kernel_history", "kernel_history_clear", "KernelType", "launch_hooks", "whos", "graphviz",
     "set_label", "print", "assert_true",

@@ -33,7 +33,7 @@ _KINDS: dict[type[Typed], Sequence[VarType]] = {
     **dict.fromkeys((Array0, Array1, Array2, Array3, Array4, ArrayX), _COMPONENTS),
     **dict.fromkeys(SQUARES.values(), (*_FLOATS, VarType.Bool)),
     **dict.fromkeys((*MATRICES.values(), Complex2, Quaternion4), _FLOATS),
-    **dict.fromkeys((Texture1, Texture2, Texture3), _FLOATS),
+    **dict.fromkeys((Texture1, Texture2, Texture3), (*_FLOATS, VarType.UInt8)),
     **dict.fromkeys((PCG32, Philox4x32), (VarType.UInt64,)),
 }
 

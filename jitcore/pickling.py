@@ -125,14 +125,14 @@ def _from_components(fields: Fields) -> object:
 
 
 def _texture(x: texture.Texture) -> Fields:
-    (tensor,), (accel, filtering, wrap, writable) = x._split()
+    (tensor,), (accel, filtering, wrap, writable, srgb) = x._split()
     modes = {"filter": filtering.name, "wrap": wrap.name, "use_accel": accel, "writable": writable}
-    return _type_fields(x) | {"tensor": tensor} | modes
+    return _type_fields(x) | {"tensor": tensor, "srgb": srgb} | modes
 
 
 def _from_texture(fields: Fields) -> object:
     modes = texture.FilterMode[fields["filter"]], texture.WrapMode[fields["wrap"]]
-    extra = fields["use_accel"], *modes, fields["writable"]
+    extra = fields["use_accel"], *modes, fields["writable"], fields.get("srgb", False)
     return _type(fields)._join([fields["tensor"]], extra)
 
 

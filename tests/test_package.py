@@ -33,7 +33,7 @@ ARRAYS = """
     Array44f16 Array44bf16 Array44f Array44f64 Array44b Matrix2f16 Matrix2bf16 Matrix2f64 Matrix3f16
     Matrix3bf16 Matrix3f64 Matrix4f16 Matrix4bf16 Matrix4f64 Complex2f16 Complex2bf16 Complex2f64
     Quaternion4f16 Quaternion4bf16 Quaternion4f64
-    Philox4x32
+    Philox4x32 Texture1f8u Texture2f8u Texture3f8u
 """
 MAIN = """
     geometry
@@ -72,14 +72,14 @@ MAIN = """
     set_grad_enabled format assert_false assert_equal assert_allclose LogLevel log_level
     set_log_level profile_mark profile_range
     svd eigh solve outer resample convolve Instances dispatch enqueue traverse ADMode set_backend
-    dda random scatter_exch scatter_cas
+    dda random scatter_exch scatter_cas isolate_grad
 """
 COOP = """
     CoopVec MatrixView accumulate cast matvec outer_product_accumulate pack unpack view zeros_like
 """
 NN = """
     Module Sequential Linear Cast ScaleAdd ReLU LeakyReLU Sigmoid Softplus Tanh Exp Exp2 SinEncode
-    TriEncode HashGridEncoding HashEncodingLayer
+    TriEncode HashGridEncoding HashEncodingLayer PermutoEncoding
     SiLU Squareplus Sine Frequency TriangleWave OneBlob SphericalHarmonics Grid Composite
 """
 OPT = """

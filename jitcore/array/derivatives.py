@@ -13,11 +13,12 @@ from typing import Any, TypeVar, cast
 from jitcore.array import elements
 from jitcore.array.elements import Element
 from jitcore.array.kinds import is_array, is_tensor, unshaped
-from jitcore.autodiff import gradients, tape, terms, traversal
+from jitcore.autodiff import gradients, isolation, tape, terms, traversal
 from jitcore.autodiff.tape import Flow, Vertex
 from jitcore.autodiff.terms import Partial, Sum, Term
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.ops import Op
+from jitcore.tracing.flags import Setting
 from jitcore.trees import branch, listed, map_tree, variables
 
 T = TypeVar("T")
@@ -244,6 +245,19 @@ def resume_grad(*args: object, when: bool = True) -> Iterator[None]:
     changed = current.showing(_vertices(args)) if args else tape.EVERYTHING
     with tape.seeing(changed if when else current):
         yield
+
+
+@contextlib.contextmanager
+def isolate_grad(when: bool = True) -> Iterator[None]:
+    """Within this block and thread, `backward` stops at the arrays from before the block.
+
+    Its end passes on all that has reached them, so several calls share one pass through the rest.
+    """
+    block = isolation.Isolation()
+    with Setting(isolation.state, "innermost", block if when else isolation.state.innermost):
+        yield
+    if block.waiting:
+        traversal.backward_from(block.waiting, _options(ADFlag.Default, False))
 
 
 def _ends(name: str, tree: object, flags: int) -> list[Vertex]:

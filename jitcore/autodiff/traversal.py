@@ -13,6 +13,7 @@ from jitcore.autodiff import (
     bodies,
     call_rules,
     gradients,
+    isolation,
     primitives,
     region_rules,
     saturation,
@@ -170,6 +171,8 @@ def _reverse(vertices: list[Vertex], seeds: Seeds, results: Results, options: Op
         sweep.tables = expect_deposits(options.create_graph)
         _guard_loops(vertices, vertices)
     inner = [v for v in vertices if not sweep.wanted.isdisjoint(v.inputs)]
+    if block := None if results or options.create_graph else isolation.current():
+        inner = [v for v in inner if v.order > block.start]
     holders = [v for v in inner if v.grad or v.flow is not _SPENT]
     if symbolic:  # A lane of a region cannot pull through an outer op that mixes lanes.
         inner = [v for v in inner if v.scope is not None or RULES[v.op].lanewise]
@@ -186,6 +189,8 @@ def _reverse(vertices: list[Vertex], seeds: Seeds, results: Results, options: Op
             if symbolic:
                 arrivals = {v: x for v, x in arrivals.items() if not gradients.is_foreign(v)}
                 _deposit(sweep)
+            if block:
+                block.postpone(sweep)
             arrivals |= sweep.sums
             # Nothing is changed before it is certain that no rule refuses.
             with lock:

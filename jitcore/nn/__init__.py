@@ -37,12 +37,13 @@ from jitcore.nn.grid import Grid
 from jitcore.nn.hashgrid import HashEncodingLayer, HashGridEncoding
 from jitcore.nn.layers import Cast, Linear, ScaleAdd, Sequential
 from jitcore.nn.module import Module
+from jitcore.nn.permuto import PermutoEncoding
 
 __all__ = [
     "Module", "Sequential", "Composite", "Linear", "Cast", "ScaleAdd",
     "ReLU", "LeakyReLU", "SiLU", "Sigmoid", "Softplus", "Squareplus", "Sine", "Tanh", "Exp", "Exp2",
     "SinEncode", "TriEncode", "Frequency", "TriangleWave", "OneBlob", "SphericalHarmonics",
-    "Grid", "HashGridEncoding", "HashEncodingLayer",
+    "Grid", "HashGridEncoding", "PermutoEncoding", "HashEncodingLayer",
     "CoopVec", "MatrixView", "view", "pack", "unpack", "zeros_like", "cast",
     "matvec", "outer_product_accumulate", "accumulate",
 ]  # fmt: skip

@@ -42,6 +42,7 @@ class HashGridEncoding(Interpolated):
     """
 
     _enlarged = 0  # See `levels.py`.
+    _most_dimensions = len(PRIMES)
 
     def __init__(
         self,
@@ -60,8 +61,9 @@ class HashGridEncoding(Interpolated):
         init_scale: float = 1e-4,
         rng: Generator | None = None,
     ) -> None:
+        title = type(self).__name__
         if not (is_subtype(dtype, ArrayBase) and dtype._dtype.is_float):
-            raise TypeError(f"HashGridEncoding: expected a float array type, got {dtype!r}")
+            raise TypeError(f"{title}: expected a float array type, got {dtype!r}")
         counts = {
             "dimension": operator.index(dimension),
             "n_levels": operator.index(n_levels),
@@ -71,11 +73,9 @@ class HashGridEncoding(Interpolated):
         sizes = counts | {"base_resolution": base_resolution, "per_level_scale": per_level_scale}
         for name, value in sizes.items():
             if not value > 0:
-                raise ValueError(f"HashGridEncoding: expected a positive {name}, got {value}")
-        if dimension > len(PRIMES):
-            raise ValueError(
-                f"HashGridEncoding: expected 1 to {len(PRIMES)} dimensions, got {dimension}"
-            )
+                raise ValueError(f"{title}: expected a positive {name}, got {value}")
+        if dimension > (most := self._most_dimensions):
+            raise ValueError(f"{title}: expected 1 to {most} dimensions, got {dimension}")
         self._settings = sizes | {
             "align_corners": align_corners,
             "torchngp_compat": torchngp_compat,

@@ -14,13 +14,14 @@ from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.hints import A, Mask
 from jitcore.array.nested.components import total
 from jitcore.array.nested.vectors import VECTORS, ArrayX, Nested
-from jitcore.array.promotion import arithmetic_dtype
+from jitcore.array.promotion import arithmetic_dtype, quotient_dtype
 from jitcore.array.tensor import Tensor
 from jitcore.autodiff import primitives
 from jitcore.ir.dtypes import Symbol, VarType
-from jitcore.ops import gather_scatter, mathematics
+from jitcore.ops import colors, gather_scatter, mathematics
 from jitcore.ops.creation import checked_shape, zeros
 from jitcore.ops.fragments import traced_once
+from jitcore.ops.lifting import as_tensor
 from jitcore.trees import variables
 
 
@@ -39,7 +40,7 @@ class WrapMode(Symbol):
     Mirror = 2
 
 
-_Settings = tuple[bool, FilterMode, WrapMode, bool]
+_Settings = tuple[bool, FilterMode, WrapMode, bool, bool]
 
 _WRAPS: dict[WrapMode, Callable[[FlatArray, int], FlatArray]] = {
     WrapMode.Repeat: lambda i, size: i % size,
@@ -71,6 +72,9 @@ class Texture(Typed):
     `Texture(shape, channels, use_accel=True, filter_mode=..., wrap_mode=..., writable=False)`
     starts with zeros, and `Texture(tensor, use_accel=True, migrate=True, filter_mode=...,
     wrap_mode=...)` with a copy of a tensor. `use_accel` and `migrate` change nothing.
+
+    The types that end in `f8u` store bytes, which stand for 0 to 1. With `srgb=True` these are
+    decoded before they are blended, except in every fourth channel, which is alpha.
     """
 
     _dimension: ClassVar[int]
@@ -105,19 +109,27 @@ class Texture(Typed):
     ) -> None:
         if not (isinstance(filter_mode, FilterMode) and isinstance(wrap_mode, WrapMode)):
             raise TypeError(f"expected a FilterMode and a WrapMode, got {filter_mode, wrap_mode}")
-        if srgb:
+        if srgb and self._dtype.is_float:
             raise ValueError("srgb is for 8-bit textures. Convert the values to linear ones first")
-        self._tensor = self._checked(self._array_type(Tensor)(tensor))
+        self._tensor = self._checked(self._texels(tensor))
         self._accel, self._filter, self._wrap = use_accel, filter_mode, wrap_mode
-        self._writable = False
+        self._writable, self._srgb = False, bool(srgb)
 
     @classmethod
     def _name(cls, dtype: VarType) -> str:
-        return f"Texture{cls._dimension}{dtype.suffix}"
+        return f"Texture{cls._dimension}{dtype.suffix if dtype.is_float else 'f8u'}"
 
     @classmethod
     def _array_type(cls, kind: type[A], dtype: VarType | None = None) -> type[A]:
         return array_type(kind, dtype or cls._dtype, cls._backend)
+
+    def _texels(self, values: object, shape: Sequence[int] | None = None) -> Tensor:
+        if (
+            not self._dtype.is_float
+            and as_tensor(values, self._array_type(Tensor)(0))._dtype.is_float
+        ):
+            raise TypeError(f"{type(self).__name__} stores integers from 0 to 255, got floats")
+        return self._array_type(Tensor)(values, shape)
 
     def _checked(self, tensor: Tensor) -> Tensor:
         if tensor.ndim != self._dimension + 1 or 0 in tensor.shape:
@@ -129,11 +141,11 @@ class Texture(Typed):
         return tensor
 
     def _split(self) -> tuple[Sequence[Tensor], _Settings]:
-        return (self._tensor,), (self._accel, self._filter, self._wrap, self._writable)
+        return (self._tensor,), (self._accel, self._filter, self._wrap, self._writable, self._srgb)
 
     @classmethod
     def _join(cls, children: Sequence[object], extra: _Settings) -> Self:
-        texture = cls(children[0], extra[0], False, *extra[1:3])
+        texture = cls(children[0], extra[0], False, *extra[1:3], extra[4])
         texture._writable = extra[3]
         return texture
 
@@ -162,6 +174,10 @@ class Texture(Typed):
         """Whether `write` is allowed."""
         return self._writable
 
+    def srgb(self) -> bool:
+        """Whether the bytes are encoded with the sRGB curve."""
+        return self._srgb
+
     def migrated(self) -> bool:
         """False: the texels always stay in their tensor."""
         return False
@@ -176,11 +192,11 @@ class Texture(Typed):
 
     def set_tensor(self, tensor: object, migrate: bool = False) -> None:
         """Take the texels and the shape of a tensor."""
-        self._tensor._assign(self._checked(self._array_type(Tensor)(tensor)))
+        self._tensor._assign(self._checked(self._texels(tensor)))
 
     def set_value(self, value: object, migrate: bool = False) -> None:
         """Take the texels from a flat array, keeping the shape."""
-        self.set_tensor(self._array_type(Tensor)(value, self.shape))
+        self.set_tensor(self._texels(value, self.shape))
 
     def update_inplace(self, migrate: bool = False) -> None:
         """Check `tensor()` after it was changed."""
@@ -194,6 +210,16 @@ class Texture(Typed):
     def _vector(self, values: object, dtype: VarType, size: int | None = None) -> Nested:
         return self._array_type(VECTORS.get(size or self._dimension, ArrayX), dtype)(values)
 
+    def _decoded(self, stored: FlatArray, channel: int, dtype: VarType) -> FlatArray:
+        if self._dtype.is_float:
+            return stored
+        value = stored._astype(dtype) / 255
+        return colors.srgb_to_linear(value, False) if self._srgb and channel % 4 < 3 else value
+
+    def _encoded(self, value: FlatArray, channel: int) -> FlatArray:
+        value = colors.linear_to_srgb(value) if self._srgb and channel % 4 < 3 else value
+        return mathematics.round(value * 255)  # The conversion to bytes saturates.
+
     def wrap(self, pos: Operand) -> Nested:
         """Integer texel coordinates, brought into range by the wrap mode."""
         coordinates = self._vector(pos, VarType.Int32)
@@ -203,6 +229,9 @@ class Texture(Typed):
         """Set the texel at integer coordinates, given a value for each channel."""
         if not self._writable:
             raise RuntimeError("this texture is read-only: construct it with writable=True")
+        if not self._dtype.is_float:
+            linear = self._vector(value, VarType.Float32, self.channel_count())
+            value = [self._encoded(x, channel) for channel, x in enumerate(linear)]
         texel = self._vector(value, self._dtype, self.channel_count())
         index, inside = 0, True
         for coordinate, size in reversed(list(zip(self._vector(pos, VarType.UInt32), self._sizes))):
@@ -218,7 +247,7 @@ class Texture(Typed):
         """The `taps` texels along each axis around a position, where it lies between the middle
         two, and the type of the results."""
         given = [x._node.dtype for x in variables(pos) if x._node.dtype.is_float]
-        dtype = arithmetic_dtype(given or [self._dtype])
+        dtype = arithmetic_dtype(given or [quotient_dtype(self._dtype)])
         active = self.value()._as(VarType.Bool)(True if active is None else active)
         # An inactive lane's position may be NaN, which a texel of 0 would not hide.
         scaled = mathematics.select(active, self._vector(pos, dtype.wide), 0) * self._sizes
@@ -233,10 +262,10 @@ class Texture(Typed):
             wrapped = (_WRAPS[self._wrap](start + tap, size) for tap in range(taps))
             offsets.append([start._as(VarType.UInt32)(i) * stride for i in wrapped])
         read = functools.partial(primitives.gather, self.value(), mask=active, checked=False)
-        texels = [
-            self._vector([wrap(read(index + c)) for c in range(channels)], dtype.wide, channels)
-            for index in map(total, itertools.product(*offsets[::-1]))
-        ]
+        texels = []
+        for index in map(total, itertools.product(*offsets[::-1])):
+            parts = [self._decoded(wrap(read(index + c)), c, dtype.wide) for c in range(channels)]
+            texels.append(self._vector(parts, dtype.wide, channels))
         return texels, scaled - corner, dtype
 
     @traced_once

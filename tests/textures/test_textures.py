@@ -1,5 +1,7 @@
 """Textures against SciPy's splines."""
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -112,3 +114,20 @@ def test_positions_far_outside_a_clamped_texture_give_its_edges(t):
     texture, far = t.Texture1f(t.TensorXf([[1], [2], [4]])), t.Float(1e12, -1e12, np.inf, -np.inf)
     for result in texture.eval(far), texture.eval_cubic(far), *texture.eval_fetch(far):
         assert_allclose(result[0].numpy(), [4, 1, 4, 1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("srgb", [False, True])
+def test_bytes_are_decoded_before_they_are_blended(t, srgb):
+    stored = np.uint8([[0, 50, 100, 150, 5], [200, 250, 255, 20, 90]])
+    linear = stored / 255
+    if srgb:
+        curved = np.where(linear <= 0.04045, linear / 12.92, ((linear + 0.055) / 1.055) ** 2.4)
+        linear = np.where(np.arange(5) == 3, linear, curved)
+    texture = pickle.loads(pickle.dumps(t.Texture1f8u(t.TensorXu8(stored), srgb=srgb)))
+    assert texture.srgb() is srgb
+    assert_allclose(texture.eval([0.4]).numpy()[:, 0], [0.7, 0.3] @ linear, rtol=1e-5)
+    written = t.Texture1f8u((2,), 5, writable=True, srgb=srgb)
+    written.write([t.UInt(0, 1)], t.ArrayXf(linear.T))
+    assert_array_equal(written.tensor(), stored)
+    with pytest.raises(TypeError, match="0 to 255"):
+        written.set_tensor(linear)
