@@ -64,7 +64,7 @@ def if_stmt(
 
 
 def switch(
-    index: Any, targets: Sequence[Callable[..., object]], *args: object, **kwargs: Any
+    index: Any, targets: Sequence[Callable[..., object] | None], *args: object, **kwargs: Any
 ) -> Any:
     """`targets[index](*args, **kwargs)` in each lane. All return the same types and structure.
 
@@ -72,7 +72,7 @@ def switch(
     results are zero, and the targets see True in its place. On any other lane, an index out of
     range raises IndexError when the kernel has run. Generators and containers among the arguments
     that a target changes in place are updated for the caller. With a Python index and the mask
-    `False`, nothing is called and the result is None.
+    `False`, nothing is called and the result is None. A target of None switches its lanes off too.
 
     The keywords `mode` and `label` are as in `if_stmt`, with `JitFlag.SymbolicCalls`.
     """
@@ -87,10 +87,10 @@ def switch(
             return None
         if not 0 <= operator.index(index) < len(targets):
             raise IndexError(f"{name}: index {index} is out of range for {len(targets)} targets")
-        return targets[index](*args, **kwargs)
+        return None if (chosen := targets[index]) is None else chosen(*args, **kwargs)
     if not isinstance(index, FlatArray) or not index._dtype.is_integer:
         raise TypeError(f"{name}: expected an integer array as index, got {type(index).__name__}")
-    if not targets:
+    if all(target is None for target in targets):
         raise ValueError(f"{name}: expected at least one target")
     inputs = Inputs(values, labels, index)
 
@@ -102,7 +102,9 @@ def switch(
         return Case(f"target {position}", taken, _with_changes(name, inputs, call))
 
     active = _checked(index, len(targets), index._as(VarType.Bool)(mask))
-    cases = [case(position, target) for position, target in enumerate(targets)]
+    for position in (position for position, target in enumerate(targets) if target is None):
+        active = active & (index != position)
+    cases = [case(position, x) for position, x in enumerate(targets) if x is not None]
     cases.append(Case("inactive lanes", ~active, _with_changes(name, inputs, lambda *_: UNDEFINED)))
     evaluated = bodies.is_evaluated(mode, JitFlag.SymbolicCalls)
     branch = Branch(name, inputs, True, index, Captures(name, (*targets, *values)))

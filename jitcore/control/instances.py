@@ -19,7 +19,7 @@ class Instances(Generic[T]):
     """`objects[index]` in each lane. It is a tree, so it can be selected and carried through loops.
 
     Calling a method of the objects, or reading an attribute, goes through `dispatch`. An
-    attribute that is a Python number in all of them gives an array.
+    attribute that is a Python number in all of them gives an array. The lanes of None get zeros.
     """
 
     def __init__(self, objects: Iterable[T], index: FlatArray) -> None:
@@ -40,13 +40,15 @@ class Instances(Generic[T]):
         return len(self.index)
 
     def __getattr__(self, name: str) -> Any:
-        if name[0] == "_" or name == "objects" or not all(hasattr(x, name) for x in self.objects):
+        objects = () if name[0] == "_" or name == "objects" else self.objects
+        present = [x for x in objects if x is not None]
+        if not present or not all(hasattr(x, name) for x in present):
             raise AttributeError(f"not all of these instances have the attribute {name!r}")
-        values = [getattr(x, name) for x in self.objects]
-        if all(map(callable, values)):
+        values = [None if x is None else getattr(x, name) for x in self.objects]
+        if all(callable(getattr(x, name)) for x in present):
             return functools.partial(switch, self.index, values)
-        if all(isinstance(x, int | float) for x in values):
-            table = as_tensor(values, self.index).array
+        if all(isinstance(getattr(x, name), int | float) for x in present):
+            table = as_tensor([False if x is None else x for x in values], self.index).array
             return gather(type(table), table, self.index)
         return dispatch(self, operator.attrgetter(name))
 
@@ -70,4 +72,5 @@ def dispatch(
     """`target(instance, *args, **kwargs)` in each lane, with the masks and modes of `switch`."""
     if not isinstance(inst, Instances):
         raise TypeError(f"dispatch: expected Instances(objects, index), got {type(inst).__name__}")
-    return switch(inst.index, [functools.partial(target, x) for x in inst.objects], *args, **kwargs)
+    targets = [None if x is None else functools.partial(target, x) for x in inst.objects]
+    return switch(inst.index, targets, *args, **kwargs)

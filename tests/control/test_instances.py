@@ -49,3 +49,19 @@ def test_instances_pass_through_loops_and_freezing_sees_their_changes(t):
 
 def test_an_attribute_that_is_a_python_number_gives_an_array(t):
     assert list(jc.Instances([1 + 2j, 3.5], t.UInt(1, 0, 1)).real) == [3.5, 1, 3.5]
+
+
+@pytest.mark.parametrize("mode", ["symbolic", "evaluated"])
+def test_the_lanes_of_none_get_zeros(t, mode):
+    class Light:
+        power = 3
+
+        def emit(self, x):
+            return x * self.power + 1
+
+    lights, x = jc.Instances([None, Light()], t.UInt(1, 0, 1)), t.Float(1, 2, 3)
+    jc.enable_grad(x)
+    emitted = lights.emit(x, mode=mode)
+    assert list(emitted) == list(jc.dispatch(lights, Light.emit, x, mode=mode)) == [4, 0, 10]
+    jc.backward(emitted)
+    assert list(x.grad) == list(lights.power) == [3, 0, 3]
