@@ -144,9 +144,14 @@ class OneBlob(_Encoding):
 
     def _mass(self, distance: FlatArray) -> FlatArray:
         """How much of the blob and of its two images lies before an edge, less a constant."""
+        if self.n_bins == 1:  # Only then do they overlap.
+            return self._rise(distance - 1) + self._rise(distance) + self._rise(distance + 1)
         image: FlatArray = mathematics.clip(mathematics.round(distance), -1, 1)
-        u: FlatArray = mathematics.clip((distance - image) * self.n_bins, -1, 1)
-        return image + u * (15 / 16 + u * u * (u * u * (3 / 16) - 5 / 8))
+        return image + self._rise(distance - image)
+
+    def _rise(self, distance: FlatArray) -> FlatArray:
+        u: FlatArray = mathematics.clip(distance * self.n_bins, -1, 1)
+        return u * (15 / 16 + u * u * (u * u * (3 / 16) - 5 / 8))
 
     def _bins(self, x: FlatArray) -> list[FlatArray]:
         edges = [self._mass(i / self.n_bins - x) for i in range(self.n_bins + 1)]

@@ -53,7 +53,8 @@ MUTATIONS = {
         gpu("outer"), "when(~context.scalar(mask), ", "when(context.scalar(mask), ",
         "float16 network"),
     # Barriers and fences
-    "no barrier for blocks": Mutation(INSTRUCTIONS, 'self.do("bar.sync", 0)', "pass", "reductions"),
+    "no barrier for blocks": Mutation(
+        INSTRUCTIONS, 'self.do("bar.sync", *self._barrier_operands)', "pass", "reductions"),
     "no barrier for warps": Mutation(
         INSTRUCTIONS, 'self.do("bar.warp.sync", ALL_LANES)', "pass", "float16 network"),
     "no barrier between the turns of a loop": Mutation(
