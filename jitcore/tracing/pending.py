@@ -22,6 +22,11 @@ class _Pending(threading.local):
         self.evaluations = next(_threads) << 40  # So far, counted from a start of its own.
         self._prune_at = 1024
 
+    def leave_if_foreign(self) -> None:
+        """Stop counting another library's thread, which runs only while its caller waits."""
+        if isinstance(thread := threading.current_thread(), threading._DummyThread):
+            tracers.discard(thread)
+
     def add(self, node: Node) -> None:
         self.nodes.append(ref(node))
         if len(self.nodes) > self._prune_at:

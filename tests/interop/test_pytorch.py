@@ -1,5 +1,6 @@
 """`wrap("torch", "jitcore")`: jitcore functions as operations of PyTorch."""
 
+import _thread
 import copy
 import io
 import threading
@@ -402,3 +403,15 @@ def test_an_impure_function_is_not_captured(gpu):
     ):
         noisy()[0](x, x)
     jc.backends.devices.device(gpu.backend)._in_graphs.clear()
+
+
+def test_the_thread_of_a_backward_pass_keeps_no_fragment_from_being_traced(on):
+    """On a GPU it is one of PyTorch's own, which Python never sees end."""
+    x = torch.ones(2, device=on.device, requires_grad=True)
+    y, done, leave = wrap(jc.square)(x).sum(), threading.Event(), threading.Event()
+    _thread.start_new_thread(lambda: (y.backward(), done.set(), leave.wait()), ())
+    assert done.wait(60) and x.grad.tolist() == [2, 2]
+    twice = jc.fragment(lambda x: x * 2)
+    found = list(twice(jc.llvm.Float(1, 2)))
+    leave.set()
+    assert found == [2, 4] and twice.n_traces == 1

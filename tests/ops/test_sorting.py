@@ -24,7 +24,7 @@ def test_every_type_sorts_stably_with_nan_last(t, dtype):
     values = values.astype(float) if dtype.is_float else values  # NumPy misorders a bfloat16 NaN.
     same(jc.argsort(x), np.argsort(values, kind="stable"))
     assert type(jc.sort(x)) is type(x)
-    same(jc.sort(x), np.sort(values))
+    np.testing.assert_array_equal(jc.sort(x).numpy().astype(values.dtype), np.sort(values))
     opposite = -values if dtype.is_float else ~values
     same(jc.argsort(x, descending=True), np.argsort(opposite, kind="stable"))
     assert (jc.argmin(x).item(), jc.argmax(x).item()) == (values.argmin(), values.argmax())

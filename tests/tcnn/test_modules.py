@@ -82,7 +82,7 @@ def test_an_eikonal_loss_at_any_width_needs_no_loss_scale(inputs, outputs, sizes
 
     def gradient(y):
         (normal,) = torch.autograd.grad(y.sum(), x, create_graph=True)
-        return torch.autograd.grad(1e-9 * (normal.norm(dim=1) - 2).square().sum(), module.params)[0]
+        return torch.autograd.grad(1e-9 * (normal.norm(dim=1) - 5).square().sum(), module.params)[0]
 
     got, wanted = gradient(module(x)), gradient(perceptron(x, module.params, sizes)[:, :outputs])
     assert (got - wanted).norm() < (5e-3 if dtype == torch.float16 else 1e-5) * wanted.norm()

@@ -18,6 +18,7 @@ from jitcore.runtime import commands
 from jitcore.tracing import regions
 from jitcore.tracing.flags import JitFlag, flags
 from jitcore.tracing.node import lock
+from jitcore.tracing.pending import pending
 
 wrappers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 """The wrapped functions, by the keys under which compiled graphs know them."""
@@ -91,6 +92,8 @@ class Call:
         finally:
             if self.flags != present:
                 flags.set(present)
+            if self.steps:
+                pending.leave_if_foreign()
 
     def has_parameters(self) -> bool:
         """Whether the outputs depend on tracked arrays that the function has captured."""
