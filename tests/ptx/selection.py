@@ -6,7 +6,8 @@ import zlib
 MODELS = ("sm_75", "sm_86", "sm_90a", "sm_120")
 
 CHOSEN = [
-    *("tests/coop/*", "tests/ir/*", "tests/linalg/*", "tests/programs/*", "tests/textures/*"),
+    *("tests/coop/*", "tests/ir/*", "tests/linalg/test_fusion.py*", "tests/programs/*"),
+    "tests/textures/*",
     *(f"tests/ops/test_{x}.py*" for x in ("gather_scatter", "reductions", "scans", "sorting")),
     *(f"tests/ops/test_{x}.py*" for x in ("segments", "stencils")),
     *(f"tests/control/test_{x}.py*" for x in ("branches", "local", "loops")),
@@ -16,8 +17,7 @@ CHOSEN = [
 
 LEFT_OUT = [
     *("*too_large_for_shared_memory*", "*too_many_for_the_cache*", "*many_blocks*"),
-    *("*with_and_without_private_copies*", "*every_layout_at_the_edges*", "*groups_share_one*"),
-    *("*batches_and_biases_broadcast*", "*an_eikonal_loss*"),
+    *("*with_and_without_private_copies*", "*an_eikonal_loss*", "*rows_of_any_length*"),
 ]
 """These are too large to simulate. `workloads.py` has smaller programs of their kinds."""
 

@@ -11,11 +11,12 @@ from jitcore.ir.placement import PROLOGUE, ROOT, Placement
 
 COSTLY = 13
 """About how many instructions an elementary function takes."""
+_COSTS = {Op.DIV: COSTLY, Op.TANH: 19, Op.ERF: 19}
 
 
 def cost(instr: Instr) -> int:
     """About how many instructions an element-wise op takes for each element."""
-    return COSTLY if instr.op is Op.DIV or not instr.op.exact else 1
+    return _COSTS.get(instr.op, 1 if instr.op.exact else COSTLY)
 
 
 def _roots(kernel: Kernel) -> dict[int, int]:
