@@ -34,7 +34,7 @@ def _milliseconds(row, key="step"):
 
 
 def table(results, group, backend):
-    """The workloads of a group, as Markdown. A ratio that misses its target is bold."""
+    """The workloads of a group, as Markdown."""
     if group == "shapes":
         return grid(results, backend)
     gpu = backend == "cuda"
@@ -42,8 +42,7 @@ def table(results, group, backend):
         "Workload": lambda name, ours, theirs: name,
         "jitcore": lambda name, ours, theirs: _milliseconds(ours),
         "Peer": lambda name, ours, theirs: _milliseconds(theirs),
-        "Speed-up": lambda name, ours, theirs: _verdict(name, results[name], backend),
-        "Target": lambda name, ours, theirs: str(WORKLOADS[name].target[gpu] or ""),
+        "Speed-up": lambda name, ours, theirs: _ratio(name, results[name], backend),
         "On the device": lambda name, *rows: " / ".join(_milliseconds(x, "device") for x in rows),
         "First call": lambda name, *rows: " / ".join(
             f"{x['first'] * 1e3:.0f}" for x in rows if "first" in x
@@ -71,7 +70,7 @@ def grid(results, backend):
         if WORKLOADS[name].group == "shapes":
             _, width, case = name.split("_", 2)
             device = speed_up(name, rows, backend, "device")
-            text = _verdict(name, rows, backend) + (f" / {device:.2f}" if device else "")
+            text = _ratio(name, rows, backend) + (f" / {device:.2f}" if device else "")
             cells.setdefault(case, {})[int(width)] = text
     widths = sorted({width for row in cells.values() for width in row})
     lines = [["Width", *map(str, widths)], ["---"] * (1 + len(widths))]
@@ -83,16 +82,13 @@ def _markdown(lines):
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def _verdict(name, rows, backend):
-    ratio, target = speed_up(name, rows, backend), WORKLOADS[name].target[backend == "cuda"]
-    if ratio is None:
-        return ""
-    text = f"{ratio:.0f}" if ratio >= 10 else f"{ratio:.2f}"
-    return f"**{text}**" if ratio < (target or 0) else text
+def _ratio(name, rows, backend):
+    ratio = speed_up(name, rows, backend)
+    return "" if ratio is None else f"{ratio:.0f}" if ratio >= 10 else f"{ratio:.2f}"
 
 
 def chart(results_by_backend, path):
-    """Bars of the main group's speed-ups, with a tick at each target."""
+    """Bars of the main group's speed-ups."""
     from matplotlib import pyplot
 
     names = [name for name, workload in WORKLOADS.items() if workload.group == "main"][::-1]
@@ -103,13 +99,10 @@ def chart(results_by_backend, path):
         ratios = [speed_up(name, results.get(name, {}), backend) or 1 for name in names]
         colours = ["#2a7ab0" if ratio >= 1 else "#d0662f" for ratio in ratios]
         panel.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours)
-        targets = [WORKLOADS[name].target[backend == "cuda"] or float("nan") for name in names]
-        panel.plot(targets, names, "k|", markersize=12, label="target")
         panel.axvline(1, color="grey", linewidth=0.8)
         panel.set(
             xscale="log", title="GPU" if backend == "cuda" else "CPU", xlabel="speed-up over Dr.Jit"
         )
         panel.xaxis.set_major_formatter("{x:g}")
-    panel.legend(loc="upper right")
     figure.tight_layout()
     figure.savefig(path, dpi=90)
