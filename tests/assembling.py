@@ -99,7 +99,7 @@ def compiled(monkeypatch):
 def assemble_for_the_gpu(request, compiled):
     yield
     test = request.node.nodeid
-    compiled = [k for k in compiled if not k.find(Op.MATMUL)]  # Those have the tiles of a CPU.
+    compiled = [k for k in compiled if not k.find(Op.MATMUL, Op.SORT)]  # Planned for a CPU.
     if not compiled or not find_ptxas() or jc.has_backend(jc.JitBackend.CUDA):
         return
     if _EVERYTHING:
