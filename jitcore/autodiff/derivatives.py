@@ -29,6 +29,9 @@ class Operand(Variable, Operators):
     def cast(self, dtype: VarType) -> Self:
         raise NotImplementedError
 
+    def with_derivative_of(self, other: Self) -> Self:
+        raise NotImplementedError
+
 
 Rule = Callable[..., Any]
 
@@ -92,10 +95,11 @@ def _atan2(g: Operand, a: Operand, length: Operand) -> Operand:
 
 
 def _tanh(g: Operand, a: Operand, out: Operand) -> Operand:
-    """`1 - out^2` would cancel as `out` nears 1. This form holds with either sign."""
+    """`1 - out^2` would cancel as `out` nears 1. Its own derivative does not, and is cheaper."""
     sign = copysign(1, a)
     sech = (sign + out) * exp(-sign * a)
-    return g * sech * sech
+    slope = (sech * sech).with_derivative_of(-out * out)
+    return (g * sech * sech).with_derivative_of(g * slope)  # In Float16, the slope may underflow.
 
 
 def same(g: Operand) -> Operand:

@@ -101,7 +101,7 @@ def arithmetic(cls: type[V], op: Op, a: Node, b: Node, x: Handle | None, y: Hand
     return record(op, out, inputs, pick((a, b, out, None)) if pick else (), None, cls)
 
 
-def _copy(op: Op, value: Node, a: Variable) -> Variable:
+def copy(op: Op, value: Node, a: Variable) -> Variable:
     """A value that has the derivative of `a`."""
     if a._vertex is None or (source := tracked(a)) is None:
         return Variable._of(value)
@@ -109,7 +109,7 @@ def _copy(op: Op, value: Node, a: Variable) -> Variable:
 
 
 def cast(a: Variable, dtype: VarType) -> Variable:
-    return _copy(Op.CAST, node.cast(a._node, dtype), a)
+    return copy(Op.CAST, node.cast(a._node, dtype), a)
 
 
 def bitcast(a: Variable, dtype: VarType) -> Variable:
@@ -119,7 +119,7 @@ def bitcast(a: Variable, dtype: VarType) -> Variable:
 
 
 def broadcast(a: Variable, width: int, length: int | None = None) -> Variable:
-    return _copy(Op.BROADCAST, node.broadcast(a._node, width, length), a)
+    return copy(Op.BROADCAST, node.broadcast(a._node, width, length), a)
 
 
 def gather(source: Variable, index: Variable, mask: Variable, checked: bool = True) -> Variable:
@@ -234,7 +234,7 @@ def reduce(combine: ReduceOp, a: Variable, shape: Shape | None = None) -> Variab
     shape = shape or (1, terms.width, 1)
     is_extreme = combine in (ReduceOp.Min, ReduceOp.Max)
     if source is None or shape[1] == 1:
-        return _copy(Op.BROADCAST, lanes.reduce(combine, terms, shape), a)
+        return copy(Op.BROADCAST, lanes.reduce(combine, terms, shape), a)
     if is_extreme and shape[1] == terms.width:
         scheduler.schedule(terms)  # The rule has to compare the very same bits.
     elif is_extreme and terms.width:
@@ -272,7 +272,7 @@ class Local:
 
 def pin(a: Variable) -> Variable:
     """An input of the innermost region: what is computed from it is computed in there."""
-    return _copy(Op.PIN, regions.pin(a._node), a)
+    return copy(Op.PIN, regions.pin(a._node), a)
 
 
 def region(

@@ -38,6 +38,9 @@ class Term(Operand):
     def cast(self, dtype: VarType) -> Term:
         return self if self._node.dtype is dtype else Term._like(primitives.cast(self, dtype))
 
+    def with_derivative_of(self, other: Term) -> Term:
+        return Term._like(primitives.copy(Op.CAST, self._node, other))
+
     def bitcast(self, dtype: VarType) -> Term:
         return Term._like(primitives.bitcast(self, dtype))
 

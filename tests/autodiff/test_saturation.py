@@ -77,6 +77,8 @@ def test_shortcuts_agree_with_differences_to_the_second_order(t):
     check_second_derivatives(t, functions, noise(1, 5) * 3)
     curvature = both_modes(lambda x: both_modes(EXACT["logistic"][0], x)[0], t.Float(X))
     assert_allclose(read(curvature), [-bell(X) * np.tanh(X / 2)] * 2, atol=1e-6)
+    curvature = both_modes(lambda x: both_modes(jc.tanh, x)[0], t.Float(X))
+    assert_allclose(read(curvature), [-8 * bell(2 * X) * np.tanh(X)] * 2, 2e-5, 1e-36)
 
 
 @pytest.mark.parametrize("t", ["reference"], indirect=True)
