@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import ClassVar
 
 from jitcore.ir.dtypes import Number, VarType
@@ -12,11 +13,19 @@ from jitcore.ir.operators import Operators
 from jitcore.ir.ops import Op
 from jitcore.ir.semantics import compute_bits
 
+# Looking up a member of an enumeration is slow, and these are needed for every instruction.
+_LITERAL, _BOOL, _SPECIAL_FOLDS = Op.LITERAL, VarType.Bool, {Op.BROADCAST, Op.AND, Op.CAST}
+_BITS, _INDEX, _LENGTH = attrgetter("bits"), attrgetter("index"), attrgetter("length")
+
 
 class Value(Operators):
-    """The result of an instruction. A Python number beside it takes its type."""
+    """The result of an instruction. A Python number beside it takes its type.
 
-    __slots__ = ("builder", "index", "instr")
+    `length` is the number of elements in a vector, and 0 for a scalar. `bits` are those of a
+    literal, and None for any other value.
+    """
+
+    __slots__ = ("bits", "builder", "dtype", "index", "instr", "length")
 
     # Comparisons give Values too.
     __eq__: ClassVar[Callable[[object, object], Value]]
@@ -28,24 +37,12 @@ class Value(Operators):
 
     def __init__(self, builder: Builder, index: int, instr: Instr) -> None:
         self.builder, self.index, self.instr = builder, index, instr
-
-    @property
-    def dtype(self) -> VarType:
-        return self.instr.dtype
-
-    @property
-    def length(self) -> int:
-        """The number of elements in a vector, and 0 for a scalar."""
-        return self.instr.length
-
-    @property
-    def bits(self) -> int | None:
-        """The bits of a literal, and None for any other value."""
-        return self.instr.attr if self.instr.op is Op.LITERAL else None
+        op, self.dtype, self.length, attr, _ = instr
+        self.bits: int | None = attr if op is _LITERAL else None
 
     def _apply(self, op: Op, *operands: Value | Number) -> Value:
-        values = [self.like(operand) for operand in operands]
-        return self.builder.map(op, VarType.Bool if op.comparison else self.dtype, *values)
+        values = map(self.like, operands)
+        return self.builder.map(op, _BOOL if op.comparison else self.dtype, *values)
 
     def like(self, operand: Value | Number) -> Value:
         """`operand`, as a literal of this value's type if it is a number."""
@@ -107,10 +104,10 @@ class Builder:
         length: int = 0,
     ) -> Value:
         if op.elementwise and (folded := self._fold(op, dtype, args)) is not None:
-            if folded.instr.length == length:
+            if folded.length == length:
                 return folded
             op, args, attr = Op.BROADCAST, (folded,), None
-        instr = Instr(op, dtype, length, attr, tuple([arg.index for arg in args]))
+        instr = tuple.__new__(Instr, (op, dtype, length, attr, tuple(map(_INDEX, args))))
         index = len(self.instrs)
         if not op.unique:
             index = self._known.setdefault(instr, index)
@@ -119,6 +116,9 @@ class Builder:
         return Value(self, index, instr)
 
     def _fold(self, op: Op, dtype: VarType, args: Sequence[Value]) -> Value | None:
+        bits = [*map(_BITS, args)]
+        if bits.count(None) == len(bits) and op not in _SPECIAL_FOLDS:
+            return None
         if op is Op.BROADCAST:
             return args[0]
         if op is Op.AND and (args[0].index == args[1].index or self._contains(args[0], args[1])):
@@ -128,11 +128,10 @@ class Builder:
             narrow = [self.narrowed(arm, dtype) for arm in arms]
             if narrow[0] is not None and narrow[1] is not None:
                 return select(condition, narrow[0], narrow[1])
-        bits = [arg.bits for arg in args]
-        known = [(arg.dtype, b) for arg, b in zip(args, bits) if b is not None]
-        if op.exact and len(known) == len(args):
-            return self.emit(Op.LITERAL, dtype, attr=compute_bits(op, dtype, known))
-        position = surviving_operand(op, dtype, bits) if known else None
+        if op.exact and None not in bits:
+            known = [(arg.dtype, arg.instr.attr) for arg in args]
+            return self.emit(_LITERAL, dtype, attr=compute_bits(op, dtype, known))
+        position = surviving_operand(op, dtype, bits)
         return None if position is None else args[position]
 
     def narrowed(self, value: Value, dtype: VarType) -> Value | None:
@@ -152,10 +151,10 @@ class Builder:
 
     def map(self, op: Op, dtype: VarType, *args: Value) -> Value:
         """An element-wise op, on vectors if any operand is one."""
-        return self.emit(op, dtype, args, length=max(arg.instr.length for arg in args))
+        return self.emit(op, dtype, args, None, max(map(_LENGTH, args)))
 
     def literal(self, dtype: VarType, number: Number) -> Value:
-        return self.emit(Op.LITERAL, dtype, attr=dtype.encode(number))
+        return self.emit(_LITERAL, dtype, (), dtype.encode(number))
 
     def extract(self, vector: Value, start: int, length: int) -> Value:
         return self.emit(Op.EXTRACT, vector.dtype, (vector,), start, length)
@@ -224,7 +223,7 @@ def rewrite(kernel: Kernel, rewriter: Rewriter, builder: Builder | None = None) 
     builder = builder or Builder()
     values: list[Value] = []
     for index, instr in enumerate(kernel.instrs):
-        args = [values[arg] for arg in instr.args]
+        args = [*map(values.__getitem__, instr.args)]
         replacement = rewriter(builder, index, instr, args)
         values.append(builder.copy(instr, args) if replacement is None else replacement)
     return builder.finish(kernel)

@@ -40,6 +40,8 @@ class Placement:
 
     def _place(self, instr: Instr) -> int:
         op, args = instr.op, instr.args
+        if op.elementwise:
+            return self._innermost(ROOT if instr.length else PROLOGUE, args)
         if op in _LANE_INDEPENDENT:
             return PROLOGUE
         if op is Op.REGION:
@@ -52,9 +54,13 @@ class Placement:
         # and if that folds to false, the access still must not leave the scope of its memory.
         if op.ordered:
             args = (self._origins[args[0]], *args[1:])
-        scopes = [self.scopes[arg] for arg in args]
-        outermost = PROLOGUE if op.elementwise and not instr.length else ROOT
-        return max([outermost, *scopes], key=self.depths.__getitem__)
+        return self._innermost(ROOT, args)
+
+    def _innermost(self, found: int, values: tuple[int, ...]) -> int:
+        for value in values:
+            if self.depths[scope := self.scopes[value]] > self.depths[found]:
+                found = scope
+        return found
 
     def ancestry(self, scope: int) -> list[int]:
         """A scope and those around it, innermost first, without ROOT."""

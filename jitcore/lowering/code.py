@@ -22,6 +22,7 @@ from jitcore.lowering.memory import Pointer, Space, Touch
 
 U32 = VarType.UInt32
 Index = Value | int
+_DIVISIONS = Op.MOD, Op.FLOORDIV
 
 
 class Flow(NamedTuple):
@@ -81,7 +82,7 @@ class Code(Decomposer):
         self._functions: dict[Hashable, Function] = {}
 
     def _fold(self, op: Op, dtype: VarType, args: Sequence[Value]) -> Value | None:
-        divisor = args[1].bits if op in (Op.MOD, Op.FLOORDIV) and dtype.kind == "u" else None
+        divisor = args[1].bits if op in _DIVISIONS and dtype.kind == "u" else None
         if divisor and divisor.bit_count() == 1:
             return args[0] & divisor - 1 if op is Op.MOD else args[0] >> divisor.bit_length() - 1
         return super()._fold(op, dtype, args)
@@ -267,12 +268,14 @@ def rearranged(instrs: Sequence[Instr], order: Sequence[int | Instr]) -> list[In
     """The instructions at these positions, with new ones that have no operands in between."""
     renamed = {old: new for new, old in enumerate(order) if isinstance(old, int)}
     chosen = (instrs[old] if isinstance(old, int) else old for old in order)
-    return [Instr(*instr[:4], tuple([renamed[arg] for arg in instr.args])) for instr in chosen]
+    new, rename = tuple.__new__, renamed.__getitem__
+    return [new(Instr, (*instr[:4], tuple(map(rename, instr.args)))) for instr in chosen]
 
 
 def without_dead(instrs: Sequence[Instr]) -> list[Instr]:
-    read = {arg for instr in instrs for arg in instr.args[instr.op is Op.SET :]}
-    live = [op.sink and (op is not Op.SET or args[0] in read) for op, _, _, _, args in instrs]
+    setter = Op.SET
+    read = {arg for instr in instrs for arg in instr.args[instr.op is setter :]}
+    live = [op.sink and (op is not setter or args[0] in read) for op, _, _, _, args in instrs]
     for value in reversed(range(len(instrs))):
         if live[value]:
             for arg in instrs[value].args:

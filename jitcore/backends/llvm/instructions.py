@@ -39,6 +39,8 @@ def _set_inside(instrs: Sequence[Instr]) -> dict[int, set[int]]:
     found: dict[int, set[int]] = {}
     stack: list[int] = []
     for value, instr in enumerate(instrs):
+        if not instr.op.sink:
+            continue
         if instr.op is Op.SET:
             variable = instr.args[0]
             leaves = not instrs[variable].args  # It outlasts the branch that declares it.
@@ -71,7 +73,12 @@ class Emitter(Function):
         self._open: list[_Open] = []
         self._variables: dict[int, Reg] = {}
         self._regs: list[Reg] = []
-        self._narrow: dict[int, tuple[str, Reg]] = {}  # Masks as their own block has them.
+        # Without mask registers, a vector of Booleans is held as 0 or -1 in 32 bits each. LLVM
+        # would pack it into bytes for logic, and to carry it from one block to another.
+        self._widened = None if target.has("avx512f") else VarType.Bool
+        self._masks: dict[
+            int, tuple[str, Reg]
+        ] = {}  # Those, as bits, with the block that has them.
 
     def write(self, instrs: Sequence[Instr]) -> None:
         self._instrs, self._sets, regs = instrs, _set_inside(instrs), self._regs
@@ -80,36 +87,34 @@ class Emitter(Function):
         for self._value, instr in enumerate(instrs):
             if self.block is not block:
                 block, size, unused = self.block, 0, {}
-            rule = Emitter._compute if instr.op.elementwise else RULES[instr.op]
-            wide = instr.op in _ON_WIDE_MASKS and self._is_mask(instr)
-            result = (
-                rule(self, instr, *[self._operand(arg, wide) for arg in instr.args]) or self.job
-            )
-            if result.kind == "i1" and self._is_mask(instr):
-                self._narrow[self._value], result = (self.block, result), result.to("sext", "i32")
+            op, dtype, length, _, args = instr
+            is_mask = length > 0 and dtype is self._widened
+            if is_mask or not self._masks.keys().isdisjoint(args):
+                operands = [self._operand(x, is_mask and op in _ON_WIDE_MASKS) for x in args]
+            else:
+                operands = [*map(regs.__getitem__, args)]
+            rule = Emitter._compute if op.elementwise else RULES[op]
+            result = rule(self, instr, *operands) or self.job
+            if is_mask:
+                self._masks[self._value] = self.block if result.kind == "i1" else "", result
+                result = result.to("sext", "i32") if result.kind == "i1" else result
             regs.append(result)
-            for arg in instr.args:
+            for arg in args:
                 unused.pop(arg, None)
-            if instr.op.elementwise and not result.is_constant:
+            if op.elementwise and not result.is_constant:
                 unused[self._value], size = result, size + 1
                 if size == _BLOCK_SIZE:
                     self._end_basic_block(unused)
         self.line("ret void")
 
-    def _is_mask(self, instr: Instr) -> bool:
-        """Without mask registers, a vector of Booleans is held as 0 or -1 in 32 bits each.
-
-        LLVM would pack it into bytes for logic, and to carry it from one block to another.
-        """
-        return instr.dtype is VarType.Bool and instr.length > 0 and not self.target.has("avx512f")
-
     def _operand(self, value: int, wide: bool) -> Reg:
-        reg, (block, narrow) = self._regs[value], self._narrow.get(value, ("", self.job))
+        reg = self._regs[value]
         if wide:
             return reg.to("sext", "i32") if reg.kind == "i1" else reg
-        if block == self.block:
-            return narrow
-        return reg.test("slt", 0) if self._is_mask(self._instrs[value]) else reg
+        if value not in self._masks:
+            return reg
+        block, bits = self._masks[value]
+        return bits if block == self.block else reg.test("slt", 0)
 
     def _end_basic_block(self, unused: dict[int, Reg]) -> None:
         """A branch that is never taken. LLVM's time is quadratic in the length of a block.

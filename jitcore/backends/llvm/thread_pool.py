@@ -11,7 +11,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from importlib import resources
+from pathlib import Path
 from string import Template
 
 import numpy as np
@@ -41,7 +41,7 @@ def _runtime() -> tuple[Callable[..., int], Callable[..., None], engine.Library]
     if windows := sys.platform == "win32":
         _define("SwitchToThread", ctypes.CDLL("kernel32"))
     target = engine.host()
-    text = Template(resources.files(__package__).joinpath("thread_pool.ll").read_text()).substitute(
+    text = Template(Path(__file__).with_suffix(".ll").read_text()).substitute(
         {word.name: word.value for words in (Field, Post) for word in words},
         MAX_THREADS=MAX_THREADS,
         TICKS=100 if windows else 100_000,  # A tenth of a second.

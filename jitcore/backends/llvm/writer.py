@@ -24,17 +24,14 @@ class Reg:
     The operators are those of integers. A scalar or a Python number beside a vector is repeated.
     """
 
-    __slots__ = ("code", "kind", "name", "width")
+    __slots__ = ("code", "kind", "name", "type", "width")
 
     def __init__(self, code: Function, kind: str, width: int, name: str) -> None:
         self.code, self.kind, self.width, self.name = code, kind, width, name
+        self.type = f"<{width} x {kind}>" if width else kind
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
-
-    @property
-    def type(self) -> str:
-        return type_name(self.kind, self.width)
 
     @property
     def suffix(self) -> str:
@@ -79,8 +76,10 @@ class Reg:
 
     def _matched(self, *others: Operand) -> list[Reg]:
         regs = [self, *map(self.like, others)]
-        width = max([reg.width for reg in regs])
-        return [reg.splat(width) for reg in regs]
+        for reg in regs:
+            if reg.width != self.width:
+                return [x.splat(reg.width or self.width) for x in regs]
+        return regs
 
     def op(self, opcode: str, other: Operand) -> Reg:
         a, b = self._matched(other)
@@ -156,7 +155,7 @@ class Function:
         return Reg(self, kind, width, f"%r{next(self._numbers)}")
 
     def assign(self, kind: str, width: int, text: str) -> Reg:
-        reg = self.fresh(kind, width)
+        reg = Reg(self, kind, width, f"%r{next(self._numbers)}")
         self.lines.append(f"  {reg.name} = {text}")
         return reg
 

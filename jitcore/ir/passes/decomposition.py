@@ -41,7 +41,7 @@ class Decomposer(Builder):
         if not op.elementwise:
             return super().emit(op, dtype, args, attr, length)
         source = args[-1].dtype
-        if self._approximates(op, source, dtype, attr):
+        if attr and self._approximates(op, source, dtype, attr):
             return super().emit(op, dtype, args, attr, length)
         if self._has(op, source, dtype, length):
             return super().emit(op, dtype, args, None, length)

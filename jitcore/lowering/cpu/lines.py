@@ -13,6 +13,7 @@ from jitcore.lowering.code import U32, Code
 
 _LINEAR = {Op.ADD, Op.SUB, Op.NEG, Op.MUL, Op.SHL, Op.SELECT}
 _COPIES = {Op.PIN, Op.BITCAST, Op.CAST, Op.BROADCAST}
+_SOURCES = {Op.LANE, Op.SELECT}  # These can give a line though no operand has one.
 
 
 def is_index(dtype: VarType) -> bool:
@@ -71,10 +72,10 @@ class Lines(dict[int, Line]):
     def derive(self, instr: Instr) -> Line | None:
         """The line of an instruction's result, if it follows from those of the operands."""
         op, args = instr.op, instr.args
+        if op not in _SOURCES and self.keys().isdisjoint(args):
+            return None
         if op is Op.LANE:
             return Line.rising(self.code.literal(U32, 0))
-        if op is not Op.SELECT and self.keys().isdisjoint(args):
-            return None
         if instr.length or not is_index(instr.dtype) or op not in _LINEAR | _COPIES:
             return None
         if op in _COPIES:

@@ -18,6 +18,7 @@ _WEIGHTS = {
     **dict.fromkeys((Op.LOAD, Op.STORE, Op.REDUCE, Op.REDUCE_AXIS), 4),
     **dict.fromkeys((Op.DIV, Op.SQRT, Op.QUOTIENT, Op.FLOORDIV, Op.MOD), 8),
     Op.SCAN: 48,
+    Op.REGION: 0,
     **dict.fromkeys(_ACCESSES, 64),
 }
 _REGULAR_WEIGHT, _ASSUMED_TRIPS = 12, 256
@@ -31,10 +32,12 @@ class Plan:
         self.varying = varying_values(kernel, self.placement)
         indexed = kernel.find(*_ACCESSES)
         self.steps = find_steps(kernel, self.varying) if indexed else {}
+        self._regions = set(kernel.find(Op.REGION))
         self._loops = {loop.scope for loop in kernel.loops()}
         self._regular = {x for x in indexed if (step := self.step(x)) and abs(step) <= 16}
         moved = [*kernel.find(Op.LOAD, Op.STORE, Op.SCAN), *self._streams()]
         self.lane_bytes = sum(kernel.instrs[value].dtype.itemsize for value in moved)
+        self.weights = [*map(self._weight, range(len(kernel.instrs)))]
         self.stores = len(kernel.find(Op.STORE, Op.SCAN, Op.WRITE))
 
     def _streams(self) -> set[int]:
@@ -54,9 +57,11 @@ class Plan:
         scope = self.placement.scopes[value]
         return scope >= 0 and not self.kernel.is_rolled(scope)
 
-    def weight(self, value: int) -> int:
+    def _weight(self, value: int) -> int:
         """Roughly how many SIMD instructions it takes for each register of lanes."""
         op, _, length, attr, _ = self.kernel.instrs[value]
+        if op.elementwise:
+            return _WEIGHTS.get(op, 1) * max(length, 1)
         if op in (Op.MATVEC, Op.OUTER):
             return math.prod((attr if op is Op.OUTER else attr.matrix).shape)
         if op is Op.LOCAL:
@@ -67,18 +72,11 @@ class Plan:
 
     def cost(self, scope: int, trips: int = 1) -> int:
         """That of running a block once, if the outermost loops in it take so many turns."""
-        total = 0
-        for value in self.placement.blocks[scope]:
-            op, *_, args = self.kernel.instrs[value]
-            if op is not Op.REGION:
-                total += self.weight(value)
-            else:
-                total += (
-                    trips * self.cost(args[0])
-                    if args[0] in self._loops
-                    else self.cost(args[0], trips)
-                )
-        return total
+        instrs, values = self.kernel.instrs, self.placement.blocks[scope]
+        inner = [instrs[value].args[0] for value in self._regions.intersection(values)]
+        return sum(map(self.weights.__getitem__, values)) + sum(
+            trips * self.cost(x) if x in self._loops else self.cost(x, trips) for x in inner
+        )
 
     def total_cost(self) -> int:
         """Loops count as long, since idle threads cost more than a call."""
@@ -101,7 +99,7 @@ class Plan:
             registers = target.registers // 8
             if any(instr.dtype is VarType.Float64 for instr in products):
                 registers //= 2
-        elif len(kernel.instrs) < 48 and scatters and not kernel.find(Op.REGION):
+        elif len(kernel.instrs) < 48 and scatters and not self._regions:
             # A short kernel would mostly enter and leave the loop over a write's lanes.
             registers = 4
         elif self._loops:  # Each turn costs a packet some scalar work, however wide it is.

@@ -49,9 +49,7 @@ class Stretch:
         self._code, self._instrs, self._start = outer.code, plan.kernel.instrs, start.cast(U32)
         self.lines = outer.copy()
         self.more = self._start.like(_ENDLESS)  # The lanes after the first.
-        self.cuts: dict[
-            int, Value
-        ] = {}  # The values that end it, and how many lanes apart they do.
+        self.cuts: dict[int, Value] = {}  # The values that end it, and how many lanes apart.
         self._periods: dict[int, Value] = {}
         self._lengths: set[int] = set()
         for self._value in plan.placement.blocks[ROOT]:
@@ -193,9 +191,11 @@ class Stretches:
         if not cuts:
             return
         scalar = needed & known & plan.varying
-        rest = max(self.cost - sum(map(plan.weight, [*scalar, *linear])), 0) + _ACCESS * len(linear)
+        rest = max(self.cost - sum(plan.weights[x] for x in [*scalar, *linear]), 0) + _ACCESS * len(
+            linear
+        )
         gained = [x for x in linear if instrs[x].args[-2] not in self._uncut]
-        saved = sum(map(plan.weight, scalar)) + _ACCESS * len(linear) + _GUESS * len(gained)
+        saved = sum(plan.weights[x] for x in scalar) + _ACCESS * len(linear) + _GUESS * len(gained)
         overhead = code.index(rest * code.width + _CUT * code.side(U32))
         periods = Counter(period.index for period in cuts.values())
         lost = sum(overhead * n // code.value(x).cast(U64) for x, n in periods.items())
