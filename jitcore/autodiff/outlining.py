@@ -9,7 +9,6 @@ import dataclasses
 import operator
 from collections.abc import Hashable, Sequence
 from itertools import chain, count, filterfalse
-from typing import Any
 
 from jitcore.autodiff import saturation
 from jitcore.autodiff.bodies import Body, Step
@@ -58,7 +57,7 @@ class Segment:
         distinct = [*filter(None, dict.fromkeys(nodes))]
         masks = {x: (x.attr, x.width) for x in distinct if x.op is LITERAL and x.dtype is BOOL}
         self.saved: dict[Node, int] = dict(zip(filterfalse(masks.__contains__, distinct), count()))
-        self.key: list[Any] = [
+        self.key: list[object] = [
             len(vertices), *ops, *chain(*columns),
             *map(len, inputs), *map(numbers.get, sources), *map(self._input, self.inputs),
             *map(len, saved), *map((self.saved | masks).get, nodes), *map(_type, self.saved),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Callable, Iterator, Sequence
 from types import GenericAlias
 from typing import Any, Self, SupportsIndex
@@ -143,7 +144,7 @@ class CoopVec(Variable, ArrayBase):
         return tensor_type(self)(flat, self.shape)
 
     @property
-    def type(self) -> Any:
+    def type(self) -> builtins.type[FlatArray]:
         """The flat array type of the elements."""
         return flat_type(self)
 

@@ -20,6 +20,7 @@ from jitcore.ir.ops import TILE, Matrix
 ROW_MAJOR = "row_major"
 PACKED_LAYOUTS = ("inference", "training")
 Key = SupportsIndex | slice
+_Place = tuple[tuple[int, int], str, int, int, int, bool, int]  # The fields after `buffer`.
 
 
 def padded(size: int) -> int:
@@ -116,12 +117,12 @@ class MatrixView(Pickled):
         elements = self._read(lane // cols, lane % cols, always(lane))
         return tensor_type(elements)(elements, (rows, cols))
 
-    def _split(self) -> tuple[Sequence[FlatArray], tuple[object, ...]]:
+    def _split(self) -> tuple[Sequence[FlatArray], _Place]:
         place = self.shape, self.layout, self.offset, self.stride, self.size
         return (self.buffer,), (*place, self.transpose, self._step)
 
     @classmethod
-    def _join(cls, children: Sequence[FlatArray], extra: Any) -> MatrixView:
+    def _join(cls, children: Sequence[FlatArray], extra: _Place) -> MatrixView:
         return cls(children[0], *extra)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from jitcore.algebra.functions import squared_norm
 from jitcore.array.base import ArrayBase, Operand
@@ -84,7 +84,7 @@ class NeighborGrid:
         return (self._radius, self._starts, self._entries), self._dimension
 
     @classmethod
-    def _join(cls, children: Sequence[Any], extra: int) -> Self:
+    def _join(cls, children: Sequence[FlatArray], extra: int) -> Self:
         grid = object.__new__(cls)
         (grid._radius, grid._starts, grid._entries), grid._dimension = children, extra
         return grid
@@ -107,7 +107,7 @@ class NeighborGrid:
         return _offset(list(cells), size)
 
     def fold(
-        self, p: Operand, function: Callable[[S, Any], S], initial: S, active: Mask = True
+        self, p: Operand, function: Callable[[S, FlatArray], S], initial: S, active: Mask = True
     ) -> S:
         """`total = function(total, j)` for the UInt32 number `j` of each point within the radius of
         `p`, starting from `initial`. The total is a tree, as the state of a loop is. A point at

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
-from typing import Any
 
 import numpy as np
 
-from jitcore.array.base import ArrayBase, array_type
+from jitcore.array.base import ArrayBase, Operand, array_type
 from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.nested.vectors import VECTORS, ArrayX, Nested
 from jitcore.array.tensor import Tensor
@@ -55,7 +54,7 @@ def vector(components: Iterable[FlatArray]) -> Nested:
     return array_type(VECTORS.get(len(parts), ArrayX), parts[0]._dtype, parts[0]._backend)(parts)
 
 
-def as_vector(name: str, value: Any, like: FlatArray, size: int = 3) -> Nested:
+def as_vector(name: str, value: Operand, like: FlatArray, size: int = 3) -> Nested:
     """A query's point or direction, in Float32 on the back end of `like`."""
     for array in variables(value):
         require_backend(name, like, wrap(array))

@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from jitcore.ir.builder import Builder
 from jitcore.ir.dtypes import VarType
@@ -112,7 +111,7 @@ class Finder:
     def _align(self, repeat: Repeat) -> bool:
         """Match the turns' instructions to fill in `steps`. False if much would be done twice."""
         steps, seen = repeat.steps, set(repeat.chains)
-        todo: list[tuple[Column, Any]] = [
+        todo: list[tuple[Column, tuple[Instr, list[Column]] | None]] = [
             (c, None) for c in [*repeat.results, *repeat.chains.values()]
         ]
         total, distinct = 0, set[int]()

@@ -161,7 +161,9 @@ class _Derivative(NamedTuple):
             if sweep.wants(source):
                 sweep.give(source, g.holding(Term._like(_unbroadcast(*rule(), shape))))
 
-    def push(self, sweep: Sweep, vertex: tape.Vertex, tangents: list[Partial | None]) -> Any:
+    def push(
+        self, sweep: Sweep, vertex: tape.Vertex, tangents: list[Partial | None]
+    ) -> Partial | None:
         """dC = dA B + A dB + dbias."""
         plan, terms = self.plan, []
         for position, (tangent, shape) in enumerate(zip(tangents, self._shapes)):

@@ -37,7 +37,7 @@ class _Current(threading.local):
 
 current = _Current()
 
-constants: dict[tuple[Device, Any], Node] = {}
+constants: dict[tuple[Device, object], Node] = {}
 _MAX_CONSTANTS, _MAX_CONSTANT_BYTES = 256, 16 << 20
 Key = TypeVar("Key")
 

@@ -47,7 +47,7 @@ class _Plan(NamedTuple):
     size: int
 
 
-_plans: dict[tuple[Any, ...], _Plan] = {}  # The oldest first.
+_plans: dict[tuple[object, ...], _Plan] = {}  # The oldest first.
 
 
 def _picker(places: list[int]) -> _Picker:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 from weakref import ref
 
 from jitcore.backends.interface import Device
@@ -104,7 +104,7 @@ def _cost_of_call(fragment: Fragment) -> int:
 
 def _followers(product: ref[Node], users: dict[int, list[ref[Node]]]) -> dict[Node, int]:
     """A product and what its kernel can compute from it, in order, each with its uses there."""
-    first: Any = product()
+    first = cast(Node, product())
     inside, costs, todo = {first: 0}, {id(first): 1}, [*users[id(first)]]
     for weak in todo:
         if (node := weak()) is not None and node.op is not LOAD:
@@ -174,7 +174,7 @@ class _Listing:
             bias = self.cast(self._read(dtype, job.bias), dtype.wide)
             self.product = self._emit(Op.ADD, dtype.wide, None, self.product, bias)
 
-    def _emit(self, op: Op, dtype: VarType, attr: Any = None, *args: int) -> int:
+    def _emit(self, op: Op, dtype: VarType, attr: object = None, *args: int) -> int:
         self.instrs.append(Instr(op, dtype, 0, attr, args))
         return len(self.instrs) - 1
 

@@ -55,7 +55,7 @@ class _Structure:
     fragments: dict[int, Fragment] = field(default_factory=dict)
 
 
-_structures: dict[tuple[Any, ...], _Structure] = {}
+_structures: dict[tuple[object, ...], _Structure] = {}
 
 
 def _interned(instrs: list[Instr], cuts: tuple[int, ...]) -> _Structure:
