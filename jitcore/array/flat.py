@@ -26,7 +26,6 @@ from jitcore.tracing.node import (
     BOOL,
     Node,
     binary,
-    cast,
     innermost_scope,
     literal,
     literal_bits,
@@ -124,16 +123,19 @@ class FlatArray(FlatBase):
         if type(source) is Element and dtype.is_float:
             source = elements.beside(source, dtype)
         device = devices.current.get(self._backend) or self._device()
-        if isinstance(source, _NUMBERS):
-            self._node = literal(device, dtype, source)
-        elif isinstance(source, FlatArray) and (node := source._node).device is device:
+        if isinstance(source, FlatArray) and (node := source._node).device is device:
             if node.scope is not None:
                 innermost_scope((node,))
-            if source._vertex is None or tracked(source) is None:
-                self._node = node if node.dtype is dtype else cast(node, dtype)
-            else:
-                source = source if node.dtype is dtype else primitives.cast(source, dtype)
+            if node.dtype is not dtype:
+                source = primitives.cast(source, dtype)
                 self._node, self._vertex = source._node, source._vertex
+            else:
+                self._node, self._vertex = (
+                    node,
+                    source._vertex and tracked(source) and source._vertex,
+                )
+        elif isinstance(source, _NUMBERS):
+            self._node = literal(device, dtype, source)
         elif is_tensor(source) and source.ndim <= 1:
             FlatArray.__init__(self, source.array)
         elif not args:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
+from math import prod
 from typing import Any, Self, cast
 
 import numpy as np
@@ -38,17 +38,17 @@ def _elementwise(name: str, op: Op, reflected: bool) -> Callable[[Tensor, object
 
     def method(self: Tensor, other: Any) -> ArrayBase:
         array, shape, kind = self._array, self._shape, type(other)
-        fits = array._node.width == math.prod(shape)
-        if kind is type(self):
-            theirs, other_shape = other._array, other._shape
-            fits = fits and theirs._node.width == math.prod(other_shape)
-            fits = fits and (shape == other_shape or not (shape and other_shape))
-            shape = shape or other_shape
+        if kind is not type(self):
+            theirs, fits = other, kind is float or kind is int
         else:
-            theirs, fits = other, fits and (kind is float or kind is int)
-        if not fits:
+            theirs, fits = other._array, other._shape == shape
+            if not (fits or other._shape):
+                fits = theirs._node.width == 1
+            elif not (fits or shape):
+                fits, shape = array._node.width == 1, other._shape
+        # An array of width 1 may stand for all elements, and `_apply` has to widen the result.
+        if not fits or (values := operate(array, theirs))._node.width != prod(shape):
             return self._apply(op, other, self) if reflected else self._apply(op, self, other)
-        values = operate(array, theirs)
         tensor = _new(type(self) if type(values) is type(array) else tensor_type(values))
         tensor._array, tensor._shape = values, shape
         return tensor
@@ -75,7 +75,7 @@ class Tensor(ArrayBase):
         if flip_axes:
             array, natural = layout.permuted(array, natural, range(len(natural))[::-1])
         shape = natural if shape is None else layout.as_shape(shape)
-        if math.prod(shape) != len(array) or min(shape, default=0) < 0:
+        if prod(shape) != len(array) or min(shape, default=0) < 0:
             raise ValueError(f"{len(array)} elements do not make a tensor of shape {shape}")
         self._array: FlatArray = array
         self._shape: Shape = shape
@@ -90,7 +90,7 @@ class Tensor(ArrayBase):
     @classmethod
     def _join(cls, children: Sequence[FlatArray], shape: Shape) -> Tensor:
         (array,) = children
-        return shaped(layout.widened(_fitting(array, shape), math.prod(shape)), shape)
+        return shaped(layout.widened(_fitting(array, shape), prod(shape)), shape)
 
     def _operand(self, value: Any) -> tuple[Any, Shape]:
         """Anything that may stand beside a tensor, as a flat array or a number, and a shape."""
@@ -108,9 +108,9 @@ class Tensor(ArrayBase):
     def _lift(self, function: Callable[..., ArrayBase], operands: Sequence[object]) -> Any:
         pairs = [self._operand(operand) for operand in operands]
         shape = layout.common_shape([own for _, own in pairs])
-        size = math.prod(shape)
+        size = prod(shape)
         aligned = [
-            array if math.prod(own) in (1, size) else layout.stretched(array, own, shape)
+            array if prod(own) in (1, size) else layout.stretched(array, own, shape)
             for array, own in pairs
         ]
         result = function(*aligned)
@@ -139,7 +139,8 @@ class Tensor(ArrayBase):
     def array(self) -> FlatArray:
         """The elements in row-major order. Writing to them changes the tensor."""
         # A write cannot tell that a lone element is a tensor's, and may broadcast it.
-        return _fitting(self._array, self._shape)
+        array = self._array
+        return array if array._node.width == prod(self._shape) else _fitting(array, self._shape)
 
     @array.setter
     @temporaries.assigns
@@ -150,7 +151,7 @@ class Tensor(ArrayBase):
                 "Convert them, or the tensor"
             )
         elements = _fitting(type(self._array)(value), self._shape)
-        self._array._rebind(layout.widened(elements, math.prod(self._shape)))
+        self._array._rebind(layout.widened(elements, prod(self._shape)))
 
     @property
     def shape(self) -> Shape:
@@ -256,7 +257,7 @@ def shaped(array: FlatArray, shape: Shape) -> Tensor:
 
 def _fitting(array: FlatArray, shape: Shape) -> FlatArray:
     """The array, if it fills the shape or broadcasts to it."""
-    if array._node.width not in (1, math.prod(shape)):
+    if array._node.width not in (1, prod(shape)):
         raise ValueError(f"{len(array)} elements do not make a tensor of shape {shape}")
     return array
 

@@ -111,6 +111,10 @@ class Group:
         return frozenset(i for i, vertex in enumerate(self.inputs) if vertex in indexed)
 
     @functools.cached_property
+    def kinds(self) -> list[saturation.Kind | None]:
+        return [*map(saturation.examine, self.results)]
+
+    @functools.cached_property
     def layers(self) -> list[Group]:
         """Groups that can be one vertex each: their results are independent, and on one device."""
         levels, known = dict.fromkeys(self.inputs, 0), set(self.results)

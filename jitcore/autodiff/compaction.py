@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from itertools import chain
 
 from jitcore.autodiff import tape
 from jitcore.autodiff.calls import Call, Untraceable
 from jitcore.autodiff.outlining import PURE, Segment
-from jitcore.autodiff.tape import Flow, Vertex
+from jitcore.autodiff.tape import Flow, Handle, Vertex
 from jitcore.ir.ops import Op
 from jitcore.tracing import regions
 from jitcore.tracing.node import lock
@@ -27,30 +26,36 @@ _SUITABLE, _SPENT = PURE - {Op.REGION}, Flow.SPENT
 def compact() -> None:
     """Replace the vertices of the evaluation that has just run, if they continue earlier ones."""
     vertices = tape.latest(MIN_VERTICES)
-    if vertices and not (regions.stack.frames or regions.stack.masks) and _are_private(vertices):
+    if not vertices or regions.stack.frames or regions.stack.masks:
+        return
+    if (owners := _owners(vertices)) is not None:
         with lock, contextlib.suppress(Untraceable):
-            _replace(Segment(vertices))
+            _replace(Segment(vertices), owners)
 
 
-def _are_private(vertices: list[Vertex]) -> bool:
-    """Whether nothing holds these vertices but each other and their arrays, or waits for them."""
-    # Apart from those, the list holds each, and so does the call that counts.
+def _owners(vertices: list[Vertex]) -> dict[Vertex, Handle] | None:
+    """The handles that arrays have on some vertices.
+
+    None if anything but those and the other vertices holds one of them, or waits for it.
+    """
+    # The list holds each, and so does the call that counts.
     others = sum(map(sys.getrefcount, vertices)) - 2 * len(vertices)
-    others -= sum(map(set(vertices).__contains__, chain(*[vertex.inputs for vertex in vertices])))
+    edges: list[Vertex | None] = []
+    owners = {}
     for vertex in vertices:
-        if vertex.op not in _SUITABLE or vertex.scope:
-            return False
-        if vertex.flow is not _SPENT or vertex.grad or vertex.watcher:
-            return False
-        if vertex.handle and vertex.handle():
-            others -= 1
-    return not others
+        if vertex.op not in _SUITABLE or vertex.scope or vertex.flow is not _SPENT:
+            return None
+        if vertex.grad or vertex.watcher:
+            return None
+        if vertex.handle and (owner := vertex.handle()):
+            owners[vertex] = owner
+        edges += vertex.inputs
+    return owners if others == len(owners) + sum(map(set(vertices).__contains__, edges)) else None
 
 
-def _replace(segment: Segment) -> None:
+def _replace(segment: Segment, owners: dict[Vertex, Handle]) -> None:
     if not any(source.inputs for source in segment.inputs):
         return
-    owners = {v: owner for v in segment.vertices if v.handle and (owner := v.handle()) is not None}
     segment.absorb()
     whole = segment.outlined([*owners])
     made = dict(zip(whole.inputs, segment.inputs))

@@ -126,18 +126,19 @@ class Segment:
 
     def absorb(self) -> None:
         """Have the function compute the saved nodes that a kernel has computed and not stored."""
-        key, numbers, self.operands = self.key, self.saved, []
-        for node in (order := [*numbers]):  # Which grows on the way.
-            if node.runs != 1 or node.op not in _LANEWISE:
+        key, edges, self.operands = self.key, [*self.saved], []
+        numbers: dict[Node, int] = {}
+        for node in edges:  # Which grow on the way.
+            if node in numbers:
+                continue
+            numbers[node] = len(numbers)
+            if node.runs == 1 and node.op in _LANEWISE:
+                key += node.op, node.attr, node.dtype, node.length, node.width, len(node.args)
+                edges += node.args
+            else:
                 key.append(_type(node))
                 self.operands.append(node)
-                continue
-            key += node.op, node.attr, node.dtype, node.length, node.width
-            for arg in node.args:
-                if arg not in numbers:
-                    numbers[arg] = len(order)
-                    order.append(arg)
-                key.append(numbers[arg])
+        key += map(numbers.get, edges)
 
     def outlined(self, results: Sequence[Vertex]) -> Group:
         """The function that has these of the vertices as its results."""

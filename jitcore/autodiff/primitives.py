@@ -75,7 +75,8 @@ def apply(cls: type[V], op: Op, operands: Sequence[Any], like: Node) -> V:
         nodes.append(operand._node)
         if operand._vertex is not None:
             on_tape = True
-    out = node.binary(op, nodes[0], nodes[1]) if len(nodes) == 2 else node.elementwise(op, *nodes)
+    is_binary = len(nodes) == 2 and nodes[1].dtype.kind in op.kinds
+    out = node.binary(op, nodes[0], nodes[1]) if is_binary else node.elementwise(op, *nodes)
     if not (on_tape and out.dtype.is_float):
         return cls._of(out)
     inputs = []

@@ -24,6 +24,8 @@ _COPIES = {Op.BROADCAST, Op.CAST, Op.PIN, Op.PACK, Op.EXTRACT}
 _EXPONENTIALS = {Op.EXP, Op.EXP2, Op.SINH, Op.COSH}
 _GROWING = _COPIES | {Op.ADD, Op.SUB, Op.NEG, Op.MUL, Op.FMA, Op.POW, Op.SQRT}
 _SUMMING = _COPIES | {Op.ADD, Op.SELECT, Op.GATHER, Mark.VIEW, Op.WRITE, Op.RESULT}
+_PRODUCTS, _SCALING = {Op.MUL, Op.FMA, Op.MATMUL}, {Op.MUL, Op.FMA, Op.DIV}
+_LEAF, _RESULT, _CALL, _POW = Mark.LEAF, Op.RESULT, Op.CALL, Op.POW
 _DEPTH = 4
 _NEARBY = 64  # How many vertices behind an operand each call of a fragment looks at.
 _RATES: dict[Op | Mark, float] = {Op.EXP: 1, Op.EXP2: derivatives.LN2}
@@ -41,16 +43,23 @@ class Kind(NamedTuple):
 
 def kind_of(vertex: Vertex) -> Kind | None:
     """None if it is of neither kind."""
-    if vertex.op is Mark.LEAF:
+    if vertex.op is _LEAF:
         return None
-    kind = Kind(_grows(vertex), _sums_squares(vertex, limit=_NEARBY))
-    return kind if any(kind) else None
+    call = vertex.inputs[0] if vertex.op is _RESULT else None
+    if call is not None and call.op is _CALL:  # A function's own tape never changes.
+        return call.attr.group.kinds[vertex.attr]  # type: ignore[no-any-return]
+    return examine(vertex)
+
+
+def examine(vertex: Vertex) -> Kind | None:
+    grows, sums_squares = _grows(vertex), _sums_squares(vertex, limit=_NEARBY)
+    return Kind(grows, sums_squares) if grows or sums_squares else None
 
 
 def _inner(vertex: Vertex) -> Vertex:
     """The vertex inside a fragment for one of its results, and any other vertex itself."""
-    call = vertex.inputs[0] if vertex.op is Op.RESULT else None
-    return call.attr.group.results[vertex.attr] if call and call.op is Op.CALL else vertex
+    call = vertex.inputs[0] if vertex.op is _RESULT else None
+    return call.attr.group.results[vertex.attr] if call and call.op is _CALL else vertex
 
 
 def _grows(vertex: Vertex | None, depth: int = _DEPTH) -> bool:
@@ -59,7 +68,7 @@ def _grows(vertex: Vertex | None, depth: int = _DEPTH) -> bool:
         return False
     if (vertex := _inner(vertex)).op in _EXPONENTIALS or type(vertex.attr) is Kind:
         return vertex.op in _EXPONENTIALS or vertex.attr.grows
-    if vertex.op is Op.POW and vertex.inputs[1]:
+    if vertex.op is _POW and vertex.inputs[1]:
         return True
     if depth and vertex.op in _GROWING:
         for source in vertex.inputs:
@@ -95,9 +104,9 @@ def _sums_squares(root: Vertex | None, limit: float = math.inf) -> bool:
             return False
         vertex = _inner(vertex)
         op, sources = vertex.op, vertex.inputs
-        if op in (Op.MUL, Op.FMA, Op.MATMUL) and _is_square(vertex):
+        if op in _PRODUCTS and _is_square(vertex):
             sources = sources[2:]
-        elif op in (Op.MUL, Op.FMA, Op.DIV):
+        elif op in _SCALING:
             if sources[1] and (sources[0] or op is Op.DIV):
                 return False
         elif not (vertex.attr.sums_squares if type(vertex.attr) is Kind else _only_sums(vertex)):

@@ -70,12 +70,13 @@ class _WeakList(list["ref[Vertex]"]):
     def prune(self) -> None:
         with lock:  # Other threads may append meanwhile.
             known = self[:]
-            self[: len(known)] = [weak for weak in known if weak() is not None]
+            self[: len(known)] = filter(operator.call, known)
         self.limit = max(_FEW, 4 * len(self))
 
 
 _unlisted = _WeakList()
 """Vertices that are not yet among the consumers of their inputs. A reverse traversal never asks."""
+_note = _unlisted.append
 
 
 class Vertex:
@@ -115,7 +116,7 @@ class Vertex:
             if source is not None and source.active:
                 self.active = True
                 break
-        _unlisted.append(ref(self))
+        _note(ref(self))
         if len(_unlisted) > _unlisted.limit:
             _unlisted.prune()
 
@@ -257,7 +258,7 @@ def latest(fewest: int) -> list[Vertex]:
     if len(_unlisted) < fewest or (count := now() - start) < fewest:
         return []
     epoch = pending.evaluations - 1
-    alive = filter(None, map(ref.__call__, _unlisted[-count:]))
+    alive = filter(None, map(operator.call, _unlisted[-count:]))
     found = [v for v in alive if v.epoch == epoch and v.order > start and v.inputs]
     return found if len(found) >= fewest else []
 

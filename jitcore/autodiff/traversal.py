@@ -93,10 +93,10 @@ def clear_edges(cuts: Cuts) -> None:
     # What goes with a cleared edge takes its other edges along, which must be refused too.
     inputs += [source for weak, others in partial if weak() is None for source in others]
     cleared.attr = []
-    for source in filter(None, map(ref.__call__, inputs)):
+    for source in filter(None, map(operator.call, inputs)):
         cleared.attr.append(ref(source))
         source.feed(cleared)
-    for user in filter(None, map(ref.__call__, users)):
+    for user in filter(None, map(operator.call, users)):
         cleared.feed(user)
 
 

@@ -29,6 +29,9 @@ CAPACITY = 1024
 MAX_COMPILATIONS = 5
 """Of one structure, whatever its floats and integers do. Bools steer regions, so they may stay."""
 
+Numbers = tuple[int, ...]
+"""The bits of the numbers in a structure, one for each use."""
+
 
 class Program(NamedTuple):
     """A kernel that is ready to launch."""
@@ -50,8 +53,8 @@ class Found(NamedTuple):
 
 @dataclass(slots=True)
 class _Entry:
-    numbers: list[int]
-    specific: Program
+    numbers: Numbers
+    specific: Found
     general: Program | None = None
     varying: list[int] = field(default_factory=list)  # For each argument, a position in `numbers`.
     sources: list[int] = field(default_factory=list)  # Positions in `numbers + arguments`.
@@ -67,7 +70,7 @@ def _numbers(code: Code) -> list[int]:
     return [value for value, instr in enumerate(code.instrs) if instr.op is Op.LITERAL]
 
 
-def _specialize(code: Code, numbers: list[int], arguments: dict[int, int], buffers: int) -> Kernel:
+def _specialize(code: Code, numbers: Numbers, arguments: dict[int, int], buffers: int) -> Kernel:
     """The numbers become literals, but for those whose positions `arguments` has."""
     instrs = [*code.instrs]
     for i, value in enumerate(_numbers(code)):
@@ -97,7 +100,7 @@ def _obtain(device: Device, kernel: Kernel, reason: str = "") -> tuple[Program, 
     return Program(launcher, kernel, binary, name, bool(kernel.find(Op.REGION))), source
 
 
-def lookup(device: Device, code: Code, numbers: list[int], buffers: int, passed: int = 0) -> Found:
+def lookup(device: Device, code: Code, numbers: Numbers, buffers: int, passed: int = 0) -> Found:
     """Find or compile the program for a walk's result, or a routine with `passed` arguments."""
     key = (device, flags.contract, buffers, code)
     entry = _entries.get(key)
@@ -107,13 +110,13 @@ def lookup(device: Device, code: Code, numbers: list[int], buffers: int, passed:
         if len(_entries) >= CAPACITY:
             for old, _ in sorted(_entries.items(), key=lambda item: item[1].used)[: CAPACITY // 8]:
                 del _entries[old]
-        _entries[key] = _Entry(numbers, program, used=next(_clock))
+        _entries[key] = _Entry(numbers, Found(program, [], "memory"), used=next(_clock))
         return Found(program, [], source)
     entry.used, first, source = next(_clock), entry.numbers, "memory"
     if numbers == first:
-        return Found(entry.specific, [], source)
+        return entry.specific
     arguments = [numbers[i] for i in entry.varying]
-    if [*map((first + arguments).__getitem__, entry.sources)] != numbers:
+    if (*map([*first, *arguments].__getitem__, entry.sources),) != numbers:
         places = _arguments(entry, code, numbers)
         kernel = _specialize(code, numbers, places, buffers)
         general, source = _obtain(device, kernel, _changed(code, first, numbers))
@@ -126,14 +129,14 @@ def lookup(device: Device, code: Code, numbers: list[int], buffers: int, passed:
     return Found(entry.general, arguments, source)
 
 
-def _changed(code: Code, first: list[int], numbers: list[int]) -> str:
+def _changed(code: Code, first: Numbers, numbers: Numbers) -> str:
     dtypes = (code.instrs[value].dtype for value in _numbers(code))
     changed = dict.fromkeys(row for row in zip(dtypes, first, numbers) if row[1] != row[2])
     shown = [f"{dtype.decode(a):g} to {dtype.decode(b):g}" for dtype, a, b in [*changed][:4]]
     return f"Python numbers have changed ({', '.join(shown)}), and are arguments from now on"
 
 
-def _arguments(entry: _Entry, code: Code, numbers: list[int]) -> dict[int, int]:
+def _arguments(entry: _Entry, code: Code, numbers: Numbers) -> dict[int, int]:
     """For the positions of the numbers that are no longer compiled in, their arguments."""
     first, last = entry.numbers, entry.compilations + 1 >= MAX_COMPILATIONS
     earlier = {i for i, source in enumerate(entry.sources) if source != i}
@@ -148,7 +151,7 @@ def _arguments(entry: _Entry, code: Code, numbers: list[int]) -> dict[int, int]:
 
 def programs() -> list[Program]:
     """All programs in memory."""
-    both = [(entry.specific, entry.general) for entry in _entries.values()]
+    both = [(entry.specific.program, entry.general) for entry in _entries.values()]
     return [program for pair in both for program in pair if program is not None]
 
 

@@ -51,13 +51,20 @@ def forgo_replay(reason: str) -> None:
 def allocate(device: Device, dtype: VarType, size: int, bits: int | None = None) -> Buffer:
     """A new buffer, with `bits` in every element if they are given."""
     buffer = device.pool.allocate(dtype, size)
-    if bits is not None and not (flags.observed or hooks.chain):
-        device.fill(buffer, bits)
-    elif bits is not None:
-        _observe(device, partial(device.fill, buffer, bits), type=KernelType.Memset, size=size)
+    if bits is not None:
+        fill(device, buffer, bits)
     if current.listener is not None:
         current.listener.allocated(device, buffer, bits)
     return buffer
+
+
+def fill(device: Device, buffer: Buffer, bits: int) -> None:
+    """A part of `allocate`, of which a listener is not told."""
+    if flags.observed or hooks.chain:
+        command = partial(device.fill, buffer, bits)
+        _observe(device, command, type=KernelType.Memset, size=buffer.size)
+    else:
+        device.fill(buffer, bits)
 
 
 def writable(device: Device, source: Buffer, reuse: bool) -> Buffer:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
-from jitcore.backends.interface import Device
 from jitcore.ir.ops import Op
 from jitcore.tracing.graph import postorder
 from jitcore.tracing.node import FREE, LITERAL, LOAD, STATE, Node
@@ -13,11 +12,6 @@ from jitcore.tracing.node import FREE, LITERAL, LOAD, STATE, Node
 _REGION, _REDUCE_AXIS = Op.REGION, Op.REDUCE_AXIS
 _INDEXING = {Op.MEMORY, Op.OPEN}
 _FEW_KERNELS, _MAX_DEPTH = 6, 4
-
-
-def launch_shape(sink: Node) -> tuple[Device, int]:
-    """The device and the lane count of the kernel that computes a node."""
-    return sink.device, (sink.args[0] if sink.op.sink else sink).width
 
 
 def extent(sink: Node) -> Hashable:

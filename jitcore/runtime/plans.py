@@ -1,12 +1,14 @@
 """Launch plans, cached by the structure of an evaluation.
 
-On a hit, an evaluation visits each node once, to build the key, and then only launches.
+On a hit, an evaluation visits each node once, to build the key, and then only launches. It does not
+enter the index arithmetic of views, which never changes, and so is described only once.
 """
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -15,26 +17,28 @@ from jitcore.runtime import recomputation
 from jitcore.runtime.planning import extent, operands, plan
 from jitcore.runtime.recomputation import KEEP
 from jitcore.runtime.walk import Code, Walk, code_of
-from jitcore.tracing.node import FREE, LITERAL, LOAD, Node
+from jitcore.tracing.graph import behind
+from jitcore.tracing.node import FREE, LITERAL, LOAD, Node, caches
 
 CAPACITY, MAX_NODES = 1024, 1 << 20
 """The most plans that are kept, and the most nodes in all of them but the latest."""
 
-_REGION = Op.REGION
+_REGION, _device_of = Op.REGION, operator.attrgetter("device")
 _SINKS = {Op.REDUCE, Op.REDUCE_AXIS, Op.SCAN, Op.COMMIT}
 # The op, the attribute and the operands of these say what their type is.
 _IMPLIED = {op for op in Op if op.elementwise} - {Op.CAST, Op.BITCAST, Op.BROADCAST} | {Op.CALL}
 
-_Picker = Callable[[list[Any]], list[Any]]
+_Picker = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 class Step(NamedTuple):
     """One launch. It names nodes by their places among those that the plan holds."""
 
     code: Code
-    numbers: _Picker  # Picks its own from those of the plan.
-    slots: list[int]  # What each buffer is read from, or -1.
-    stored: list[tuple[int, int]]  # Nodes, with their slots.
+    numbers: _Picker  # Picks a tuple of its own from those of the plan.
+    slots: int
+    loaded: list[tuple[int, int]]  # Nodes, with their slots.
+    stored: list[tuple[int, int]]
     opened: list[tuple[int, int]]
     released: list[int]  # What no later step needs, and might keep a write from being in place.
 
@@ -47,20 +51,44 @@ class _Plan(NamedTuple):
     size: int
 
 
+class _Indices(NamedTuple):
+    """The index arithmetic behind some nodes. Equal structures have the same `token`."""
+
+    token: object
+    literals: list[Node]
+    numbers: list[int]
+
+
 _plans: dict[tuple[object, ...], _Plan] = {}  # The oldest first.
+_indices: dict[tuple[Node, ...], _Indices] = {}
+caches.append(_indices)
+
+
+@functools.lru_cache(CAPACITY)
+def _token(structure: Hashable) -> object:
+    return object()
+
+
+def _describe_indices(roots: tuple[Node, ...]) -> _Indices:
+    order = {node: i for i, node in enumerate(behind(roots))}
+    rows = [(node.op, node.dtype, *map(order.get, node.args)) for node in order]
+    literals = [node for node in order if node.op is LITERAL]
+    token = _token((*rows, *map(order.get, roots)))
+    if len(_indices) >= CAPACITY:
+        _indices.clear()
+    return _indices.setdefault(roots, _Indices(token, literals, [x.attr for x in literals]))
 
 
 def _picker(places: list[int]) -> _Picker:
-    start = places[0] if places else 0
-    if places == [*range(start, start + len(places))]:
-        return operator.itemgetter(slice(start, start + len(places)))
-    pick = operator.itemgetter(*places)
-    return lambda items: [*pick(items)]
+    """What takes a tuple out of a tuple."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
-def _make(roots: list[Node], order: dict[Node, int]) -> _Plan:
+def _make(roots: list[Node], order: dict[Node, int], literals: list[Node]) -> _Plan:
     steps: list[Step] = []
-    numbers = {node: i for i, node in enumerate(x for x in order if x.op is LITERAL)}
+    numbers = {node: i for i, node in enumerate(literals)}
     stored: set[Node] = set()
     places: dict[Node, int] = {}
     last_uses: dict[int, Step] = {}
@@ -68,14 +96,16 @@ def _make(roots: list[Node], order: dict[Node, int]) -> _Plan:
         if not (sinks := [node for node in group if node not in stored]):
             continue
         walk = Walk(sinks, stored)
-        step = Step(walk.code, _picker([numbers[node] for node in walk.numbers]), [], [], [], [])
+        pick = _picker([numbers[node] for node in walk.numbers])
+        step = Step(walk.code, pick, len(walk.buffers), [], [], [], [])
         for node in (*walk.buffers, *walk.outputs):
             last_uses[places.setdefault(node, len(places))] = step
         written = set(walk.outputs.values())
         for slot, node in enumerate(walk.buffers):
-            step.slots.append(-1 if slot in written or node.op is Op.OPEN else places[node])
             if node.op is Op.OPEN:
                 step.opened.append((places[node], slot))
+            elif slot not in written:
+                step.loaded.append((places[node], slot))
         step.stored.extend((places[node], slot) for node, slot in walk.outputs.items())
         stored.update(walk.outputs)
         steps.append(step)
@@ -97,21 +127,21 @@ def forget() -> None:
     code_of.cache_clear()
 
 
-def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], list[int], list[ref[Node]]]:
+def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], tuple[int, ...], list[ref[Node]]]:
     """The steps that compute some nodes, and the nodes and the numbers that they name.
 
     Last come the candidates of `recomputation`. The list of roots is emptied.
     """
-    key: list[object] = []
+    key: list[object] = [*map(_device_of, roots)]
     order: dict[Node, int] = {}
-    for node in roots:
-        key += node.device, order.setdefault(node, len(order))
     widths: dict[Hashable, int] = {1: 0}  # A plan depends only on which of them are equal.
-    edges: list[Node] = []
-    nodes, numbers, repeats, width = [*order], [], [], 1
-    for node in nodes:  # Which grows on the way.
-        op, args = node.op, node.args
-        if op is LITERAL:
+    edges, numbers, indices, repeats, width = [*roots], [], [], [], 1
+    for node in edges:  # Which grow on the way.
+        if node in order:
+            continue
+        order[node] = len(order)
+        op = node.op
+        if op is LITERAL and node.runs != FREE:
             key.append(node.dtype)
             numbers.append(node.attr)
             continue
@@ -123,29 +153,36 @@ def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], list[int], list[r
             continue
         if not node.runs:
             node.runs = 1
-        elif node.runs != FREE and args:
+        elif node.runs == FREE:
+            key.append(_Indices)
+            indices.append(node)
+            continue
+        elif node.args:
             repeats.append(node)
             if node.runs == KEEP:
                 key.append(None)
         if op in _IMPLIED:
             key += op, node.attr
-        else:
-            attr = node.attr
-            if op is _REGION:
-                siblings = attr.siblings()
-                attr, args = (attr.count, len(siblings)), (*operands(node), *siblings)
-            elif op in _SINKS:
-                attr = attr, widths.setdefault(extent(node), len(widths))
-            key += op, node.dtype, node.length, attr, len(args)
+            edges += node.args
+            continue
+        attr, args = node.attr, node.args
+        if op is _REGION:
+            siblings = attr.siblings()
+            attr, args = (attr.count, len(siblings)), (*operands(node), *siblings)
+        elif op in _SINKS:
+            attr = attr, widths.setdefault(extent(node), len(widths))
+        key += op, node.dtype, node.length, attr, len(args)
         edges += args
-        for arg in args:
-            if arg not in order:
-                order[arg] = len(nodes)
-                nodes.append(arg)
-    key.append((*map(order.get, edges),))
+    if indices:
+        kept = _indices.get(tuple(indices)) or _describe_indices(tuple(indices))
+        key.append(kept.token)
+        numbers += kept.numbers
+    key.append(operator.itemgetter(*edges)(order))
     found = _plans.get(structure := tuple(key))
     if found is None:
-        _keep(structure, found := _make(roots, order))
+        literals = [node for node in order if node.op is LITERAL and node.runs != FREE]
+        found = _make(roots, order, literals + kept.literals if indices else literals)
+        _keep(structure, found)
     roots.clear()
-    candidates = recomputation.candidates(nodes, repeats) if repeats else []
-    return found.steps, found.held(nodes), numbers, candidates
+    candidates = recomputation.candidates(order, repeats) if repeats else []
+    return found.steps, [*found.held((*order,))], tuple(numbers), candidates

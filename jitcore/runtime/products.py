@@ -229,7 +229,8 @@ class _Launch(NamedTuple):
             [table, spare, *buffers],
             (table.size - 2 * MAP_WORDS) // width * job.passes,
         )
-        commands.launch(device, cache.lookup(device, code, numbers, len(buffers)), lanes, buffers)
+        found = cache.lookup(device, code, tuple(numbers), len(buffers))
+        commands.launch(device, found, lanes, buffers)
 
 
 @functools.lru_cache(1024)

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 from jitcore.backends.interface import Device
 from jitcore.backends.memory import Buffer
+from jitcore.ir.dtypes import VarType
 from jitcore.runtime import commands
 from jitcore.runtime.cache import Found
 from jitcore.runtime.script import Script, listed
@@ -25,6 +26,26 @@ class _Step(NamedTuple):
     line: str
     values: tuple[int, ...]
     source: int | None = None  # What it opens for writing. The line then has a gap for `reuse`.
+    new: tuple[Device, VarType, int] | None = None  # What it allocates.
+
+
+def _heirs(steps: list[_Step], finished: list[set[int]]) -> dict[int, int]:
+    """The values that take over the buffer of one that is `finished`, rather than allocate.
+
+    A buffer waits for that only while the pool is asked for nothing, so no more memory is needed.
+    """
+    sources = {step.source for step in steps}
+    kinds = {step.values[0]: step.new for step in steps if step.new}
+    idle: dict[object, list[int]] = {}
+    heirs = {}
+    for step, values in zip(steps, finished):
+        if idle.get(step.new):
+            heirs[step.values[0]] = idle[step.new].pop()
+        elif step.new or step.source is not None:
+            idle.clear()
+        for value in kinds.keys() & (values - sources):
+            idle.setdefault(kinds[value], []).append(value)
+    return heirs
 
 
 class Recorder:
@@ -70,9 +91,12 @@ class Recorder:
 
     def allocated(self, device: Device, buffer: Buffer, bits: int | None) -> None:
         script, value = self._script, self._define(buffer)
-        arguments = map(script.constant, (device, buffer.dtype, buffer.size, bits))
-        line = f"b{value} = {script.call(commands.allocate, *arguments)}"
-        self._steps.append(_Step(line, (value,)))
+        pool, dtype = script.constant(device.pool), script.constant(buffer.dtype)
+        line = f"b{value} = {pool}.allocate({dtype}, {buffer.size})"
+        self._steps.append(_Step(line, (value,), new=(device, buffer.dtype, buffer.size)))
+        if bits is not None:
+            line = script.call(commands.fill, script.constant(device), f"b{value}", str(bits))
+            self._steps.append(_Step(line, (value,)))
 
     def uploaded(self, node: Node) -> None:
         self.constants[self._define(node.buffer)] = node
@@ -113,23 +137,28 @@ class Recorder:
         values, script = list(map(self._value, outputs)), self._script
         given = {value: names.get(node) for value, node in enumerate(self.inputs)}
         given |= {value: script.constant(node) for value, node in self.constants.items()}
-        used, backwards, released = set(values), [], []
-        for line, operands, source in reversed(self._steps):
-            finished = set(operands) - used
-            used |= finished
-            backwards += [f"del b{value}" for value in finished - given.keys()]
-            reuse = str(source in finished and source not in given)
-            is_input = source in finished and source < len(self.inputs) and given[source]
+        used, finished = set(values), []
+        for step in reversed(self._steps):
+            finished.append(set(step.values) - used)
+            used.update(step.values)
+        finished.reverse()
+        heirs, released, work = _heirs(self._steps, finished), [], []
+        kept = given.keys() | heirs.values()
+        for (line, operands, source, new), last in zip(self._steps, finished):
+            reuse = str(source in last and source not in given)
+            is_input = source in last and source < len(self.inputs) and given[source]
             if is_input and source is not None and (test := spare(self.inputs[source])):
                 released += [f"del {given[source]}", f"spare{source} = {test}"]
                 reuse, self.overwrites = f"spare{source}", True
-            backwards.append(line.format(reuse=reuse))
+            if new and (old := heirs.get(operands[0])) is not None:
+                line = f"b{operands[0]} = b{old}; b{old}.reports = (); del b{old}"
+            work += [line.format(reuse=reuse), *(f"del b{value}" for value in last - kept)]
         for value in used & given.keys():
             if given[value] is None:
                 self.obstacle = self.obstacle or _unreachable(self.inputs[value].buffer)
         read = {value for step in self._steps for value in step.values if value in given}
         lines = [f"b{value} = {given[value]}.buffer" for value in read]
-        lines += [*released, *reversed(backwards)]
+        lines += [*released, *work]
         for i, (value, node) in enumerate(zip(values, outputs)):
             made = given.get(value) or script.call(data, script.constant(node.device), f"b{value}")
             lines.append(f"output{i} = {made}")

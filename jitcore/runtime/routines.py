@@ -27,5 +27,5 @@ def launch(
     Each `attr` has a program of its own, while the unsigned 64-bit `arguments` may vary.
     """
     code = code_of((Instr(op, dtype, 0, attr, ()),))
-    program, _, source = cache.lookup(device, code, [], len(buffers), len(arguments))
+    program, _, source = cache.lookup(device, code, (), len(buffers), len(arguments))
     commands.launch(device, cache.Found(program, list(arguments), source), lanes, buffers)

@@ -14,7 +14,6 @@ from jitcore.ir.dtypes import NDArray
 from jitcore.ir.fragments import Fragment
 from jitcore.ir.ops import Op
 from jitcore.runtime import cache, commands, diagnostics, hooks, plans, products, recomputation
-from jitcore.runtime.planning import launch_shape
 from jitcore.runtime.plans import Step
 from jitcore.tracing.graph import behind
 from jitcore.tracing.node import LITERAL, LOAD, Blank, Node, data, lock
@@ -85,19 +84,19 @@ def _compute(roots: list[Node]) -> None:
             _compute(scalars)
 
 
-def _run(step: Step, nodes: list[Any], numbers: list[int]) -> bool:
+def _run(step: Step, nodes: list[Any], numbers: tuple[int, ...]) -> bool:
     """Launch one kernel. False if a launch hook has done some of its work in the meantime."""
-    code, pick, slots, stored, opened, released = step
-    outputs: dict[Node, int] = {}
+    code, pick, slots, loaded, stored, opened, released = step
+    outputs: list[tuple[Node, int]] = []
     for place, slot in stored:
         if (node := nodes[place]).op is LOAD:
             return False
-        outputs[node] = slot
-    device, lanes = launch_shape(node)
-    found = cache.lookup(device, code, pick(numbers), len(slots)) if lanes else None
-    buffers: list[Any] = []
-    for place in slots:  # A comprehension would be one more call.
-        buffers.append(None if place < 0 else nodes[place].buffer)
+        outputs.append((node, slot))
+    device, lanes = node.device, (node.args[0] if node.op.sink else node).width
+    found = cache.lookup(device, code, pick(numbers), slots) if lanes else None
+    buffers: list[Any] = [None] * slots
+    for place, slot in loaded:
+        buffers[slot] = nodes[place].buffer
     opens = {}
     for place, slot in opened:
         origin = nodes[place]
@@ -108,16 +107,16 @@ def _run(step: Step, nodes: list[Any], numbers: list[int]) -> bool:
             opens[origin] = slot
     for place in released:
         nodes[place] = None
-    for node, slot in outputs.items():
+    for node, slot in outputs:
         if node.op is not _COMMIT:
             buffers[slot] = commands.allocate(device, node.dtype, node.width)
     if opens:
         launch = partial(commands.launch, device, found, lanes) if found else len
-        _write(launch, buffers, outputs, opens)
+        _write(launch, buffers, dict(outputs), opens)
         return True
     if found is not None:
         commands.launch(device, found, lanes, buffers)
-    for node, slot in outputs.items():
+    for node, slot in outputs:
         node.become(buffers[slot])
     return True
 

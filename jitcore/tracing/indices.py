@@ -71,9 +71,14 @@ class _Lanes:
 
     def own(self, op: Op, *operands: Node | int) -> Node:
         """A node that nothing else shares."""
-        args = [literal(self.device, _UINT, x % _WRAP) if type(x) is int else x for x in operands]
-        dtype = BOOL if op.comparison else args[-1].dtype if args else _UINT  # type: ignore[union-attr]
-        node = fresh(op, dtype, 0, None, tuple(args), self.width, self.device, None)  # type: ignore[arg-type]
+        args = [
+            x if isinstance(x, Node) else self._kept(LITERAL, x % _WRAP, (), 1) for x in operands
+        ]
+        return self._kept(op, None, tuple(args), self.width)
+
+    def _kept(self, op: Op, attr: int | None, args: tuple[Node, ...], width: int) -> Node:
+        dtype = BOOL if op.comparison else args[-1].dtype if args else _UINT
+        node = fresh(op, dtype, 0, attr, args, width, self.device, None)
         node.runs = FREE
         return node
 
@@ -193,7 +198,7 @@ def _place(view: View, device: Device) -> Place:
         total = lanes.total(Op.ADD, terms) or 0
         if length := _row_length(view):
             total = lanes.term(Op.TRANSPOSED, total, length)
-        position = lanes.own(Op.ADD, total, position)
+        position = lanes.own(Op.ADD, total, offset)
     partial = [axis for axis in view.axes if sum(p.length for p in axis.pieces) < axis.size]
     inside = lanes.total(Op.AND, map(lanes.domain, partial))
     mask = literal(device, BOOL, True) if inside is None else lanes.own(Op.BROADCAST, inside)

@@ -33,6 +33,8 @@ from jitcore.tracing.node import (
     literal,
     lock,
     make,
+    memory_of,
+    read,
 )
 from jitcore.tracing.regions import WRITTEN, Cell, Chain, commit, extend, restrict, stack
 from jitcore.tracing.reindexing import reindex
@@ -42,7 +44,8 @@ MAX_FUSED_WRITES = 128
 
 MAX_LOCAL_SIZE = 1 << 14
 
-_CAST, _COMMIT, _GATHER, _WRITE = Op.CAST, Op.COMMIT, Op.GATHER, Op.WRITE
+_CAST, _COMMIT, _LANE, _OPEN, _WRITE = Op.CAST, Op.COMMIT, Op.LANE, Op.OPEN, Op.WRITE
+_CHECKED, _UNCHECKED = Access(), Access(checked=False)
 _ADD, _IDENTITY, _ADDING = ReduceOp.Add, ReduceOp.Identity, (Op.OUTER, Op.CALL_WRITES)
 
 
@@ -69,18 +72,15 @@ def memory(source: Node) -> Node:
     """An array as something to index into. It is evaluated before the kernel that does so."""
     if source.scope is not None:
         source = regions.outer_value(source, "index into")
-    if source.op is LITERAL:
-        source = unshared(source)
-    return make(Op.MEMORY, source.dtype, (source,), width=1)
+    return memory_of(unshared(source) if source.op is LITERAL else source)
 
 
 def from_memory(source: Node) -> Node:
     """The same value, read from memory. No kernel can compute it again, and round differently."""
     if source.op is LOAD:
         return source
-    device = source.device
-    operands = memory(source), lane(device, source.width), literal(device, VarType.Bool, True)
-    return make(Op.GATHER, source.dtype, operands, Access(checked=False))
+    lanes, always = lane(source.device, source.width), literal(source.device, VarType.Bool, True)
+    return read(memory(source), lanes, always, _UNCHECKED)
 
 
 def check(value: Node, failed: Node, fault: Fault, a: Node, b: Node, note: str = "") -> Node:
@@ -94,19 +94,18 @@ def gather(source: Node, index: Node, mask: Node, checked: bool = True) -> Node:
 
     An unchecked gather is a pure function of its operands: it may leave a region, or be dropped.
     """
-    source = regions.outer_value(source, "gather from")
+    if source.scope is not None:
+        source = regions.outer_value(source, "gather from")
     if checked:
         mask = restrict(mask, index)
-    zero = literal(source.device, source.dtype, 0)
-    width = common_width((index, mask))
     if _is_off(mask):
-        return broadcast(zero, width)
+        return broadcast(literal(source.device, source.dtype, 0), common_width((index, mask)))
     if not checked and (computed := reindex(source, index, mask)) is not None:
         return computed
-    if source.op not in (LITERAL, Op.LANE):
-        access = located(Access(checked))
-        return make(Op.GATHER, source.dtype, (memory(source), index, mask), access)
+    if source.op is not LITERAL and source.op is not _LANE:
+        return read(memory_of(source), index, mask, located(_CHECKED) if checked else _UNCHECKED)
     # These need no memory, but the same check.
+    zero, width = literal(source.device, source.dtype, 0), common_width((index, mask))
     common_device((source, index))
     value = cast(index, source.dtype) if source.op is Op.LANE else broadcast(source, 1)
     if not checked:

@@ -17,17 +17,18 @@ from jitcore.backends.interface import Device
 from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import Number, VarType
 from jitcore.ir.identities import NOTABLE, surviving_operand
-from jitcore.ir.ops import MAX_LANES, Op
+from jitcore.ir.ops import MAX_LANES, Access, Op
 from jitcore.ir.semantics import compute_bits
 from jitcore.tracing.flags import flags
 
 LITERAL, LOAD, BOOL = Op.LITERAL, Op.LOAD, VarType.Bool
 _SELECT, _BROADCAST, _CAST = Op.SELECT, Op.BROADCAST, Op.CAST
+_GATHER, _MEMORY = Op.GATHER, Op.MEMORY
 _CONVERSIONS = {_CAST, Op.BITCAST, _BROADCAST}
 _REDUNDANT = _CONVERSIONS | {_SELECT}  # These may fold even if no operand is a literal.
 
 FREE = -1
-"""`Node.runs` of index arithmetic that `indices.py` keeps. It is never stored."""
+"""`Node.runs` of index arithmetic that `indices.py` keeps, and of its numbers. None is stored."""
 
 STATE = "state"
 """The attribute of what `memory.as_state` gives."""
@@ -69,8 +70,7 @@ class Node:
     scope: Scope | None
     buffer: Buffer  # Only once it is evaluated. No two nodes share a buffer.
     runs: int  # See `runtime/recomputation.py`.
-    # Most nodes have one user, which is found here faster than in the table of all others.
-    # None only as long as it has never had one that could be shared.
+    # Most nodes have one user, which is found here faster than in a table. See `_interned`.
     user: ref[Node] | None
 
     def become(self, buffer: Buffer) -> None:
@@ -187,7 +187,8 @@ def lane(device: Device, width: int) -> Node:
 
 def data(device: Device, buffer: Buffer) -> Node:
     """An evaluated node that takes a buffer over."""
-    node = fresh(LOAD, buffer.dtype, 0, None, (), checked_width(buffer.size), device, None)
+    width = buffer.size if buffer.size <= MAX_LANES else checked_width(buffer.size)
+    node = fresh(LOAD, buffer.dtype, 0, None, (), width, device, None)
     node.buffer = buffer
     return node
 
@@ -242,7 +243,7 @@ def make(
     first = args[0]
     device, scope, lanes, foldable = first.device, None, 1, op in _REDUNDANT
     for arg in args:  # One pass finds what is unusual, and leaves that to the functions above.
-        if arg.width != lanes and arg.width != 1 and width is None:
+        if arg.width != 1 and arg.width != lanes and width is None:
             lanes = arg.width if lanes == 1 else common_width(args)
         if arg.device is not device:
             common_device(args)
@@ -254,37 +255,53 @@ def make(
         width = lanes
     if foldable and (folded := _fold(op, dtype, args, length, width)) is not None:
         return folded
-    return (fresh if op.unique else _shared)(op, dtype, length, attr, args, width, device, scope)
+    node = fresh(op, dtype, length, attr, args, width, device, scope)
+    return node if op.unique else _interned(node)
 
 
-def _shared(
-    op: Op,
-    dtype: VarType,
-    length: int,
-    attr: object,
-    args: tuple[Node, ...],
-    width: int,
-    device: Device,
-    scope: Scope | None,
-) -> Node:
-    """An equal node that one of the operands or the table knows, or else a new one."""
+def derived(op: Op, dtype: VarType, attr: object, args: tuple[Node, ...], like: Node) -> Node:
+    """`make`, with nothing to check or to fold. It has the lanes and the scope of `like`."""
     node = Node()  # As in `fresh`, whose call would add a sixth to the time of an operation.
-    node.op, node.dtype, node.length = op, dtype, length
-    node.attr, node.args, node.width = attr, args, width
-    node.device, node.scope = device, scope
-    node.runs = 0
-    node.user = vacant = None
+    node.op, node.dtype, node.length = op, dtype, like.length
+    node.attr, node.args, node.width = attr, args, like.width
+    node.device, node.scope = like.device, like.scope
+    node.runs, node.user = 0, None
+    if args[0].user is not None:
+        return _interned(node)
+    args[0].user = ref(node)
+    return node
+
+
+def memory_of(source: Node) -> Node:
+    """An array from outside all regions, as something to index into."""
+    return _interned(fresh(_MEMORY, source.dtype, 0, None, (source,), 1, source.device, None))
+
+
+def read(memory: Node, index: Node, mask: Node, access: Access) -> Node:
+    """A GATHER. Most have the mask True, which leaves little to check."""
+    args, device = (memory, index, mask), memory.device
+    is_plain = mask.op is LITERAL and mask.width == 1 and index.scope is None
+    if is_plain and index.device is device and mask.device is device:
+        return derived(_GATHER, memory.dtype, access, args, index)
+    return make(_GATHER, memory.dtype, args, access)
+
+
+def _interned(node: Node) -> Node:
+    """An equal node that is alive, or else this one, which can be found from now on.
+
+    A node is noted in the first operand that has never had a user, and only failing that in one
+    whose user has died, or in the table. So the search ends at an operand without a user.
+    """
+    op, args, vacant = node.op, node.args, None
     for arg in args:
-        if arg.user is None:
-            arg.user, vacant = ref(node), arg
-    if vacant is not None:
-        return node
-    for arg in args:
-        if (known := arg.user()) is None:  # type: ignore[misc]
+        if (weak := arg.user) is None:
+            arg.user = ref(node)
+            return node
+        if (known := weak()) is None:
             vacant = arg
         elif known.op is op and known.args == args and _is_alike(known, node):
             return known
-    key = hash((op, dtype, attr, width, length, args))
+    key = hash((op, node.dtype, node.attr, node.width, node.length, args))
     known = weak() if (weak := _table.get(key)) else None
     if known is not None and known.op is op and known.args == args and _is_alike(known, node):
         return known
@@ -337,7 +354,7 @@ def _unary(op: Op, dtype: VarType, a: Node, attr: object) -> Node:
     """`make`, for an element-wise op that is no identity."""
     if a.op is LITERAL or (a.scope is not None and a.scope.refusal):
         return make(op, dtype, (a,), attr, a.length)
-    return _shared(op, dtype, a.length, attr, (a,), a.width, a.device, a.scope)
+    return derived(op, dtype, attr, (a,), a)
 
 
 def elementwise(op: Op, *args: Node) -> Node:
@@ -359,21 +376,26 @@ def elementwise(op: Op, *args: Node) -> Node:
 
 
 def binary(op: Op, a: Node, b: Node) -> Node:
-    """`elementwise` for two operands. Most of a trace comes through here, so it is spelled out."""
-    wide, other = (b, a) if a.width == 1 and b.op is not LITERAL else (a, b)
-    dtype, scope = wide.dtype, a.scope or b.scope
+    """`elementwise` for two operands of a type for which the op is defined.
+
+    Most of a trace comes through here, so it is spelled out.
+    """
+    like, other = a, b
+    if a.op is LITERAL or a.width != b.width != 1 or (b.scope is not None and a.scope is None):
+        like, other = b, a
     if (
-        (other.op is LITERAL and other.attr in NOTABLE[op])
-        or wide.op is LITERAL
-        or (other.width != wide.width and other.width != 1)
-        or (other.length and other.length != wide.length)
-        or (scope is not None and (scope.refusal or (b.scope or scope) is not scope))
+        like.op is LITERAL
+        or (other.op is LITERAL and other.attr in NOTABLE[op])
+        or like.width != other.width != 1
+        or like.length != other.length != 0
+        or (other.scope is not None and other.scope is not like.scope)
+        or (like.scope is not None and like.scope.refusal)
         or a.device is not b.device
-        or dtype.kind not in op.kinds
     ):
         return elementwise(op, a, b)
-    attr, dtype = flags.precision if dtype.is_float else None, BOOL if op.comparison else dtype
-    return _shared(op, dtype, wide.length, attr, (a, b), wide.width, a.device, scope)
+    dtype = a.dtype
+    attr = flags.precision if dtype.is_float else None
+    return derived(op, BOOL if op.comparison else dtype, attr, (a, b), like)
 
 
 def both(a: Node, b: Node) -> Node:
@@ -391,4 +413,4 @@ def with_number(op: Op, a: Node, number: Number, reflected: bool) -> Node:
     if a.op is LITERAL or b.attr in NOTABLE[op] or (a.scope is not None and a.scope.refusal):
         return elementwise(op, *args)
     attr = flags.precision if dtype.is_float else None
-    return _shared(op, dtype, a.length, attr, args, a.width, device, a.scope)
+    return derived(op, dtype, attr, args, a)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import threading
 from collections.abc import Callable
 from weakref import WeakSet, ref
@@ -36,7 +37,7 @@ class _Pending(threading.local):
     def take(self) -> list[Node]:
         """Forget all entries, and return those that are still to be computed."""
         # Each where it was added last, so that the program's own order decides that of a kernel.
-        alive, self.nodes = dict.fromkeys(map(ref.__call__, reversed(self.nodes))), []
+        alive, self.nodes = dict.fromkeys(map(operator.call, reversed(self.nodes))), []
         return [node for node in reversed(alive) if node is not None and node.op is not LOAD]
 
 

@@ -10,8 +10,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable
-from typing import NamedTuple
-from weakref import WeakSet
+from typing import Any, NamedTuple
+from weakref import ref
 
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Access, Op
@@ -34,6 +34,8 @@ from jitcore.tracing.node import (
     literal_bits,
     lock,
     make,
+    memory_of,
+    read,
 )
 from jitcore.tracing.views import View, composed
 
@@ -50,6 +52,7 @@ _SHARED = Budget(cost=96, positions=3)
 _READ_ONCE = Budget(cost=512, positions=64)
 _FUNCTION_COST, READ_COST = 12, 3
 _GATHER, _MEMORY, _UNCHECKED = Op.GATHER, Op.MEMORY, Access(checked=False)
+_LANE, _FMA, _SELECT, _COPIES = Op.LANE, Op.FMA, Op.SELECT, (Op.BROADCAST, Op.TRANSPOSED)
 _STORED = {LOAD, Op.COMMIT, Op.INPUT}
 
 
@@ -58,7 +61,7 @@ class _State(threading.local):
 
 
 _state = _State()
-_refused: WeakSet[Node] = WeakSet()  # These are stored anyway, which makes them leaves.
+_refused: set[ref[Node]] = set()  # These are stored anyway, which makes them leaves.
 
 
 def read_once() -> Setting:
@@ -68,12 +71,12 @@ def read_once() -> Setting:
 
 def is_stored(node: Node) -> bool:
     """Whether a node is in memory, or is going to be."""
-    return node.op in _STORED or (node in _refused and node.runs != FREE)
+    return node.op in _STORED or (ref(node) in _refused and node.runs != FREE)
 
 
 def treat_as_stored(nodes: Iterable[Node]) -> None:
     """Have gathers read these nodes from memory, and never compute their elements again."""
-    _refused.update(nodes)
+    _refused.update([ref(node, _refused.discard) for node in nodes])
 
 
 class _Expression(NamedTuple):
@@ -83,30 +86,33 @@ class _Expression(NamedTuple):
     cost: int
 
 
-def _expression(source: Node, outer: View | None) -> _Expression | None:
-    """What has to be computed for a view of `source`. None if that is impure or too large."""
+def _expression(source: Node, outer: View | None, with_indices: bool = True) -> _Expression | None:
+    """What has to be computed for a view of `source`. None if that is impure or too large.
+
+    The index arithmetic of views costs nothing, and is listed only `with_indices`.
+    """
     budget, cost = _state.budget, 0
     positions: set[Node | None] = set()
     order: dict[Node, View | None] = {}
-    todo = [(source, False)]
+    todo: list[Any] = [source]  # None lies on top of a node whose operands come before it.
     while todo:
-        node, ready = todo.pop()
-        op = node.op
-        if ready or op is LITERAL or op is Op.LANE:
+        if (node := todo.pop()) is None:
+            order[todo.pop()] = None
+        elif (op := node.op) is LITERAL or op is _LANE:
             order[node] = None
-        elif node.width != 1 and node not in order:
+        elif node.width != 1 and node not in order and (with_indices or node.runs != FREE):
             if is_stored(node):
                 order[node], cost = None, cost + READ_COST
                 positions.add(None)
             elif (op is _GATHER and not node.attr.checked) or (op.elementwise and not node.length):
                 is_read = op is _GATHER
-                inner = views_of.get(node.args[1] if is_read else node)
+                inner = outer and views_of.get(node.args[1] if is_read else node)
                 if view := outer and inner and composed(outer, inner):
                     order[node] = view
                 else:
-                    todo += (node, True), *[(arg, False) for arg in node.args[is_read:]]
+                    todo += node, None, *node.args[is_read:]
                 if not is_read:
-                    cost += node.runs != FREE if op.exact or op is Op.FMA else _FUNCTION_COST
+                    cost += node.runs != FREE if op.exact or op is _FMA else _FUNCTION_COST
                 elif not view or view.count:
                     cost += READ_COST
                     positions.add(node.args[1])
@@ -120,13 +126,12 @@ def _expression(source: Node, outer: View | None) -> _Expression | None:
 def cost_of(node: Node) -> int | None:
     """What it costs to compute an element of a node again. None if it has to be stored."""
     with lock:
-        found = _expression(node, None)
+        found = _expression(node, None, with_indices=False)
     return found and found.cost
 
 
 def _load(source: Node, index: Node, mask: Node) -> Node:
-    memory = source if source.op is _MEMORY else make(_MEMORY, source.dtype, (source,), width=1)
-    return make(_GATHER, source.dtype, (memory, index, mask), _UNCHECKED)
+    return read(source if source.op is _MEMORY else memory_of(source), index, mask, _UNCHECKED)
 
 
 def reads(node: Node, source: Node) -> bool:
@@ -170,7 +175,7 @@ def _moved(source: Node, index: Node, mask: Node, outer: View | None) -> Node | 
     with lock:
         expression = _expression(source, outer)
         if expression is None:
-            _refused.add(source)
+            treat_as_stored([source])
             return None
         moved: dict[Node, Node] = {}
         for node, view in expression.nodes.items():
@@ -178,17 +183,17 @@ def _moved(source: Node, index: Node, mask: Node, outer: View | None) -> Node | 
                 moved[node] = _composed(node, view, outer)
             elif node.op is LITERAL:
                 moved[node] = literal_bits(node.device, node.dtype, node.attr)
-            elif node.op is Op.LANE:
+            elif node.op is _LANE:
                 moved[node] = exposed(cast(index, VarType.UInt32))
             elif is_stored(node):
                 in_place = outer and outer.in_place
                 moved[node] = node if in_place else _load(node, index, mask)
             else:
-                args = tuple([moved.get(arg, arg) for arg in node.args])
+                args = (*map(moved.get, node.args, node.args),)
                 if node.op is _GATHER:
                     active = elementwise(Op.AND, args[2], exposed(mask))
                     moved[node] = _load(args[0], args[1], active)
-                elif node.op in (Op.BROADCAST, Op.TRANSPOSED):
+                elif node.op in _COPIES:
                     moved[node] = args[0]
                 else:
                     moved[node] = make(node.op, node.dtype, args, node.attr)
@@ -216,5 +221,5 @@ def viewed(source: Node, view: View) -> Node:
     has_moved = value.op is _GATHER and not (view.in_place or is_stored(value))
     if view.count < view.size and not (has_moved and value.args[1] in views_of):
         zero = literal(source.device, source.dtype, 0)
-        value = make(Op.SELECT, source.dtype, (mask, value, zero))
+        value = make(_SELECT, source.dtype, (mask, value, zero))
     return broadcast(value, view.size)

@@ -210,14 +210,14 @@ def _collect(trees: Iterable[Any], found: list[Variable]) -> list[Variable]:
     for tree in trees:
         if isinstance(tree, Variable):
             found.append(tree)
-        elif (split := _splitters[type(tree)]) is None:
-            continue
-        elif split is _sequence or split is _named_tuple:  # These three need no `Branch`.
+        elif (split := _splitters[type(tree)]) is _sealed:  # These four need no `Branch`.
+            _collect(tree._split()[0], found)
+        elif split is _sequence or split is _named_tuple:
             _collect(tree, found)
         elif split is _dict:
             _collect([*tree.values()], found)
-        elif split is _sealed:
-            _collect(tree._split()[0], found)
+        elif split is None:
+            continue
         elif level := _object(tree, numbers=False) if split is _plain else split(tree):
             _collect(level.children, found)
     return found

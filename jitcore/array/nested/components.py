@@ -33,17 +33,17 @@ set_slot, _new = object.__setattr__, object.__new__
 
 def _componentwise(name: str, op: Op, reflected: bool) -> Callable[[Components, object], ArrayBase]:
     """An operator, with a shortcut for operands that need no lining up."""
-    swapped = reflected and not op.comparison
-    operate = getattr(operator, name.replace("r", "", 1) if swapped else name)
+    of_flat = getattr(FlatArray, name)
 
-    def method(self: Components, other: object) -> ArrayBase:
-        own, cls, parts = self._parts, type(self), list[ArrayBase]()
+    def method(self: Components, other: Any) -> ArrayBase:
+        own, cls = self._parts, type(self)
+        operate = of_flat if cls._depth == 1 else method
         if type(other) is cls and name in cls._paired and len(other._parts) == len(own) > 0:
-            rows = (other._parts, own) if swapped else (own, other._parts)
-            parts += map(operate, *rows)
+            parts = [*map(operate, own, other._parts)]
         elif isinstance(other, _SHARED) and name in cls._scaling and own:
+            parts = []
             for part in own:
-                parts.append(operate(other, part) if swapped else operate(part, other))
+                parts.append(operate(part, other))
         else:
             return self._apply(op, other, self) if reflected else self._apply(op, self, other)
         result = _new(cls if type(parts[0]) is type(own[0]) else cls._as(parts[0]._dtype))
