@@ -1,7 +1,7 @@
 """Where there is no GPU, `ptxas` checks what the interpreter of PTX is lenient about.
 
-It gets the kernels of the simulated cards, and the largest CPU kernel of each test that does not
-run on one. Of those, it assembles the ones with a form of instruction that it has not seen for
+It gets the kernels of the simulated cards, and from the other tests each CPU kernel that has an op
+on new types. Of those, it assembles the ones with a form of instruction that it has not seen for
 their architecture. With JITCORE_TEST_PTXAS=all it gets every kernel, for all architectures.
 """
 
@@ -29,7 +29,7 @@ from tests.ptx.selection import model_for
 TARGETS = [targets.choose(12080, sm) for sm in (75, 80, 90, 120)]
 _EVERYTHING = os.environ.get("JITCORE_TEST_PTXAS") == "all"
 _NUMBER = re.compile(r"(?<=%[a-z])\d+|(?<=[ \[+{L])-?\d\w*")
-_seen = collections.defaultdict(set)
+_seen, _lowered = collections.defaultdict(set), collections.defaultdict(set)
 
 
 @functools.cache
@@ -76,6 +76,11 @@ def _assemble_if_new(text):
         seen |= forms
 
 
+def _typed_ops(kernel):
+    operand = [kernel.instrs[x.args[0]].dtype if x.args else None for x in kernel.instrs]
+    return {(x.op, x.dtype, dtype, x.length > 0) for x, dtype in zip(kernel.instrs, operand)}
+
+
 @contextlib.contextmanager
 def assembling(driver):
     """Check the kernels that a simulated card compiles within the block."""
@@ -106,7 +111,10 @@ def assemble_for_the_gpu(request, compiled):
         for kernel, target in itertools.product(compiled, TARGETS):
             assemble(kernel, target)
     elif not ({"t", "native"} & set(request.fixturenames) and model_for(test)):
-        target = TARGETS[zlib.crc32(test.encode()) % len(TARGETS)]
-        text, facts = emitter.generate(max(compiled, key=lambda k: len(k.instrs)), target)
-        assert facts["shared"] <= target.shared_bytes
-        _assemble_if_new(text)
+        target = TARGETS[zlib.crc32(request.path.name.encode()) % len(TARGETS)]
+        for kernel in compiled:
+            if not (ops := _typed_ops(kernel)) <= _lowered[target]:
+                _lowered[target] |= ops
+                text, facts = emitter.generate(kernel, target)
+                assert facts["shared"] <= target.shared_bytes
+                _assemble_if_new(text)

@@ -42,8 +42,9 @@ def lower(kernel: Kernel, supports: Supports, voting: Voting, vectors: bool = Tr
         partial(predicate, voting=voting),
         eliminate_dead,
     ]
+    verified = None
     for run in passes:
         kernel = run(kernel)
-        if os.environ.get("JITCORE_VERIFY"):
-            verify(kernel)
+        if os.environ.get("JITCORE_VERIFY") and kernel != verified:
+            verify(verified := kernel)
     return kernel
