@@ -5,9 +5,10 @@ The array types in this module are those of the GPU if there is one, else of the
 """
 
 # ruff: noqa: F405, I001
+import sys as _sys
 import typing as _typing
 
-from jitcore import coop, cuda, dda, geometry, llvm, nn, opt, random
+from jitcore import coop, cuda, dda, geometry, llvm, nn, opt, random, scalar
 from jitcore import pickling as _pickling  # noqa: F401  Registers its handlers.
 from jitcore import catalog as _types
 from jitcore.interop import ufuncs as _ufuncs  # noqa: F401  Likewise.
@@ -21,7 +22,7 @@ from jitcore.array.derivatives import (
     resume_grad, isolate_grad, ADFlag, set_grad_enabled,
 )  # fmt: skip
 from jitcore.ops.closeness import allclose
-from jitcore.trees.evaluation import eval, schedule, make_opaque
+from jitcore.trees.evaluation import eval, schedule, make_opaque, flush_thread
 from jitcore.interop.exchange import from_dlpack
 from jitcore.algebra.functions import (
     dot, cross, norm, squared_norm, normalize, det, trace, abs_dot, frob, diag, identity, real,
@@ -48,12 +49,14 @@ from jitcore.transforms.queueing import ADMode, enqueue, traverse
 from jitcore.ops.statistics import var, std, median
 from jitcore.ops.splitting import (
     split, array_split, take, take_interp, slice_index, reverse, hstack, vstack, dstack,
-    column_stack,
+    column_stack, row_stack,
 )  # fmt: skip
 from jitcore.ops.splitting import slice_lanes as slice
 from jitcore.debug.checks import assert_false, assert_equal, assert_allclose
-from jitcore.debug.logs import LogLevel, log_level, set_log_level, profile_mark, profile_range
-from jitcore.debug.graphs import whos, graphviz
+from jitcore.debug.logs import (
+    LogLevel, log_level, set_log_level, profile_mark, profile_range, profile_enable,
+)  # fmt: skip
+from jitcore.debug.graphs import whos, graphviz, whos_ad, graphviz_ad
 from jitcore.array.labels import set_label
 from jitcore.linalg.functions import matmul, grouped_matmul
 from jitcore.ops.mathematics import (
@@ -61,7 +64,7 @@ from jitcore.ops.mathematics import (
     ceil, round, trunc, sign, copysign, step, lerp, hypot, power, exp, exp2, log, log2, sin, cos,
     sincos, tan, asin, acos, atan, atan2, sinh, cosh, tanh, asinh, acosh, atanh, erf, erfinv,
     lgamma, safe_sqrt, safe_acos, safe_asin, isnan, isinf, isfinite, sincosh, deg2rad, rad2deg,
-    popcnt, lzcnt, tzcnt, brev, mul_hi, reinterpret_array, mul_wide, log2i, mulsign,
+    popcnt, lzcnt, tzcnt, brev, mul_hi, reinterpret_array, mul_wide, log2i, mulsign, relative_grad,
 )  # fmt: skip
 from jitcore.ops.gather_scatter import (
     gather, scatter, scatter_add, scatter_reduce, scatter_inc, scatter_exch, scatter_cas,
@@ -77,7 +80,7 @@ from jitcore.ops.scans import (
 from jitcore.ops.segments import segment_reduce
 from jitcore.ops.shapes import (
     width, shape, ravel, unravel, reshape, concat, stack, squeeze, expand_dims, transpose, moveaxis,
-    copy, swapaxes,
+    copy, swapaxes, opaque_width,
 )  # fmt: skip
 from jitcore.ops.rearranging import tile, repeat, pad, roll, diff, flip
 from jitcore.ops.sorting import argmin, argmax, sort, argsort
@@ -89,11 +92,13 @@ from jitcore.ops.traits import (
     Dynamic, value_t, mask_t, array_t, tensor_t, scalar_t, leaf_t, detached_t, expr_t,
     replace_type_t, int_array_t, int8_array_t, int32_array_t, int64_array_t, uint_array_t,
     uint8_array_t, uint32_array_t, uint64_array_t, float_array_t, float16_array_t, float32_array_t,
-    float64_array_t,
+    float64_array_t, diff_array_t, reinterpret_array_t,
 )  # fmt: skip
 from jitcore.backends.devices import has_backend
 from jitcore.backends.interface import JitBackend
-from jitcore.backends.llvm.threads import thread_count, set_thread_count
+from jitcore.backends.llvm.threads import (
+    thread_count, set_thread_count, expand_threshold, set_expand_threshold,
+)  # fmt: skip
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import ReduceOp
 from jitcore.runtime.cache import flush_kernel_cache
@@ -105,7 +110,7 @@ from jitcore.transforms.checkpointing import checkpoint
 from jitcore.control.branches import if_stmt, switch
 from jitcore.transforms.custom_ops import CustomOp, custom
 from jitcore.interop.frameworks import wrap
-from jitcore.freezing.fragment import fragment
+from jitcore.freezing.fragment import fragment, func
 from jitcore.transforms.functional import vjp, jvp, value_and_grad
 from jitcore.freezing.frozen import freeze
 from jitcore.control.local import alloc_local, Local
@@ -114,13 +119,15 @@ from jitcore.rewriting.rewriter import syntax, hint
 from jitcore.control.search import binary_search
 
 __version__ = "0.1.0"
+AnyArray = ArrayBase
 
 # tools/reference.py takes its sections from the comments.
 __all__ = [
     # Modules
-    "coop", "nn", "opt", "geometry", "dda", "random", "llvm", "cuda",
+    "coop", "nn", "opt", "geometry", "dda", "random", "llvm", "cuda", "scalar",
     # Arrays
-    "ArrayBase", "Bool", "Int8", "UInt8", "Int16", "UInt16", "Int32", "UInt32", "Int64", "UInt64",
+    "ArrayBase", "AnyArray",
+    "Bool", "Int8", "UInt8", "Int16", "UInt16", "Int32", "UInt32", "Int64", "UInt64",
     "Float16", "BFloat16", "Float32", "Float64", "Int", "UInt", "Float", "VarState", "VarType",
     # Nested arrays
     "Array2f", "Array2b", "Array2i8", "Array2u8", "Array2i", "Array2u", "Array2i64", "Array2u64",
@@ -137,11 +144,18 @@ __all__ = [
     "Array0f16", "Array0bf16", "Array0f64",
     "Array22f", "Array22f16", "Array22bf16", "Array22f64", "Array22b", "Array33f", "Array33f16",
     "Array33bf16", "Array33f64", "Array33b", "Array44f", "Array44f16", "Array44bf16", "Array44f64",
-    "Array44b",
+    "Array44b", "Array34f", "Array34f16", "Array34bf16", "Array34f64", "Array34b", "Array41f",
+    "Array41f16", "Array41bf16", "Array41f64", "Array41b", "Array43f", "Array43f16", "Array43bf16",
+    "Array43f64", "Array43b", "Array334f", "Array334f16", "Array334bf16", "Array334f64",
+    "Array334b", "Array441f", "Array441f16", "Array441bf16", "Array441f64", "Array441b",
+    "Array443f", "Array443f16", "Array443bf16", "Array443f64", "Array443b", "Array444f",
+    "Array444f16", "Array444bf16", "Array444f64", "Array444b",
     "Matrix2f", "Matrix2f16", "Matrix2bf16", "Matrix2f64", "Matrix3f", "Matrix3f16", "Matrix3bf16",
     "Matrix3f64", "Matrix4f", "Matrix4f16", "Matrix4bf16", "Matrix4f64", "Complex2f", "Complex2f16",
     "Complex2bf16", "Complex2f64", "Quaternion4f", "Quaternion4f16", "Quaternion4bf16",
-    "Quaternion4f64",
+    "Quaternion4f64", "Matrix34f", "Matrix34f16", "Matrix34bf16", "Matrix34f64", "Matrix41f",
+    "Matrix41f16", "Matrix41bf16", "Matrix41f64", "Matrix43f", "Matrix43f16", "Matrix43bf16",
+    "Matrix43f64", "Matrix44f", "Matrix44f16", "Matrix44bf16", "Matrix44f64",
     # Tensors
     "TensorXf", "TensorXf16", "TensorXbf16", "TensorXf64", "TensorXi", "TensorXu", "TensorXb",
     "TensorXi8", "TensorXu8", "TensorXi16", "TensorXu16", "TensorXi64", "TensorXu64",
@@ -153,7 +167,8 @@ __all__ = [
     # Evaluation
     "eval", "schedule", "make_opaque", "sync_thread", "has_backend", "JitBackend", "set_flag",
     "flag", "scoped_set_flag", "JitFlag", "thread_count", "set_thread_count", "flush_malloc_cache",
-    "flush_kernel_cache", "freeze", "fragment", "set_backend",
+    "flush_kernel_cache", "freeze", "fragment", "func", "set_backend", "flush_thread",
+    "expand_threshold", "set_expand_threshold", "Event",
     # Mathematics
     "fma", "abs", "minimum", "maximum", "fmin", "fmax", "clip", "select", "sqrt", "cbrt", "rcp",
     "rsqrt", "square", "floor", "ceil", "round", "trunc", "sign", "copysign", "step", "lerp",
@@ -194,7 +209,7 @@ __all__ = [
     "width", "shape", "ravel", "unravel", "reshape", "concat", "stack", "squeeze", "expand_dims",
     "tile", "repeat", "transpose", "moveaxis", "copy", "pad", "roll", "diff", "flip",
     "swapaxes", "reverse", "split", "array_split", "take", "take_interp", "slice", "slice_index",
-    "hstack", "vstack", "dstack", "column_stack",
+    "hstack", "vstack", "dstack", "column_stack", "row_stack", "opaque_width",
     # Traits
     "is_array_v", "is_float_v", "is_arithmetic_v", "is_integral_v", "is_signed_v", "is_unsigned_v",
     "is_mask_v", "is_half_v", "is_complex_v", "is_quaternion_v", "is_matrix_v", "is_tensor_v",
@@ -203,7 +218,8 @@ __all__ = [
     "array_t", "tensor_t", "scalar_t", "leaf_t", "detached_t", "expr_t", "replace_type_t",
     "int_array_t", "int8_array_t", "int32_array_t", "int64_array_t", "uint_array_t",
     "uint8_array_t", "uint32_array_t", "uint64_array_t", "float_array_t", "float16_array_t",
-    "float32_array_t", "float64_array_t", "matrix_t", "replace_shape_t",
+    "float32_array_t", "float64_array_t", "matrix_t", "replace_shape_t", "diff_array_t",
+    "reinterpret_array_t",
     # Control flow
     "while_loop", "if_stmt", "switch", "syntax", "hint", "Instances", "dispatch",
     # Derivatives
@@ -211,13 +227,21 @@ __all__ = [
     "replace_grad", "detach", "backward", "backward_from", "backward_to", "forward", "forward_from",
     "forward_to", "suspend_grad", "resume_grad", "ADFlag", "CustomOp", "custom", "wrap",
     "vjp", "jvp", "value_and_grad", "checkpoint",
-    "set_grad_enabled", "isolate_grad", "enqueue", "traverse", "ADMode",
+    "set_grad_enabled", "isolate_grad", "enqueue", "traverse", "ADMode", "relative_grad",
     # Inspection
     "kernel_history", "kernel_history_clear", "KernelType", "launch_hooks", "whos", "graphviz",
     "set_label", "print", "assert_true",
     "format", "assert_false", "assert_equal", "assert_allclose", "LogLevel", "log_level",
-    "set_log_level", "profile_mark", "profile_range",
+    "set_log_level", "profile_mark", "profile_range", "profile_enable", "whos_ad", "graphviz_ad",
 ]  # fmt: skip
+
+globals().update(_types.taking_scalars(globals()))
+
+# Every float array is differentiable, so these modules of Dr.Jit's are others under a second name.
+auto = _sys.modules[__name__]
+for _name, _module in ("auto", auto), ("llvm", llvm), ("cuda", cuda):
+    _sys.modules[f"jitcore.{_name}"] = _sys.modules[f"jitcore.{_name}.ad"] = _module
+    vars(_module)["ad"] = _module
 
 if _typing.TYPE_CHECKING:
     from jitcore.llvm import *  # noqa: F403

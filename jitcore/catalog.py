@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 
 from jitcore.algebra.algebras import Complex2, Quaternion4
-from jitcore.algebra.matrices import MATRICES
-from jitcore.array.base import Typed, array_type
+from jitcore.algebra.matrices import MATRICES, SIZED_MATRICES
+from jitcore.array import scalars
+from jitcore.array.base import ArrayBase, Typed, array_type
 from jitcore.array.flat import FlatArray
-from jitcore.array.nested.vectors import (
-    SQUARES,
-    VECTORS,
-    Array0,
-    Array1,
-    Array2,
-    Array3,
-    Array4,
-    ArrayX,
-)
+from jitcore.array.nested.vectors import SIZED, ArrayX
 from jitcore.array.tensor import Tensor
 from jitcore.backends.interface import JitBackend
+from jitcore.debug.events import Event
 from jitcore.ir.dtypes import VarType
 from jitcore.ops import traits
 from jitcore.random.pcg import PCG32
@@ -28,13 +22,14 @@ from jitcore.textures.texture import Texture1, Texture2, Texture3
 
 _FLOATS = [dtype for dtype in VarType if dtype.is_float]
 _COMPONENTS = [dtype for dtype in VarType if dtype.is_float or dtype.bits != 16]
+_ENTRIES = *_FLOATS, VarType.Bool
 _KINDS: dict[type[Typed], Sequence[VarType]] = {
     **dict.fromkeys((FlatArray, Tensor), tuple(VarType)),
-    **dict.fromkeys((Array0, Array1, Array2, Array3, Array4, ArrayX), _COMPONENTS),
-    **dict.fromkeys(SQUARES.values(), (*_FLOATS, VarType.Bool)),
-    **dict.fromkeys((*MATRICES.values(), Complex2, Quaternion4), _FLOATS),
+    **{kind: _COMPONENTS if len(sizes) == 1 else _ENTRIES for sizes, kind in SIZED.items()},
+    ArrayX: _COMPONENTS,
+    **dict.fromkeys((*SIZED_MATRICES.values(), Complex2, Quaternion4), _FLOATS),
     **dict.fromkeys((Texture1, Texture2, Texture3), (*_FLOATS, VarType.UInt8)),
-    **dict.fromkeys((PCG32, Philox4x32), (VarType.UInt64,)),
+    **dict.fromkeys((PCG32, Philox4x32, Event), (VarType.UInt64,)),
 }
 
 TYPES = {kind._name(dtype): (kind, dtype) for kind, dtypes in _KINDS.items() for dtype in dtypes}
@@ -46,13 +41,39 @@ def types_of(backend: JitBackend) -> dict[str, type[Typed]]:
     return {name: array_type(kind, dtype, backend) for name, (kind, dtype) in TYPES.items()}
 
 
-_SHAPED: dict[tuple[str, tuple[int, ...]], type[Typed]] = {
+# The files whose functions work within each lane, and those whose functions work along axes.
+# The name of a function counts before that of its file.
+_WITHIN_LANES = {
+    "algebra.functions", "algebra.decompositions", "algebra.directions", "algebra.rotations",
+    "ops.reductions", "ops.closeness", "ops.colors", "debug.checks",
+    "ravel", "unravel", "reinterpret_array", "slice",
+}  # fmt: skip
+_ALONG_AXES = {
+    "ops.ranges", "ops.scans", "ops.shapes", "ops.splitting", "ops.rearranging", "ops.sorting",
+    "ops.statistics", "ops.filters", "ops.segments", "linalg.functions", "gather",
+}  # fmt: skip
+
+
+def taking_scalars(names: Mapping[str, object]) -> Mapping[str, object]:
+    """The public functions that have to be extended to scalar arrays, extended.
+
+    Element-wise functions need not be, and jitcore's own calls are spared the test.
+    """
+    found = {}
+    for name, function in names.items():
+        keys = name, getattr(function, "__module__", "").removeprefix("jitcore.")
+        key = next((key for key in keys if key in _WITHIN_LANES or key in _ALONG_AXES), None)
+        if key and inspect.isfunction(function):
+            found[name] = extended = scalars.taking_scalars(function, key in _ALONG_AXES or None)
+            extended.__module__, extended.__qualname__ = "jitcore", name  # Where pickles look.
+    return found
+
+
+_SHAPED: dict[tuple[str, tuple[int, ...]], type[ArrayBase]] = {
     ("array", ()): FlatArray,
     **{("array", (traits.Dynamic,)): ArrayX, ("tensor", ()): Tensor},
-    ("array", (0,)): Array0,
-    **{("array", (size,)): kind for size, kind in VECTORS.items()},
-    **{("array", (size, size)): kind for size, kind in SQUARES.items()},
-    **{("matrix", (size, size)): kind for size, kind in MATRICES.items()},
+    **{("array", sizes): kind for sizes, kind in SIZED.items()},
+    **{("matrix", sizes): kind for sizes, kind in SIZED_MATRICES.items()},
     **{("complex", (2,)): Complex2, ("quaternion", (4,)): Quaternion4},
 }
 """The kinds of arrays, by their family and their shape without the lanes."""
@@ -63,17 +84,20 @@ def replace_shape_t(arg: object, shape: Sequence[int], kind: str | None = None, 
 
     `kind` is "array", "matrix", "complex", "quaternion" or "tensor", by default that of `arg`.
     """
-    if not traits.is_array_v(arg):
-        raise TypeError(f"replace_shape_t: expected an array or its type, got {arg!r}")
-    own = next((key[0] for key, found in _SHAPED.items() if found is arg._kind), "array")
-    found = _SHAPED.get((kind or own, tuple(shape[:-1])))
+    if (own := traits.traced_type(arg)) is None:
+        return arg if isinstance(arg, type) else type(arg)
+    kind = kind or next((key[0] for key, found in _SHAPED.items() if found is own._kind), "array")
+    found = _SHAPED.get((kind, tuple(shape[:-1] if traits.is_jit_v(arg) else shape)))
     if found is None:
-        raise TypeError(f"there is no {kind or own} type of the shape {tuple(shape)}")
-    return array_type(found, arg._dtype, arg._backend)
+        raise TypeError(f"there is no {kind} type of the shape {tuple(shape)}")
+    return traits.beside(arg, array_type(found, own._dtype, own._backend))
 
 
 def matrix_t(arg: object, /) -> type | None:
-    """The matrix type with as many rows as an array has components, or None."""
-    if not traits.is_array_v(arg) or (size := traits.size_v(arg)) not in MATRICES:
+    """The matrix type with as many rows as a vector of floats has components, or None."""
+    if traits.is_matrix_v(arg):
+        return arg if isinstance(arg, type) else type(arg)
+    own, kind = traits.traced_type(arg), MATRICES.get(traits.size_v(arg))
+    if not (own and kind and traits.is_vector_v(arg) and own._dtype.is_float):
         return None
-    return array_type(MATRICES[size], arg._dtype, arg._backend)
+    return traits.beside(arg, array_type(kind, own._dtype, own._backend))

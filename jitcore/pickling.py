@@ -37,12 +37,10 @@ Fields = dict[str, Any]
 
 _KINDS: dict[str, type[Typed]] = {
     "Flat": FlatArray, "Tensor": Tensor, "CoopVec": CoopVec, "PCG32": PCG32,
-    "Array0": vectors.Array0, "ArrayX": vectors.ArrayX, "Philox4x32": Philox4x32,
+    "ArrayX": vectors.ArrayX, "Philox4x32": Philox4x32,
     "Complex2": algebras.Complex2, "Quaternion4": algebras.Quaternion4,
     "Texture1": texture.Texture1, "Texture2": texture.Texture2, "Texture3": texture.Texture3,
-    **{f"Array{n}": kind for n, kind in vectors.VECTORS.items()},
-    **{f"Array{n}{n}": kind for n, kind in vectors.SQUARES.items()},
-    **{f"Matrix{n}": kind for n, kind in matrices.MATRICES.items()},
+    **{kind._stem: kind for kind in (*vectors.SIZED.values(), *matrices.SIZED_MATRICES.values())},
 }  # fmt: skip
 _KIND_NAMES = {kind: name for name, kind in _KINDS.items()}
 _CLASSES: dict[object, type] = {

@@ -33,8 +33,11 @@ ARRAYS = """
     Array44f16 Array44bf16 Array44f Array44f64 Array44b Matrix2f16 Matrix2bf16 Matrix2f64 Matrix3f16
     Matrix3bf16 Matrix3f64 Matrix4f16 Matrix4bf16 Matrix4f64 Complex2f16 Complex2bf16 Complex2f64
     Quaternion4f16 Quaternion4bf16 Quaternion4f64
-    Philox4x32 Texture1f8u Texture2f8u Texture3f8u
+    Philox4x32 Texture1f8u Texture2f8u Texture3f8u Event
 """
+FLOATS = ["f", "f16", "bf16", "f64"]
+ARRAYS += "".join(f"Array{n}{x} " for n in (34, 41, 43, 334, 441, 443, 444) for x in [*FLOATS, "b"])
+ARRAYS += "".join(f"Matrix{n}{x} " for n in (34, 41, 43, 44) for x in FLOATS)
 MAIN = """
     geometry
     coop nn opt llvm cuda ArrayBase VarState VarType matmul grouped_matmul segment_reduce zeros ones
@@ -73,6 +76,8 @@ MAIN = """
     set_log_level profile_mark profile_range
     svd eigh solve outer resample convolve Instances dispatch enqueue traverse ADMode set_backend
     dda random scatter_exch scatter_cas isolate_grad
+    scalar AnyArray func flush_thread expand_threshold set_expand_threshold row_stack opaque_width
+    diff_array_t reinterpret_array_t relative_grad profile_enable whos_ad graphviz_ad
 """
 COOP = """
     CoopVec MatrixView accumulate cast matvec outer_product_accumulate pack unpack view zeros_like
@@ -95,6 +100,9 @@ SURFACE = {
     "jitcore.random": "Generator",
     "jitcore.geometry": "Mesh Hit Nearest NeighborGrid",
     "jitcore.llvm": ARRAYS,
+    "jitcore.llvm.ad": ARRAYS,
+    "jitcore.auto.ad": ARRAYS + MAIN,
+    "jitcore.scalar": ARRAYS.replace("Event", ""),
     "jitcore.cuda": ARRAYS + "set_device",
 }
 
@@ -132,7 +140,15 @@ def test_the_stub_declares_the_types_that_exist():
         base = aliases.get(name, name)
         while base in bases:
             base = bases[base].partition("[")[0]
-        assert base == f"{kind.__module__.split('.')[-1]}.{kind.__name__}"
+        named = next(x for x in kind.__mro__ if hasattr(sys.modules[x.__module__], x.__name__))
+        assert base == f"{named.__module__.split('.')[-1]}.{named.__name__}"
+
+
+def test_the_stub_of_the_scalar_types_declares_them_all():
+    body = ast.parse((ROOT / "jitcore" / "scalar.pyi").read_text()).body
+    aliases = {x.targets[0].id: x.value.id for x in body if isinstance(x, ast.Assign)}
+    classes = {x.name: x.name for x in body if isinstance(x, ast.ClassDef) and x.bases}
+    assert aliases | classes == {x: getattr(jc.scalar, x).__name__ for x in jc.scalar.__all__}
 
 
 def test_the_readme_and_a_program_pass_a_strict_type_check(tmp_path):

@@ -82,9 +82,12 @@ def entry(name: str, thing: Any, described: set[type]) -> str:
 
 
 def section(title: str, module: ModuleType, names: list[str], described: set[type]) -> str:
-    kinds = defaultdict(list)  # The types of one kind share an entry.
+    kinds = defaultdict(list)  # The types that have one docstring share an entry.
     for name in names:
-        kinds[TYPES[name][0] if name in TYPES else getattr(module, name)].append(name)
+        thing = TYPES[name][0] if name in TYPES else getattr(module, name)
+        if name in TYPES:
+            thing = next((kind for kind in kinds if kind.__doc__ == thing.__doc__), thing)
+        kinds[thing].append(name)
     entries = [entry(", ".join(same), thing, described) for thing, same in kinds.items()]
     return "\n\n".join([f"## {title}", *entries])
 

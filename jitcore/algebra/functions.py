@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 
 from jitcore.algebra.algebras import Algebra, Hypercomplex, Quaternion4
-from jitcore.algebra.matrices import MATRICES, Matrix, determinant
+from jitcore.algebra.matrices import SIZED_MATRICES, Matrix, determinant
 from jitcore.array.base import ArrayBase, array_type, highest_ranked
 from jitcore.array.flat import FlatArray, flat_type
 from jitcore.array.hints import A, Axes, Numeric, combines_floats, keeps_floats
@@ -39,7 +39,7 @@ def _factor(value: object) -> Any:
     return value
 
 
-def _real(tree: object) -> object:
+def _real(tree: object) -> Any:
     """Floats in place of integers, whose squares would wrap."""
     arrays = ArrayBase, np.ndarray
     return map_tree(lambda x: x if mathematics.is_float(x) else x / 1, tree, arrays)
@@ -68,6 +68,8 @@ def dot(a: Numeric, b: Numeric, /) -> object:
     if not isinstance(highest, FlatArray | Nested | Tensor):
         a, b = (x if branch(x) else list(cast(Iterable[object], x)) for x in (a, b))
         return reductions.sum(over_trees(operator.mul)(a, b), 0)
+    if isinstance(a, Nested) and isinstance(b, Nested) and a._depth != b._depth:
+        return _narrowed(total(x * y for x, y in zip(_factor(a), _factor(b), strict=True)), a, b)
     return _narrowed(_sum(_factor(a) * _factor(b), 0), a, b)
 
 
@@ -124,7 +126,7 @@ def cross(a: Any, b: Any, /) -> Any:
 
 
 def _square_matrix(function: str, arg: object) -> Nested:
-    if not isinstance(arg, Nested) or arg._depth != 2:
+    if not isinstance(arg, Nested) or arg._sizes()[1:2] != (len(arg),):
         raise TypeError(f"{function}: expected a matrix such as Matrix3f, got {type(arg).__name__}")
     return arg
 
@@ -168,13 +170,13 @@ def frob(matrix: Nested, /) -> FlatArray:
 
 def diag(arg: Nested, /) -> Nested:
     """The diagonal of a matrix, or the matrix that has a vector on its diagonal."""
-    if not isinstance(arg, Nested) or len(arg) not in MATRICES:
+    if isinstance(arg, Nested) and arg._sizes()[1:2] == (len(arg),):
+        return vector([arg[i, i] for i in range(len(arg))])
+    sizes = (len(arg), *arg.shape[:-1]) if isinstance(arg, Nested) else ()
+    if sizes not in SIZED_MATRICES:
         raise TypeError(f"diag: expected a matrix or 2 to 4 components, got {type(arg).__name__}")
-    span = range(len(arg))
-    if arg._depth == 2:
-        return vector([arg[i, i] for i in span])
-    kind = array_type(MATRICES[len(arg)], quotient_dtype(arg._dtype), arg._backend)
-    return kind([[arg[i] if i == j else 0 for j in span] for i in span])
+    kind = array_type(SIZED_MATRICES[sizes], quotient_dtype(arg._dtype), arg._backend)
+    return kind([[x if i == j else 0 for j in range(len(arg))] for i, x in enumerate(arg)])
 
 
 def identity(dtype: type[A], size: int = 1) -> A:
@@ -209,4 +211,4 @@ def arg(z: ArrayBase | complex, /) -> Any:
     """The angle of a complex number, in [-pi, pi]. That of a real one is 0 or pi."""
     if isinstance(z, Quaternion4):
         raise TypeError(f"arg: expected a complex or a real number, got {type(z).__name__}")
-    return mathematics.atan2(z.imag, z.real)
+    return mathematics.atan2(_real(z.imag), _real(z.real))

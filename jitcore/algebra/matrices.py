@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Self, cast
+from typing import Self, TypeVar, cast
 
 import numpy as np
 
@@ -15,11 +15,12 @@ from jitcore.array.flat import FlatArray
 from jitcore.array.indexing import temporaries
 from jitcore.array.kinds import Rank
 from jitcore.array.nested.components import is_scalar, total
-from jitcore.array.nested.vectors import Array2, Array3, Array4, Array22, Array33, Array44, Nested
+from jitcore.array.nested.vectors import SIZED, Array2, Array3, Array4, Nested, sized_kind
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
 
 Lines = tuple[int, ...]
+V = TypeVar("V")
 
 
 class Matrix(Algebra):
@@ -30,7 +31,7 @@ class Matrix(Algebra):
 
     @classmethod
     def _spread(cls, value: object, size: int) -> Sequence[object]:
-        if not is_scalar(value):
+        if not is_scalar(value) and getattr(value, "_depth", None) != cls._depth - 2:
             raise TypeError(
                 f"{cls.__name__} and {type(value).__name__} combine only in a product: "
                 "expected a matrix or a scalar"
@@ -40,7 +41,7 @@ class Matrix(Algebra):
     @classmethod
     def _unpack(cls, source: object, flip_axes: bool = False) -> Sequence[object]:
         size = cls._size or 0
-        if isinstance(source, Matrix) and len(source) != size:
+        if isinstance(source, Matrix) and (len(source) != size or source._depth < cls._depth):
             # Its upper left corner, within an identity matrix.
             kept, span = len(source), range(size)
             return [[source[r, c] if max(r, c) < kept else int(r == c) for c in span] for r in span]
@@ -68,16 +69,21 @@ class Matrix(Algebra):
                 f"cannot multiply a {type(self).__name__} and a {type(other).__name__} of "
                 f"{len(other)} components"
             )
-        return cast(Nested, other)
+        return self._widened(cast(Nested, other))
+
+    def _widened(self, other: V) -> V | Self:
+        """A matrix of numbers, with each as a vector if our entries are. The rest is kept."""
+        is_shallower = isinstance(other, Matrix) and other._depth < self._depth
+        return self._coerce(other) if is_shallower else other
 
     def _product(self, other: Operand) -> ArrayBase:
         other = self._factor(other)
         rows = [total(map(operator.mul, row._parts, other._parts)) for row in self._parts]
-        return (self._parts[0] if other._depth == 1 else self)._adopt(rows)
+        return (self._parts[0] if other._depth < self._depth else self)._adopt(rows)
 
     def _left_product(self, other: Operand) -> ArrayBase:
         other = self._factor(other)
-        if other._depth == 1:
+        if other._depth < self._depth:
             combination: ArrayBase = total(x * row for x, row in zip(other, self._parts))
             return combination
         return self._coerce(other)._product(self)
@@ -96,6 +102,7 @@ class Matrix(Algebra):
                 f"a {type(self).__name__} has only whole powers, with a Python number as the "
                 "exponent. For the powers of its entries, use .array"
             )
+        operands = list(map(self._widened, operands))
         if op is Op.SELECT and operands[0] is not self:
             operands = [self._as(VarType.Bool)(operands[0]), *operands[1:]]
         elif op not in (Op.ADD, Op.SUB, Op.EQ, Op.NE):
@@ -133,21 +140,36 @@ class Matrix2(Matrix):
     """A 2 x 2 matrix in each lane, as rows. `*` and `@` are both the matrix product."""
 
     __slots__ = ()
-    _size, _stem, _element, _storage = 2, "Matrix2", Array2, Array22
+    _size, _stem, _element, _storage = 2, "Matrix2", Array2, SIZED[2, 2]
 
 
 class Matrix3(Matrix):
     """A 3 x 3 matrix in each lane, as rows. `*` and `@` are both the matrix product."""
 
     __slots__ = ()
-    _size, _stem, _element, _storage = 3, "Matrix3", Array3, Array33
+    _size, _stem, _element, _storage = 3, "Matrix3", Array3, SIZED[3, 3]
 
 
 class Matrix4(Matrix):
     """A 4 x 4 matrix in each lane, as rows. `*` and `@` are both the matrix product."""
 
     __slots__ = ()
-    _size, _stem, _element, _storage = 4, "Matrix4", Array4, Array44
+    _size, _stem, _element, _storage = 4, "Matrix4", Array4, SIZED[4, 4]
+
+
+class MatrixOfVectors(Matrix):
+    """A matrix whose entries are vectors, such as a Mueller matrix with a colour in each entry.
+
+    `Matrix43f` has 4 x 4 entries of type `Array3f`. It acts as three matrices side by side.
+    """
+
+    __slots__ = ()
+    _rank = Rank.MATRIX_OF_VECTORS
 
 
 MATRICES: dict[int, type[Matrix]] = {2: Matrix2, 3: Matrix3, 4: Matrix4}
+SIZED_MATRICES: dict[tuple[int, ...], type[Matrix]] = {(n, n): MATRICES[n] for n in MATRICES} | {
+    sizes: sized_kind(MatrixOfVectors, f"Matrix{sizes[1]}{sizes[2]}", sizes, _storage=storage)
+    for sizes, storage in SIZED.items()
+    if len(sizes) == 3
+}

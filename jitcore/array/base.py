@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
@@ -11,10 +12,10 @@ import numpy as np
 
 from jitcore.array import derivatives, elements, labels, text
 from jitcore.array.elements import Element
-from jitcore.array.kinds import Rank
+from jitcore.array.kinds import Rank, unshaped
 from jitcore.array.promotion import exceeds_half, on_host
 from jitcore.array.protocols import Exportable, NumPyOverrides, Pickled
-from jitcore.autodiff import primitives
+from jitcore.autodiff import primitives, tape
 from jitcore.autodiff.variable import Variable
 from jitcore.backends import devices
 from jitcore.backends.interface import Device, JitBackend
@@ -110,7 +111,7 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
 
     def _update(self, name: str, other: Operand) -> ArrayBase:
         """The in-place form of an operator. A result of another type is a new array."""
-        result: Self = getattr(self, name)(other)
+        result: Self = getattr(operator, name)(self, other)
         if type(result) is not type(self):
             return result
         self._assign(result)
@@ -164,6 +165,18 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
     def label(self, label: str | None) -> None:
         labels.set_label(self, label)
 
+    @property
+    def index(self) -> int:
+        """The ID in `jitcore.whos`, which copies share. It is 0 for a nested array."""
+        own = unshaped(self)
+        return labels.number_of(own._node) if isinstance(own, Variable) else 0
+
+    @property
+    def index_ad(self) -> int:
+        """The ID in `jitcore.whos_ad`. It is 0 for a nested array, and without a derivative."""
+        own = unshaped(self)
+        return labels.number_of(tape.vertex_of(own)) if isinstance(own, Variable) else 0
+
     def numpy(self) -> NDArray:
         """Evaluate, and copy to a NumPy array."""
         raise NotImplementedError
@@ -171,6 +184,10 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
     def to_numpy(self) -> NDArray:
         """Another name for `numpy`."""
         return self.numpy()
+
+    def memview(self) -> memoryview:
+        """Evaluate, and give a `memoryview` of a copy on the host."""
+        return self.numpy().data
 
     def torch(self) -> Any:
         """Evaluate, and give a PyTorch tensor on the same memory, without the derivative."""

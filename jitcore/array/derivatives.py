@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 from jitcore.array import elements
 from jitcore.array.elements import Element
-from jitcore.array.kinds import is_array, is_tensor, unshaped
+from jitcore.array.kinds import ScalarBase, is_array, is_tensor, unshaped
 from jitcore.autodiff import gradients, isolation, tape, terms, traversal
 from jitcore.autodiff.tape import Flow, Vertex
 from jitcore.autodiff.terms import Partial, Sum, Term
@@ -178,7 +178,9 @@ def grad(arg: T, preserve_type: bool = True) -> T:
 def _gradients_like(tree: T, find: Callable[[Variable], Term | None]) -> T:
     """A tree with what `find` gives for each array, and zeros for numbers."""
 
-    def read(leaf: Variable | float) -> object:
+    def read(leaf: Variable | ScalarBase | float) -> object:
+        if isinstance(leaf, ScalarBase):
+            return leaf._zeros()
         if elements.is_varying(leaf):
             raise TypeError(_NO_PLACE)
         if type(leaf) is Element:
@@ -187,7 +189,7 @@ def _gradients_like(tree: T, find: Callable[[Variable], Term | None]) -> T:
             return leaf if isinstance(leaf, enum.Enum) else type(leaf)(0)
         return as_gradient(leaf, find(leaf))
 
-    result: T = map_tree(read, tree, (Variable, int, float))
+    result: T = map_tree(read, tree, (Variable, ScalarBase, int, float))
     return result
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import enum
 from types import UnionType
-from typing import Any
+from typing import Any, Self
+
+from jitcore.backends.interface import JitBackend
 
 
 class Rank(enum.IntEnum):
@@ -15,13 +17,30 @@ class Rank(enum.IntEnum):
     DYNAMIC_VECTOR = 2
     COMPLEX = 3
     QUATERNION = 4
-    SQUARE = 5
+    ROWS = 5
     MATRIX = 6
-    TENSOR = 7
-    COOPERATIVE = 8
+    ROWS_OF_VECTORS = 7
+    MATRIX_OF_VECTORS = 8
+    TENSOR = 9
+    COOPERATIVE = 10
 
 
+MATRIX_RANKS = Rank.MATRIX, Rank.MATRIX_OF_VECTORS
 _TENSOR = Rank.TENSOR
+
+
+class ScalarBase:
+    """What the files below `scalars.py` need of the arrays of `jitcore.scalar`."""
+
+    __slots__ = ()
+
+    def _on(self, backend: JitBackend, as_tensor: bool = False) -> Any:
+        """The same values in an ordinary array."""
+        raise NotImplementedError
+
+    def _zeros(self) -> Self:
+        """Zeros of the same type and shape."""
+        raise NotImplementedError
 
 
 def is_array(value: object) -> bool:

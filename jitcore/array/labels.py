@@ -1,7 +1,8 @@
-"""The names that users give to arrays. A label never reaches a kernel."""
+"""The names that users give to arrays, and their numbers. Neither reaches a kernel."""
 
 from __future__ import annotations
 
+import itertools
 from weakref import WeakKeyDictionary
 
 from jitcore import trees
@@ -10,6 +11,13 @@ from jitcore.autodiff.variable import Variable
 from jitcore.tracing.node import LITERAL, Node, fresh
 
 labels: WeakKeyDictionary[Node, str] = WeakKeyDictionary()
+_numbers: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+_unused = itertools.count(1)
+
+
+def number_of(item: object) -> int:
+    """The number of a node or a vertex, given out when it is first asked for. None has 0."""
+    return 0 if item is None else _numbers.get(item) or _numbers.setdefault(item, next(_unused))
 
 
 def set_label(value: object = None, label: str | None = None, /, **named: object) -> None:

@@ -262,13 +262,10 @@ def _fitting(array: FlatArray, shape: Shape) -> FlatArray:
     return array
 
 
-_NO_FACTORS = Rank.SQUARE, Rank.MATRIX, Rank.COOPERATIVE
-
-
 def is_factor(value: object) -> bool:
     """Whether a tensor multiplies with this. The lanes of a matrix are not where its batch is."""
     if isinstance(value, ArrayBase):
-        return value._rank not in _NO_FACTORS
+        return value._rank < Rank.ROWS or value._rank is Rank.TENSOR
     return is_operand(value)
 
 

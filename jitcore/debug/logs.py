@@ -51,3 +51,8 @@ def profile_range(message: str, /) -> Iterator[None]:
         if importlib.util.find_spec("nvtx"):
             stack.enter_context(importlib.import_module("nvtx").annotate(message))
         yield
+
+
+def profile_enable() -> contextlib.AbstractContextManager[None]:
+    """A `profile_range` named "profile_enable", to which Nsight's options can limit a capture."""
+    return profile_range("profile_enable")

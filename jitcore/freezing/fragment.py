@@ -240,3 +240,8 @@ def fragment(f: Callable[P, T], /) -> Fragment[P, T]:
     if not callable(f):
         raise TypeError(f"fragment: expected a function, got {type(f).__name__}")
     return Fragment(f)
+
+
+def func(f: Callable[..., object] | None = None, *, backend: object = None) -> Any:
+    """Dr.Jit's name for `fragment`. The arrays tell the back end, so `backend` changes nothing."""
+    return fragment if f is None else fragment(f)

@@ -126,8 +126,8 @@ class Op(Symbol):
     READ = "token index mask", _ANY, _ACCESS  # attr: Access. A gather from LOCAL memory.
     WRITE = "token value index mask", _ANY, _ACCESS  # attr: Access. Gives the next token.
     # attr: Access. Gives the old value, after adding 1 to it. With an operand before the index it
-    # stores that instead, and with another before that, only where the old value equals it.
-    UPDATE = "token index mask ...", _INTEGERS, _ACCESS
+    # stores that instead, and with another before that, only where the old value has its bits.
+    UPDATE = "token index mask ...", _ANY, _ACCESS
     AFTER = "token event", _ANY, Trait.ORDERED  # The next token, after a read or a region.
     CHECK = "value a b failed", _ANY, Trait.MASKED  # attr: Fault; a, b: Int64. Gives the value.
 

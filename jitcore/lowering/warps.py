@@ -146,6 +146,10 @@ def combine_by_swapping(code: Code, place: Pointer, op: Op, value: Value, when: 
 
 def exchange(code: Code, place: Pointer, when: Value, *values: Value) -> Value:
     """Store the last value, but after another only if memory equals that. Gives what was there."""
+    if (dtype := values[0].dtype).is_float:
+        bits = sized("u", dtype.bits)
+        words = (value.bitcast(bits) for value in values)
+        return exchange(code, place.view(bits), when, *words).bitcast(dtype)
     found = code.variable(values[0].like(0))
     with code.when(when):
         if len(values) == 2:

@@ -17,6 +17,7 @@ from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.indexing import layout
 from jitcore.array.kinds import is_concrete_type, is_subtype, is_tensor
 from jitcore.array.nested.vectors import Nested
+from jitcore.array.scalars import ScalarArray, compute_with
 from jitcore.array.tensor import Tensor
 from jitcore.autodiff import primitives
 from jitcore.ir.dtypes import NDArray
@@ -58,14 +59,15 @@ def _fill(array: FlatArray, width: int) -> FlatArray:
 
 def outer_sizes(dtype: type[Nested], shape: tuple[int, ...]) -> tuple[int, ...]:
     """The component counts of a nested type, from a shape that is either whole or just a width."""
-    sizes = (dtype._size,) * dtype._depth if dtype._size is not None else shape[:-1][:1] or (1,)
+    given = shape[0] if len(shape) > 1 else 1
+    sizes = tuple(given if size is None else size for size in dtype._sizes())
     if sizes[0] > MAX_COMPONENTS:
         raise ValueError(
             f"{dtype.__name__} has at most {MAX_COMPONENTS} components, got the shape {shape}. "
             "The number of lanes comes last"
         )
     if len(shape) != 1 and shape[:-1] != sizes:
-        expected = ", ".join(["k" if dtype._size is None else str(dtype._size)] * dtype._depth)
+        expected = ", ".join("k" if size is None else str(size) for size in dtype._sizes())
         raise ValueError(f"{dtype.__name__} has the shape ({expected}, n), got {shape}")
     return sizes
 
@@ -79,6 +81,13 @@ def _full_nested(dtype: type[Nested], value: object, shape: tuple[int, ...]) -> 
             raise ValueError(f"{len(result)} components cannot fill an array of shape {shape}")
         result = dtype([result[0]] * size)
     return map_tree(lambda leaf: _fill(leaf, shape[-1]), result)
+
+
+def _full_scalar(dtype: type[ScalarArray], value: object, shape: tuple[int, ...]) -> object:
+    """Where a type fixes its sizes, a width means nothing: it may be that of a whole record."""
+    if is_tensor(dtype._traced) or dtype._traced._size is None:
+        return dtype(compute_with(full, dtype, value, shape, as_tensors=True))
+    return compute_with(full, dtype, value, (*shape, 1) if len(shape) > 1 else 1)
 
 
 def _full_record(dtype: Any, fill: Callable[[type], object]) -> object:
@@ -118,7 +127,8 @@ def _is_fillable(dtype: object) -> bool:
         return all(map(_is_fillable, typing.get_args(dtype)))
     if not isinstance(dtype, type):
         return False
-    return is_concrete_type(dtype) or dtype in (bool, int, float, complex) or _is_record(dtype)
+    is_array = is_concrete_type(dtype) or issubclass(dtype, ScalarArray)
+    return is_array or dtype in (bool, int, float, complex) or _is_record(dtype)
 
 
 @makes_dtype
@@ -137,6 +147,8 @@ def full(dtype: Any, value: object, shape: Shape = 1) -> object:
         raise TypeError(f"expected an array type, a dataclass or a number type, got {dtype!r}")
     if typing.get_origin(dtype) is tuple:
         return tuple(full(kind, value, sizes) for kind in typing.get_args(dtype))
+    if issubclass(dtype, ScalarArray):
+        return _full_scalar(dtype, value, sizes)
     if issubclass(dtype, Nested):
         return _full_nested(dtype, value, sizes)
     if is_tensor(dtype):
@@ -183,7 +195,9 @@ def opaque(dtype: Any, value: object = _MISSING, shape: Shape = 1) -> Any:
 
 
 def _full_like(arg: T, number: int) -> T:
-    def filled(leaf: ArrayBase | NDArray | float) -> object:
+    def filled(leaf: ArrayBase | ScalarArray | NDArray | float) -> object:
+        if isinstance(leaf, ScalarArray):
+            return full(type(leaf), number, leaf.shape)
         if not isinstance(leaf, ArrayBase):
             return (
                 np.full_like(leaf, number) if isinstance(leaf, np.ndarray) else type(leaf)(number)
@@ -194,7 +208,7 @@ def _full_like(arg: T, number: int) -> T:
         value = primitives.literal(node.device, node.dtype, number)
         return leaf._like(primitives.broadcast(value, node.width, node.length))  # type: ignore[attr-defined]
 
-    return map_tree(filled, arg, (ArrayBase, np.ndarray, Number, np.bool_))
+    return map_tree(filled, arg, (ArrayBase, ScalarArray, np.ndarray, Number, np.bool_))
 
 
 def zeros_like(arg: T, /) -> T:

@@ -9,6 +9,7 @@ from typing import TypeVar, cast
 
 from jitcore import trees
 from jitcore.array.base import ArrayBase, highest_ranked
+from jitcore.array.scalars import ScalarArray, compute_with
 
 F = TypeVar("F", bound=Callable[..., object])
 _LEAVES = ArrayBase, int, float
@@ -74,6 +75,8 @@ def over_trees(function: F) -> F:
         for operand in operands:
             if isinstance(operand, _LEAVES):
                 continue
+            if any(isinstance(x, ScalarArray) for x in operands):
+                return compute_with(mapped, *operands)
             if found := aligned_children(mapped.__name__, operands):
                 level, columns = found
                 return level.join([child(column, operands) for column in columns])

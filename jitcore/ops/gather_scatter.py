@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, get_origin
+from typing import Any, TypeVar, get_origin
 from weakref import ref
 
 from jitcore.array.base import ArrayBase, Operand, compute
@@ -15,18 +16,21 @@ from jitcore.array.indexing import temporaries
 from jitcore.array.indexing.layout import widened
 from jitcore.array.kinds import is_subtype, is_tensor, unshaped
 from jitcore.array.nested.vectors import Nested
+from jitcore.array.scalars import ScalarArray, compute_with
 from jitcore.array.tensor import Tensor
-from jitcore.autodiff import primitives
+from jitcore.autodiff import primitives, tape
 from jitcore.autodiff.variable import Variable
-from jitcore.ir.dtypes import Symbol, VarType
+from jitcore.ir.dtypes import Symbol, VarType, sized
 from jitcore.ir.ops import Access, Op, ReduceOp
 from jitcore.ops.addresses import Address, checked_address, describe, require_backend
 from jitcore.ops.creation import checked_shape, makes_dtype, outer_sizes
+from jitcore.ops.mathematics import reinterpret_array
 from jitcore.tracing import regions
 from jitcore.tracing.node import common_width
 from jitcore.tracing.tally import Tally
 from jitcore.trees import branch, map_tree, variables
 
+T = TypeVar("T")
 _ADD, _access, _node_of = ReduceOp.Add, functools.cache(Access), operator.attrgetter("_node")
 _COUNTING = ReduceOp.Add, ReduceOp.Mul  # Repeating any other write changes nothing.
 
@@ -73,11 +77,9 @@ def _gather_records(
     sizes = outer_sizes(dtype, (1,) if shape is None else checked_shape(shape))
     if not sizes[0]:
         return dtype()
-    indices, inside = address.of_records(source, sizes[0] ** len(sizes))
+    indices, inside = address.of_records(source, math.prod(sizes))
     values = [wrap(primitives.gather(source, index, inside, checked=False)) for index in indices]
-    if len(sizes) == 1:
-        return dtype._adopt(values)
-    return dtype([values[at : at + sizes[1]] for at in range(0, len(values), sizes[1])])
+    return dtype._adopt(values) if len(sizes) == 1 else dtype._from_leaves(values)
 
 
 @makes_dtype
@@ -163,6 +165,8 @@ def _written(function: str, op: ReduceOp, target: FlatArray, value: object) -> l
     dtype = target._dtype
     if type(value) is type(target) and op is _ADD and dtype is not VarType.Bool:
         return [type(target)(value)]
+    if isinstance(value, ScalarArray):
+        value = unshaped(value._on(target._backend))
     if op is not ReduceOp.Identity and dtype.kind not in op.op.kinds:
         raise TypeError(f"{function}: {op!r} is not defined for {dtype.name}")
     if isinstance(value, ArrayBase):
@@ -203,6 +207,12 @@ def _refuse_product(array: Nested) -> Nested:
     return array
 
 
+def _scatter_into_copy(function: str, op: ReduceOp, target: T, *rest: Any) -> T:
+    value, index, mask = rest
+    _scatter(function, op, target, value, index, mask, ReduceMode.Auto)
+    return target
+
+
 def _scatter(
     function: str,
     op: ReduceOp,
@@ -214,6 +224,10 @@ def _scatter(
 ) -> None:
     # Everything is checked and read before anything is written.
     _require_mode(function, mode)
+    if isinstance(target, ScalarArray):
+        write = functools.partial(_scatter_into_copy, function, op)
+        target[...] = compute_with(write, target, value, index, mask, as_tensors=True)
+        return
     address, writes = checked_address(function, target, index, mask), []
     if op is ReduceOp.Mul:
         for tree in target, value:
@@ -325,22 +339,26 @@ def scatter_exch(target: ArrayBase, value: Operand, index: Index, active: Mask =
 def scatter_cas(
     target: ArrayBase, compare: Operand, value: Operand, index: Index, active: Mask = True
 ) -> tuple[Any, Any]:
-    """Store `value` at `target[index]` atomically if that equals `compare`.
+    """Store `value` at `target[index]` atomically if that has the bits of `compare`.
 
     Returns what each lane found there, and whether it stored. Inactive lanes get 0 and False.
     """
     old = _update("scatter_cas", target, index, active, compare, value)
-    return old, (old == type(old)(compare)) & old._as(VarType.Bool)(active)
+    bits = old._as(sized("u", old._dtype.bits))
+    found, wanted = (reinterpret_array(bits, type(old)(x)) for x in (old, compare))
+    return old, (found == wanted) & old._as(VarType.Bool)(active)
 
 
 def _update(name: str, target: ArrayBase, index: Index, active: Mask, *given: Operand) -> FlatArray:
-    array = unshaped(target)
-    if not isinstance(array, FlatArray) or not array._dtype.is_integer or array._dtype.bits < 32:
+    array, kinds = unshaped(target), "iuf" if given else "iu"
+    if not isinstance(array, FlatArray) or array._dtype.kind not in kinds or array._dtype.bits < 32:
         raise TypeError(
-            f"{name}: the target is a flat array of 32-bit or 64-bit integers, "
-            f"got {type(target).__name__}"
+            f"{name}: the target is a flat array of 32-bit or 64-bit "
+            f"{'numbers' if given else 'integers'}, got {type(target).__name__}"
         )
     address, values = checked_address(name, array, index, active), list(map(type(array), given))
+    if any(map(tape.tracked, (array, *values[-1:]))):
+        raise TypeError(f"{name} has no derivative. Detach its target and its value")
     address.require_within(len(array))
     mask = widened(address.active, common_width([x._node for x in (address.active, *values)]))
     if (tally := _tally(address.position, mask)) is not None and not tally.reduces:

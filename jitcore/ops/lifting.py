@@ -11,7 +11,7 @@ from jitcore import trees
 from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.indexing import layout
-from jitcore.array.nested.vectors import VECTORS, ArrayX, Nested
+from jitcore.array.nested.vectors import Nested, kind_holding
 from jitcore.array.tensor import Tensor, first_array, listed_type, shaped, tensor_type
 from jitcore.backends import devices
 from jitcore.ir.dtypes import VarType, from_numpy, kind_of
@@ -62,9 +62,11 @@ def at_common_width(value: Nested) -> Nested:
     return map_leaves(lambda leaf: leaf, value)
 
 
-def vector(parts: list[FlatArray]) -> Nested:
-    """Copies of flat arrays of one type, as the components of a nested array."""
-    return array_type(VECTORS.get(len(parts), ArrayX), parts[0]._dtype, parts[0]._backend)(parts)
+def vector(parts: Sequence[ArrayBase]) -> Nested:
+    """Copies of arrays of one type, as the components of a nested array."""
+    if (kind := kind_holding(parts)) is None:
+        raise TypeError(f"no nested type has {len(parts)} components of {type(parts[0]).__name__}")
+    return array_type(kind, parts[0]._dtype, parts[0]._backend)(parts)
 
 
 def like_kind(result: Tensor, original: ArrayBase) -> ArrayBase:

@@ -10,9 +10,10 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from jitcore.array import derivatives
 from jitcore.array.base import ArrayBase, compute, highest_ranked
 from jitcore.array.hints import CombinesFloats, N, Numeric, combines_floats, keeps_floats
-from jitcore.array.kinds import Rank, is_concrete_type
+from jitcore.array.kinds import MATRIX_RANKS, is_concrete_type
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.ir import semantics
@@ -40,7 +41,7 @@ def _entrywise(function: F) -> F:
     @functools.wraps(function)
     def plain(*operands: object) -> object:
         highest = highest_ranked(operands)
-        if highest is None or highest._rank is not Rank.MATRIX:
+        if highest is None or highest._rank not in MATRIX_RANKS:
             return function(*operands)
         result: Any = function(*(getattr(x, "array", x) for x in operands))
         return highest._as(result._dtype)(result)
@@ -250,7 +251,9 @@ def rad2deg(x: Leaf, /) -> object:
 @combines_floats
 @over_trees
 def mulsign(a: Leaf, b: Leaf, /) -> object:
-    """`a * sign(b)`."""
+    """`a * sign(b)`. An array of integers keeps its type."""
+    if isinstance(a, ArrayBase) and a._dtype.is_integer:
+        return select(b < 0, -a, a)
     return a * sign(b)
 
 
@@ -299,6 +302,16 @@ def sign(x: Leaf, /) -> object:
     positive = select(x >= 0, one, x)
     unsigned = isinstance(x, ArrayBase) and x._dtype.kind == "u"
     return positive if unsigned else select(x < 0, -one, positive)
+
+
+@_keeps_type
+@_entrywise
+def relative_grad(x: Leaf, /) -> object:
+    """Ones with the derivative of `x / detach(x)`, and with none where x is 0."""
+    safe = select(x == 0, 1.0, x)
+    if not isinstance(safe, ArrayBase):
+        return 1.0
+    return derivatives.replace_grad(select(True, 1.0, safe), safe / derivatives.detach(safe))
 
 
 # A derivative of zero times an infinite one is NaN, so the lanes outside the domain get a harmless

@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable
 from types import EllipsisType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -106,7 +106,7 @@ def _over_components(
         return _over_components(combine, total, inner, dtype)
     parts = [_over_components(combine, part, inner, dtype) for part in value]
     if parts and parts[0].ndim < value.ndim - 1:
-        return vector(cast("list[FlatArray]", parts))
+        return vector(parts)
     return value._adopt(parts)
 
 
@@ -150,7 +150,7 @@ def _over_array(
 
 def _with_kept_axes(result: ArrayBase, value: ArrayBase, axes: Shape) -> ArrayBase:
     if value.ndim == 2:
-        return vector([cast(FlatArray, result)])
+        return vector([result])
     return shaped(as_tensor(result).array, layout.collapsed(value.shape, axes))
 
 

@@ -10,13 +10,16 @@ from typing import Any, TypeVar, cast
 from jitcore import trees
 from jitcore.array import promotion
 from jitcore.array.base import ArrayBase, highest_ranked
-from jitcore.array.flat import FlatArray
+from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.hints import Axes, Numeric, keeps_tensors
 from jitcore.array.indexing import access, layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.nested.vectors import Nested
+from jitcore.array.scalars import ScalarArray
 from jitcore.array.tensor import Tensor, shaped, tensor_type
 from jitcore.autodiff import primitives
+from jitcore.autodiff.variable import Variable
+from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Access
 from jitcore.ops.elementwise import aligned_children
 from jitcore.ops.lifting import (
@@ -27,7 +30,8 @@ from jitcore.ops.lifting import (
     map_leaves,
     vector,
 )
-from jitcore.tracing.node import common_width
+from jitcore.runtime import scheduler
+from jitcore.tracing.node import common_width, literal
 
 T = TypeVar("T")
 
@@ -38,6 +42,14 @@ def width(*args: object) -> int:
         return common_width(nodes)
     levels = [trees.branch(arg) for arg in args]
     return max((1 if level is None else width(*level.children) for level in levels), default=0)
+
+
+def opaque_width(arg: object, /) -> FlatArray:
+    """The `width` of a tree as a UInt32 in memory, so that no kernel is compiled for it."""
+    if (like := next(trees.variables(arg), None)) is None:
+        raise TypeError(f"opaque_width: expected arrays, got {type(arg).__name__}")
+    size = literal(like._node.device, VarType.UInt32, width(arg))
+    return wrap(like._of(scheduler.opaque(size)))
 
 
 def shape(arg: object) -> Shape:
@@ -53,7 +65,13 @@ def shape(arg: object) -> Shape:
 
 def copy(arg: T, /) -> T:
     """A tree with copies of the arrays in another. They cost nothing until one side is written."""
-    return trees.map_tree(lambda x: x._like(primitives.cast(x, x._node.dtype)), arg)
+
+    def copied(x: Variable | ScalarArray) -> object:
+        if isinstance(x, ScalarArray):
+            return x._of(x._values.copy())
+        return x._like(primitives.cast(x, x._node.dtype))
+
+    return trees.map_tree(copied, arg, (Variable, ScalarArray))
 
 
 def _is_columns_first(order: str, kind: type) -> bool:
@@ -93,7 +111,7 @@ def ravel(array: Numeric, order: str = "A") -> Any:
 
 
 def _fixed_sizes(kind: type[ArrayBase]) -> tuple[int | None, ...]:
-    return (kind._size, *_fixed_sizes(kind._element)) if issubclass(kind, Nested) else ()
+    return kind._sizes() if issubclass(kind, Nested) else ()
 
 
 def _resolved(wanted: Shape, size: int) -> Shape:
@@ -113,13 +131,10 @@ def _arranged(kind: type[ArrayBase], array: FlatArray, wanted: Shape, order: str
     fixed = _fixed_sizes(kind)
     if len(fixed) + 1 != len(wanted) or any(a not in (None, b) for a, b in zip(fixed, wanted)):
         raise ValueError(f"{kind.__name__} cannot have the shape {wanted}. A tensor can")
-    if not fixed:
+    if not issubclass(kind, Nested):
         return kind(array)
     (starts, step), lane = _layout(wanted, columns_first), layout.lanes(array, wanted[-1])
-    parts: list[object] = [layout.take(array, lane * step + start) for start in starts]
-    for size in wanted[-2:0:-1]:
-        parts = [parts[start : start + size] for start in range(0, len(parts), size)]
-    return kind(parts)
+    return kind._from_leaves([layout.take(array, lane * step + start) for start in starts])
 
 
 def unravel(dtype: type[ArrayBase], array: Numeric, order: str = "A") -> Any:
@@ -288,8 +303,9 @@ def transpose(value: Numeric, /, axes: Sequence[int] | None = None) -> object:
     """A tensor with its axes in this order, or reversed. For a matrix, its transpose."""
 
     def apply(array: ArrayBase) -> object:
-        if axes is None and isinstance(array, Nested) and array.ndim == 3:
-            return type(array)(list(zip(*array)))
+        if axes is None and isinstance(array, Nested) and array._depth > 1:
+            columns = [vector(column) for column in zip(*array)]
+            return type(array)(columns) if len(columns) == len(array) else vector(columns)
         order = layout.checked_axes(axes, array.ndim)
         if len(order) != array.ndim:
             raise ValueError(

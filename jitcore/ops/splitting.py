@@ -15,7 +15,9 @@ from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray
 from jitcore.array.hints import A, Index, N, Numeric
 from jitcore.array.indexing import layout
+from jitcore.array.nested.vectors import Nested
 from jitcore.array.promotion import quotient_dtype
+from jitcore.array.scalars import scalar_type
 from jitcore.array.tensor import Tensor, first_array, shaped
 from jitcore.ir.dtypes import VarType
 from jitcore.ops import mathematics as m
@@ -78,16 +80,21 @@ def take_interp(value: Tensor, pos: FlatArray | float, axis: int = 0) -> Tensor:
 
 
 def slice_lanes(value: N, index: Index = 0) -> Any:
-    """The lanes `index` of every array in a tree. For an integer, a flat array gives a number."""
+    """The lanes `index` of every array in a tree.
 
+    An integer gives values on the host: numbers, and the types of `jitcore.scalar`.
+    """
     widths = [leaf._node.width for leaf in trees.variables(value)]
 
     def lanes(array: ArrayBase) -> object:
         if isinstance(array, Tensor):
             return array[..., index]
-        key = [index] if isinstance(index, int) and not isinstance(array, FlatArray) else index
         width = max(widths) if array.shape[-1] == 1 else array.shape[-1]  # One lane stands for all.
-        return map_leaves(lambda leaf: layout.widened(leaf, width)[key], cast(FlatArray, array))
+        if isinstance(array, Nested) and isinstance(index, int):
+            numbers = [layout.widened(leaf, width)[index] for leaf in array._leaves()]
+            values = np.array(numbers, array._dtype.numpy).reshape(array.shape[:-1])
+            return scalar_type(array._kind, array._dtype)._of(values)
+        return map_leaves(lambda leaf: layout.widened(leaf, width)[index], cast(FlatArray, array))
 
     return trees.map_tree(lanes, value, ArrayBase)
 
@@ -132,6 +139,9 @@ def hstack(arrays: Sequence[Numeric], /) -> Tensor:
 def vstack(arrays: Sequence[Numeric], /) -> Tensor:
     """Tensors joined along their first axis, where one of a single axis is a row."""
     return _joined(arrays, 0, (1, 1), (1, -1))
+
+
+row_stack = vstack
 
 
 def column_stack(arrays: Sequence[Numeric], /) -> Tensor:

@@ -6,17 +6,20 @@ import math
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
+
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray
 from jitcore.array.hints import Axes, Numeric, Reducible, keeps_floats
 from jitcore.array.indexing import layout
-from jitcore.array.nested.vectors import Nested
+from jitcore.array.nested.vectors import ArrayX, Nested
 from jitcore.array.promotion import quotient_dtype
-from jitcore.array.tensor import Tensor, shaped
-from jitcore.ir.dtypes import VarType
+from jitcore.array.scalars import ScalarArray, compute_with, scalar_type
+from jitcore.array.tensor import Tensor, first_array, listed_type, shaped
+from jitcore.ir.dtypes import VarType, from_numpy
 from jitcore.ops import mathematics as m
 from jitcore.ops import reductions
-from jitcore.ops.lifting import as_tensor, like_kind
+from jitcore.ops.lifting import as_tensor, like_kind, vector
 from jitcore.ops.ranges import arange
 from jitcore.ops.reductions import ReducedAxes
 from jitcore.ops.shapes import moveaxis
@@ -42,8 +45,21 @@ def _middle_component(parts: list[FlatArray]) -> tuple[FlatArray, FlatArray]:
     return middle, index
 
 
+def _stacked(value: object) -> Nested | ScalarArray | None:
+    """A number, or a list of numbers or of flat arrays, as a vector. None for anything else."""
+    entries = value if isinstance(value, list | tuple) else [value] * isinstance(value, int | float)
+    if not entries or not all(isinstance(x, FlatArray | int | float) for x in entries):
+        return None
+    if (like := first_array(entries)) is not None:
+        return vector(list(map(listed_type(like, entries), entries)))
+    return scalar_type(ArrayX, from_numpy(np.asarray(entries).dtype))(entries)
+
+
 def _spread(value: Reducible, axis: ReducedAxes, keepdims: bool, ddof: int, root: bool) -> object:
     """Two passes, since the mean of the squares less the square of the mean would cancel."""
+    if isinstance(stacked := _stacked(value), ScalarArray):
+        return compute_with(_spread, stacked, axis, keepdims, ddof, root)
+    value = value if stacked is None else stacked
     original = value if isinstance(value, ArrayBase) else as_tensor(value)
     if axis is Ellipsis:
         axis = None if isinstance(value, Tensor) else 0
@@ -90,6 +106,8 @@ def median(
 
     With `return_index`, also its position, which runs through several axes in row-major order.
     """
+    if isinstance(stacked := _stacked(value), ScalarArray):
+        return compute_with(median, stacked, axis, keepdims, return_index)
     is_short = isinstance(value, Nested) and len(value) <= _FEW and not keepdims
     if is_short and _is_per_lane(
         short := cast(Nested, value), layout.checked_axes(axis, short.ndim)

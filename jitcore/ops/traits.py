@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import TypeGuard
+from typing import Any
 
 import numpy as np
 
 from jitcore.array.base import ArrayBase
-from jitcore.array.flat import flat_type
-from jitcore.array.kinds import Rank, is_concrete_type, is_tensor
-from jitcore.array.nested.vectors import Nested
-from jitcore.array.tensor import Tensor, tensor_type
+from jitcore.array.flat import FlatArray, flat_type
+from jitcore.array.kinds import MATRIX_RANKS, Rank, is_concrete_type, is_tensor
+from jitcore.array.nested.vectors import ArrayX, Nested
+from jitcore.array.scalars import ScalarArray, scalar_type
+from jitcore.array.tensor import tensor_type
 from jitcore.backends.interface import JitBackend
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.ops.elementwise import named
@@ -28,22 +29,38 @@ def _type(arg: object) -> type:
     return arg if isinstance(arg, type) else type(arg)
 
 
+def traced_type(arg: object) -> type[ArrayBase] | None:
+    """The type of an array, that which computes for a scalar one, or else None."""
+    kind: Any = _type(arg)
+    kind = kind._traced if issubclass(kind, ScalarArray) else kind
+    return kind if issubclass(kind, ArrayBase) and is_concrete_type(kind) else None
+
+
+def _is_scalar(arg: object) -> bool:
+    return issubclass(_type(arg), ScalarArray)
+
+
+def beside(arg: object, kind: type[ArrayBase]) -> type:
+    """A type, or its namesake in `jitcore.scalar` if `arg` is from there."""
+    if not _is_scalar(arg):
+        return kind
+    return scalar_t(kind) if issubclass(kind, FlatArray) else scalar_type(kind._kind, kind._dtype)
+
+
 def _with(arg: object, dtype: VarType) -> type:
-    return arg._as(dtype) if is_array_v(arg) else _NUMBERS[dtype.kind]
+    return beside(arg, kind._as(dtype)) if (kind := traced_type(arg)) else _NUMBERS[dtype.kind]
 
 
-def is_array_v(arg: object) -> TypeGuard[ArrayBase | type[ArrayBase]]:
+def is_array_v(arg: object) -> bool:
     """Whether this is an array of any kind, or the type of one."""
-    kind = _type(arg)
-    return issubclass(kind, ArrayBase) and is_concrete_type(kind)
+    return traced_type(arg) is not None
 
 
 def _test(name: str, doc: str, of_array: Callable[[type[ArrayBase]], bool], *others: type) -> Test:
     """A question about array types. Of other types it holds for those listed, and no subclass."""
 
     def test(arg: object, /) -> bool:
-        kind = _type(arg)
-        return of_array(kind) if is_array_v(kind) else kind in others  # type: ignore[arg-type]
+        return of_array(kind) if (kind := traced_type(arg)) else _type(arg) in others
 
     return named(test, f"is_{name}_v", f"Whether this {doc}.")
 
@@ -65,17 +82,27 @@ is_mask_v = _elements("mask", "holds Booleans, or is a Python bool", "b", bool)
 is_half_v = _test("half", "holds Float16", lambda kind: kind._dtype is VarType.Float16)
 is_complex_v = _ranked("complex", "holds complex numbers", Rank.COMPLEX)
 is_quaternion_v = _ranked("quaternion", "holds quaternions", Rank.QUATERNION)
-is_matrix_v = _ranked("matrix", "holds a matrix in each lane", Rank.MATRIX)
+is_matrix_v = _ranked("matrix", "holds a matrix in each lane", *MATRIX_RANKS)
 is_tensor_v = _ranked("tensor", "is a tensor", Rank.TENSOR)
-_SPECIAL, _VECTORS = (
-    (Rank.COMPLEX, Rank.QUATERNION, Rank.MATRIX),
-    (Rank.VECTOR, Rank.DYNAMIC_VECTOR),
-)
+_SPECIAL = Rank.COMPLEX, Rank.QUATERNION, *MATRIX_RANKS
+_VECTORS = Rank.VECTOR, Rank.DYNAMIC_VECTOR, Rank.ROWS, Rank.ROWS_OF_VECTORS
 is_special_v = _ranked("special", "holds complex numbers, quaternions or matrices", *_SPECIAL)
-is_vector_v = _ranked("vector", "is a nested array with no algebra", *_VECTORS, Rank.SQUARE)
-is_jit_v = _ranked("jit", "is traced, as every array is", *Rank)
-is_diff_v = _ranked("diff", "supports derivatives, as every array does", *Rank)
-is_dynamic_v = _ranked("dynamic", "has an axis of any size, as every array has", *Rank)
+is_vector_v = _ranked("vector", "is a nested array with no algebra", *_VECTORS)
+
+
+def is_jit_v(arg: object, /) -> bool:
+    """Whether this is traced, as every array is but those of `jitcore.scalar`."""
+    return is_array_v(arg) and not _is_scalar(arg)
+
+
+def is_diff_v(arg: object, /) -> bool:
+    """Whether this supports derivatives, as every traced array does."""
+    return is_jit_v(arg)
+
+
+def is_dynamic_v(arg: object, /) -> bool:
+    """Whether this has an axis of any size, such as that of the lanes."""
+    return is_jit_v(arg) or is_tensor_v(arg) or size_v(arg) == Dynamic
 
 
 def is_struct_v(arg: object, /) -> bool:
@@ -85,43 +112,41 @@ def is_struct_v(arg: object, /) -> bool:
 
 def depth_v(arg: object, /) -> int:
     """The number of axes that a type has: 2 for `Array3f`, and 0 for a tensor or a number."""
-    if not is_array_v(arg) or is_tensor(arg):
+    if (kind := traced_type(arg)) is None or is_tensor(kind):
         return 0
-    return kind._depth + 1 if issubclass(kind := _type(arg), Nested) else 1
+    return kind._depth + is_jit_v(arg) if issubclass(kind, Nested) else 1
 
 
 def size_v(arg: object, /) -> int:
     """The size that a type fixes for its first axis, or else `Dynamic`. It is 1 for a number."""
-    if not is_array_v(arg) or is_tensor(arg):
-        return int(not is_tensor(arg))
-    size = kind._size if issubclass(kind := _type(arg), Nested) else None
+    if (kind := traced_type(arg)) is None or is_tensor(kind):
+        return int(kind is None)
+    size = kind._size if issubclass(kind, Nested) else None
     return Dynamic if size is None else size
 
 
 def itemsize_v(arg: object, /) -> int:
     """The bytes in an element of an array."""
-    if not is_array_v(arg):
+    if (dtype := type_v(arg)) is None:
         raise TypeError(f"itemsize_v: expected an array or its type, got {_type(arg).__name__}")
-    return arg._dtype.itemsize
+    return dtype.itemsize
 
 
 def backend_v(arg: object, /) -> JitBackend:
-    """The back end of an array, and `JitBackend.Invalid` for anything else."""
-    return arg._backend if is_array_v(arg) else JitBackend.Invalid
+    """The back end of a traced array, and `JitBackend.Invalid` for anything else."""
+    kind = traced_type(arg)
+    return kind._backend if kind and is_jit_v(arg) else JitBackend.Invalid
 
 
 def type_v(arg: object, /) -> VarType | None:
     """The type of an array's elements, and None for anything else."""
-    return arg._dtype if is_array_v(arg) else None
+    return kind._dtype if (kind := traced_type(arg)) else None
 
 
 def value_t(arg: object, /) -> type:
     """The type of `arg[0]`: `Float` for `Array3f`, `float` for `Float` and for its tensors."""
-    if not is_array_v(arg):
-        return _type(arg)
-    return (
-        kind._part_type() if issubclass(kind := _type(arg), Nested) else _NUMBERS[arg._dtype.kind]
-    )
+    kind = traced_type(arg)
+    return beside(arg, kind._part_type()) if kind and issubclass(kind, Nested) else scalar_t(arg)
 
 
 def mask_t(arg: object, /) -> type:
@@ -131,30 +156,37 @@ def mask_t(arg: object, /) -> type:
 
 def array_t(arg: object, /) -> type:
     """The plain form of a type: `Float` for `TensorXf`, `Array2f` for `Complex2f`."""
-    if not is_array_v(arg):
-        return _type(arg)
-    if is_tensor(arg):
-        return flat_type(arg)
-    return kind._plain() if issubclass(kind := _type(arg), Nested) else arg._as(arg._dtype)
+    if (kind := traced_type(arg)) and issubclass(kind, Nested):
+        return beside(arg, kind._plain())
+    return leaf_t(arg) if is_tensor(kind) else _type(arg)
 
 
-def tensor_t(arg: object, /) -> type[Tensor] | None:
+def tensor_t(arg: object, /) -> type | None:
     """The tensor type with the same elements and back end, and None for what is no array."""
-    return tensor_type(arg) if is_array_v(arg) else None
+    return beside(arg, tensor_type(kind)) if (kind := traced_type(arg)) else None
 
 
 def scalar_t(arg: object, /) -> type:
     """The Python type of an element: `float` for `Array3f`."""
-    return _NUMBERS[arg._dtype.kind] if is_array_v(arg) else _type(arg)
+    return _NUMBERS[dtype.kind] if (dtype := type_v(arg)) else _type(arg)
 
 
 def leaf_t(arg: object, /) -> type:
-    """The flat type that an array is made of: `Float` for `Matrix3f` and for `TensorXf`."""
-    return flat_type(arg) if is_array_v(arg) else _type(arg)
+    """The type of one axis that an array is made of: `Float` for `Matrix3f` and for `TensorXf`."""
+    if (kind := traced_type(arg)) and is_jit_v(arg):
+        return flat_type(kind)
+    if kind and is_tensor(kind):
+        return scalar_type(ArrayX, kind._dtype)
+    return leaf_t(value_t(arg)) if depth_v(arg) > 1 else _type(arg)
 
 
 def detached_t(arg: object, /) -> type:
     """The type itself, since no type is bound to derivatives."""
+    return _type(arg)
+
+
+def diff_array_t(arg: object, /) -> type:
+    """The type itself, since every traced type can have derivatives."""
     return _type(arg)
 
 
@@ -163,9 +195,14 @@ def replace_type_t(arg: object, dtype: VarType, /) -> type:
     return _with(arg, dtype)
 
 
+def reinterpret_array_t(arg: object, dtype: VarType, /) -> type:
+    """Another name for `replace_type_t`."""
+    return _with(arg, dtype)
+
+
 def _converting(name: str, kind: str, bits: int | None) -> Callable[[object], type]:
     def convert(arg: object, /) -> type:
-        own = arg._dtype.bits if is_array_v(arg) and arg._dtype.kind != "b" else 32
+        own = dtype.bits if (dtype := type_v(arg)) else 32
         return _with(arg, sized(kind, bits or max(own, 16 if kind == "f" else 8)))
 
     elements = f"{sized(kind, bits).name} elements" if bits else f"{name}s of the same size"

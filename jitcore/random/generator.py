@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from typing import Any, Self, SupportsIndex, TypeVar, cast
 
+from jitcore.array import scalars
 from jitcore.array.base import ArrayBase, Operand, VarState, array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.indexing.layout import checked_axis
@@ -20,7 +22,7 @@ from jitcore.backends import devices
 from jitcore.backends.interface import JitBackend
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.ops import gather_scatter, mathematics, reductions, sorting
-from jitcore.ops.creation import Shape, checked_shape, outer_sizes
+from jitcore.ops.creation import Shape, checked_shape, outer_sizes, zeros
 from jitcore.ops.ranges import arange
 from jitcore.random.pcg import advance, first_state, unit_float
 from jitcore.tracing import regions
@@ -34,7 +36,8 @@ _ROUNDS = 7  # The fewest with which Philox 4x32 is published as passing BigCrus
 _BLOCK_BITS = 128
 
 Words = Iterator[FlatArray]
-R = TypeVar("R", bound=ArrayBase | float)
+R = TypeVar("R", bound=ArrayBase | scalars.ScalarArray | float)
+F = TypeVar("F", bound=Callable[..., object])
 
 
 def philox(
@@ -100,6 +103,19 @@ def _as_result(dtype: type[R], values: ArrayBase) -> R:
     return make(values if issubclass(dtype, ArrayBase) else values.item())
 
 
+def _or_on_host(method: F) -> F:
+    """Let a method draw the types of `jitcore.scalar` too. Most of them fix their own shape."""
+
+    @functools.wraps(method)
+    def draw(self: Generator, dtype: type, shape: Shape, *args: object, **kwargs: Any) -> object:
+        if not is_subtype(dtype, scalars.ScalarArray):
+            return method(self, dtype, shape, *args, **kwargs)
+        own, shape = functools.partial(method, self), zeros(dtype, shape).shape
+        return scalars.compute_with(own, dtype, shape, *args, as_tensors=True, **kwargs)
+
+    return cast(F, draw)
+
+
 class Generator(Pickled):
     """A counter-based random number generator for arrays of any type and shape. See `rng`.
 
@@ -130,8 +146,8 @@ class Generator(Pickled):
     def _move(self, backend: JitBackend | None = None) -> None:
         """Put the state on a back end. By default it stays, or goes to the only one in use."""
         if backend is None and isinstance(self._seed, int):
-            only = len(devices.current) == 1
-            backend = next(iter(devices.current)) if only else devices.default_backend()
+            used = [x for x in devices.current if x is not scalars.HOST] or [*devices.current]
+            backend = used[0] if len(used) == 1 else devices.default_backend()
         if backend is not None and getattr(self._seed, "_backend", None) is not backend:
             # Arrays made now would look like the body's own to the control flow around it.
             self._refuse_if_captured()
@@ -192,12 +208,10 @@ class Generator(Pickled):
         """An array shaped like a `dtype`, whose flat arrays come from `source`."""
         sizes = checked_shape(shape)
         if issubclass(dtype, Nested):
-            rows, *cols = outer_sizes(dtype, sizes)
+            count = math.prod(outer_sizes(dtype, sizes))
             leaves = source(self._words(dtype._backend, sizes[-1]), element)
-            parts = [
-                list(itertools.islice(leaves, *cols)) if cols else next(leaves) for _ in range(rows)
-            ]
-            return dtype._plain()._as(element)(parts)
+            plain = dtype._plain()._as(element)
+            return plain._from_leaves(list(itertools.islice(leaves, count)))
         fits = len(sizes) <= 1 and (dtype not in (int, float) or math.prod(sizes) == 1)
         if not (fits or is_tensor(dtype)):
             raise ValueError(f"a {dtype.__name__} cannot have the shape {sizes}: use a tensor type")
@@ -205,11 +219,13 @@ class Generator(Pickled):
         values = next(source(self._words(backend, math.prod(sizes)), element))
         return dtype._as(element)(values, sizes) if is_tensor(dtype) else values
 
+    @_or_on_host
     def random(self, dtype: type[R], shape: Shape) -> R:
         """Floats that are uniformly distributed in [0, 1)."""
         element = _element("random", dtype, "f")
         return _as_result(dtype, self._draw(dtype, shape, element, uniforms))
 
+    @_or_on_host
     def uniform(self, dtype: type[R], shape: Shape, low: Operand = 0.0, high: Operand = 1.0) -> R:
         """Floats that are uniformly distributed from `low` to `high`, which may be arrays."""
         element = _element("uniform", dtype, "f")
@@ -219,11 +235,13 @@ class Generator(Pickled):
         start, end = (x if _is_real(x) else type(units)(x) for x in (low, high))
         return _as_result(dtype, mathematics.fma(units, operator.sub(end, start), start))
 
+    @_or_on_host
     def normal(self, dtype: type[R], shape: Shape, loc: Operand = 0.0, scale: Operand = 1.0) -> R:
         """Normally distributed floats of mean `loc` and standard deviation `scale`."""
         values = self._draw(dtype, shape, _element("normal", dtype, "f").wide, normals)
         return _as_result(dtype, mathematics.fma(values, scale, loc))
 
+    @_or_on_host
     def integers(
         self,
         dtype: type[R],

@@ -42,6 +42,11 @@ def eval(*args: object) -> bool:
     return computed
 
 
+def flush_thread() -> None:
+    """Launch what this thread has scheduled, and its writes, without waiting for a GPU."""
+    eval()
+
+
 def make_opaque(*args: object) -> None:
     """Evaluate these arrays, and put literals into memory too."""
     eval(*(found := list(variables(list(map(listed, args))))))

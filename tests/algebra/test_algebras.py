@@ -190,3 +190,27 @@ def test_a_product_in_place_changes_the_matrix(t):
     m = alias = t.Matrix2f(1, 2, 3, 4)
     m @= m
     assert alias.numpy().ravel().tolist() == [7, 10, 15, 22]
+
+
+def test_a_matrix_of_vectors_is_several_matrices_side_by_side(t):
+    unit = np.eye(4)[..., None, None]
+    values = np.random.default_rng(0).random((4, 4, 3, 2)) + unit
+    m, plain, stokes = t.Matrix43f(values), t.Matrix4f(values[:, :, 0]), t.Array43f(values[0])
+    stack = np.moveaxis(values, (0, 1), (2, 3))
+    for result, kind, expected in [
+        (m @ m.T, t.Matrix43f, np.einsum("ikcn,jkcn->ijcn", values, values)),
+        (plain @ m + 1, t.Matrix43f, np.einsum("ikn,kjcn->ijcn", values[:, :, 0], values) + unit),
+        (m @ stokes, t.Array43f, np.einsum("ikcn,kcn->icn", values, values[0])),
+        (jc.rcp(m), t.Matrix43f, np.moveaxis(np.linalg.inv(stack), (2, 3), (0, 1))),
+        (jc.det(m), t.Array3f, np.linalg.det(stack)),
+        (jc.diag(jc.diag(m)), t.Matrix43f, values * unit),
+        (jc.sum(m.array, axis=2), t.Array44f, values.sum(2)),
+        (jc.transpose(stokes), t.Array34f, values[0].swapaxes(0, 1)),
+        (
+            jc.gather(t.Array43f, jc.ravel(stokes, "C"), 0),
+            t.Array43f,
+            values.ravel()[:12].reshape(4, 3, 1),
+        ),
+    ]:
+        assert type(result) is kind
+        np.testing.assert_allclose(result.numpy(), expected, 1e-4, 1e-5)

@@ -60,3 +60,27 @@ def test_graphviz_gives_an_object_for_notebooks():
     pytest.importorskip("graphviz")
     graph = jc.graphviz()
     assert graph.source.startswith("digraph") and hasattr(graph, "_repr_mimebundle_")
+
+
+def test_the_tape_is_listed_and_drawn_under_the_ids_of_its_arrays(t):
+    x = t.Float(1, 2)
+    assert x.index == t.Float(x).index > 0 == x.index_ad == t.Array2f(x).index
+    jc.enable_grad(x)
+    y = jc.sin(x)
+    jc.set_label(y=y)
+    rows = {row[0]: row[1:] for row in map(str.split, jc.whos_ad(True).splitlines())}
+    assert rows[str(y.index_ad)] == ["Float32", "2", "sin", str(x.index_ad), "y"]
+    assert f"{x.index_ad} -> {y.index_ad};" in jc.graphviz_ad(True)
+    assert f"{x.index} -> {y.index};" in jc.graphviz(True)
+    assert x.memview().tolist() == [1, 2]
+
+
+def test_events_time_the_launches_between_them(native, launches):
+    start, stop, x = native.Event(), native.Event(), native.Float(1, 2) * 2
+    start.record()
+    with pytest.raises(RuntimeError, match="recorded"):
+        start.elapsed_time(stop)
+    jc.schedule(x)
+    jc.flush_thread()
+    stop.record()
+    assert stop.query() and start.elapsed_time(stop) >= 0 and len(launches()) == 1

@@ -194,6 +194,18 @@ def test_exchanges_hand_each_value_on_exactly_once(t, kind):
     ]
 
 
+@pytest.mark.parametrize("kind", ["Float32", "Float64"])
+def test_floats_are_exchanged_and_compared_by_their_bits(t, kind):
+    slots, lane = getattr(t, kind)(np.nan, -0.0, 1.5), jc.arange(t.UInt32, 3)
+    old, won = jc.scatter_cas(slots, type(slots)(np.nan, 0, 1.5), 7.25, lane)
+    assert (repr(old), list(won)) == ("[nan, -0, 1.5]", [True, False, True])
+    assert repr(jc.scatter_exch(slots, np.nan, lane, lane > 0)) == "[0, -0, 7.25]"
+    assert repr(slots) == "[7.25, nan, nan]"
+    jc.enable_grad(old)
+    with pytest.raises(TypeError, match="no derivative"):
+        jc.scatter_exch(slots, old, lane)
+
+
 def test_one_lane_wins_each_compare_and_swap_in_a_hash_table(t):
     table, keys = jc.zeros(t.UInt32, 64), t.UInt32(np.arange(200) % 50 * 8 + 1)
 

@@ -47,7 +47,7 @@ def test_reversing_swapping_and_slicing(t):
     assert_array_equal(jc.reverse(x, 1).numpy(), VALUES[:, ::-1])
     assert jc.reverse((1, 2)) == (2, 1) and jc.reverse(v).y[2] == 3
     number, lane = jc.slice([v.x, v], 2)
-    assert number == 3 and lane.numpy().tolist() == [[3], [9]]
+    assert number == 3 and type(lane) is jc.scalar.Array2f and list(lane) == [3, 9]
     assert jc.slice(v, t.UInt32(1, 0)).numpy().tolist() == [[2, 1], [9, 9]]
     shape, index = jc.slice_index(t.UInt32, (2, 3), (slice(None), jc.newaxis, 1))
     assert (shape, list(index)) == ((2, 1), [1, 4])

@@ -14,7 +14,7 @@ from jitcore.array.base import ArrayBase, Operand, VarState, array_type, common_
 from jitcore.array.flat import FlatArray
 from jitcore.array.hints import A
 from jitcore.array.indexing import selection, temporaries
-from jitcore.array.kinds import Rank
+from jitcore.array.kinds import Rank, ScalarBase
 from jitcore.array.tensor import Tensor, tensor_type
 from jitcore.autodiff import primitives
 from jitcore.ir.dtypes import NDArray, VarType
@@ -93,6 +93,11 @@ class Components(ArrayBase):
         return array_type(cls._element, cls._dtype, cls._backend)
 
     @classmethod
+    def _sizes(cls) -> tuple[int | None, ...]:
+        """The number of components at each depth."""
+        return cls._size, *(cls._element._sizes() if issubclass(cls._element, Components) else ())
+
+    @classmethod
     def _plain(cls) -> type[Components]:
         """The type with the same components that has no algebra of its own."""
         return cls
@@ -112,6 +117,13 @@ class Components(ArrayBase):
         return result
 
     @classmethod
+    def _from_leaves(cls, leaves: Sequence[object]) -> Self:
+        """The array that has copies of these flat arrays, in row-major order."""
+        for size in cls._sizes()[:0:-1]:
+            leaves = [leaves[at : at + (size or 1)] for at in range(0, len(leaves), size or 1)]
+        return cls(leaves)
+
+    @classmethod
     def _spread(cls, value: object, size: int) -> Sequence[object]:
         """The components of the array that a single value stands for."""
         return [value] * size
@@ -121,6 +133,8 @@ class Components(ArrayBase):
         """What makes each component, given anything that makes an array of this type."""
         if (type(source) is tuple or type(source) is list) and len(source) == cls._size:
             return source
+        if isinstance(source, ScalarBase):
+            source = source._on(cls._backend)
         if not isinstance(source, ArrayBase) and dlpack.is_on_gpu(source):
             source = tensor_type(cls)(source)
         values = components_of(source, cls._depth, flip_axes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from jitcore.array.kinds import Rank
 from jitcore.array.nested import swaps
 from jitcore.array.nested.components import Components, as_scalar, components_of, set_slot
 from jitcore.ir.dtypes import VarType
+
+K = TypeVar("K", bound="Nested")
 
 
 class Nested(Components):
@@ -58,13 +60,9 @@ class Nested(Components):
         return masks or [key] * len(self)
 
     def _vector(self, values: Sequence[Any]) -> Nested | list[Components]:
-        """Copies of some components: in a vector, or in a list if they are nested themselves."""
-        if any(isinstance(value, Nested) for value in values):
-            kind = SQUARES.get(len(values)) if len(values[0]) == len(values) else None
-            if kind is None:
-                return temporaries.copied_from(values, [type(value)(value) for value in values])
-        else:
-            kind = VECTORS.get(len(values), ArrayX)
+        """Copies of some components: in a nested array, or in a list if no type holds them."""
+        if (kind := kind_holding(values)) is None:
+            return temporaries.copied_from(values, [type(value)(value) for value in values])
         return temporaries.copied_from(values, array_type(kind, self._dtype, self._backend)(values))
 
     def __getitem__(self, key: object) -> Any:
@@ -188,33 +186,36 @@ class ArrayX(Nested):
     _size, _stem, _rank = None, "ArrayX", Rank.DYNAMIC_VECTOR
 
 
-class Square(Nested):
-    """Rows of vectors, with operators that work on each entry: what comparing matrices gives."""
+class Rows(Nested):
+    """Rows of vectors, with operators that work on each entry: what comparing matrices gives.
+
+    The digits in a type's name are its sizes, so `Array34f` has three rows of type `Array4f`.
+    """
 
     __slots__ = ()
-    _depth, _rank, _letters = 2, Rank.SQUARE, ""
-
-
-class Array22(Square):
-    """2 x 2 entries in each lane, whose operators work on each entry."""
-
-    __slots__ = ()
-    _size, _stem, _element = 2, "Array22", Array2
-
-
-class Array33(Square):
-    """3 x 3 entries in each lane, whose operators work on each entry."""
-
-    __slots__ = ()
-    _size, _stem, _element = 3, "Array33", Array3
-
-
-class Array44(Square):
-    """4 x 4 entries in each lane, whose operators work on each entry."""
-
-    __slots__ = ()
-    _size, _stem, _element = 4, "Array44", Array4
+    _letters = ""
 
 
 VECTORS: dict[int, type[Nested]] = {1: Array1, 2: Array2, 3: Array3, 4: Array4}
-SQUARES: dict[int, type[Nested]] = {2: Array22, 3: Array33, 4: Array44}
+SIZED: dict[tuple[int, ...], type[Nested]] = {(0,): Array0} | {(n,): VECTORS[n] for n in VECTORS}
+"""The kinds without an algebra, by the number of their components at each depth."""
+
+
+def sized_kind(base: type[K], stem: str, sizes: tuple[int, ...], **members: object) -> type[K]:
+    """A subclass of `base` whose components have all of these sizes but the first."""
+    members |= {"_stem": stem, "_size": sizes[0], "_element": SIZED[sizes[1:]]}
+    members |= {"_depth": len(sizes), "__slots__": (), "__module__": base.__module__}
+    return type(stem, (base,), {"__doc__": base.__doc__} | members)
+
+
+for _digits in "22 33 44 34 41 43 334 441 443 444".split():  # noqa: SIM905
+    _sizes = tuple(map(int, _digits))
+    _rank = Rank.ROWS if len(_sizes) == 2 else Rank.ROWS_OF_VECTORS
+    SIZED[_sizes] = sized_kind(Rows, f"Array{_digits}", _sizes, _rank=_rank)
+
+
+def kind_holding(parts: Sequence[ArrayBase]) -> type[Nested] | None:
+    """The kind without an algebra that has such components, if there is one."""
+    if parts and isinstance(parts[0], Nested):
+        return SIZED.get((len(parts), *parts[0].shape[:-1]))
+    return VECTORS.get(len(parts), ArrayX)

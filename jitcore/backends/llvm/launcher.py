@@ -11,7 +11,7 @@ from jitcore.backends import faults, interrupts
 from jitcore.backends.host import restored_on_failure
 from jitcore.backends.llvm import thread_pool
 from jitcore.backends.llvm.engine import Library
-from jitcore.backends.llvm.threads import thread_count
+from jitcore.backends.llvm.threads import expand_threshold, thread_count
 from jitcore.backends.memory import PADDING, Buffer, Pool
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Fault, Op
@@ -20,7 +20,7 @@ from jitcore.lowering.cpu.job import MAX_CHUNKS, Field, Layout
 _CHUNK_COST = 1 << 20
 """Lanes times their cost, for some tens of microseconds: enough to be worth a thread's while."""
 
-_MAX_PRIVATE_BYTES, _KEPT_SCRATCH = 8 << 20, 64 << 20
+_KEPT_SCRATCH = 64 << 20
 _FIELDS = len(Field)
 _POLL = id(interrupts.poll)
 
@@ -145,7 +145,7 @@ class Launcher:
         for slot in self._private:
             target = buffers[slot]
             cheap = target.size <= max(4096, 4 * lanes // threads)
-            wanted = threads > 1 and cheap and 0 < target.nbytes <= _MAX_PRIVATE_BYTES
+            wanted = threads > 1 and cheap and 0 < target.size <= expand_threshold()
             offsets.append(stride if wanted else 0)
             stride += wanted * -(-target.nbytes // PADDING) * PADDING
         return stride, offsets

@@ -1,11 +1,9 @@
-"""How many threads run a kernel on the CPU."""
+"""How many threads run a kernel on the CPU, and what each may keep to itself."""
 
 from __future__ import annotations
 
 import operator
 import os
-
-__all__ = ["thread_count", "set_thread_count"]
 
 MAX_THREADS = 1024
 
@@ -16,6 +14,7 @@ def _processors() -> int:
 
 
 _count = min(_processors(), MAX_THREADS)
+_expand_threshold = 1 << 21
 
 
 def thread_count() -> int:
@@ -30,3 +29,19 @@ def set_thread_count(size: int, /) -> None:
     if not 0 <= size <= MAX_THREADS:
         raise ValueError(f"the thread count must be between 0 and {MAX_THREADS}, got {size}")
     _count = max(size, 1)
+
+
+def expand_threshold() -> int:
+    """The most elements of a `scatter_reduce` target of which CPU threads may keep own copies."""
+    return _expand_threshold
+
+
+def set_expand_threshold(size: int, /) -> None:
+    """Let each CPU thread combine into its own copy of a target of up to `size` elements.
+
+    That spares atomic operations, and takes memory for every thread.
+    """
+    global _expand_threshold
+    if operator.index(size) < 0:
+        raise ValueError(f"the threshold is a number of elements, got {size}")
+    _expand_threshold = int(size)

@@ -134,7 +134,7 @@ class Interpreter:
         (*values, index, mask), result = operands, np.zeros(self.lanes, instr.dtype.numpy)
         for lane in self._locate(instr, memory, index, mask)[1]:
             result[lane] = old = memory[index[lane]]
-            if len(values) < 2 or values[0][lane] == old:
+            if len(values) < 2 or values[0][lane].tobytes() == old.tobytes():
                 memory[index[lane]] = values[-1][lane] if values else old + 1
         return result
 

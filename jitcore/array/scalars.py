@@ -1,0 +1,365 @@
+"""The arrays of `jitcore.scalar`: values on the host, which have no lanes.
+
+They compute nothing themselves. `compute_with` turns them into ordinary arrays and calls the
+ordinary function: on the back end of the other operands, or if there are none, on the reference
+back end, whose results it turns back into values.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Self, TypeVar, cast
+
+import numpy as np
+
+from jitcore import trees
+from jitcore.array import elements, host, text
+from jitcore.array.base import ArrayBase, VarState, array_type
+from jitcore.array.flat import FlatArray
+from jitcore.array.indexing.layout import checked_axes
+from jitcore.array.kinds import Rank, ScalarBase, is_concrete_type, is_subtype, is_tensor
+from jitcore.array.nested.vectors import SIZED, ArrayX, Nested
+from jitcore.array.tensor import Tensor, first_array
+from jitcore.autodiff import calls, tape
+from jitcore.backends.interface import JitBackend
+from jitcore.ir import semantics
+from jitcore.ir.dtypes import NDArray, VarType
+from jitcore.ir.operators import BINARY
+from jitcore.runtime import commands, scheduler
+from jitcore.tracing.flags import JitFlag, Setting, scoped_set_flag
+from jitcore.tracing.graph import postorder
+from jitcore.tracing.node import LITERAL, Node
+
+F = TypeVar("F", bound=Callable[..., object])
+HOST = JitBackend.Reference
+
+
+class ScalarArray(ScalarBase):
+    """A vector, a matrix or a tensor of numbers on the host.
+
+    Its elements are Python numbers. Beside an array of any back end it is the same in every lane.
+    """
+
+    __slots__ = ("_values",)
+    __array_priority__ = 100  # `ndarray + array` is ours to compute.
+
+    _values: NDArray  # Without an axis of lanes. A component is a view.
+    _traced: ClassVar[Any]  # The type of the same name on the back end `HOST`.
+
+    def __init__(self, *args: object, **keywords: Any) -> None:
+        kind, source = self._traced, args[0] if len(args) == 1 else args
+        if kind._kind is ArrayX:
+            source = [source] if isinstance(source, int | float) else source
+            values = _on_host(kind._part_type(), (_entries(source),), keywords)
+        elif issubclass(kind, Tensor):
+            values = _on_host(kind, args, keywords)
+        else:
+            values = _on_host(kind, (_entries(source) if args else 0,), keywords)
+        object.__setattr__(self, "_values", values)
+
+    @classmethod
+    def _of(cls, values: NDArray) -> Self:
+        result = object.__new__(cls)
+        object.__setattr__(result, "_values", values)
+        return result
+
+    def _on(self, backend: JitBackend, as_tensor: bool = False) -> Any:
+        kind = _traced_type(type(self), backend, as_tensor)
+        return kind(self._values if is_tensor(kind) else self._values.tolist())
+
+    def _zeros(self) -> Self:
+        return self._of(np.zeros_like(self._values))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
+        return self._values.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self._values.ndim
+
+    @property
+    def state(self) -> VarState:
+        """`VarState.Invalid`, since no trace holds it."""
+        return VarState.Invalid
+
+    def numpy(self) -> NDArray:
+        """A copy as a NumPy array."""
+        if self._traced._rank is Rank.COMPLEX:
+            return cast(NDArray, compute_with(self._traced.numpy, self).reshape(()))
+        return self._values.copy()
+
+    def torch(self) -> Any:
+        """A copy as a PyTorch tensor."""
+        return compute_with(ArrayBase.torch, self, as_tensors=True)
+
+    def jax(self) -> Any:
+        """A copy as a JAX array."""
+        return compute_with(ArrayBase.jax, self, as_tensors=True)
+
+    def memview(self) -> memoryview:
+        """A `memoryview` of a copy."""
+        return self.numpy().data
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return self.numpy().item()
+
+    to_numpy = numpy
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        return np.asarray(self.numpy(), dtype)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        key = key if isinstance(key, int | slice) else _subscript(key)
+        found = self._values[... if isinstance(key, bool) else key]
+        if is_tensor(self._traced):
+            return self._of(np.array(found))
+        if not found.ndim:
+            return found.item()
+        sized = None if self._traced._kind is ArrayX else SIZED.get(found.shape)
+        kind: type[ArrayBase] = sized or (ArrayX if found.ndim == 1 else Tensor)
+        found = found if type(key) is int else found.copy()
+        return scalar_type(kind, self._traced._dtype)._of(found)
+
+    def __setitem__(self, key: Any, value: object) -> None:
+        key, values = _subscript(key), host.as_values(value, self._traced._dtype)
+        is_mask = isinstance(key, np.ndarray) and key.dtype == bool
+        self._values[key] = values[key] if is_mask and values.shape == self.shape else values
+
+    def __getattr__(self, name: str) -> Any:
+        if len(name) == 1 and name in getattr(self._traced, "_letters", "")[: len(self)]:
+            return self[self._traced._letters.index(name)]
+        if name == "array" and is_tensor(self._traced):
+            return scalar_type(ArrayX, self._traced._dtype)._of(self._values.reshape(-1))
+        if name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return compute_with(getattr, self, name, as_tensors=False)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        def assigned(array: object, value: object) -> object:
+            setattr(array, name, value)
+            return array
+
+        self._values[...] = host.as_values(compute_with(assigned, self, value), self._traced._dtype)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._values,)
+
+    def __bool__(self) -> bool:
+        return bool(self._values)
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __format__(self, spec: str) -> str:
+        values = self.numpy()
+        return text.table([values.reshape(-1).item], values.shape, (), text.LIMIT, spec)
+
+    def __repr__(self) -> str:
+        return format(self)
+
+
+def _entries(source: object) -> object:
+    """The lanes of a flat array are its entries here."""
+    return list(source) if isinstance(source, FlatArray) else source
+
+
+def _subscript(key: object) -> Any:
+    if isinstance(key, tuple):
+        return tuple(map(_subscript, key))
+    return key.numpy() if isinstance(key, ScalarArray | ArrayBase) else key
+
+
+def _operator(name: str) -> Callable[..., object]:
+    plain = name if hasattr(operator, name) else name.replace("r", "", 1)
+    operate, order = getattr(operator, plain), 1 if plain == name else -1
+    return lambda *operands: compute_with(operate, *operands[::order])
+
+
+def _in_place(name: str) -> Callable[[ScalarArray, object], object]:
+    def update(self: ScalarArray, other: object) -> object:
+        result = getattr(self, name)(other)
+        if type(result) is not type(self) or result.shape != self.shape:
+            return result
+        self._values[...] = result._values
+        return self
+
+    return update
+
+
+for _name in *BINARY, "__matmul__", "__rmatmul__", "__neg__", "__pos__", "__abs__", "__invert__":
+    setattr(ScalarArray, _name, _operator(_name))
+    if hasattr(operator, _updating := _name.replace("__", "__i", 1)):
+        setattr(ScalarArray, _updating, _in_place(_name))
+
+
+_types: dict[type[ArrayBase], type[ScalarArray]] = {}
+
+
+def scalar_type(kind: type[ArrayBase], dtype: VarType) -> type[ScalarArray]:
+    """The type for a kind of nested array or for tensors. There is one for each pair."""
+    if (traced := array_type(kind, dtype, HOST)) not in _types:
+        members = {"_traced": traced, "__module__": "jitcore.scalar", "__slots__": ()}
+        members["__doc__"] = ScalarArray.__doc__
+        _types.setdefault(traced, type(traced.__name__, (ScalarArray,), members))
+    return _types[traced]
+
+
+def _traced_type(scalar: type[ScalarArray], backend: JitBackend, as_tensor: bool) -> Any:
+    return array_type(Tensor if as_tensor else scalar._traced._kind, scalar._traced._dtype, backend)
+
+
+def _are_scalar(values: Sequence[object]) -> list[Any]:
+    """The scalar arrays and their types among some values, and in the lists among those."""
+    found = []
+    for x in values:
+        if isinstance(x, ScalarArray) or is_subtype(x, ScalarArray):
+            found.append(x)
+        elif type(x) is list or type(x) is tuple:
+            found += _are_scalar(x)
+    return found
+
+
+def converted(value: Any, backend: JitBackend, as_tensors: bool = False) -> Any:
+    """Ordinary arrays and types in place of the scalar ones in a value, or in lists."""
+    if isinstance(value, ScalarArray):
+        return value._on(backend, as_tensors)
+    if is_subtype(value, ScalarArray):
+        return _traced_type(value, backend, as_tensors)
+    if type(value) is list or type(value) is tuple:
+        return type(value)(converted(x, backend, as_tensors) for x in value)
+    return value
+
+
+def _read(node: Node) -> NDArray:
+    """The values of a node. Element-wise work takes no kernel."""
+    if node.op is LITERAL:
+        return node.dtype.from_bits(node.attr).repeat(node.width)
+    known: dict[Node, NDArray] = {}
+
+    def operands(x: Node) -> Sequence[Node]:
+        return x.args if x.op.elementwise and not x.length else ()
+
+    for x in postorder([node], operands):
+        if args := operands(x):
+            values = semantics.compute(x.op, x.dtype, *map(known.__getitem__, args))
+            known[x] = np.broadcast_to(values, x.width)
+        else:
+            known[x] = _read(x) if x.op is LITERAL else scheduler.read(x)
+    return known[node].copy()
+
+
+def _values_of(array: ArrayBase) -> NDArray:
+    if isinstance(array, Tensor):
+        return _values_of(array.array).reshape(array.shape)
+    if isinstance(array, FlatArray):
+        return _read(array._node)
+    leaves = cast(Nested, array)._leaves()
+    if any(len(leaf) != 1 for leaf in leaves):
+        raise TypeError(f"a scalar {type(array).__name__} has no lanes, got {array.shape[-1]}")
+    return np.array(list(map(_values_of, leaves)), array._dtype.numpy).reshape(array.shape[:-1])
+
+
+def as_scalar_array(array: ArrayBase, like: Any = None) -> object:
+    """The values of an array. A tensor that stood for the vector `like` is a vector again."""
+    values, kind = _values_of(array), array._kind
+    if kind is FlatArray or (kind is Tensor and like is not None):
+        if values.shape == ((1,) if kind is FlatArray else ()):
+            return values.item()
+        if like is not None and values.shape == like._traced._sizes():
+            kind = like._traced._as(array._dtype)._kind
+        elif values.ndim == 1:
+            kind = ArrayX
+    return scalar_type(kind, array._dtype)._of(values)
+
+
+def apart(work: Callable[[], Any]) -> Any:
+    """Do something unseen by the control flow, the recording and the history that are open."""
+    with (
+        calls.isolated(tape.state.visibility),
+        Setting(commands.current, "listener", None),
+        scoped_set_flag(JitFlag.KernelHistory, False),
+    ):
+        return work()
+
+
+def _on_host(kind: type[ArrayBase], args: Sequence[object], keywords: dict[str, Any]) -> NDArray:
+    as_tensors = not issubclass(kind, Nested)
+    values: NDArray = apart(
+        lambda: _values_of(kind(*converted(args, HOST, as_tensors), **keywords))
+    )
+    return values
+
+
+def _backend_among(values: Sequence[object]) -> JitBackend | None:
+    for x in values:
+        if is_concrete_type(x):
+            return cast(type[ArrayBase], x)._backend
+    if elements.holds_any(values):
+        return cast(ArrayBase, first_array(values))._backend
+    return next((x._node.device.backend for x in trees.variables(values)), None)
+
+
+def compute_with(
+    function: Callable[..., object], /, *args: object, as_tensors: bool | None = None, **kwargs: Any
+) -> Any:
+    """Call a function of ordinary arrays with arguments among which some are scalar arrays.
+
+    These become nested arrays of one lane, or with `as_tensors`, tensors of their own shape. By
+    default that is so beside a tensor, and for `ArrayX` alone, which may be long.
+    """
+    given = *args, *kwargs.values()
+    scalars, backend = _are_scalar(given), _backend_among(given)
+    has_tensors = any(map(is_tensor, (*given, *(x._traced for x in scalars))))
+    if as_tensors is None:
+        are_long = backend is None and all(x._traced._kind is ArrayX for x in scalars)
+        as_tensors = has_tensors or are_long
+
+    def call(backend: JitBackend) -> object:
+        operands, values = converted((args, [*kwargs.values()]), backend, as_tensors)
+        return function(*operands, **dict(zip(kwargs, values)))
+
+    if backend is not None:
+        return call(backend)
+    like = scalars[0] if as_tensors and not has_tensors else None
+    return apart(lambda: trees.map_tree(lambda x: as_scalar_array(x, like), call(HOST), ArrayBase))
+
+
+def taking_scalars(function: F, as_tensors: bool | None = None) -> F:
+    """Extend a function of ordinary arrays to scalar ones. See `compute_with`."""
+
+    @functools.wraps(function)
+    def extended(*args: object, **kwargs: Any) -> object:
+        for x in (*args, *kwargs.values()) if kwargs else args:
+            if not isinstance(x, _PLAIN) and _are_scalar((x,)):
+                break
+        else:
+            return function(*args, **kwargs)
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        value, axis = bound.arguments.get("value"), bound.arguments.get("axis", ...)
+        if not as_tensors and isinstance(value, ScalarArray) and axis is not ...:
+            bound.arguments["axis"] = checked_axes(axis, value.ndim)  # The lanes are none of them.
+        return compute_with(function, *bound.args, as_tensors=as_tensors, **bound.kwargs)
+
+    return cast(F, extended)
+
+
+_PLAIN = ArrayBase, int, float
