@@ -21,6 +21,7 @@ from jitcore.freezing.scopes import Cell, Function, Table
 from jitcore.freezing.snapshot_types import take_snapshot
 from jitcore.freezing.snapshots import Array, Fixed, Link, Snapshot, Use
 from jitcore.freezing.usage import Usage, nested
+from jitcore.rewriting.rewriter import rewritten
 
 _Step = tuple[object, str, object, Use]  # An object, its label, its context, and how it counts.
 
@@ -152,7 +153,11 @@ class Reach:
         functions = [
             used.snapshot for used in self.used.values() if isinstance(used.snapshot, Function)
         ]
-        own = {id(code) for function in functions for code in nested(function.detail)}
+        todo, own = [function.detail for function in functions], set()
+        while todo:
+            for code in nested(todo.pop()):
+                own.add(id(code))
+                todo += [version for version in rewritten(code) if id(version) not in own]
         return [code for code in codes if id(code) not in own]
 
 

@@ -48,12 +48,18 @@ class Source:
         except ValueError:
             raise KeyError(name) from None
 
-    def compile(self, variables: dict[str, object]) -> types.FunctionType:
-        """A function like the original, made from the tree, which may also read `variables`."""
-        cells = self.cells | {name: types.CellType(value) for name, value in variables.items()}
-        code = _compiled(self.tree, self.function.__code__, cells)
-        closure = tuple(cells.get(name) or types.CellType() for name in code.co_freevars)
-        return _like(self.function, code, closure)
+    def compile(self, variables: Iterable[str]) -> types.CodeType:
+        """The code of the tree, which may also read these variables."""
+        return _compiled(self.tree, self.function.__code__, [*self.cells, *variables])
+
+
+def with_code(
+    function: types.FunctionType, code: types.CodeType, variables: dict[str, object]
+) -> types.FunctionType:
+    """A function like this one, with what `Source.compile` gave and the values for that."""
+    cells = cells_of(function) | {name: types.CellType(x) for name, x in variables.items()}
+    closure = tuple(cells.get(name) or types.CellType() for name in code.co_freevars)
+    return _like(function, code, closure)
 
 
 def _class_name(code: types.CodeType) -> str | None:

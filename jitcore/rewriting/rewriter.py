@@ -12,6 +12,7 @@ import contextlib
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, overload
@@ -26,9 +27,13 @@ from jitcore.rewriting.recompilation import (
     Source,
     is_wrapper,
     replace_wrapped,
+    with_code,
 )
 
 T = TypeVar("T")
+_Version = tuple[types.CodeType, list[Site]]
+
+_rewritten = weakref.WeakKeyDictionary[types.CodeType, dict[tuple[str, str, bool], _Version]]()
 
 
 def hint(
@@ -86,15 +91,29 @@ def syntax(
         )
     if f.__code__.co_name == "<lambda>" or RUNTIME in f.__code__.co_freevars:
         return f
-    source = Source(f)
     printers = [functools.partial(ast.dump, indent=2)] * print_ast + [ast.unparse] * print_code
+    # A def inside another function is decorated again in every call of that.
+    versions = _rewritten.setdefault(f.__code__, {})
+    key = f.__code__.co_filename, f.__code__.co_qualname, recursive
+    if printers or key not in versions:
+        versions[key] = _rewrite(Source(f), recursive, printers)
+    code, sites = versions[key]
+    return with_code(f, code, {RUNTIME: statements, SITES: sites})
+
+
+def rewritten(code: types.CodeType) -> list[types.CodeType]:
+    """What `syntax` has made of some code."""
+    return [version for version, _ in _rewritten.get(code, {}).values()]
+
+
+def _rewrite(source: Source, recursive: bool, printers: list[Callable[[ast.AST], str]]) -> _Version:
     for printer in printers:
         print(f"Before @syntax:\n{printer(source.tree)}\n")
     sites: list[Site] = []
     _Rewriter(source.tree, _Context(source, recursive, sites), source.class_name).rewrite()
     for printer in printers:
         print(f"After @syntax:\n{printer(ast.fix_missing_locations(source.tree))}\n")
-    return source.compile({RUNTIME: statements, SITES: sites})
+    return source.compile([RUNTIME, SITES]), sites
 
 
 @dataclass

@@ -500,6 +500,20 @@ def halved(x):
     return x
 
 
+def with_inner_syntax(x):
+    @jc.syntax
+    def outer(x):
+        @jc.syntax
+        def inner(y):
+            if y > 2:
+                y = y * x
+            return y
+
+        return inner(x)
+
+    return outer(x)
+
+
 @functools.cache
 def taps(dimensions):
     return list(itertools.product(range(2), repeat=dimensions))
@@ -563,6 +577,7 @@ PURE = {
     "context manager": in_context,
     "imports": with_imports,
     "syntax": halved,
+    "inner syntax": with_inner_syntax,
     "nested": jc.freeze(halved),
     "cache": lambda x: x * len(taps(2)),
     "custom op": custom_gradient,
