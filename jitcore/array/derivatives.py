@@ -55,13 +55,27 @@ def with_arrays(tree: T) -> T:
     return _map_elements(lambda x: elements.as_array(x) if elements.is_varying(x) else x, tree)
 
 
+def widened(tree: Any) -> Any:
+    """A tree in which a component of width 1 is spread over the lanes of its nested array."""
+    if is_array(tree):
+        is_uneven = hasattr(type(tree), "_widen") and not tree._is_even()
+        return type(tree)(tree)._widen() if is_uneven else tree
+    if (level := branch(tree, True)) is None:
+        return tree
+    children = list(map(widened, level.children))
+    return tree if all(map(operator.is_, children, level.children)) else level.join(children)
+
+
 def _variables(args: tuple[object, ...]) -> Iterator[Variable]:
     return variables(list(map(listed, args)))
 
 
 def enable_grad(*args: object) -> None:
     """Track the derivatives of what is computed from the float arrays in these trees."""
-    for variable in _variables(args):
+    trees = list(map(listed, args))
+    for variable, wide in zip(variables(trees), variables(widened(trees)), strict=True):
+        if wide._node is not variable._node and tape.vertex_of(variable) is None:
+            variable._rebind(wide)  # So that each lane has a gradient of its own.
         tape.enable(variable)
 
 
@@ -319,7 +333,7 @@ def backward(arg: object, flags: int = ADFlag.Default, *, create_graph: bool = F
 
     With `create_graph`, the graph stays, and the gradients can be differentiated in turn.
     """
-    seeds = _seeds(_ends("backward", arg, flags), lambda _: None)
+    seeds = _seeds(_ends("backward", widened(listed(arg)), flags), lambda _: None)
     traversal.backward_from(seeds, _options(flags, create_graph))
 
 

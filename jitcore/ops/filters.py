@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from jitcore.array.derivatives import grad_enabled
 from jitcore.array.flat import FlatArray
 from jitcore.array.hints import Axes
 from jitcore.array.indexing import layout
@@ -58,13 +59,22 @@ _BOUNDARIES: dict[str, Callable[[Tensor, int], Tensor]] = {
 """Where an index past an end leads, by the names that `scipy.ndimage` has for that."""
 
 
+def _constant(value: float) -> float:
+    if grad_enabled(value):
+        raise TypeError(
+            "a filter function and a filter_radius carry no derivatives. Detach what they use, or "
+            "compute the weights as an array and pass that to convolve"
+        )
+    return value
+
+
 def _kernel(filter: Filter, radius: float | None) -> _Kernel:
-    if radius is not None and not 0 < radius < math.inf:
+    if radius is not None and not 0 < _constant(radius) < math.inf:
         raise ValueError(f"expected a positive filter_radius, got {radius}")
     if callable(filter):
         if radius is None:
             raise ValueError("a filter function needs a positive filter_radius")
-        return _Kernel(radius, np.vectorize(filter, otypes=[float]))
+        return _Kernel(radius, np.vectorize(lambda x: _constant(filter(x)), otypes=[float]))
     if filter not in _FILTERS:
         raise ValueError(f"expected a function or one of {list(_FILTERS)}, got {filter!r}")
     return _FILTERS[filter]
@@ -175,7 +185,10 @@ def convolve(
     else:
         weights = np.array(filter, float) if first_array(filter) is None else as_tensor(filter)
         if filter_radius is not None or weights.ndim != 1 or not len(weights):
-            raise ValueError("convolve: expected weights along one axis, and no filter_radius")
+            raise ValueError(
+                "convolve: expected weights along one axis, and no filter_radius, got the shape "
+                f"{weights.shape} and {filter_radius}"
+            )
     for at in layout.checked_axes(axis, x.ndim):
         first = arange(x.array._as(VarType.Int32), x.shape[at]) - len(weights) // 2
         x = _weighted(x, at, first, weights[::-1], boundary, normalize)

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from jitcore.array.derivatives import gradients_among, paired, with_arrays
+from jitcore.array.derivatives import gradients_among, paired, widened, with_arrays
 from jitcore.array.kinds import is_array
 from jitcore.autodiff import tape
 from jitcore.autodiff.spans import Given, Span
@@ -64,11 +64,12 @@ class _Call(Generic[T]):
 
     def __init__(self, name: str, f: Callable[..., T], xs: Sequence[object]) -> None:
         self.start = tape.now()
-        arguments = [_entered(name, x) for x in with_arrays(xs)]
+        arguments = [_entered(name, x) for x in widened(with_arrays(xs))]
         self.inputs = _copied(arguments)  # The function may change its own in place.
         self.entries = set(filter(None, map(tape.vertex_of, variables(self.inputs))))
         with tape.seeing(tape.state.visibility.including(self.start)):
-            self.outputs: T = map_tree(lambda x: x._like(_visible(x)), with_arrays(f(*arguments)))
+            result = widened(with_arrays(f(*arguments)))
+            self.outputs: T = map_tree(lambda x: x._like(_visible(x)), result)
         self.ends = list(filter(None, map(tape.vertex_of, variables(self.outputs))))
         self.span = self.recorded()
 

@@ -105,3 +105,21 @@ def test_a_traversal_starts_from_what_was_enqueued_with_a_gradient(t):
     jc.enqueue(jc.ADMode.Forward, x)
     jc.traverse(jc.ADMode.Forward)
     assert list(z.grad) == [12, 24]
+
+
+def test_a_component_of_width_1_counts_in_every_lane_of_its_vector(t):
+    def vector(s):
+        return t.Array2f(t.Float(1, 2, 3), s * s)
+
+    jc.enable_grad(s := t.Float(2))
+    jc.backward([vector(s)])
+    assert s.grad.item() == jc.value_and_grad(vector)(s)[1].item() == 12
+    assert jc.vjp(vector, s)[1](1)[0].item() == 12
+
+
+def test_a_component_of_width_1_has_a_gradient_in_every_lane(t):
+    p, scale = t.Array2f(t.Float(1, 2), 0), t.Float(3, 4)
+    assert list(jc.value_and_grad(lambda p: p * scale)(p)[1].y) == [3, 4]
+    jc.enable_grad({"p": p})
+    jc.backward(p * scale)
+    assert list(p.grad.y) == [3, 4]

@@ -58,3 +58,10 @@ def test_senseless_sizes_and_radii_are_refused(t):
     ):
         with pytest.raises(ValueError, match=r"sizes|radius"):
             call()
+
+
+def test_a_filter_or_a_radius_that_would_lose_a_derivative_is_refused(t):
+    jc.enable_grad(x := t.Float(0, 1, 0), width := t.Float(1))
+    for arguments in ("gaussian", width), ("box", width[0]), (lambda d: jc.exp(-d / width), 1):
+        with pytest.raises(TypeError, match="carry no derivatives"):
+            jc.convolve(x, *arguments)
