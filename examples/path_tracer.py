@@ -4,8 +4,11 @@ With `--mesh bunny.ply`, the triangles of an OBJ or PLY file stand in the box.
 """
 
 import argparse
+import io
+import re
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import images
 import trimesh
@@ -67,11 +70,18 @@ class Model:
         return hit.t, hit.normal, hit.valid
 
 
+def read_obj(path):
+    text = path.read_text("utf-8-sig", "replace").expandtabs(1)
+    if face := re.search(r"^f.* (-|0\b).*", text, re.MULTILINE):  # trimesh would misread it.
+        raise ValueError(f"faces must count their vertices from 1, got '{face[0]}'")
+    return trimesh.load_mesh(io.StringIO(text), "obj")
+
+
 def load(path):
     """The triangles of a file, scaled to stand on the middle of the floor."""
-    file = trimesh.load_mesh(path)
-    if file.is_empty:
-        raise SystemExit(f"{path} has no triangles")
+    file = read_obj(path) if path.suffix.lower() == ".obj" else trimesh.load_mesh(path)
+    if not file.area > 0:
+        raise ValueError("it has no triangles")
     vertices = (file.vertices - file.bounds.mean(axis=0)) * (1.3 / file.extents.max())
     vertices[:, 1] -= vertices[:, 1].min() + 1
     return Model(geometry.Mesh(TensorXf(vertices), file.faces), material([0.8, 0.7, 0.5]))
@@ -154,9 +164,12 @@ def main(argv=None):
     parser.add_argument("--out", default="cornell.png", help="the picture to write")
     parser.add_argument("--size", type=int, default=256, help="its width and height")
     parser.add_argument("--spp", type=int, default=1024, help="samples per pixel")
-    parser.add_argument("--mesh", help="an OBJ or PLY file, with y up, to replace the spheres")
+    parser.add_argument("--mesh", type=Path, help="an OBJ or PLY file, with y up, for the spheres")
     args = parser.parse_args(argv)
-    scene = cornell_box(args.mesh and load(args.mesh))
+    try:
+        scene = cornell_box(args.mesh and load(args.mesh))
+    except (OSError, ValueError, IndexError, NotImplementedError) as error:
+        parser.error(f"cannot read {args.mesh}: {error}")
     start = time.perf_counter()
     pixels = (render(scene, args.size, args.spp) ** (1 / 2.2)).numpy()
     print(f"{args.size**2 * args.spp:,} paths in {time.perf_counter() - start:.2f} s")

@@ -70,13 +70,8 @@ def read_frame(frame, folder, size):
     if not path.is_file():
         endings = ".png", ".jpg", ".jpeg", ".PNG", ".JPG", ".JPEG"
         path = only([path, *(Path(f"{path}{ending}") for ending in endings)])
-    if keys := [k for k in ("k1", "k2", "k3", "k4", "p1", "p2", "is_fisheye") if frame.get(k)]:
-        raise ValueError(f"lens distortion ({', '.join(keys)}) is unsupported: undistort first")
-    if (model := frame.get("camera_model", "OPENCV")) not in (
-        "OPENCV",
-        "PINHOLE",
-        "SIMPLE_PINHOLE",
-    ):
+    model = "fisheye" if frame.get("is_fisheye") else frame.get("camera_model", "OPENCV")
+    if model not in ("OPENCV", "PINHOLE", "SIMPLE_PINHOLE"):
         raise ValueError(f"only pinhole cameras are supported, got {model}")
     if "mask_path" in frame:
         raise ValueError("mask_path is unsupported: give the pictures an alpha channel instead")
@@ -93,7 +88,20 @@ def read_frame(frame, folder, size):
     pose = np.array(frame["transform_matrix"], float)
     if pose.shape not in ((3, 4), (4, 4)) or not np.isfinite(pose).all():
         raise ValueError(f"the transform_matrix of {path} is no 4 x 4 matrix of finite numbers")
-    return pose[:3], np.divide(lens, [w, h]), images.shrink(images.load(path), size)
+    lens, picture = np.divide(lens, [w, h]), images.shrink(images.load(path), size)
+    distortion = [float(frame.get(key, 0)) for key in ("k1", "k2", "k3", "k4", "p1", "p2")]
+    return pose[:3], lens, undistort(picture, *lens.tolist(), *distortion)
+
+
+def undistort(picture, focal, center, k1, k2, k3, k4, p1, p2):
+    """What a pinhole would have seen, by Brown's model of radial and tangential distortion."""
+    if not any([k1, k2, k3, k4, p1, p2]):
+        return picture
+    xy = (pixel_centers(*picture.shape[:2]) - center) / focal
+    r2 = jc.squared_norm(xy)
+    radial = 1 + r2 * (k1 + r2 * (k2 + r2 * (k3 + r2 * k4)))
+    xy = xy * (radial + 2 * (p1 * xy.y + p2 * xy.x)) + r2 * Array2f(p2, p1)
+    return jc.Texture2f(picture).eval(xy * focal + center).numpy().T.reshape(picture.shape)
 
 
 def focal_length(pixels, angle):

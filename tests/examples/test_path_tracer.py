@@ -58,3 +58,15 @@ def test_a_mesh_from_a_file_stands_on_the_floor(tracer, tmp_path):
     with Image.open(out) as file:
         red, _, blue = np.asarray(file)[21:25, 12:20].mean(axis=(0, 1))
     assert red > 1.3 * blue > 0  # The floor and the back wall are nearly grey.
+
+
+def test_an_obj_file_loads_however_it_was_saved_or_is_refused(tracer, tmp_path, capsys):
+    path, text = tmp_path / "one.OBJ", "v\t0 0 0\nv 2 0 0\n# Größe\nv 0 1 0\nf\t1 2 3\n"
+    for encoding in "utf-8-sig", "cp1252":
+        path.write_text(text, encoding, newline="\r\n")
+        assert_allclose(tracer.load(path).mesh.vertices.numpy().max(0), [0.65, -0.35, 0], 1e-6)
+    for face, cause in ("-3 -2 -1", "from 1"), ("0 1 2", "from 1"), ("1 1 2", "no triangles"):
+        path.write_text(text.replace("1 2 3", face), "utf-8")
+        with pytest.raises(SystemExit):
+            tracer.main(["--mesh", str(path)])
+        assert cause in capsys.readouterr().err

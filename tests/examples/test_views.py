@@ -57,10 +57,25 @@ def test_nerfstudio_files_load_at_any_scale_with_a_lens_for_each_frame(example, 
     assert_sees(example("views"), cameras, [usual, (10, 12, 5, 2.8), usual])
 
 
+def test_a_distorted_picture_becomes_that_of_a_pinhole(example, tmp_path):
+    lens = {"fl_x": 16, "fl_y": 8, "cx": 3.5, "k1": -0.9, "k2": 0.5, "p1": 0.1, "p2": -0.2}
+    (tmp_path / "transforms.json").write_text(json.dumps(capture(tmp_path) | lens))
+    Image.fromarray(np.uint8(np.add.outer(20 * np.r_[:6], 10 * np.r_[:8]))).save(
+        tmp_path / "train/r.0.png"
+    )
+    x, y = (6.5 - 3.5) / 16, (1.5 - 3) / 8
+    r2 = x * x + y * y
+    radial = 1 - 0.9 * r2 + 0.5 * r2 * r2
+    u = 3.5 + 16 * (x * radial + 2 * 0.1 * x * y - 0.2 * (r2 + 2 * x * x))
+    v = 3 + 8 * (y * radial - 2 * 0.2 * x * y + 0.1 * (r2 + 2 * y * y))
+    seen = example("views").load(tmp_path, 100)[1][0][1, 6]
+    assert_allclose(255 * seen, 10 * (u - 0.5) + 20 * (v - 0.5), rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"k1": 0.1}, r"lens distortion \(k1\)"),
+        ({"is_fisheye": True}, "fisheye"),
         ({"camera_model": "OPENCV_FISHEYE"}, "pinhole"),
         ({"mask_path": "mask.png"}, "mask_path"),
         ({"file_path": "train/lost"}, "lost is missing"),
