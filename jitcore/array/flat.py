@@ -128,12 +128,9 @@ class FlatArray(FlatBase):
                 innermost_scope((node,))
             if node.dtype is not dtype:
                 source = primitives.cast(source, dtype)
-                self._node, self._vertex = source._node, source._vertex
-            else:
-                self._node, self._vertex = (
-                    node,
-                    source._vertex and tracked(source) and source._vertex,
-                )
+            self._node = source._node
+            if source._vertex is not None and tracked(source) is not None:
+                self._vertex = source._vertex
         elif isinstance(source, _NUMBERS):
             self._node = literal(device, dtype, source)
         elif is_tensor(source) and source.ndim <= 1:

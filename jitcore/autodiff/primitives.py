@@ -40,9 +40,9 @@ GATHER_INDEX, GATHER_MASK = 1, 2
 WRITE_INDEX, WRITE_MASK, OUTER_SCALE = 2, 3, 4
 
 V = TypeVar("V", bound=Variable)
-_MAX, _SELECT, _LANE = Op.MAX, Op.SELECT, Op.LANE
+_MAX, _SELECT, _LANE, _GATHER = Op.MAX, Op.SELECT, Op.LANE, Op.GATHER
 _IDENTITY, _EXTREMA = ReduceOp.Identity, (ReduceOp.Min, ReduceOp.Max)
-_written = functools.lru_cache(64)(Write)
+_written, _access = functools.lru_cache(64)(Write), functools.cache(Access)
 
 _NO_PRODUCT = (
     "scatter_reduce with ReduceOp.Mul has no derivative. Detach its operands, or add logarithms"
@@ -123,16 +123,22 @@ def broadcast(a: Variable, width: int, length: int | None = None) -> Variable:
     return copy(Op.BROADCAST, node.broadcast(a._node, width, length), a)
 
 
-def gather(source: Variable, index: Variable, mask: Variable, checked: bool = True) -> Variable:
+def gather(
+    source: Variable,
+    index: Variable,
+    mask: Variable,
+    checked: bool = True,
+    cls: type[V] = Variable,  # type: ignore[assignment]
+) -> V:
     """Unchecked, it ignores the masks of the surrounding control flow."""
     value = memory.gather(source._node, index._node, mask._node, checked)
     if source._vertex is None:
-        return Variable._of(value)
+        return cls._of(value)
     active = regions.restrict(mask._node, index._node) if checked else mask._node
     if active.op is LITERAL and not active.attr:
         active = node.broadcast(active, value.width)
-    saved = [None, index._node, active]
-    return record(Op.GATHER, value, [outer_vertex(source)], saved, Access(checked))
+    saved = None, index._node, active
+    return record(_GATHER, value, (outer_vertex(source),), saved, _access(checked), cls)
 
 
 def scatter(

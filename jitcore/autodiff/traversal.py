@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 from weakref import ref
@@ -78,45 +78,52 @@ def _with_stored(seeds: Seeds, holders: list[Vertex], direction: Flow) -> Seeds:
     return {**{v: [Partial(x, sparse=True)] for v, x in found.items() if x is not None}, **seeds}
 
 
+def cleared_vertex(like: tape.Typed) -> Vertex:
+    """What takes the place of cleared inputs. Its attribute lists those that live on."""
+    cleared = Vertex(_CLEARED, like, None, attr=[])
+    cleared.active, cleared.order = True, -1
+    return cleared
+
+
+def cut_off(sources: Iterable[Vertex], cleared: Vertex) -> None:
+    for source in sources:
+        cleared.attr.append(ref(source))
+        source.feed(cleared)
+
+
 def clear_edges(cuts: Cuts) -> None:
     """Clear edges, and empty `cuts`. One vertex takes their place, to refuse later traversals."""
     vertices, sources = cuts
     if not vertices:
         return
-    cleared = Vertex(Mark.CLEARED, vertices[0], None)
-    cleared.active, cleared.order = True, -1
-    sources.intersection_update(chain.from_iterable(map(_inputs_of, vertices)))
-    users, inputs = list(map(ref, vertices)), list(map(ref, sources))
-    partial = _redirect(vertices, dict.fromkeys(sources, cleared), {cleared, None})
-    vertices.clear()
-    sources.clear()
+    cleared = cleared_vertex(vertices[0])
+    others = {*chain.from_iterable(map(_inputs_of, vertices))}
+    sources &= others
+    others = {x for x in others - sources if x is not None and x.op is not _CLEARED}
     # What goes with a cleared edge takes its other edges along, which must be refused too.
-    inputs += [source for weak, others in partial if weak() is None for source in others]
-    cleared.attr = []
-    for source in filter(None, map(operator.call, inputs)):
-        cleared.attr.append(ref(source))
-        source.feed(cleared)
-    for user in filter(None, map(operator.call, users)):
+    mixed = vertices if others else ()
+    partial = [(ref(v), ref(x)) for v in mixed for x in v.inputs if x in others]
+    users, inputs, cut = [*map(ref, vertices)], [*map(ref, sources)], {*map(id, sources)}
+    for held in vertices, sources, others:
+        held.clear()
+    _redirect(_alive(users), cut, cleared)
+    inputs += [source for user, source in partial if user() is None]
+    cut_off(_alive(inputs), cleared)
+    for user in _alive(users):
         cleared.feed(user)
 
 
-def _redirect(
-    vertices: list[Vertex], new: dict[object, Vertex], gone: set[Vertex | None]
-) -> list[tuple[ref[Vertex], list[ref[Vertex]]]]:
-    """Give the vertices `new` inputs. Returns those that keep others, with these."""
-    partial = []
+def _alive(vertices: Iterable[ref[Vertex]]) -> Iterator[Vertex]:
+    return filter(None, map(operator.call, vertices))
+
+
+def _redirect(vertices: Iterator[Vertex], cut: set[int], cleared: Vertex) -> None:
+    """Replace the inputs whose ids are `cut`. Most vertices die of that before their turn comes."""
     for vertex in vertices:
-        inputs = (*map(new.get, vertex.inputs, vertex.inputs),)
-        kept = (
-            None if gone.issuperset(inputs) else [x for x in inputs if x and x.op is not _CLEARED]
-        )
-        if kept:
-            partial.append((ref(vertex), list(map(ref, kept))))
         if vertex.op is not _CALL:  # That goes with its last result. The others still need it.
-            vertex.inputs = inputs
-            if not kept:
+            vertex.inputs = [cleared if id(x) in cut else x for x in vertex.inputs]
+            if tape.is_spent(vertex):
                 vertex.saved, vertex.attr = (), None
-    return partial
 
 
 def _for_these_lanes(seed: Partial, vertices: list[Vertex]) -> Partial:

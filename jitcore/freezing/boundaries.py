@@ -68,20 +68,18 @@ def _vector(*parts: Node) -> Node:
 
 def _handles(handles: list[Handle], new: Iterable[tuple[Node, Mark]]) -> list[Handle]:
     """The handles of the inputs, and then new ones, which are a LEAF, CLEARED or REFUSED."""
-    spent = traversal.Cuts([], set())
-    sources: list[Vertex | None] = [handle.vertex for handle in handles]
+    sources = [handle.vertex for handle in handles]
+    cleared = None
     for node, mark in new:
         if mark is Mark.LEAF:
             vertex = tape.leaf(node)
         elif mark is Mark.REFUSED:
             vertex = Vertex(mark, node, None, [handle.vertex for handle in handles], (), _REPLAYED)
-        else:  # Cut off from all that it may have come from.
-            spent.vertices.append(
-                vertex := Vertex(Op.BROADCAST, node, None, sources or [tape.leaf(node)])
-            )
-            spent.sources.update(vertex.sources())
+        else:
+            if cleared is None:  # From all that it may have come from.
+                traversal.cut_off(filter(None, sources), cleared := traversal.cleared_vertex(node))
+            vertex = Vertex(Op.BROADCAST, node, None, [cleared])
         handles.append(Handle(None).adopt(vertex))
-    traversal.clear_edges(spent)
     return handles
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitcore.array.base import ArrayBase, Typed, array_type
-from jitcore.array.flat import FlatArray, wrap
+from jitcore.array.flat import FlatArray
 from jitcore.array.hints import Mask
 from jitcore.array.indexing import layout
 from jitcore.array.kinds import is_concrete_type, unshaped
@@ -34,7 +34,7 @@ class Address(NamedTuple):
     def read(self, memory: FlatArray) -> FlatArray:
         if self.known:
             self.require_within(len(memory))
-        return wrap(primitives.gather(memory, self.position, self.active))
+        return primitives.gather(memory, self.position, self.active, True, type(memory))
 
     def of_records(self, memory: FlatArray, length: int) -> tuple[list[FlatArray], FlatArray]:
         """The indices of the elements of a record, and the lanes whose record exists.

@@ -29,7 +29,6 @@ from jitcore.tracing.node import (
     common_device,
     common_width,
     elementwise,
-    lane,
     literal,
     literal_bits,
     lock,
@@ -146,11 +145,6 @@ def reads(node: Node, source: Node) -> bool:
             todo += (new := {*node.args} - seen)
             seen |= new
     return False
-
-
-def through_memory(node: Node) -> Node:
-    """The same value, read from where an earlier kernel has stored it."""
-    return _load(node, lane(node.device, node.width), literal(node.device, BOOL, True))
 
 
 def _composed(node: Node, view: View, outer: View) -> Node:

@@ -533,3 +533,49 @@ def test_frozen_functions_pickle_and_copy(t):
     for twin in copy.deepcopy(simulation), pickle.loads(pickle.dumps(simulation)):
         twin.position += 1
         assert (list(twin.pull()), list(simulation.pull())) == ([4, 6], [2, 4])
+
+
+def _allocations(function, x, monkeypatch):
+    """The result of a replay, and the bytes that were in use after each of its allocations."""
+    pool, used = x._node.device.pool, []
+    allocate, before = pool.allocate, pool.used
+
+    def counted(*args):
+        buffer = allocate(*args)
+        used.append(pool.used - before)
+        return buffer
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pool, "allocate", counted)
+        return function(x), used
+
+
+def test_a_replay_of_many_steps_allocates_for_the_first_ones_only(t, monkeypatch):
+    def steps(x):
+        for _ in range(12):
+            total = jc.zeros(t.Float, 4)
+            jc.scatter_add(total, x, t.UInt32(3) - jc.arange(t.UInt32, 4))
+            jc.eval(x := total + 1)
+        return x
+
+    frozen, x = jc.freeze(steps), t.Float(1, 2, 3, 4)
+    first = frozen(x)
+    second, used = _allocations(frozen, t.Float(5, 6, 7, 8), monkeypatch)
+    assert (list(first), list(second), frozen.n_recordings) == (
+        [13, 14, 15, 16],
+        [17, 18, 19, 20],
+        1,
+    )
+    assert len(used) <= 3
+
+
+def test_a_replay_keeps_no_dead_buffer_while_it_allocates_another(t, monkeypatch):
+    def steps(x):
+        for dtype in t.Float, t.Int, t.UInt32, t.Float, t.Int:
+            jc.eval(x := dtype(x) + 1)
+        return x
+
+    frozen, x = jc.freeze(steps), t.Float(np.zeros(256))
+    frozen(x)
+    result, used = _allocations(frozen, x, monkeypatch)
+    assert result[255] == 5 and max(used) == 2 * 1024

@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jitcore as jc
-from jitcore.runtime import cache, disk
+from jitcore.runtime import cache, disk, plans
 
 
 @pytest.fixture
@@ -197,3 +197,22 @@ def test_without_contraction_a_product_rounds_before_the_sum(t):
     launched_without = x * x - 1
     with jc.scoped_set_flag(jc.JitFlag.Contract, False):
         assert launched_without[0] == 2**-11
+
+
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+def test_views_with_other_offsets_share_a_plan_and_read_their_own_elements(t):
+    values = np.arange(42, dtype=np.float32).reshape(6, 7)
+    x = t.TensorXf(values)
+
+    def check(a, b):
+        for xp, array in (np, values), (jc, x):
+            results.append(xp.roll(array, a, 1) * 3 + xp.roll(array, b, 1))
+        assert_array_equal(results.pop(), results.pop())
+
+    results = []
+    check(1, 2)
+    count = len(plans._plans)
+    for shifts in (3, 5), (2, 1), (1, 2), (6, 3):
+        check(*shifts)
+    assert len(plans._plans) == count
+    check(4, 4)

@@ -13,7 +13,7 @@ from jitcore.array.indexing.subscripts import Indices, parse
 from jitcore.autodiff import primitives, rearranging
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import MAX_LANES, Access, Op
-from jitcore.tracing import regions, reindexing, views
+from jitcore.tracing import memory, regions, reindexing, views
 from jitcore.tracing.views import Piece, View
 
 _SPARSE = 4  # A write to less than one in so many elements of a stored array goes in place.
@@ -68,7 +68,7 @@ def _apart(array: Flat, value: Flat, size: int) -> Flat:
         return value
     if not reindexing.reads(value._node, array._node):
         return value
-    return value._of(reindexing.through_memory(value._node), value._vertex)
+    return value._of(memory.from_memory(value._node), value._vertex)
 
 
 def write(array: Flat, shape: Shape, key: object, value: Flat, own: Shape) -> None:
