@@ -10,7 +10,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from weakref import ref
 
 from jitcore.autodiff import tape
@@ -20,9 +20,14 @@ from jitcore.backends.interface import Device
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op, ReduceOp
 from jitcore.runtime import scheduler
+from jitcore.tracing.memory import LocalMemory
 from jitcore.tracing.node import Node
 
 WRITES = Op.WRITE, Op.OUTER
+LOCAL_ACCESSES = {Op.LOCAL, Op.READ, Mark.STORE, Op.SNAPSHOT}
+ANY_ORDER = -2
+"""As `max_iterations`, a promise that the iterations of a loop's adjoint may come in any order."""
+
 # The operands that an op passes on unscaled, with at most something added.
 _SUMMANDS: dict[Op | Mark, tuple[int, ...]] = {
     Op.ADD: (0, 1), Op.SUB: (0,), Op.FMA: (2,), Op.BROADCAST: (0,), Op.PIN: (0,),
@@ -59,6 +64,28 @@ class Step(NamedTuple):
 
 
 @dataclass(eq=False)
+class Loan:
+    """Local memory from outside a region that its body uses."""
+
+    origin: Node
+    snapshot: Node  # Of its contents before the region.
+    first: Node  # The tokens before and after the body.
+    last: Node = field(init=False)
+    slot: int = field(init=False)  # The parameter that is its version.
+
+
+class Lender(Protocol):
+    """A `local.Local`."""
+
+    memory: LocalMemory
+    version: Variable
+
+    def take_back(self, version: Variable) -> None: ...
+
+    def restart(self) -> None: ...
+
+
+@dataclass(eq=False)
 class Body:
     """The attribute of a REGION vertex.
 
@@ -77,6 +104,9 @@ class Body:
     targets: list[Target]  # All that it writes.
     differentiable: list[Target]  # Those to which it writes differentiable values.
     max_iterations: int | None
+    loans: list[Loan]
+    needs_loans: bool  # Whether a derivative needs any value that the body reads from those.
+    copies: bool  # Whether it reads snapshots, as a derivative does.
     results: list[ref[Node]] = field(default_factory=list)
 
     def schedule_results(self) -> None:
@@ -90,11 +120,18 @@ def is_write(step: Step | Vertex) -> bool:
     return step.op in WRITES or (step.op is Op.REGION and bool(step.attr.targets))
 
 
+def uses_local_memory(step: Step | Vertex) -> bool:
+    """Whether its derivative is in part a shadow (`local_rules.py`), which only one sweep has."""
+    return step.op in LOCAL_ACCESSES or (isinstance(step.attr, Body) and bool(step.attr.loans))
+
+
 def is_sum(body: Body) -> bool:
     """Whether the body only adds to its differentiable state, and uses it for nothing else.
 
     The cotangent of the state is then the same in all iterations, which may come in any order.
     """
+    if body.max_iterations == ANY_ORDER:
+        return True
     mixed, first = -1, len(body.params) + len(body.tables)
     owners = {i: i for i in body.moving}  # Of the values that are one parameter plus other things.
     sums: dict[int | None, dict[int, int]] = {}  # The owners of the results of inner plain sums.
@@ -133,6 +170,9 @@ class Frame:
     start: int
     effects: list[Vertex] = field(default_factory=list)  # Writes, and regions that hold some.
     replaced: list[tuple[Variable, Handle | None]] = field(default_factory=list)
+    # With their versions before the region, and at the start of its body.
+    loans: dict[Lender, tuple[Loan, Variable, Variable]] = field(default_factory=dict)
+    copies: bool = False
     # Only for an outermost region:
     written: dict[Node, Written] = field(default_factory=dict)  # By stand-in.
     deposits: dict[Vertex, Variable] = field(default_factory=dict)  # Gradients of outer vertices.

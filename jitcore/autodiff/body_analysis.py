@@ -11,6 +11,7 @@ from jitcore.autodiff.tape import Vertex
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.ops import Op
 from jitcore.tracing import regions
+from jitcore.tracing.graph import postorder
 from jitcore.tracing.node import Node, Scope, common_width
 
 
@@ -68,6 +69,7 @@ class Analysis:
         self.frame, self.again = frame, None if again is None else again._node
         traced = regions.stack.frames[-1]
         self.scope, self.inside = traced.scope, traced.scope.scope
+        self.around = {None, *(outer.scope.scope for outer in regions.stack.frames[:-1])}
         self.carried = [
             position
             for position, (old, new) in enumerate(zip(params, nexts))
@@ -81,6 +83,9 @@ class Analysis:
         self.width = common_width([self.scope, self.again or self.scope, *lanes])
         self.entries = [tape.vertex_of(param) for param in self.params]
         self.exits = [tape.tracked(value) for value in self.nexts]
+        for slot, (lender, (loan, *_)) in enumerate(frame.loans.items(), -len(frame.loans)):
+            loan.last, loan.slot = lender.memory.chain.token, slot + len(self.params)
+            self.exits[slot] = tape.vertex_of(lender.version)
 
     def _holds(self, vertex: Vertex) -> bool:
         # A bias is the same in all lanes, and so lies outside. Its gradient is better summed by an
@@ -120,6 +125,11 @@ class Analysis:
             sources += [last for entry, last in pairs if last and entry is vertex]
         return sources
 
+    def _reaches(self, roots: list[Node | None], ends: set[Node]) -> bool:
+        """Whether some nodes of the body are computed from any of `ends`."""
+        found = postorder(filter(None, roots), lambda x: () if x.scope in self.around else x.args)
+        return not ends.isdisjoint(found)
+
     def vertex(self, outside: Scope | None, max_iterations: int | None) -> Vertex | None:
         """The vertex for the whole region. None if no derivative can depend on it."""
         effects = self.frame.effects
@@ -154,18 +164,23 @@ class Analysis:
             steps.append(Step(v.op, v.attr, sources, v.saved, v.dtype, v.length))
         params, nexts = ([x._node for x in group] for group in (self.params, self.nexts))
         needed = [*nexts, self.again, *(node for step in steps for node in step.saved)]
+        loans = [loan for loan, *_ in self.frame.loans.values()]
+        outer = _outer_nodes([*needed, *(loan.last for loan in loans)], self.scope, params)
         body = Body(
             scope=self.scope,
             params=params,
             nexts=nexts,
             again=self.again,
-            outer=_outer_nodes(needed, self.scope, params),
+            outer=[*outer, *(node for loan in loans for node in (loan.origin, loan.snapshot))],
             moving={i: number(self.exits[i]) for i in moving},
             tables=[table for _, table in captured],
             steps=steps,
             targets=_targets(effects, differentiable=False),
             differentiable=differentiable,
             max_iterations=max_iterations,
+            loans=loans,
+            needs_loans=bool(loans) and self._reaches(needed, {loan.first for loan in loans}),
+            copies=self.frame.copies,
         )
         inputs = [entry and entry.inputs[0] for entry in self.entries]
         inputs += [source for source, _ in captured]

@@ -30,7 +30,7 @@ from jitcore.tracing.pending import pending
 from jitcore.tracing.templates import ANY_WIDTH, Template, placeholder
 
 _HIDDEN, _DORMANT, _ACTIVE = 1, 2, 3
-_ACROSS_LANES = {Op.REDUCE, Op.REDUCE_AXIS, Op.SCAN, Op.COMMIT, Op.SCOPE}
+_ACROSS_LANES = {Op.REDUCE, Op.REDUCE_AXIS, Op.SCAN, Op.COMMIT, Op.SCOPE, Op.LOCAL}
 _TABLE_INSIDE = (
     "inside a symbolic loop or branch, a fragment has no second derivative by the tangent of an "
     "array that it indexes into. Detach that tangent, or use mode='evaluated'"
@@ -85,6 +85,7 @@ def _nodes(op: Op | Mark, attr: object, saved: Sequence[Node | None]) -> Iterato
         yield from saved[1].args  # See `saturation.py`.
     if isinstance(attr, Body):
         yield from filter(None, (*attr.params, *attr.nexts, attr.again))
+        yield from (loan.last for loan in attr.loans)
         for step in attr.steps:
             yield from _nodes(step.op, step.attr, step.saved)
 

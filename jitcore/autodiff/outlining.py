@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 from itertools import chain, count, filterfalse
 
 from jitcore.autodiff import saturation
-from jitcore.autodiff.bodies import Body, Step
+from jitcore.autodiff.bodies import LOCAL_ACCESSES, Body, Step
 from jitcore.autodiff.calls import Group, Untraceable
 from jitcore.autodiff.memo import Memo
 from jitcore.autodiff.tape import Mark, Vertex
@@ -24,7 +24,7 @@ MAX_STAGES = 16
 """A segment that needs more kernels in a row is a time loop. The rules give each of its steps the
 same kernels, where its cached derivative would have other fragments for each."""
 
-PURE = {*Op, Mark.VIEW} - {Op.MATMUL}
+PURE = {*Op, Mark.VIEW} - {Op.MATMUL, *LOCAL_ACCESSES}
 """The vertices whose rules do nothing but trace."""
 
 _REGION, _REDUCE, _CONTEXTUAL = Op.REGION, Op.REDUCE, saturation.CONTEXTUAL
@@ -110,7 +110,7 @@ class Segment:
 
     def _outline(self, body: Body, key: list[object]) -> list[Node | None]:
         """Add a body's steps to a key, and return the nodes that it names."""
-        if body.targets:
+        if body.targets or body.loans:
             raise Untraceable
         key += *body.moving.items(), *body.tables, body.max_iterations, len(body.params)
         nodes = [body.scope, body.again, *body.params, *body.nexts, *body.outer]

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 from weakref import ref
 
-from jitcore.autodiff import bodies, derivatives, region_tracing
+from jitcore.autodiff import derivatives, region_tracing
 from jitcore.autodiff.bodies import Write, outer_vertex
 from jitcore.autodiff.tape import (
     EVERYTHING,
@@ -46,10 +46,6 @@ _written, _access = functools.lru_cache(64)(Write), functools.cache(Access)
 
 _NO_PRODUCT = (
     "scatter_reduce with ReduceOp.Mul has no derivative. Detach its operands, or add logarithms"
-)
-_NO_LOCAL = (
-    "local memory does not carry derivatives, and this value has one. Write detach(value), or keep "
-    "it in the loop's state"
 )
 
 
@@ -254,27 +250,6 @@ def reduce(combine: ReduceOp, a: Variable, shape: Shape | None = None) -> Variab
 def scan(a: Variable, exclusive: bool) -> Variable:
     """The running sum over the lanes."""
     return record(Op.SCAN, lanes.scan(a._node, exclusive), [tracked(a)], attr=exclusive)
-
-
-def _stored_locally(value: Variable) -> Node:
-    if (vertex := tracked(value)) is not None:
-        if vertex.active:
-            raise RuntimeError(_NO_LOCAL)
-        bodies.forbid_carrying([vertex], _NO_LOCAL)
-    return value._node
-
-
-class Local:
-    """`size` elements that each lane has to itself."""
-
-    def __init__(self, size: int, value: Variable) -> None:
-        self._memory = memory.LocalMemory(size, _stored_locally(value))
-
-    def read(self, index: Variable, mask: Variable) -> Variable:
-        return Variable._of(self._memory.read(index._node, mask._node))
-
-    def write(self, value: Variable, index: Variable, mask: Variable) -> None:
-        self._memory.write(_stored_locally(value), index._node, mask._node)
 
 
 def pin(a: Variable) -> Variable:

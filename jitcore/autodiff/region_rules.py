@@ -8,20 +8,24 @@ ones again, from checkpoints that it has left on the way.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from jitcore.autodiff import primitives, region_tracing, states
+from jitcore.autodiff import local_rules, primitives, region_tracing, states
 from jitcore.autodiff.bodies import WRITES, Body, Target, is_sum, is_write
+from jitcore.autodiff.local import Local
 from jitcore.autodiff.primitives import WRITE_INDEX, WRITE_MASK
-from jitcore.autodiff.replay import Replay
-from jitcore.autodiff.sweep import Claims, Rule, Sweep
+from jitcore.autodiff.replay import Replay, Source, outer_nodes
+from jitcore.autodiff.sweep import Claims, Log, Rule, Sweep
 from jitcore.autodiff.tape import Typed, Vertex, dependents
 from jitcore.autodiff.terms import Partial, Sum, Term, buffer, constant, everywhere, lane, select
 from jitcore.autodiff.transposes import pull_written, push_written
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import MAX_LANES, Access, Fault, Op, ReduceOp
 from jitcore.tracing import lanes, memory, regions
+from jitcore.tracing.memory import LocalMemory
 
 _UINT = VarType.UInt32
 _Next = tuple[Sequence[Term], Term | None]
@@ -40,7 +44,9 @@ def _run(
 class _Derivative:
     """What both modes share. A Partial is carried as two terms: its value, and its lanes."""
 
-    def __init__(self, sweep: Sweep, whole: Vertex, given: Sequence[Partial | None]) -> None:
+    def __init__(
+        self, sweep: Sweep, whole: Vertex, given: Sequence[Partial | None], pulls: bool
+    ) -> None:
         self.sweep, self.whole = sweep, whole
         self.body: Body = whole.attr
         # The width of a region inside one that is still being traced is not final.
@@ -48,7 +54,64 @@ class _Derivative:
         self.width, count = max([whole.width, *widths]), len(self.body.params)
         self.initial = [sweep.saved(whole, i).spread(self.width) for i in range(count)]
         self.enter = sweep.linked(whole, count, None).spread(self.width)
-        self.captured = list(whole.inputs[count:])
+        self.captured, self.outer = list(whole.inputs[count:]), outer_nodes(whole)
+        self.versions = [loan.slot for loan in self.body.loans]
+        self.sources = [Source(self.outer[loan.origin]) for loan in self.body.loans]
+        for source in self.sources:
+            if source.origin.dtype.is_float:
+                local_rules.shadow(sweep, source.origin, self.width if pulls else 0)
+        logs = [sweep.logs.get(source.origin) for source in self.sources]
+        self.sources = [x._replace(log=log and log.token) for x, log in zip(self.sources, logs)]
+        for log in filter(None, logs):
+            self.enter &= log.is_whole
+        # The memory that it has to copy from a snapshot, since no loop around it has kept a log.
+        self.copied = [i for i, log in enumerate(logs) if log is None and self.body.needs_loans]
+        self.may_log = bool(self.copied) and not (sweep.create_graph or self.body.copies)
+
+    def restore(self, logs: bool = False) -> None:
+        """Have the next replays work on copies of local memory as it was before the region."""
+        for position in self.copied:
+            loan, linked = self.body.loans[position], self.sweep.create_graph
+            snapshot, version = self.outer[loan.snapshot], self.whole.inputs[loan.slot]
+            kept = Local(LocalMemory.at(snapshot), version if linked else None, tracks=linked)
+            copy = kept.copy(snapshot.attr + logs * snapshot.device.logged_reads)
+            self.sources[position] = Source(copy.origin, copy, logs)
+            if snapshot.dtype.is_float:
+                self.sweep.shadows[copy.origin] = self.sweep.shadows[self.outer[loan.origin]]
+
+    def counts(self, state: Sequence[Term]) -> list[Term]:
+        """How much of each log is used."""
+        return [state[self.versions[position]] for position in self.copied]
+
+    def emptied(self, state: Sequence[Term], where: Term) -> list[Term]:
+        """The same state, but with the logs empty in some lanes."""
+        slots = {self.versions[position] for position in self.copied}
+        return [select(where, 0, x) if i in slots else x for i, x in enumerate(state)]
+
+    def publish_logs(self, state: Sequence[Term], again: Term) -> tuple[Term, Term]:
+        """Let inner regions read the logs. Gives the lanes that may, and `again` with a check."""
+        room = self.whole.device.logged_reads
+        fits = functools.reduce(operator.and_, (count <= room for count in self.counts(state)))
+        for origin, copy, *_ in map(self.sources.__getitem__, self.copied):
+            assert copy is not None
+            self.sweep.logs[origin] = Log(copy.memory.chain.token, fits)
+        limit = constant(self.whole, _UINT, room // 2)._node
+        failed = (~fits)._node
+        return fits, Term._of(
+            memory.check((again & fits)._node, failed, Fault.MANY_READS, limit, limit)
+        )
+
+    def start_in_order(self) -> None:
+        """Prepare for `in_order`. Its logs spare each inner region a copy of the memory."""
+        nested = any(step.op is Op.REGION and step.attr.loans for step in self.body.steps)
+        self.restore(logs=self.may_log and nested and self.body.again is not None)
+
+    def in_order(self, state: list[Term]) -> tuple[Replay, Term | None]:
+        """The replay of an iteration that comes after the one before, and whether to go on."""
+        if not any(source.logs for source in self.sources):
+            return (copy := self.replay(state)), copy.again()
+        copy = self.replay(self.emptied(state, everywhere(self.whole)))
+        return copy, self.publish_logs(copy.nexts(), _again(copy))[1]
 
     def carry(self, part: Partial | None, like: Typed, dtype: VarType) -> list[Term]:
         if part is None:
@@ -62,7 +125,7 @@ class _Derivative:
         return [x for part, p in zip(parts, params) for x in self.carry(part, p, p.dtype.wide)]
 
     def replay(self, state: list[Term]) -> Replay:
-        return Replay(self.sweep, self.whole, state, self.width)
+        return Replay(self.sweep, self.whole, state, self.width, self.sources)
 
     def overwrites(self) -> list[Target]:
         """The arrays with a derivative in which a later write may hide an earlier one."""
@@ -98,12 +161,12 @@ def _partials(carried: Sequence[Term]) -> list[Partial]:
 
 class _Forward(_Derivative):
     def __init__(self, sweep: Sweep, whole: Vertex, tangents: list[Partial | None]) -> None:
-        super().__init__(sweep, whole, tangents)
+        super().__init__(sweep, whole, tangents, pulls=False)
         self.tangents = tangents
 
     def _step(self, carried: list[Term]) -> _Next:
         count, moving = len(self.initial), self.body.moving
-        copy, inner = self.replay(carried[:count]), self.sweep.nested(set())
+        (copy, again), inner = self.in_order(carried[:count]), self.sweep.nested(set())
         given = list(zip([copy.params[i] for i in moving], _partials(carried[count:])))
         for vertex, part in [*given, *zip(copy.captures, self.tangents[count:])]:
             if vertex is not None and part is not None:
@@ -116,10 +179,11 @@ class _Forward(_Derivative):
                     self.note_writers(step)
                 push_written(inner, step, inner.tangents_of(step.inputs), array)
         tangents = self.carry_state(inner.tangents_of(map(copy.exit, moving)))
-        return [*copy.nexts(), *tangents], copy.again()
+        return [*copy.nexts(), *tangents], again
 
     def run(self) -> dict[int | Target, Partial]:
         tangents = self.carry_state([self.tangents[i] for i in self.body.moving])
+        self.start_in_order()
         final = _run(self.enter, [*self.initial, *tangents], self._step, self.body.max_iterations)
         final_tangents = _partials(final[len(self.initial) :])
         results: dict[int | Target, Partial] = dict(zip(self.body.moving, final_tangents))
@@ -137,12 +201,13 @@ class _Reverse(_Derivative):
         self, sweep: Sweep, whole: Vertex, cotangents: dict[int | Target, Partial]
     ) -> None:
         given = [cotangents.get(i) for i in whole.attr.moving]
-        super().__init__(sweep, whole, given)
+        super().__init__(sweep, whole, given, pulls=True)
         self.summed = {
             i: source
             for i, (source, table) in enumerate(zip(self.captured, self.body.tables))
             if source is not None and sweep.wants(source) and not table
         }
+        self.zero = constant(whole, _UINT, 0).spread(self.width)
         self.cotangents = self.carry_state(given)
         self.sums = [x for v in self.summed.values() for x in self.carry(None, v, v.dtype.wide)]
 
@@ -185,36 +250,67 @@ class _Reverse(_Derivative):
 
     def _branch(self, adjoint: list[Term]) -> _Next:
         state = [Term._like(primitives.pin(value)) for value in self.initial]
+        self.restore()
         return self._step(self.replay(state), adjoint), None
 
     def _sum(self, carried: list[Term]) -> _Next:
         """An iteration of a loop that `is_sum`, whose adjoint can run first to last."""
         count = len(self.initial)
-        copy = self.replay(carried[:count])
+        copy, again = self.in_order(carried[:count])
         cotangents = [Term._like(primitives.pin(term)) for term in self.cotangents]
         adjoint = self._step(copy, [*cotangents, *carried[count:]])
-        return [*copy.nexts(), *adjoint[len(cotangents) :]], copy.again()
+        return [*copy.nexts(), *adjoint[len(cotangents) :]], again
 
-    def _last(self, carried: list[Term]) -> _Next:
-        """Run the loop up to iteration `limit`, and go back over that one, without memory."""
-        (limit, *adjoint), count = carried, len(self.initial)
+    def _count(self, state: list[Term], limit: Term, enter: Term) -> list[Term]:
+        """Run the loop for at most `limit` iterations. Gives their number, and the state."""
 
         def ahead(values: list[Term]) -> _Next:
-            done, state = values[0], values[1 : count + 1]
-            copy = self.replay(state)
-            return [done + 1, *copy.nexts(), *state], (done + 1 < limit) & copy.again()
+            done, copy = values[0] + 1, self.replay(values[1:])
+            return [done, *copy.nexts()], (done < limit) & _again(copy)
 
-        start = [constant(self.whole, _UINT, 0).spread(self.width), *self.initial, *self.initial]
-        end, *both = _run(everywhere(self.whole), start, ahead)
-        return [end - 1, *self._step(self.replay(both[count:]), adjoint)], end > 1
+        self.restore()
+        return _run(enter, [self.zero, *state], ahead)
 
-    def _stored(self, adjoint: list[Term], room: int) -> list[Term]:
+    def _last(self, carried: list[Term]) -> _Next:
+        """Run the loop from its start, and go back over iteration `end - 1`, without storage."""
+        end, *adjoint = carried
+        _, *state = self._count(self.initial, end - 1, end > 1)
+        return [end - 1, *self._step(self.replay(state), adjoint)], end > 1
+
+    def _logged(self, carried: list[Term]) -> _Next:
+        """Run the loop from its start up to `limit`, and go back as far as its logs reach.
+
+        They are emptied whenever one is half full, so an iteration has at least the other half.
+        """
+        (limit, *adjoint), count = carried, len(self.initial)
+        half, always = self.whole.device.logged_reads // 2, everywhere(self.whole)
+
+        def ahead(values: list[Term]) -> _Next:
+            (done, start), state, first = values[:2], values[2:-count], values[-count:]
+            is_full = functools.reduce(operator.or_, (x > half for x in self.counts(state)))
+            copy = self.replay(state := self.emptied(state, is_full))
+            kept = [select(is_full, *pair) for pair in zip([done, *state], [start, *first])]
+            return [done + 1, kept[0], *copy.nexts(), *kept[1:]], (done + 1 < limit) & _again(copy)
+
+        self.restore(logs=True)
+        initial = self.emptied(self.initial, always)
+        end, start, *both = _run(always, [self.zero, self.zero, *initial, *initial], ahead)
+        fits, again = self.publish_logs(both, start > 0)
+        for position in self.copied:
+            origin = self.sources[position].origin
+            self.sources[position] = Source(origin, log=self.sweep.logs[origin].token)
+        return [start, *self._stored(adjoint, fits, both[count:], end - start)], again
+
+    def _stored(
+        self, adjoint: list[Term], enter: Term, initial: list[Term], limit: Term | None = None
+    ) -> list[Term]:
         """Run the loop, and go back over its states in stretches of `room`.
 
         Lanes that compute together go back through the same iteration at the same time, as they
         went forward. What they read and write is then as close together as it was. The first
         stretch takes all the states that are stored, and each later one ends at a checkpoint.
         """
+        room = states.room(self.body)
         is_split = (
             self.sweep.may_split and not regions.is_symbolic() and states.is_split(self.whole)
         )
@@ -228,7 +324,8 @@ class _Reverse(_Derivative):
             first.write(place, state, always)
             checkpoints.write(done // room, state, (place == 0) & (done < checkpoints.room * room))
             copy = self.replay(state)
-            return [done + 1, done + 1, *copy.nexts()], copy.again()
+            again = _again(copy) if limit is None else done + 1 < limit
+            return [done + 1, done + 1, *copy.nexts()], again
 
         def state_at(at: Term) -> list[Term]:
             if first is latest:
@@ -263,28 +360,37 @@ class _Reverse(_Derivative):
             return [end, before * room, *adjoint], end > 0
 
         # The second count is not read afterwards, so it can stay the same in all lanes.
-        zero = constant(self.whole, _UINT, 0).spread(self.width)
-        end = _run(self.enter, [zero, zero, *self.initial], ahead)[0]
+        end = _run(enter, [self.zero, self.zero, *initial], ahead)[0]
         first_oldest = end._apply(Op.MAX, end, room) - room
         if is_split:
             self.body.schedule_results()
-        return _run(self.enter, [end, first_oldest, *adjoint], stretch)[2:]
+        return _run(enter, [end, first_oldest, *adjoint], stretch)[2:]
 
     def run(self) -> list[tuple[Vertex | None, Partial]]:
-        adjoint = [*self.cotangents, *self.sums]
+        adjoint, endless = [*self.cotangents, *self.sums], self.zero + MAX_LANES
+        may_store = states.room(self.body) > 1 and not self.sweep.create_graph
         if self.body.again is None:
             adjoint = _run(self.enter, adjoint, self._branch)
         elif is_sum(self.body) and not self.overwrites():
             start = [*self.initial, *self.sums]
+            self.start_in_order()
             final = _run(self.enter, start, self._sum, self.body.max_iterations)
             adjoint = [*self.cotangents, *final[len(self.initial) :]]
-        elif (room := states.room(self.body)) > 1 and not self.sweep.create_graph:
-            adjoint = self._stored(adjoint, room)
-        else:  # Local memory would lose the derivatives of the states.
-            limit = constant(self.whole, _UINT, MAX_LANES).spread(self.width)
-            adjoint = _run(self.enter, [limit, *adjoint], self._last)[1:]
+        elif may_store and not self.copied:
+            adjoint = self._stored(adjoint, self.enter, self.initial)
+        elif may_store and self.may_log:
+            adjoint = _run(self.enter, [endless, *adjoint], self._logged)[1:]
+        else:
+            end = self._count(self.initial, endless, self.enter)[0]
+            adjoint = _run(self.enter, [end, *adjoint], self._last)[1:]
         sources = [*(self.whole.inputs[i] for i in self.body.moving), *self.summed.values()]
         return list(zip(sources, _partials(adjoint)))
+
+
+def _again(copy: Replay) -> Term:
+    again = copy.again()
+    assert again is not None
+    return again
 
 
 def _largest(count: Term) -> Term:

@@ -33,7 +33,7 @@ def zeros(like: tape.Typed, dtype: VarType, width: int) -> Variable:
     return Variable._of(node.fresh(Op.LITERAL, dtype, 0, 0, (), width, like.device, None))
 
 
-def _parameter(param: Node, source: Vertex | None, tracks: bool) -> Variable:
+def parameter(param: Node, source: Vertex | None, tracks: bool) -> Variable:
     if not (tracks and param.dtype.is_float):
         return Variable._of(param)
     return tape.own(param, Vertex(Op.PARAM, param, param.scope, [source]))
@@ -50,19 +50,25 @@ def region(
     def traced(nodes: list[Node]) -> tuple[list[Node], Node | None]:
         nonlocal whole
         frame.effects.clear()
-        params = [_parameter(p, tape.tracked(x), frame.tracks) for p, x in zip(nodes, initial)]
-        nexts, again = body([Variable._like(param) for param in params])
-        scope = regions.stack.frames[-1].scope
-        for default in initial[len(params) :]:  # Which a branch has added on the way.
-            values.append(value := default._node)
-            operands = scope, value
-            param = node.make(Op.PARAM, value.dtype, operands, None, value.length, value.width)
-            params.append(_parameter(param, None, tracks=nexts[len(params)]._vertex is not None))
+        _cancel_loans(frame)
+        params = [parameter(p, tape.tracked(x), frame.tracks) for p, x in zip(nodes, initial)]
+        given, again = body([Variable._like(param) for param in params])
+        nexts, scope = [*given], regions.stack.frames[-1].scope
+        # A branch adds its defaults on the way, and local memory its versions.
+        late = [Variable._of(regions.parameter(scope, x._node)) for x in initial[len(params) :]]
+        for lender, (*_, param) in frame.loans.items():
+            late.append(param)
+            nexts.append(Variable._of(regions.pin(lender.version._node), lender.version._vertex))
+        for param, following in zip(late, nexts[len(params) :]):
+            nodes.append(param._node)
+            tracks = following._vertex is not None
+            params.append(param if param._vertex else parameter(param._node, None, tracks))
         analysis = Analysis(frame, params, nexts, again)
         whole = analysis.vertex(outside, max_iterations)
         if not frame.tracks and again is not None and any(analysis.exits):
             whole = _refusal(analysis) or whole
         finals[:] = [n if n._node.scope is regions.WRITTEN else x for x, n in zip(initial, nexts)]
+        finals.extend([None] * len(frame.loans))
         for position in analysis.carried:
             finals[position] = None
         return [value._node for value in nexts], None if again is None else again._node
@@ -80,6 +86,8 @@ def region(
         _result(result, whole, next(slots)) if final is None else Variable._like(final)
         for result, final in zip(results, finals)
     ]
+    for lender in reversed(frame.loans):
+        lender.take_back(outputs.pop())
     _close(frame, whole, results)
     return outputs
 
@@ -101,7 +109,14 @@ def _result(value: Node, whole: Vertex | None, slot: int) -> Variable:
     return tape.record(Op.RESULT, value, [whole], attr=slot)
 
 
+def _cancel_loans(frame: Frame) -> None:
+    for lender, (_, before, _) in frame.loans.items():
+        lender.version = before
+    frame.loans.clear()
+
+
 def _undo(frame: Frame) -> None:
+    _cancel_loans(frame)
     for cell, handle in reversed(frame.replaced):
         cell._vertex = handle
 
@@ -121,6 +136,10 @@ def _close(frame: Frame, whole: Vertex | None, results: list[Node]) -> None:
     for cell, _ in frame.replaced:
         if tape.vertex_of(cell) is None:
             cell._vertex = None
+    # Each kernel that reads local memory fills it anew, but such a region can run only once.
+    if frame.loans and results[-1].args[0].attr.counts_up:
+        for lender in frame.loans:
+            lender.restart()
     if frame.finish is not None:
         frame.finish(frame.deposits)
 

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 from jitcore.autodiff import tape
 from jitcore.autodiff.bodies import Target
+from jitcore.autodiff.local import Local
 from jitcore.autodiff.tape import Handle, Mark, Vertex
 from jitcore.autodiff.terms import Addend, Partial, Sum, Term, add_all, buffer
 from jitcore.ir.ops import Op
 from jitcore.tracing import regions
+from jitcore.tracing.node import Node
 
 CLEARED = (
     "this derivative runs through a computation that an earlier traversal has cleared. Compute it "
@@ -42,6 +44,13 @@ class Claims(NamedTuple):
     visits: Term  # How many writes a reverse sweep has passed.
 
 
+class Log(NamedTuple):
+    """The values that a replay has read from local memory, which lie behind its elements."""
+
+    token: Node
+    is_whole: Term  # The lanes in which they all had room.
+
+
 @dataclass(eq=False)
 class Sweep:
     """The derivatives under way. They reach only the `wanted` vertices."""
@@ -56,6 +65,8 @@ class Sweep:
     tables: dict[Vertex, Any] = field(default_factory=dict)  # Cotangents being written in there.
     memories: dict[Target, Term] = field(default_factory=dict)  # Derivatives of what they wrote.
     claims: dict[Target, Claims] = field(default_factory=dict)
+    shadows: dict[Node, Local] = field(default_factory=dict)  # Derivatives of local memory.
+    logs: dict[Node, Log] = field(default_factory=dict)  # Likewise by its origin.
 
     def nested(self, wanted: set[Vertex]) -> Sweep:
         return replace(self, wanted=wanted, sums={}, tangents={})

@@ -32,6 +32,7 @@ class Mark(Symbol):
     CLEARED = auto()  # Takes the place of the inputs along which a traversal has passed.
     REFUSED = auto()  # attr: why there is no derivative.
     VIEW = auto()  # attr: a View of each input. See `rearranging.py`.
+    STORE = auto()  # A write to local memory. See `local.py`.
     CUSTOM = auto()  # attr: the user's rules.
 
 

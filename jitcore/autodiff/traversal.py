@@ -14,6 +14,7 @@ from jitcore.autodiff import (
     call_rules,
     gradients,
     isolation,
+    local_rules,
     primitives,
     region_rules,
     saturation,
@@ -32,6 +33,7 @@ from jitcore.tracing.node import lock
 
 RULES: dict[Op | Mark, Rule] = {
     **transposes.RULES,
+    **local_rules.RULES,
     **saturation.RULES,
     **saturation.SHORTCUTS,
     Op.REGION: region_rules.RULE,
@@ -44,6 +46,10 @@ _CARRIED = (
     "a derivative taken inside a symbolic loop depends on the loop's differentiable state, and "
     "cannot reach the other iterations. Detach that state in the body, or differentiate the result "
     "of the loop"
+)
+_LOCAL = (
+    "a derivative taken inside a symbolic loop or branch cannot pass into local memory from "
+    "outside it. Allocate the memory in the body, differentiate the result, or use mode='evaluated'"
 )
 
 
@@ -178,7 +184,8 @@ def _reverse(vertices: list[Vertex], seeds: Seeds, results: Results, options: Op
         sweep.tables = expect_deposits(options.create_graph)
         _guard_loops(vertices, vertices)
     inner = [v for v in vertices if not sweep.wanted.isdisjoint(v.inputs)]
-    if block := None if results or options.create_graph else isolation.current():
+    block = None if results or options.create_graph else isolation.current()
+    if block := None if block and any(map(bodies.uses_local_memory, inner)) else block:
         inner = [v for v in inner if v.order > block.start]
     holders = [v for v in inner if v.grad or v.flow is not _SPENT]
     if symbolic:  # A lane of a region cannot pull through an outer op that mixes lanes.
@@ -216,6 +223,8 @@ def _reverse(vertices: list[Vertex], seeds: Seeds, results: Results, options: Op
 
 def _deposit(sweep: Sweep) -> None:
     """Have the regions being traced sum the cotangents that have stopped outside them."""
+    if any(vertex.op is Op.SNAPSHOT for vertex in sweep.sums):
+        raise RuntimeError(_LOCAL)
     for vertex in [*sweep.sums]:
         if gradients.is_foreign(vertex) or not sweep.wanted.isdisjoint(vertex.inputs):
             gradients.deposit(vertex, sweep.sums.pop(vertex))

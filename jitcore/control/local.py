@@ -10,7 +10,7 @@ from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.hints import Mask
 from jitcore.array.kinds import is_subtype
-from jitcore.autodiff import primitives
+from jitcore.autodiff.local import Local as Buffer
 from jitcore.autodiff.variable import Variable
 from jitcore.control import bodies
 from jitcore.control.consistency import Comparison
@@ -21,8 +21,6 @@ from jitcore.control.parts import (
 )
 from jitcore.ir.dtypes import VarType
 from jitcore.ops import creation
-from jitcore.tracing import regions
-from jitcore.tracing.node import checked_width
 
 T = TypeVar("T")
 
@@ -50,12 +48,8 @@ class Local(Generic[T]):
 
     def __init__(self, source: Local[T]) -> None:
         self._element, self._size = source._element, source._size
-        self._buffers = [primitives.Local(self._size, zero) for zero in self._zeros()]
-
-        def copy(index: FlatArray) -> None:
-            self.write(source.read(index), index)
-
-        self._for_each(copy)
+        self._buffers = [Buffer.filled(self._size, zero) for zero in self._zeros()]
+        self._buffers[0].for_each(lambda index: self.write(source.read(wrap(index)), wrap(index)))
 
     @classmethod
     def _allocate(cls, value: T, size: int) -> Local[T]:
@@ -68,7 +62,7 @@ class Local(Generic[T]):
                 "alloc_local: expected an array type or a dataclass of them, "
                 f"got {type(value).__name__}"
             )
-        local._buffers = [primitives.Local(local._size, leaf.value) for leaf in arrays]
+        local._buffers = [Buffer.filled(local._size, leaf.value) for leaf in arrays]
         # The template of an element must not keep values alive, least of all symbolic ones.
         for leaf in arrays:
             leaf.value = type(leaf.source)(0)
@@ -127,36 +121,6 @@ class Local(Generic[T]):
     def __repr__(self) -> str:
         return f"Local[{type(self._element.source).__name__}, {self._size}]"
 
-    def _for_each(self, action: Callable[[FlatArray], None]) -> None:
-        """Trace a loop over all positions."""
-        start = wrap(self._zeros()[0])._as(VarType.UInt32)(0)
-
-        def body(params: list[Variable]) -> tuple[list[Variable], Variable]:
-            index = wrap(params[0])
-            action(index)
-            return [index + 1], index + 1 < self._size
-
-        with regions.unmasked():
-            primitives.region(start == 0, [start], body)
-
     def _checkpoint(self) -> None:
-        """Put the contents into an array and start again from there, forgetting all accesses."""
-        self._buffers = list(map(self._restart, self._buffers, self._zeros()))
-
-    def _restart(self, buffer: primitives.Local, zero: Variable) -> primitives.Local:
-        first, always = self._address(0, True)
-        with regions.unmasked():
-            lanes = buffer.read(first, always)._node.width
-        lane = wrap(primitives.lane(zero._node.device, lanes))
-        saved = wrap(primitives.broadcast(zero, checked_width(lanes * self._size)))
-        restarted = primitives.Local(self._size, zero)
-
-        def save(index: FlatArray) -> None:
-            primitives.scatter(saved, [(buffer.read(index, always), index * lanes + lane)], always)
-
-        def load(index: FlatArray) -> None:
-            restarted.write(primitives.gather(saved, index * lanes + lane, always), index, always)
-
-        self._for_each(save)
-        self._for_each(load)
-        return restarted
+        for buffer in self._buffers:
+            buffer.restart()

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from jitcore.autodiff.primitives import Local
+from jitcore.autodiff.local import Local
 from jitcore.autodiff.variable import Variable
 from jitcore.tracing.memory import LocalMemory
 from jitcore.trees.kinds import remembered

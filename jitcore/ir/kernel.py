@@ -84,10 +84,10 @@ class Kernel(NamedTuple):
         """Map each token and ordered access to the OPEN, LOCAL or MEMORY that it starts from."""
         origins: dict[int, int] = {}
         for value, instr in enumerate(self.instrs):
-            if instr.op.ordered:
-                origins[value] = origins[instr.args[0]]
-            elif instr.op in (Op.OPEN, Op.LOCAL, Op.MEMORY):
+            if instr.op in (Op.OPEN, Op.LOCAL, Op.SNAPSHOT, Op.MEMORY):
                 origins[value] = value
+            elif instr.op.ordered:
+                origins[value] = origins[instr.args[0]]
         return origins
 
     def literal(self, value: int) -> int | None:

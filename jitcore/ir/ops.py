@@ -121,6 +121,8 @@ class Op(Symbol):
     MEMORY = ""  # attr: a slot to read from.
     OPEN = "", _ANY, Trait.UNIQUE  # attr: a slot to write to. Gives the first token.
     LOCAL = "value mask", _ANY, Trait.MASKED | Trait.UNIQUE  # attr: a size. Per-lane memory.
+    # attr: a size. New LOCAL memory that starts as a copy. See `passes/snapshots.py`.
+    SNAPSHOT = "token scope", _ANY, Trait.ORDERED | Trait.UNIQUE
     SIZE = "memory", _ANY, Trait.ORDERED
     GATHER = "memory index mask", _ANY, Trait.MASKED  # attr: Access. Zero where masked.
     READ = "token index mask", _ANY, _ACCESS  # attr: Access. A gather from LOCAL memory.
@@ -240,6 +242,10 @@ MAX_LANES = 2**32 - 1
 """Lane indices and array sizes are 32-bit numbers."""
 
 
+OPTIONAL = "optional"
+"""The attribute of an AFTER whose event is computed only if something else needs it."""
+
+
 class Precision(Flag):
     """The attribute of a float op traced under other than the default flags, which give None."""
 
@@ -303,6 +309,11 @@ class Fault(Symbol):
         "one element. Use scatter_add, or mode='evaluated'",
     )
     ASSERTION = AssertionError, "Assertion failure"
+    MANY_READS = (
+        RuntimeError,
+        "cannot differentiate a symbolic loop of which one iteration, with its inner loops, reads "
+        "the same local memory more than {b} times. Make that loop a Python loop, or evaluated",
+    )
 
     def __init__(self, error: type[Exception], message: str) -> None:
         self.error, self.message = error, message

@@ -8,11 +8,11 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.fragments import Fragment
-from jitcore.ir.ops import Access, Fault, Matrix, Op, ReduceOp
+from jitcore.ir.ops import OPTIONAL, Access, Fault, Matrix, Op, ReduceOp
 from jitcore.tracing import regions
 from jitcore.tracing.callers import located, site
 from jitcore.tracing.node import (
@@ -278,15 +278,33 @@ class LocalMemory:
         if not fill:  # False, but a part of the region until a kernel folds it.
             both = mask, literal(mask.device, mask.dtype, False)
             mask = fresh(Op.AND, mask.dtype, 0, None, both, mask.width, mask.device, mask.scope)
-        origin = make(Op.LOCAL, value.dtype, (value, mask), size)
-        self._chain = Chain(origin, origin, read_back=True)
+        self._start(make(Op.LOCAL, value.dtype, (value, mask), size))
+
+    def _start(self, origin: Node) -> Self:
+        self.origin, self.chain = origin, Chain(origin, origin, read_back=True)
+        return self
+
+    @classmethod
+    def at(cls, origin: Node) -> Self:
+        """The memory that a LOCAL or a SNAPSHOT names, before any access."""
+        return object.__new__(cls)._start(origin)
+
+    def note(self, event: Node) -> None:
+        """Order the next access after a node, in the kernels that compute that anyway."""
+        extend(self.chain, make(Op.AFTER, self.origin.dtype, (self.chain.token, event), OPTIONAL))
+
+    def snapshot(self, size: int) -> Self:
+        """New memory that starts with these elements. It costs nothing unless it is read."""
+        operands = self.chain.token, regions.current_scope(self.origin.device)
+        self.note(origin := make(Op.SNAPSHOT, self.origin.dtype, operands, size))
+        return self.at(origin)
 
     def read(self, index: Node, mask: Node) -> Node:
-        innermost_scope((self._chain.origin,))
-        return _read(Op.READ, self._chain, index, mask)
+        innermost_scope((self.origin,))
+        return _read(Op.READ, self.chain, index, mask)
 
     def write(self, value: Node, index: Node, mask: Node) -> None:
-        chain = self._chain
+        chain = self.chain
         innermost_scope((chain.origin,))
         if not _is_off(mask := restrict(mask)):
             operands = chain.token, value, index, mask

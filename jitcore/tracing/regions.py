@@ -196,23 +196,23 @@ def region(enter: Node, initial: Sequence[Node], body: Body) -> list[Node]:
     """Trace a region, and return the final values of its parameters.
 
     `body(params)` returns their next values, and whether to go again: None for a branch. It is
-    called a second time if it may have read an array before writing it, to find out. A branch may
-    append to `initial` while it is traced: the defaults of its results.
+    called a second time if it may have read an array before writing it, to find out. It may append
+    further parameters to `params`, such as the defaults of a branch's results.
     """
     frames = stack.frames
     if len(frames) >= MAX_DEPTH:
         raise RuntimeError(f"loops nest at most {MAX_DEPTH} deep, and a branch counts as two")
     scope = make(Op.SCOPE, BOOL, (enter, current_scope(enter.device)))
     scope.scope = inside = Scope(len(frames) + 1)
-    params = [_param(scope, value) for value in initial]
+    params = [parameter(scope, value) for value in initial]
     frame = Frame(scope)
     frames.append(frame)
     try:
         nexts, again = body(params)
         if again is not None and _may_read_own_writes(frame, [*nexts, again]):
             _rewind(frame)
+            del params[len(initial) :]
             nexts, again = body(params)
-        params += [_param(scope, value) for value in initial[len(params) :]]
         results = _close(frame, params, nexts, again)
     except BaseException:
         _rewind(frame)
@@ -226,7 +226,7 @@ def region(enter: Node, initial: Sequence[Node], body: Body) -> list[Node]:
     return results
 
 
-def _param(scope: Node, initial: Node) -> Node:
+def parameter(scope: Node, initial: Node) -> Node:
     return make(Op.PARAM, initial.dtype, (scope, initial), None, initial.length, initial.width)
 
 

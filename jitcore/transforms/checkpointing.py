@@ -13,6 +13,7 @@ from jitcore.autodiff.sweep import Sweep
 from jitcore.autodiff.tape import Mark, Vertex
 from jitcore.autodiff.terms import Partial, Term, lane, select
 from jitcore.autodiff.variable import Variable
+from jitcore.control.local import Local
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
 from jitcore.runtime import commands, scheduler
@@ -98,6 +99,8 @@ class _Checkpoint(Deferred):
         span = Span(run.start, (), run.outputs)
         if not span.outer or span.outer[-1].order > run.start:
             return run.result
+        if any(isinstance(x, Local) for x in reached(self.call, run.result)):
+            return run.result  # It cannot be rewound.
         traversal.alert(span.inner)
         self.form, self.digest = run.form(span), _Digest(run.values) if _may_read() else None
         whole = Vertex(Mark.CUSTOM, run.values[0]._node, None, span.outer, attr=self)

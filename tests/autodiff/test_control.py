@@ -181,7 +181,7 @@ def test_enabling_a_captured_array_too_late_is_refused(t):
 
 
 def test_a_plain_sum_stores_nothing(t, monkeypatch):
-    monkeypatch.delattr("jitcore.autodiff.primitives.Local")
+    monkeypatch.delattr("jitcore.autodiff.states.Store")
     x = leaf(t.Float, 1, 2)
     inner = lambda j, y: [jc.select(j > 0, jc.fma(x, x, y), y)]  # noqa: E731
     jc.backward(repeat(t, 100, lambda k, y: repeat(t, 3, inner, y - x), t.Float(0)))
@@ -208,12 +208,6 @@ def test_an_extremum_scattered_in_a_region_is_refused(t):
     repeat(t, 2, lambda k: jc.scatter_reduce(jc.ReduceOp.Max, out, x, 0) or [])
     with pytest.raises(RuntimeError, match=r"ReduceOp\.Max"):
         jc.backward(out)
-
-
-def test_local_memory_refuses_state_that_becomes_differentiable_later(t):
-    x, local = leaf(t.Float, 1, 2), jc.alloc_local(t.Float, 3, t.Float(0))
-    with pytest.raises(RuntimeError, match="does not carry derivatives"):
-        repeat(t, 3, lambda k, y: local.write(y, k) or [y * x], t.Float(1))
 
 
 def test_a_body_with_local_memory_of_its_own(t):

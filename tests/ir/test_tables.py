@@ -23,7 +23,7 @@ def same(a, b):
 def test_every_op_has_a_meaning():
     assert set(SEMANTICS) == {op for op in Op if op.elementwise}
     structural = {Op.SCOPE, Op.PARAM, Op.AFTER, Op.COMMIT}
-    inlined = {Op.INPUT, Op.CALL, Op.CALL_WRITES}
+    inlined = {Op.INPUT, Op.CALL, Op.CALL_WRITES, Op.SNAPSHOT}
     assert set(HANDLERS) | structural | inlined == {
         op for op in Op if not (op.elementwise or op.lower)
     }

@@ -29,6 +29,7 @@ def _keeps(op: Op, source: VarType, dtype: VarType, approximate: bool) -> bool:
 
 class LLVMDevice(HostDevice):
     backend = JitBackend.LLVM
+    logged_reads = 1 << 18
     name = "llvm"
 
     def __init__(self, target: Target) -> None:

@@ -36,10 +36,10 @@ def simplify_regions(kernel: Kernel) -> Kernel:
     return rewrite(kernel, simplify)
 
 
-def _live(kernel: Kernel) -> set[int]:
+def live_values(kernel: Kernel) -> set[int]:
     """The values that the sinks need. Writes to local memory count only if that is read."""
     nexts = {p: n for region in kernel.regions() for p, n in zip(region.params, region.nexts)}
-    stack, live, local = kernel.sinks(), set[int](), set(kernel.find(Op.LOCAL))
+    stack, live, local = kernel.sinks(), set[int](), set(kernel.find(Op.LOCAL, Op.SNAPSHOT))
     origins = kernel.origins() if local else {}
     unread: dict[int, list[int]] = {}  # The tokens of regions, by the local memory that they name.
     while stack:
@@ -81,5 +81,5 @@ def renumbered(kernel: Kernel, order: list[int]) -> Kernel:
 
 def eliminate_dead(kernel: Kernel) -> Kernel:
     """Drop what no sink depends on, loop state included."""
-    live = _live(kernel)
+    live = live_values(kernel)
     return kernel if len(live) == len(kernel.instrs) else renumbered(kernel, sorted(live))
