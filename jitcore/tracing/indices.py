@@ -13,7 +13,7 @@ import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jitcore.backends.interface import Device
+from jitcore.backends.interface import Device, JitBackend
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
 from jitcore.tracing import node as nodes
@@ -22,6 +22,7 @@ from jitcore.tracing.views import CAPACITY, Axis, Piece, View
 
 _UINT, _WRAP = VarType.UInt32, 2**32
 _NEAR, _FAR = 4, 32  # Elements that mostly share a sector of memory, and that share no line.
+_PLANE = 1 << 14  # The lines that shorter rows share stay in the cache anyway.
 
 
 class Place(NamedTuple):
@@ -178,13 +179,17 @@ def linear(device: Device, width: int, axes: Iterable[tuple[int, int]]) -> Node:
     return nodes.lane(device, width) if total is lanes.lane else exposed(total)
 
 
-def _row_length(view: View) -> int | None:
+def _row_length(view: View, device: Device) -> int | None:
     """If neighbouring lanes read far apart: how far apart the lanes are that read side by side."""
+    steps = {axis: abs(_longest(axis).slope) * axis.source_stride for axis in view.axes}
     long = [axis for axis in view.axes if axis.size >= _FAR]
-    steps = [abs(_longest(axis).slope) * axis.source_stride for axis in long]
-    if not long or long[0].stride > _NEAR or steps[0] < _FAR:
+    if not long or long[0].stride > _NEAR:
         return None
-    return next((axis.stride for axis, step in zip(long, steps) if 0 < step <= _NEAR), None)
+    if steps[long[0]] >= _FAR:
+        return next((axis.stride for axis in long if 0 < steps[axis] <= _NEAR), None)
+    # The planes of an image share lines too, but are too few for a GPU's tiles.
+    planes = (x.stride for x in view.axes if x.stride >= _PLANE and 0 < steps[x] < steps[long[0]])
+    return None if device.backend is JitBackend.CUDA else next(planes, None)
 
 
 def _place(view: View, device: Device) -> Place:
@@ -196,7 +201,7 @@ def _place(view: View, device: Device) -> Place:
     position = literal(device, _UINT, offset % _WRAP)
     if view.size != 1:  # The offset comes last, where back ends look for it.
         total = lanes.total(Op.ADD, terms) or 0
-        if length := _row_length(view):
+        if length := _row_length(view, device):
             total = lanes.term(Op.TRANSPOSED, total, length)
         position = lanes.own(Op.ADD, total, offset)
     partial = [axis for axis in view.axes if sum(p.length for p in axis.pieces) < axis.size]

@@ -40,6 +40,7 @@ class Accesses:
     """Lowers the accesses of one kernel. Each takes its value, its instruction and its operands."""
 
     packet: Packet
+    row: Value | None = None  # That of the packet in its tile, if there are tiles.
 
     def __init__(self, code: Worker, plan: Plan) -> None:
         self.code, self.plan, kernel = code, plan, plan.kernel
@@ -73,7 +74,8 @@ class Accesses:
         # Lanes that walk through a list together find their next index in one place.
         step = plan.step(access) or 0 if diverges else plan.step(access)
         if origin.op is Op.LOCAL:
-            base, size, line, step = self._local(access), size * code.width, None, 1
+            base, size, line = self._local(access), size * code.width, None
+            step = 1 if plan.step(access) == 0 else None
             index = index * code.width + code.lane
         else:
             base = copies.target(code, origin)
@@ -100,7 +102,7 @@ class Accesses:
             return _from_stored(select(mask, row.load(self.code.width), 0), instr.dtype)
         if value not in self._fields:
             record, site = self._record(value), self._site(value, self.packet, index, mask)
-            self._fields.update(zip(record, read(site, len(record), self._reads)))
+            self._fields.update(zip(record, read(site, len(record), self._reads, self.row)))
         return _from_stored(self._fields.pop(value), instr.dtype)
 
     def write(

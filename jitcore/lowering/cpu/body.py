@@ -39,12 +39,11 @@ class Body:
         self.code, self.plan, self.instrs = code, plan, plan.kernel.instrs
         self.values: dict[int, Value] = {}  # All but the cooperative vectors.
         self.products = Products(code, plan, self.values)
-        self._accesses = accesses = Accesses(code, plan)
+        self.accesses = accesses = Accesses(code, plan)
         self._parked: dict[int, Pointer] = {}
         self._options: dict[int, Pointer] = {}  # The operands of each CHOOSE.
         self._rules: dict[Op, Rule] = {
-            Op.LITERAL: lambda _, instr: code.copy(instr, ()),
-            Op.ARGUMENT: lambda _, instr: code.argument(instr.attr, instr.dtype),
+            **dict.fromkeys((Op.LITERAL, Op.ARGUMENT), lambda _, instr: code.number(instr)),
             Op.UNIFORM: lambda _, instr: code.buffer(instr.attr, instr.dtype).load(),
             Op.SIZE: lambda value, *_: accesses.size(plan.origin(value)),
             Op.LOCAL: accesses.local,
@@ -66,7 +65,7 @@ class Body:
     def packet(self, packet: Packet, rules: Mapping[Op, Rule]) -> None:
         """Lower the kernel for these lanes. The `rules` are for LOAD and the sinks."""
         self._lines = packet.lines = packet.lines.copy()  # It gains what holds in this packet.
-        self._accesses.packet = packet
+        self.accesses.packet = packet
         self._vectors = Vectors(self.code, self.plan, self.products, self.values)
         self.values |= packet.lines.scalars
         self._rules |= {
@@ -163,7 +162,7 @@ class Body:
         self, value: int, instr: Instr, result: Value | None, a: Value, b: Value, failed: Value
     ) -> Value | None:
         code = self.code
-        with code.when(self._accesses.packet.any(failed), rare=True):
+        with code.when(self.accesses.packet.any(failed), rare=True):
             record = code.pointer(Field.FAULT, VarType.Int64)
             zero, number = (code.literal(VarType.Int64, x) for x in (0, instr.attr.code))
             is_first = record.compare_and_swap(zero, number) == 0

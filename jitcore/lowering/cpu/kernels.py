@@ -10,13 +10,14 @@ from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.ops import Op
 from jitcore.ir.passes import Supports
 from jitcore.ir.placement import ROOT
+from jitcore.lowering.axes import pieces, quotient
 from jitcore.lowering.cpu import copies
 from jitcore.lowering.cpu.axes import reduce_axis
 from jitcore.lowering.cpu.body import Body
 from jitcore.lowering.cpu.job import Field
 from jitcore.lowering.cpu.packets import Packet
 from jitcore.lowering.cpu.plan import Plan
-from jitcore.lowering.cpu.sinks import Reduction, Scan, Total, store_packets
+from jitcore.lowering.cpu.sinks import Reduction, Scan, Total, bypasses, store_packets
 from jitcore.lowering.cpu.target import Target
 from jitcore.lowering.cpu.worker import U64, Chunk, Worker
 from jitcore.lowering.transposes import row_length
@@ -25,24 +26,34 @@ _PREFETCH = {1: 4096, 2: 1024, 3: 512}
 """Bytes ahead, by the number of arrays loaded. More arrays keep the memory bus busy unaided."""
 _PREFETCH_FAR = {1: 8192, 2: 4096, 3: 2048, 4: 2048}
 """The same for processors with AVX-512, which keep more lines in flight."""
-_COLUMNS = 256  # Of a tile. The lines that a transposed read takes for them stay in the cache.
+_ROWS, _COLUMNS = 128, 256  # Of a tile. The lines that a transposed read takes stay in the cache.
 
 
 @contextmanager
-def _tiles(code: Worker, chunk: Chunk, row: Value) -> Iterator[tuple[Value, Value]]:
-    """The loop over pieces of a chunk's rows, down some columns at a time, in whole packets."""
-    columns, width = row.apply(Op.MIN, chunk.stop - chunk.start), code.width
-    with (
-        code.count(0, columns, _COLUMNS) as left,
-        code.count(chunk.start, chunk.stop, row) as first,
-    ):
-        ends = first + left, first + row.apply(Op.MIN, left + _COLUMNS)
-        start, stop = ((x + (width - 1) & 2**64 - width).apply(Op.MIN, chunk.stop) for x in ends)
-        with code.when(start < stop):
-            yield start, stop
+def _tiles(code: Worker, chunk: Chunk, length: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """The loop over the rows in a chunk's share of the tiles: the ends of each, in whole packets,
+    and its number. The partly filled packet lies in no tile."""
+    aligned, across = 2**64 - code.width, pieces(length, _COLUMNS)
+    whole = code.word(Field.LANES) & aligned
+    tiles = pieces(some := whole.apply(Op.MAX, 1), length * _ROWS) * across
+    begin, end = (quotient(x * tiles, some) for x in (chunk.start, chunk.stop))
+    with code.count(begin, select(chunk.partial, begin + 1, end)) as tile:
+        band = quotient(tile, across)
+        left = (tile - band * across) * _COLUMNS
+        rows = (pieces(some, length) - band * _ROWS).apply(Op.MIN, _ROWS)
+        with code.count(0, select(chunk.partial, 1, rows)) as row:
+            first = (band * _ROWS + row) * length + (code.width - 1)
+            ends = first + left, first + length.apply(Op.MIN, left + _COLUMNS)
+            start, stop = (
+                select(chunk.partial, own, (x & aligned).apply(Op.MIN, whole))
+                for x, own in zip(ends, (chunk.start, chunk.stop))
+            )
+            with code.when(start < stop):
+                yield start, stop, row
 
 
-def _packets(body: Body, chunk: Chunk, totals: dict[int, Total], row: Instr | None) -> None:
+def _packets(body: Body, chunk: Chunk, totals: dict[int, Total], length: Value | None) -> None:
+    """With the `length` of a row, the lanes are taken in tiles."""
     code, plan = body.code, body.plan
     distances = _PREFETCH_FAR if code.target.vector_bytes == 64 else _PREFETCH
     ahead = distances.get(len(plan.kernel.find(Op.LOAD)), 0)
@@ -57,6 +68,9 @@ def _packets(body: Body, chunk: Chunk, totals: dict[int, Total], row: Instr | No
 
         def store(value: int, instr: Instr, data: Value) -> None:
             place = code.buffer(instr.attr, instr.dtype) + packet.start
+            if length is not None:  # For the next row of the tile.
+                with code.when(~bypasses(code, plan, instr.dtype)):
+                    code.prefetch(place + length, code.width)
             packet.complete([data], lambda _, data: store_packets(code, plan, place, [data]))
 
         def add(value: int, instr: Instr, data: Value) -> None:
@@ -65,10 +79,9 @@ def _packets(body: Body, chunk: Chunk, totals: dict[int, Total], row: Instr | No
         body.packet(packet, {Op.LOAD: load, Op.STORE: store, Op.REDUCE: add, Op.SCAN: add})
         code.spend(plan.cost(ROOT))
 
-    if row is None:
+    if length is None:
         return body.stretches.run(chunk.start, chunk.stop, compute)
-    length = code.copy(row, ()) if row.op is Op.LITERAL else code.argument(row.attr, row.dtype)
-    with _tiles(code, chunk, length.cast(U64)) as (start, stop):
+    with _tiles(code, chunk, length) as (start, stop, body.accesses.row):
         body.stretches.run(start, stop, compute)
 
 
@@ -85,6 +98,8 @@ def program(kernel: Kernel, lowered: Kernel, target: Target, supports: Supports)
     scans = {value: Scan(code, instrs[value], i) for i, value in enumerate(lowered.find(Op.SCAN))}
     totals: dict[int, Total] = {**reductions, **scans}
     private = [x for x in instrs if x.op is Op.OPEN and x.attr in code.layout.private]
+    row = row_length(kernel)
+    length = row and code.number(row).cast(U64)
     with code.working():
         for memory in private:
             copies.clear(code, memory)
@@ -92,7 +107,7 @@ def program(kernel: Kernel, lowered: Kernel, target: Target, supports: Supports)
         with code.chunks() as chunk:
             for total in totals.values():
                 total.start_chunk(chunk)
-            _packets(body, chunk, totals, row_length(kernel))
+            _packets(body, chunk, totals, length)
             for total in totals.values():
                 total.end_chunk()
             if scans:

@@ -94,7 +94,8 @@ class Plan:
         """The lanes that a thread computes at once. Several registers of them hide latencies."""
         kernel = self.kernel
         products = [kernel.instrs[value] for value in kernel.find(Op.MATVEC, Op.OUTER)]
-        scatters = 0 < len({*kernel.find(Op.WRITE)} - self._regular) < 3
+        scattered = {*kernel.find(Op.WRITE)} - self._regular
+        scatters = 0 < sum(kernel.instrs[x].attr.combine.value is not None for x in scattered) < 3
         if products:
             registers = target.registers // 8
             if any(instr.dtype is VarType.Float64 for instr in products):

@@ -12,10 +12,11 @@ from jitcore.lowering.cpu.blocks import transposed
 from jitcore.lowering.cpu.fields import fields_of
 from jitcore.lowering.cpu.lanewise import Action
 from jitcore.lowering.cpu.sites import Site
-from jitcore.lowering.cpu.worker import BYTE, Worker
+from jitcore.lowering.cpu.worker import BYTE, LINE, Worker
 from jitcore.lowering.memory import Pointer
 
 _MAX_UNROLLED = 16  # With more reads in a kernel, a load for each lane is too slow to compile.
+_FEW = 4  # With up to so many, that is worth it even where it gains only a little.
 _MAX_PREFETCHED, _AHEAD = 2, 4096  # Reads in a kernel, and bytes.
 _MAX_SKIPPED = 8  # The step up to which loading all elements is faster than gathering some.
 
@@ -53,15 +54,18 @@ def _load_each(code: Worker, base: Pointer, index: Value, mask: Value, count: in
     return [select(mask, field, 0) for field in fields]
 
 
-def _gather_records(
-    code: Worker, base: Pointer, index: Value, mask: Value, count: int, unrolled: bool
-) -> list[Value]:
+def _gather_records(site: Site, count: int, reads: int, row: Value | None) -> list[Value]:
     """As many fields as fill a word of 4 or 8 bytes are fetched as that word."""
-    fields: list[Value] = []
-    itemsize = base.dtype.itemsize
+    code, base, index, mask = site.packet.code, site.base, site.at, site.mask
+    fields, itemsize = list[Value](), base.dtype.itemsize
+    if row is not None and site.line:
+        # The next rows of a tile read the next elements. Its columns take turns to ask for them.
+        ahead = LINE // itemsize
+        for lane in range(0, code.width, ahead):
+            code.prefetch(base + site.line.at(site.packet.start + row % ahead + lane) + ahead)
     while left := count - len(fields):
-        loads = left * itemsize > 8 and not code.target.gathers_records
-        if unrolled and itemsize >= 4 and (loads or not code.target.gathers):
+        loads = (left * itemsize > 8 or reads <= _FEW) and not code.target.gathers_fast
+        if reads <= _MAX_UNROLLED and itemsize >= 4 and (loads or not code.target.gathers):
             fields += _load_each(code, base + len(fields), index, mask, min(left, 16 // itemsize))
             continue
         size = next((n for n in (4, 2) if n <= left and n * itemsize in (4, 8)), 1)
@@ -82,8 +86,9 @@ def _load_records(code: Worker, first: Pointer, step: int, count: int) -> list[V
     return [code.permute(field, field, reversed(range(width))) for field in fields]
 
 
-def read(site: Site, count: int, reads: int) -> list[Value]:
-    """The `count` fields of each lane's record. The kernel has so many `reads`."""
+def read(site: Site, count: int, reads: int, row: Value | None) -> list[Value]:
+    """The `count` fields of each lane's record. The kernel has so many `reads`, and the packet
+    may lie in a `row` of a tile."""
     packet, base, _, index, mask, _, step, _ = site
     code, wanted = packet.code, packet.any(mask)
     condition = packet.condition(mask)  # Lanes that are not active may hold anything.
@@ -111,7 +116,7 @@ def read(site: Site, count: int, reads: int) -> list[Value]:
         return masked(
             code.either(wanted, lambda: [first[i] for i in range(count)], partial(zeros, 0))
         )
-    scattered = partial(_gather_records, code, base, index, mask, count, reads <= _MAX_UNROLLED)
+    scattered = partial(_gather_records, site, count, reads, row)
     if run := site.adjacent():
         arms = partial(load_adjacent, run.place), partial(zeros, code.width)
         return code.either(run.holds, partial(code.either, wanted, *arms), scattered)

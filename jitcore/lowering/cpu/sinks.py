@@ -20,18 +20,23 @@ _CACHED_BYTES = 16 << 20
 _MAX_STREAMS = 64  # Each takes a branch, and more of those are slow to compile.
 
 
+def bypasses(code: Worker, plan: Plan | None, dtype: VarType) -> Value:
+    """Whether stores go past the caches, which the `plan` would overflow."""
+    if not plan or plan.stores > _MAX_STREAMS or code.width * dtype.itemsize % LINE:
+        return code.literal(VarType.Bool, False)
+    return code.word(Field.LANES) > _CACHED_BYTES // max(plan.lane_bytes, 1)
+
+
 def store_packets(
     code: Worker, plan: Plan | None, place: Pointer, packets: list[Value], aligned: bool = True
 ) -> None:
-    """Store them in a row. Where the `plan` would overflow the caches, this bypasses them."""
+    """Store them in a row."""
 
     def store(how: Callable[[Pointer, Value], None]) -> None:
         for i, packet in enumerate(packets):
             how(place + i * code.width, code.splat(packet, code.width))
 
-    if not plan or plan.stores > _MAX_STREAMS or code.width * place.dtype.itemsize % LINE:
-        return store(Pointer.store)
-    bypass = code.word(Field.LANES) > _CACHED_BYTES // max(plan.lane_bytes, 1)
+    bypass = bypasses(code, plan, place.dtype)
     if not aligned:
         bypass &= code.flat(place).address % LINE == 0
     code.either(bypass, lambda: store(code.stream), lambda: store(Pointer.store))

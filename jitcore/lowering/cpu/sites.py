@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jitcore.ir.builder import Value
+from jitcore.ir.builder import Value, select
 from jitcore.ir.ops import Op
-from jitcore.lowering.code import Shuffle
 from jitcore.lowering.cpu.lines import Line
 from jitcore.lowering.cpu.packets import Packet
 from jitcore.lowering.memory import Pointer
@@ -53,8 +52,7 @@ class Site(NamedTuple):
         starts = self.at - rising if step else self.at
         if not self.diverges:
             return code.all(starts == starts[0]), starts[0]
-        first = code.ballot(self.mask).apply(Op.TZCNT) % code.width
-        start = code.shuffle(starts, Shuffle.FROM, first)
+        start = code.fold(Op.OR, select(self.mask, starts, 0))
         return ~code.any((starts != start) & self.mask), start
 
     def run(self, step: int, count: int) -> Run:

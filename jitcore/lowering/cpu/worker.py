@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from jitcore.ir.builder import Value, select
 from jitcore.ir.dtypes import VarType
-from jitcore.ir.kernel import Kernel
+from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.ops import Op, Vote
 from jitcore.ir.passes import Supports
 from jitcore.lowering.code import U32, Index, Shuffle
@@ -78,6 +78,11 @@ class Worker(Warps):
 
     def argument(self, position: int, dtype: VarType) -> Value:
         return self.word(self._arguments + position, dtype)
+
+    def number(self, instr: Instr) -> Value:
+        """A kernel's LITERAL or ARGUMENT."""
+        is_literal = instr.op is Op.LITERAL
+        return self.copy(instr, ()) if is_literal else self.argument(instr.attr, instr.dtype)
 
     def copy_offset(self, slot: int) -> Value:
         """Where in scratch memory a thread's private copy of a buffer lies, or 0."""

@@ -36,8 +36,14 @@ def scattered(
         packets = interleave(code, write.values)
         lanewise.access(code, chosen, site.base, site.at, packets, write.mask, exclusive)
 
-    if not (action.op and merges):
+    def all_lanes() -> None:
+        (site.base + site.at).store(code.splat(fields[0], code.width))
+
+    if not merges or not (action.op or (len(fields) == 1 and site.at.length)):
         return in_turn(write)
+    if not action.op:
+        code.either(code.all(site.mask), all_lanes, partial(in_turn, write))
+        return None
     followers = code.followers(write)
     merged = partial(code.merged, action.op, write, followers)
     code.either(code.merging_pays(followers), lambda: in_turn(merged()), lambda: in_turn(write))
