@@ -16,13 +16,12 @@ DIGITS = 1 << DIGIT_BITS
 
 
 class Stage(Symbol):
-    """What a launch does. Long rows are cut into chunks, and take a MOVE for each digit."""
+    """What a launch does. A GPU cuts long rows into chunks, and takes a MOVE for each digit."""
 
     COMPARE = 0  # Sorts short rows by comparing their keys.
-    RADIX = 1  # Sorts whole rows, digit by digit.
-    COUNT = 2  # Sorts each tile of a chunk by one digit, and counts the values of that.
-    TALLY = 3  # Counts the values of all digits in each row, and moves nothing.
-    MOVE = 4  # Moves a chunk's keys to where the counts put them.
+    RADIX = 1  # Sorts whole rows, digit by digit. A CPU takes several launches for long ones.
+    TALLY = 2  # Counts the values of all digits in each row, and moves nothing.
+    MOVE = 3  # Moves a chunk's keys to where the counts put them.
 
 
 class Slot(IntEnum):
@@ -40,7 +39,7 @@ class Argument(IntEnum):
     SIZE = 1  # Of a row.
     DESCENDING = 2
     CHUNK = 3  # The keys in a chunk or, for whole rows on a CPU, the rows in a lane.
-    SHIFT = 4  # The position of the digit's lowest bit.
+    SHIFT = 4  # The position of the digit's lowest bit or, on a CPU, the phase.
 
 
 class Sort(NamedTuple):
@@ -59,6 +58,7 @@ class Launch(NamedTuple):
     lanes: int
     chunk: int = 0
     shift: int = 0
+    in_place: bool = False  # Whether the keys and the order stay in their buffers.
 
 
 class Plan(NamedTuple):

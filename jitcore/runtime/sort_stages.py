@@ -21,8 +21,8 @@ def sort_rows(node: Node, size: int, descending: bool, indexed: bool) -> Node:
             tallies = launches[0].sort.stage is Stage.TALLY
             counts = commands.allocate(device, _U32, count, 0 if tallies else None)
         for launch in launches:
-            (sort, lanes, chunk, shift), buffers = launch, [keys, order, counts]
-            if sort.stage is not Stage.TALLY:
+            (sort, lanes, chunk, shift, in_place), buffers = launch, [keys, order, counts]
+            if sort.stage is not Stage.TALLY and not in_place:
                 if not (indexed and launch is launches[-1]):
                     keys = commands.allocate(device, dtype, width)
                 order = commands.allocate(device, _U32, width) if indexed else keys

@@ -81,6 +81,17 @@ def test_a_kernel_for_any_row_length_is_right_for_long_and_short_rows(llvm):  # 
 
 
 @HOST
+def test_the_tiles_of_a_transpose_take_each_lane_once(llvm):  # noqa: F811
+    for shape in (300, 131), (33, 1000), (515, 260), (20_001, 3):
+        values = noise(*shape)
+        turned = llvm.TensorXf(values).T + 1
+        total = jc.sum(turned.array)
+        jc.eval(turned, total)
+        equal(turned.numpy(), values.T + 1)
+        equal(total.item(), np.sum(values + 1))
+
+
+@HOST
 def test_a_stencil_neither_gathers_nor_divides_vectors(llvm):  # noqa: F811
     values = noise(4, 9, 200)
     x = llvm.TensorXf(values)

@@ -60,12 +60,23 @@ def test_rows_of_any_length_keep_the_order_and_the_bits_of_ties(native, shape, d
     same(jc.argsort(x, descending=True), np.argsort(opposite, kind="stable"))
 
 
-def test_sizes_and_directions_share_the_two_kernels_of_a_long_sort(native, launches):
+def test_sizes_and_directions_share_the_kernels_of_a_long_sort(native, launches):
     for size, sign in (25_000, 1), (25_001, -1):
         values = np.random.default_rng(0).normal(size=size).astype(np.float16)
         same(jc.sort(native.Float16(values), descending=sign < 0), sign * np.sort(sign * values))
     kernels = [kernel["ir"] for kernel in launches()]
-    assert (len(kernels), len(set(kernels))) == (6 if native.name == "cuda" else 8, 2)
+    assert (len(kernels), len(set(kernels))) == ((6, 2) if native.name == "cuda" else (8, 1))
+
+
+@pytest.mark.parametrize("native", ["llvm"], indirect=True)
+def test_skewed_keys_sort_stably(native):
+    rng, size = np.random.default_rng(0), 150_001
+    sampled = (np.arange(1024) * 0x9E3779B9 % 2**32 * size) >> 32
+    unforeseen = rng.integers(-(2**63), 2**63, size)
+    unforeseen[sampled] = 7  # Which leaves two buckets too large for scratch memory.
+    frequent = np.where(rng.random(size) < 0.9, 2**63 - 1, rng.integers(-9, 9, size))
+    for values in unforeseen, frequent, rng.integers(0, 2**62, size) >> rng.integers(0, 62, size):
+        same(jc.argsort(native.Int64(values)), np.argsort(values, kind="stable"))
 
 
 def test_a_literal_is_sorted_already(native):

@@ -5,8 +5,7 @@ Operands and results pass through scratch memory, and the active lanes are the b
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -62,16 +61,6 @@ def update(code: Worker, op: Op, place: Pointer, record: Value, exclusive: Value
     return code.either(exclusive, lambda: [alone()], lambda: [shared()])[0]
 
 
-@contextmanager
-def _each(code: Worker, active: Value) -> Iterator[Value]:
-    """A loop over the active lanes."""
-    left = code.variable(active)
-    with code.when(active != 0), code.repeat() as again:
-        yield left.value.apply(Op.TZCNT)
-        left.value &= left.value - 1
-        again(left.value != 0)
-
-
 def _lanes(
     code: Worker,
     action: Action,
@@ -100,16 +89,16 @@ def _lanes(
                 visit(place, values.step(first, fields) + i * fields)
 
     def some() -> None:
-        with _each(code, active) as lane:
+        with code.each(active) as lane:
             visit(base + indices[lane], values.step(lane, fields))
 
     def alone() -> None:
         code.either((active == 2**code.width - 1) & action.dense, every, some)
 
     def shared() -> None:
-        with _each(code, active) as lane:  # Atomics would wait for one miss after the other.
+        with code.each(active) as lane:  # Atomics would wait for one miss after the other.
             code.prefetch(base + indices[lane])
-        with _each(code, active) as lane:
+        with code.each(active) as lane:
             visit(
                 base + indices[lane],
                 values.step(lane, fields),
@@ -144,7 +133,7 @@ def exchange_each(
     """An atomic `exchange` in one lane after the other."""
     found, dtype = code.temporary(values[0].dtype, code.width), values[0].dtype
     found.store(code.full(dtype, code.width))
-    with _each(code, code.ballot(mask)) as lane:
+    with code.each(code.ballot(mask)) as lane:
         packets = (code.splat(x, code.width) for x in (index, *values))
         at, *own = (code.shuffle(packet, Shuffle.FROM, lane) for packet in packets)
         found[lane] = exchange(code, (base + at).view(dtype), mask.like(True), *own)

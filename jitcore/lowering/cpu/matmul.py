@@ -25,6 +25,7 @@ _SIZES = (48, 64), (96, 128), (192, 256)  # Whole blocks of registers, on any pr
 _FEW, _LONG = 4, 16384  # The most rows of a thin tile, and its most elements.
 _SLAB, _THIN_SLAB = 256, 4096
 _PAD = 16  # With rows whose length is a power of two, few of the cache's sets would be used.
+_AHEAD = 4  # Rows. The processor would start to prefetch each only when it is half copied.
 _SHARES = 32  # The depth is cut until there are so many tiles, whatever the number of threads.
 _WORTH = 50_000  # The cycles that are worth waking a thread for.
 
@@ -111,11 +112,14 @@ class _Program:
             with code.count(0, rows) as row:
                 (line,), copy = _lines(source, row, 1, rows), target.step(row, stride)
                 for col, mask in self._registers(cols):
+                    code.prefetch(line.step(source.down, _AHEAD) + col)
                     (copy + col).store(self._load(line + col, mask))
             return target
         with code.count(0, cols, side) as col:
             lines = _lines(source.transposed, col, side, cols)
             for row, mask in self._registers(rows):
+                for line in lines:
+                    code.prefetch(line.step(source.across, side) + row)
                 square = transposed(code, [self._load(line + row, mask) for line in lines])
                 for i, item in enumerate(square):
                     (target.step(row, stride) + col)[i * stride] = item

@@ -238,6 +238,15 @@ class Worker(Warps):
         condition = self.splat(condition, condition.length or self.width)
         return self.emit(Op.BALLOT, U64 if condition.length > 32 else U32, (condition,))
 
+    @contextlib.contextmanager
+    def each(self, bits: Value) -> Iterator[Value]:
+        """A loop over the lanes that a `ballot` has."""
+        left = self.variable(bits)
+        with self.when(bits != 0), self.repeat() as again:
+            yield left.value.apply(Op.TZCNT)
+            left.value &= left.value - 1
+            again(left.value != 0)
+
     def mask(self, bits: Value, length: int) -> Value:
         """The inverse of `ballot`."""
         return self.emit(Op.MASK, VarType.Bool, (bits,), None, length)
