@@ -36,7 +36,7 @@ _SPREADS = [
 ]
 """Shifts and masks that put two zeros between the bits of a number."""
 
-_GROUP_BITS = 3
+_GROUP_BITS = 2
 _GROUP = 1 << _GROUP_BITS
 
 

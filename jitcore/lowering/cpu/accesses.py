@@ -86,7 +86,16 @@ class Accesses:
             )
         elif not self._guesses:
             step = None
-        return Site(packet, base, size, index - field, mask, line, step, diverges)
+        return Site(
+            packet,
+            base,
+            size,
+            index - field,
+            mask,
+            line,
+            step,
+            diverges and plan.step(access) is not None,
+        )
 
     def _local(self, access: int) -> Pointer:
         return self._locals[self.plan.origins[self.plan.kernel.instrs[access].args[0]]]
@@ -146,7 +155,9 @@ class Accesses:
         action = Action(op, len(fields), paired=dtype is VarType.Float32 and not odd)
         is_alike = op and (site.step == 0 or not site.at.length)
         # In a loop, and in the adjoint of a branch above all, often no lane has anything to write.
-        may_be_idle = site.diverges or is_alike or site.packet.condition(site.mask) is not None
+        may_be_idle = (
+            self.plan.diverges(value) or is_alike or site.packet.condition(site.mask) is not None
+        )
         with code.when(site.packet.any(site.mask)) if may_be_idle else nullcontext():
             cases: list[writes.Case] = []
             if op and is_alike:

@@ -28,7 +28,7 @@ class Site(NamedTuple):
     mask: Value
     line: Line | None  # That of the index.
     step: int | None  # The likely distance between the indices of neighbouring lanes.
-    diverges: bool  # Whether some lanes may have left the region, and so hold any index.
+    lenient: bool  # Whether the step is likely enough for a slower test, which skips idle lanes.
 
     def adjacent(self) -> Run | None:
         """Adjacent elements that all active lanes access, or none, and so need no test of range."""
@@ -50,7 +50,7 @@ class Site(NamedTuple):
             return self.line.rises_by(step), self.line.at(self.packet.start)
         rising = code.sequence([step * lane % 2**32 for lane in range(code.width)])
         starts = self.at - rising if step else self.at
-        if not self.diverges:
+        if not self.lenient:
             return code.all(starts == starts[0]), starts[0]
         start = code.fold(Op.OR, select(self.mask, starts, 0))
         return ~code.any((starts != start) & self.mask), start

@@ -6,6 +6,7 @@ from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.ops import Op
 
 _DIVISIONS = {Op.FLOORDIV, Op.QUOTIENT, Op.SHR, Op.MULHI}
+_COPIES = {Op.PARAM: 1, Op.PIN: 1, Op.CHECK: 0}  # With the operand that they stand for.
 
 
 def _factor(kernel: Kernel, instr: Instr) -> int | None:
@@ -33,18 +34,19 @@ def _derive(kernel: Kernel, instr: Instr, steps: list[int]) -> int:
 
 
 def find_steps(kernel: Kernel, varying: set[int]) -> dict[int, int]:
-    """The steps of the values that are made from the lane's index or from a loop's state."""
+    """The steps of the values that are made from the lane's index, or from a loop's state that
+    starts out alike. A step of 0 is unlikely if an operand has none."""
     steps: dict[int, int] = {}
     for value in sorted(varying):
         op, _, length, _, args = instr = kernel.instrs[value]
         if op is Op.LANE:
             steps[value] = 1
-        elif op is Op.PARAM:
-            steps[value] = steps.get(args[1], 0)
-        elif op is Op.PIN and args[1] in steps:
-            steps[value] = steps[args[1]]
-        elif op is Op.CHECK and args[0] in steps:
-            steps[value] = steps[args[0]]
+        elif op in _COPIES and (source := args[_COPIES[op]]) in steps:
+            steps[value] = steps[source]
+        elif op in (Op.PARAM, Op.GATHER) and (args[1] not in varying or steps.get(args[1]) == 0):
+            steps[value] = 0
         elif op.elementwise and not length and not steps.keys().isdisjoint(args):
-            steps[value] = _derive(kernel, instr, [steps.get(arg, 0) for arg in args])
+            step = _derive(kernel, instr, [steps.get(arg, 0) for arg in args])
+            if step or all(arg in steps or arg not in varying for arg in args):
+                steps[value] = step
     return steps

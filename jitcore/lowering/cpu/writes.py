@@ -53,9 +53,7 @@ def alike(site: Site, op: Op, fields: list[Value], neutral: Value, exclusive: Va
     """Where all lanes name one element, one write does for them all."""
     code = site.packet.code
     holds, element = (
-        site._replace(diverges=True).spaced(0)
-        if site.at.length
-        else (exclusive.like(True), site.at)
+        site._replace(lenient=True).spaced(0) if site.at.length else (exclusive.like(True), site.at)
     )
 
     def update() -> None:
