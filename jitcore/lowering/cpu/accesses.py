@@ -11,20 +11,21 @@ from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
 from jitcore.ir.records import MAX_STRIDE, find_records, split_index, stride_of
 from jitcore.lowering.code import U32, Arm
-from jitcore.lowering.cpu import copies, lanewise, writes
+from jitcore.lowering.cpu import copies, lanewise, reads, writes
 from jitcore.lowering.cpu.job import Field
 from jitcore.lowering.cpu.lanewise import Action
 from jitcore.lowering.cpu.packets import Packet
 from jitcore.lowering.cpu.plan import Plan
-from jitcore.lowering.cpu.reads import read
 from jitcore.lowering.cpu.sinks import store_packets
 from jitcore.lowering.cpu.sites import Site
+from jitcore.lowering.cpu.transposing import Columns, Row
 from jitcore.lowering.cpu.worker import Worker
 from jitcore.lowering.memory import Pointer
 
 _MAX_GUESSES = 96
 """With more accesses than this, paths for likely indices would take too long to compile."""
 _MAX_MERGED = 8  # Likewise for writes and the merging of their runs.
+_MAX_CACHED = 16  # Likewise for reads and the caches of their columns.
 
 
 def _to_stored(value: Value) -> Value:
@@ -40,7 +41,7 @@ class Accesses:
     """Lowers the accesses of one kernel. Each takes its value, its instruction and its operands."""
 
     packet: Packet
-    row: Value | None = None  # That of the packet in its tile, if there are tiles.
+    row: Row  # That of the packet, if the lanes are taken in tiles.
 
     def __init__(self, code: Worker, plan: Plan) -> None:
         self.code, self.plan, kernel = code, plan, plan.kernel
@@ -50,6 +51,15 @@ class Accesses:
         self._merges = len(kernel.find(Op.WRITE)) <= _MAX_MERGED
         self._reads = len({self._record(value)[0] for value in kernel.find(Op.GATHER, Op.READ)})
         self._locals: dict[int, Pointer] = {}
+        self._columns: dict[int, Columns] = {}
+
+    def cache_columns(self) -> None:
+        """For the reads that may be the transposed ones."""
+        plan, near = self.plan, 0 if self.plan.kernel.arguments else 4  # Those hide the step.
+        for value in plan.kernel.find(Op.GATHER) if self._reads <= _MAX_CACHED else ():
+            is_far = abs(plan.step(value) or 0) > near and not plan.diverges(value)
+            if is_far and len(self._record(value)) == 1:
+                self._columns[value] = Columns(self.code, copies.stored(plan.origin(value).dtype))
 
     def _record(self, access: int) -> list[int]:
         return self._records.get(access, [access])
@@ -111,7 +121,10 @@ class Accesses:
             return _from_stored(select(mask, row.load(self.code.width), 0), instr.dtype)
         if value not in self._fields:
             record, site = self._record(value), self._site(value, self.packet, index, mask)
-            self._fields.update(zip(record, read(site, len(record), self._reads, self.row)))
+            scattered = partial(reads.scattered, site, len(record), self._reads)
+            if value in self._columns:
+                scattered = partial(self._columns[value].read, site, self.row, scattered)
+            self._fields.update(zip(record, reads.read(site, len(record), self._reads, scattered)))
         return _from_stored(self._fields.pop(value), instr.dtype)
 
     def write(

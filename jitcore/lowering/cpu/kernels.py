@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from jitcore.ir.builder import Value, select
 from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.ops import Op
 from jitcore.ir.passes import Supports
 from jitcore.ir.placement import ROOT
-from jitcore.lowering.axes import pieces, quotient
-from jitcore.lowering.cpu import copies
+from jitcore.lowering.cpu import copies, transposing
 from jitcore.lowering.cpu.axes import reduce_axis
 from jitcore.lowering.cpu.body import Body
 from jitcore.lowering.cpu.job import Field
@@ -26,30 +22,6 @@ _PREFETCH = {1: 4096, 2: 1024, 3: 512}
 """Bytes ahead, by the number of arrays loaded. More arrays keep the memory bus busy unaided."""
 _PREFETCH_FAR = {1: 8192, 2: 4096, 3: 2048, 4: 2048}
 """The same for processors with AVX-512, which keep more lines in flight."""
-_ROWS, _COLUMNS = 128, 256  # Of a tile. The lines that a transposed read takes stay in the cache.
-
-
-@contextmanager
-def _tiles(code: Worker, chunk: Chunk, length: Value) -> Iterator[tuple[Value, Value, Value]]:
-    """The loop over the rows in a chunk's share of the tiles: the ends of each, in whole packets,
-    and its number. The partly filled packet lies in no tile."""
-    aligned, across = 2**64 - code.width, pieces(length, _COLUMNS)
-    whole = code.word(Field.LANES) & aligned
-    tiles = pieces(some := whole.apply(Op.MAX, 1), length * _ROWS) * across
-    begin, end = (quotient(x * tiles, some) for x in (chunk.start, chunk.stop))
-    with code.count(begin, select(chunk.partial, begin + 1, end)) as tile:
-        band = quotient(tile, across)
-        left = (tile - band * across) * _COLUMNS
-        rows = (pieces(some, length) - band * _ROWS).apply(Op.MIN, _ROWS)
-        with code.count(0, select(chunk.partial, 1, rows)) as row:
-            first = (band * _ROWS + row) * length + (code.width - 1)
-            ends = first + left, first + length.apply(Op.MIN, left + _COLUMNS)
-            start, stop = (
-                select(chunk.partial, own, (x & aligned).apply(Op.MIN, whole))
-                for x, own in zip(ends, (chunk.start, chunk.stop))
-            )
-            with code.when(start < stop):
-                yield start, stop, row
 
 
 def _packets(body: Body, chunk: Chunk, totals: dict[int, Total], length: Value | None) -> None:
@@ -81,8 +53,9 @@ def _packets(body: Body, chunk: Chunk, totals: dict[int, Total], length: Value |
 
     if length is None:
         return body.stretches.run(chunk.start, chunk.stop, compute)
-    with _tiles(code, chunk, length) as (start, stop, body.accesses.row):
-        body.stretches.run(start, stop, compute)
+    with transposing.rows(code, chunk, length) as row:
+        body.accesses.row = row
+        body.stretches.run(row.start, row.stop, compute)
 
 
 def program(kernel: Kernel, lowered: Kernel, target: Target, supports: Supports) -> Worker:
@@ -104,6 +77,8 @@ def program(kernel: Kernel, lowered: Kernel, target: Target, supports: Supports)
         for memory in private:
             copies.clear(code, memory)
         body.products.prepare()
+        if row:
+            body.accesses.cache_columns()
         with code.chunks() as chunk:
             for total in totals.values():
                 total.start_chunk(chunk)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from jitcore.ir.builder import Value, select
@@ -12,7 +13,7 @@ from jitcore.lowering.cpu.blocks import transposed
 from jitcore.lowering.cpu.fields import fields_of
 from jitcore.lowering.cpu.lanewise import Action
 from jitcore.lowering.cpu.sites import Site
-from jitcore.lowering.cpu.worker import BYTE, LINE, Worker
+from jitcore.lowering.cpu.worker import BYTE, Worker
 from jitcore.lowering.memory import Pointer
 
 _MAX_UNROLLED = 16  # With more reads in a kernel, a load for each lane is too slow to compile.
@@ -54,15 +55,10 @@ def _load_each(code: Worker, base: Pointer, index: Value, mask: Value, count: in
     return [select(mask, field, 0) for field in fields]
 
 
-def _gather_records(site: Site, count: int, reads: int, row: Value | None) -> list[Value]:
-    """As many fields as fill a word of 4 or 8 bytes are fetched as that word."""
+def scattered(site: Site, count: int, reads: int) -> list[Value]:
+    """For any indices. As many fields as fill a word of 4 or 8 bytes are fetched as that word."""
     code, base, index, mask = site.packet.code, site.base, site.at, site.mask
     fields, itemsize = list[Value](), base.dtype.itemsize
-    if row is not None and site.line:
-        # The next rows of a tile read the next elements. Its columns take turns to ask for them.
-        ahead = LINE // itemsize
-        for lane in range(0, code.width, ahead):
-            code.prefetch(base + site.line.at(site.packet.start + row % ahead + lane) + ahead)
     while left := count - len(fields):
         loads = (left * itemsize > 8 or reads <= _FEW) and not code.target.gathers_fast
         if reads <= _MAX_UNROLLED and itemsize >= 4 and (loads or not code.target.gathers):
@@ -86,9 +82,8 @@ def _load_records(code: Worker, first: Pointer, step: int, count: int) -> list[V
     return [code.permute(field, field, reversed(range(width))) for field in fields]
 
 
-def read(site: Site, count: int, reads: int, row: Value | None) -> list[Value]:
-    """The `count` fields of each lane's record. The kernel has so many `reads`, and the packet
-    may lie in a `row` of a tile."""
+def read(site: Site, count: int, reads: int, otherwise: Callable[[], list[Value]]) -> list[Value]:
+    """The `count` fields of each lane's record. The kernel has so many `reads`."""
     packet, base, _, index, mask, _, step, _ = site
     code, wanted = packet.code, packet.any(mask)
     condition = packet.condition(mask)  # Lanes that are not active may hold anything.
@@ -116,11 +111,10 @@ def read(site: Site, count: int, reads: int, row: Value | None) -> list[Value]:
         return masked(
             code.either(wanted, lambda: [first[i] for i in range(count)], partial(zeros, 0))
         )
-    scattered = partial(_gather_records, site, count, reads, row)
     if run := site.adjacent():
         arms = partial(load_adjacent, run.place), partial(zeros, code.width)
-        return code.either(run.holds, partial(code.either, wanted, *arms), scattered)
+        return code.either(run.holds, partial(code.either, wanted, *arms), otherwise)
     if step is None or abs(step) > max(count, _MAX_SKIPPED):
-        return scattered()
+        return otherwise()
     run = site.run(step, count + -count % (abs(step) or 1))
-    return code.either(run.holds, partial(load_spaced, run.place, step), scattered)
+    return code.either(run.holds, partial(load_spaced, run.place, step), otherwise)
