@@ -8,14 +8,13 @@ import argparse
 import importlib
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from typing import NamedTuple
 
 import numpy as np
+from timing import steady, timed
 
 import jitcore as jc
 from jitcore import nn, opt
@@ -54,22 +53,6 @@ def network(t, field):
     return nn.pack(nn.Sequential(*layers).alloc(t.TensorXf16, field.inputs), layout="training")
 
 
-def timed(step, count):
-    jc.sync_thread()
-    start = time.perf_counter()
-    for _ in range(count):
-        step()
-    jc.sync_thread()
-    return (time.perf_counter() - start) / count * 1e3
-
-
-def steady(step):
-    """The median of five runs of steps that follow each other without a wait."""
-    timed(step, 4)
-    count = min(max(round(100 / timed(step, 1)), 2), 40)
-    return statistics.median(timed(step, count) for _ in range(5))
-
-
 def measure(field, backend, first_only):
     t = importlib.import_module(f"jitcore.{backend}")
     net, rng = network(t, field), np.random.default_rng(0)
@@ -92,10 +75,11 @@ def measure(field, backend, first_only):
     def error():
         return np.mean([(y - w).numpy() ** 2 for y, w in zip(infer(points), wanted)])
 
-    before, row = error(), {"first": timed(train, 1)}
+    before, row = error(), {"first": timed(train, jc.sync_thread)}
     if not first_only:
         for name, step in ("train", train), ("infer", infer):
-            row |= {name: steady(step), f"frozen {name}": steady(jc.freeze(step))}
+            row |= steady({name: step}, jc.sync_thread)
+            row |= steady({f"frozen {name}": jc.freeze(step)}, jc.sync_thread)
         assert error() < 0.6 * before, "the field did not learn"
     return row
 

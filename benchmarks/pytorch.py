@@ -9,11 +9,10 @@ import functools
 import importlib.util
 import itertools
 import math
-import statistics
-import time
 
 import torch
 from fields import FIELDS
+from timing import steady
 
 import jitcore.tcnn
 
@@ -150,16 +149,6 @@ def steps(module, field, device, captured=False, varying=False):
     return step, check
 
 
-def timed(step, count, device):
-    wait = getattr(torch, device).synchronize
-    wait()
-    start = time.perf_counter()
-    for _ in range(count):
-        step()
-    wait()
-    return (time.perf_counter() - start) / count * 1e3
-
-
 def prepare(field, device):
     """For each column, what `steps` gives."""
     train = functools.partial(steps, field=field, device=device)
@@ -175,19 +164,6 @@ def prepare(field, device):
     return columns
 
 
-def measure(columns, device, seconds=0.1):
-    """The median of five runs of steps without a wait between them. The columns take turns."""
-    counts = {
-        name: min(max(round(seconds * 1e3 / timed(step, 2, device)), 3), 40)
-        for name, (step, _) in columns.items()
-    }
-    runs = [
-        {name: timed(step, counts[name], device) for name, (step, _) in columns.items()}
-        for _ in range(5)
-    ]
-    return {name: statistics.median(run[name] for run in runs) for name in columns}
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(FIELDS))
@@ -195,7 +171,8 @@ def main():
     args = parser.parse_args()
     for number, name in enumerate(args.names):
         columns = prepare(FIELDS[name], args.device)
-        row = measure(columns, args.device)
+        wait = getattr(torch, args.device).synchronize
+        row = steady({column: step for column, (step, _) in columns.items()}, wait)
         for _, check in columns.values():
             check()
         if not number:

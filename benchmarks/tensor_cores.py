@@ -7,11 +7,10 @@ and 4 outputs. The gradient is that of the sum of squared outputs, for all weigh
 import argparse
 import functools
 import itertools
-import statistics
-import time
 from typing import NamedTuple
 
 import numpy as np
+from timing import steady
 
 import jitcore as jc
 from jitcore import cuda, nn
@@ -122,22 +121,6 @@ def torch_step(case, gradient, lanes):
     return graph.replay, result
 
 
-def milliseconds(step, wait):
-    """The median of five runs of steps that follow each other without a wait."""
-
-    def timed(count):
-        wait()
-        start = time.perf_counter()
-        for _ in range(count):
-            step()
-        wait()
-        return (time.perf_counter() - start) / count * 1e3
-
-    timed(2)
-    count = min(max(round(5 / timed(1)), 1), 20)
-    return statistics.median(timed(count) for _ in range(5))
-
-
 def measure(case, gradient, lanes):
     """Our time and PyTorch's."""
     import torch
@@ -146,7 +129,9 @@ def measure(case, gradient, lanes):
     got, want = got().astype(float), want()
     error = np.linalg.norm(got - want) / np.linalg.norm(want)
     assert error < TYPES[case.dtype][2], f"{case} is off by {error}"
-    return milliseconds(ours, jc.sync_thread), milliseconds(theirs, torch.cuda.synchronize)
+    times = steady({"ours": ours}, jc.sync_thread, milliseconds=5)
+    times |= steady({"theirs": theirs}, torch.cuda.synchronize, milliseconds=5)
+    return times["ours"], times["theirs"]
 
 
 def main():
