@@ -4,38 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
 
 from jitcore.algebra.directions import sh_eval
-from jitcore.array.base import array_type
 from jitcore.array.flat import FlatArray
-from jitcore.array.nested.vectors import ArrayX
-from jitcore.array.tensor import Tensor, tensor_type
-from jitcore.coop import CoopVec
-from jitcore.nn.layers import Features
+from jitcore.array.tensor import Tensor
+from jitcore.nn.layers import Features, on_coordinates
 from jitcore.nn.module import Module, at_least
 from jitcore.ops import mathematics
 from jitcore.ops.fragments import traced_once
 from jitcore.random.generator import Generator
-
-
-def on_coordinates(
-    module: Module, function: Callable[[list[Any]], Sequence[FlatArray]], arg: Iterable[object]
-) -> Any:
-    """Apply a function of flat arrays to a CoopVec, to the rows of a tensor, or to a sequence."""
-    if isinstance(arg, CoopVec):
-        return CoopVec(function(list(arg)))
-    if isinstance(arg, Tensor) and arg.ndim:
-        rows = on_coordinates(module, function, [row.array for row in arg])
-        return tensor_type(rows)(rows, (len(rows), *arg.shape[1:]))
-    if isinstance(arg, Tensor) or not isinstance(arg, Iterable):
-        raise TypeError(
-            f"{type(module).__name__}: expected a CoopVec or a tensor of shape (features, n), got "
-            f"{type(arg).__name__}. Make a vector with nn.CoopVec(x, y, ...)"
-        )
-    features = function([arg] if isinstance(arg, FlatArray) else list(arg))
-    return array_type(ArrayX, features[0]._dtype, features[0]._backend)(features)
 
 
 class _Encoding(Module):
@@ -59,7 +38,7 @@ class _Encoding(Module):
 
     @traced_once
     def __call__(self, arg: Features, /) -> Features:
-        return on_coordinates(self, self._encode, arg)  # type: ignore[no-any-return]
+        return on_coordinates(self, self._encode, arg)  # type: ignore[return-value]
 
 
 def _centred(phase: FlatArray) -> FlatArray:

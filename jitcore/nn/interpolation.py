@@ -13,7 +13,7 @@ from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.hints import Mask
 from jitcore.autodiff import primitives
 from jitcore.ir.dtypes import VarType
-from jitcore.nn.encodings import on_coordinates
+from jitcore.nn.layers import on_coordinates
 from jitcore.nn.levels import Level
 from jitcore.nn.module import Module
 from jitcore.ops.fragments import traced_once

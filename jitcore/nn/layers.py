@@ -6,13 +6,15 @@ import copy
 import math
 import operator
 import textwrap
-from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self, TypeVar, cast
 
 from jitcore import coop
-from jitcore.array.base import ArrayBase, Operand, VarState
+from jitcore.array.base import ArrayBase, Operand, VarState, array_type
+from jitcore.array.flat import FlatArray
 from jitcore.array.hints import A
 from jitcore.array.kinds import is_subtype
+from jitcore.array.nested.vectors import ArrayX
 from jitcore.array.tensor import Tensor, shaped, tensor_type
 from jitcore.coop import CoopVec
 from jitcore.linalg import functions
@@ -25,17 +27,26 @@ from jitcore.trees import evaluation
 Features = TypeVar("Features", CoopVec, Tensor)
 
 
-def on_vectors(module: Module, function: Callable[[CoopVec], CoopVec], arg: Features) -> Features:
-    """Apply a function to a CoopVec, or to the vectors along the first axis of a tensor."""
+def on_coordinates(
+    module: Module, function: Callable[[list[Any]], Sequence[FlatArray]], arg: Iterable[object]
+) -> ArrayBase:
+    """Apply a function of flat arrays to a CoopVec, to the rows of a tensor, or to a sequence."""
     if isinstance(arg, CoopVec):
-        return function(arg)
-    if not isinstance(arg, Tensor) or not arg.ndim:
-        raise TypeError(
-            f"{type(module).__name__}: expected a CoopVec or a tensor of shape (features, n), got "
-            f"{type(arg).__name__}. Make a vector with nn.CoopVec(x, y, ...)"
-        )
-    result = function(CoopVec([row.array for row in arg]))
-    return tensor_type(result)(result, (len(result), *arg.shape[1:]))
+        return CoopVec(function(list(arg)))
+    if isinstance(arg, Tensor) and arg.ndim:
+        rows = on_coordinates(module, function, [row.array for row in arg])
+        return tensor_type(rows)(rows, (len(rows), *arg.shape[1:]))
+    if isinstance(arg, Tensor) or not isinstance(arg, Iterable):
+        raise _wrong_input(module, arg)
+    features = function([arg] if isinstance(arg, FlatArray) else list(arg))
+    return array_type(ArrayX, features[0]._dtype, features[0]._backend)(features)
+
+
+def _wrong_input(module: Module, arg: object) -> TypeError:
+    return TypeError(
+        f"{type(module).__name__}: expected a CoopVec or a tensor of shape (features, n), got "
+        f"{type(arg).__name__}. Make a vector with nn.CoopVec(x, y, ...)"
+    )
 
 
 class Sequential(Module):
@@ -97,9 +108,13 @@ class Linear(Module):
     def __call__(self, arg: Features, /) -> Features:
         if self.weights is None:
             raise RuntimeError(f"{self} has no weights yet. Call net = net.alloc(TensorXf16, size)")
-        if isinstance(arg, Tensor) and arg.ndim and arg.state is not VarState.Symbolic:
-            return self._multiply(arg)
-        return on_vectors(self, lambda x: coop.matvec(self.weights, x, self.bias), arg)
+        if isinstance(arg, CoopVec):
+            return coop.matvec(self.weights, arg, self.bias)
+        if not (isinstance(arg, Tensor) and arg.ndim):
+            raise _wrong_input(self, arg)
+        if arg.state is VarState.Symbolic:
+            return cast(Tensor, on_coordinates(self, lambda x: list(self(CoopVec(x))), arg))
+        return self._multiply(arg)
 
     def _multiply(self, x: Tensor) -> Tensor:
         """One matrix product, which unlike a vector has no need to fit into registers."""
