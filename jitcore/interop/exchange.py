@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import atexit
 import re
+import sys
+import time
 import weakref
 from typing import Any, cast
 
 from jitcore.algebra.algebras import Complex2
 from jitcore.array import dlpack, imports
 from jitcore.array.base import ArrayBase
+from jitcore.array.dlpack import HOST
 from jitcore.array.flat import FlatArray
 from jitcore.array.kinds import unshaped
 from jitcore.array.protocols import implements
@@ -20,7 +24,15 @@ from jitcore.backends.memory import Buffer, Lent
 from jitcore.runtime import commands, scheduler
 from jitcore.tracing.node import data, lock
 
-_HOST = dlpack.HOST
+
+@atexit.register
+def _let_deleters_run() -> None:
+    """Give up the GIL for a moment, for a thread of PyTorch's that is freeing one of our tensors.
+
+    If that thread were still waiting when the interpreter shuts down, the process would abort.
+    """
+    if "torch" in sys.modules:
+        time.sleep(0.02)
 
 
 class _NoProtocol(TypeError, AttributeError):
@@ -167,7 +179,7 @@ def _loan(export: _Export, stream: int | None) -> dlpack.Loan:
 def _dlpack_device(array: Any) -> tuple[int, int]:
     """The DLPack type and the number of the device that holds this array."""
     if array._backend is not JitBackend.CUDA:
-        return _HOST
+        return HOST
     while not hasattr(array, "_node") and (parts := array._split()[0]):
         array = parts[0]
     return dlpack.CUDA, (array._node.device if hasattr(array, "_node") else array._device()).index
@@ -184,18 +196,18 @@ def _dlpack(
     """Evaluate, and make a DLPack capsule whose contents are ready for work on `stream`."""
     place, versioned = _dlpack_device(array), max_version is not None and max_version[0] >= 1
     target = place if dl_device is None else tuple(dl_device)
-    if target not in (place, _HOST):
+    if target not in (place, HOST):
         raise BufferError(f"cannot export from DLPack device {place} to {target}")
     if target != place and copy is False:
         raise dlpack.NeedsCopy(
             f"an array on DLPack device {place} must be copied to reach {target}"
         )
-    if stream not in (None, -1) and (target == _HOST or not isinstance(stream, int) or stream < 1):
-        wanted = "None" if target == _HOST else "None, -1, 1 (the default stream), 2 or a handle"
+    if stream not in (None, -1) and (target == HOST or not isinstance(stream, int) or stream < 1):
+        wanted = "None" if target == HOST else "None, -1, 1 (the default stream), 2 or a handle"
         raise ValueError(f"__dlpack__: expected a stream of {wanted}, got {stream!r}")
     if target != place:
         values = array.numpy()
-        return dlpack.make_capsule(values.__array_interface__, values, _HOST, versioned, True)
+        return dlpack.make_capsule(values.__array_interface__, values, HOST, versioned, True)
     whole = isinstance(array, FlatArray | Tensor)
     if copy is False and not whole:
         raise dlpack.NeedsCopy(
@@ -203,7 +215,7 @@ def _dlpack(
         )
     interface, export = _lend(array, copy, versioned)
     stream = stream or dlpack.LEGACY_STREAM
-    if place != _HOST and stream != -1:
+    if place != HOST and stream != -1:
         gpu: Any = export._node.device
         with lock:  # A wrapped call in another thread may be on PyTorch's stream.
             gpu.order(gpu.stream, stream)

@@ -41,6 +41,7 @@ class _Call(CustomOp):
     """A function of another framework, from a list of its arrays to another."""
 
     framework: str
+    refusal: str | None = None  # Why this call has no derivative.
 
     def eval(self, function: Callable[..., Any], tensors: Leaves, tracked: list[int]) -> Leaves:
         self.module: Any = importlib.import_module(self.framework)
@@ -78,6 +79,8 @@ class _Call(CustomOp):
     def _through(
         self, rule: Callable[[Leaves], Leaves], given: Leaves, sources: list[int], ends: list[int]
     ) -> dict[int, Tensor]:
+        if self.refusal is not None:
+            raise RuntimeError(self.refusal)
         found = rule(_exported([given[i] for i in sources], self.framework))
         return {i: _imported(x, self.host) for i, x in zip(ends, found) if x is not None}
 
@@ -95,6 +98,8 @@ class _TorchCall(_Call):
 
     def _run(self) -> tuple[Leaves, list[int]]:
         torch = self.module
+        if torch.is_inference_mode_enabled():
+            self.refusal = "wrap: a call in PyTorch's inference mode has no derivative"
         self.leaves = [self.inputs[i].detach().requires_grad_() for i in self.tracked]
         with torch.set_grad_enabled(bool(self.tracked) or torch.is_grad_enabled()):
             outputs = self._with(self.leaves)
@@ -103,7 +108,7 @@ class _TorchCall(_Call):
 
     def _push(self, tangents: Leaves) -> Leaves:
         duals = self.module.autograd.forward_ad
-        with duals.dual_level():
+        with self.module.inference_mode(False), duals.dual_level():
             primals = map(self.module.detach, self.leaves)
             outputs = self._with(map(duals.make_dual, primals, tangents))
             return [duals.unpack_dual(outputs[i]).tangent for i in self.varying]

@@ -41,8 +41,9 @@ _NO_DERIVATIVE = """
 _HARMLESS = frozenset(_NO_DERIVATIVE.split())
 _OBSERVERS = (
     "numpy.testing", "_pytest", "matplotlib", "mpl_toolkits", "seaborn", "plotly", "pandas", "PIL",
-    "imageio", "wandb", "tensorboard",
+    "imageio", "wandb", "tensorboard", "scipy.io", "scipy.optimize",
 )  # fmt: skip
+_LIBRARIES = "numpy.", "scipy."
 _NDARRAY = np.empty(0)
 
 Tracked = list[ArrayBase | Element]
@@ -89,13 +90,17 @@ def for_numpy(value: object) -> Any:
     return _mapped(widened, constants(value))
 
 
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
 def _only_displays(frame: FrameType | None) -> bool:
     """Whether the code that calls NumPy only shows or compares values."""
     while frame is not None:
-        module = frame.f_globals.get("__name__", "")
+        module = _module_of(frame)
         if module.startswith(_OBSERVERS):
             return True
-        if not module.startswith(("numpy.", __package__, protocols.__name__)):
+        if not module.startswith((*_LIBRARIES, __package__, protocols.__name__)):
             break
         frame = frame.f_back
     return False
@@ -194,16 +199,17 @@ def _array_function(
 
 @implements("__array__")
 def _array(array: ArrayBase, dtype: npt.DTypeLike | None, copy: bool | None) -> NDArray:
-    """`np.asarray` takes values out. NumPy's functions also use it, on the arrays in a list."""
+    """`np.asarray` takes values out. NumPy's and SciPy's functions must not do so unnoticed."""
     if copy is False:
         raise ValueError("converting to NumPy always copies")
     frame: FrameType | None = sys._getframe(2)  # The caller of `__array__`.
-    called = None
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("numpy."):
-        called, frame = frame.f_code.co_name, frame.f_back
+    library = called = ""
+    while frame is not None and _module_of(frame).startswith(_LIBRARIES):
+        library, called = _module_of(frame).partition(".")[0], frame.f_code.co_name
+        frame = frame.f_back
     if called and called not in _HARMLESS and tracked_among(array):
         raise TypeError(
-            f"numpy.{called} would lose the derivative of an array that it converts. Join a list "
-            "of arrays with jitcore.stack, or pass x.numpy()"
+            f"{library}.{called} would lose the derivative of an array that it converts. Use "
+            "jitcore's functions, join a list of arrays with jitcore.stack, or pass x.numpy()"
         )
     return np.asarray(plain(array.numpy()) if called else array.numpy(), dtype)

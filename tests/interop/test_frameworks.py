@@ -161,3 +161,15 @@ def test_torch_tensors_are_indices_and_keep_their_type(t, torch):
     assert x[torch.tensor([1])].numpy().tolist() == [[3, 4]]
     assert x[:, torch.tensor([True, False])].numpy().tolist() == [[1], [3]]
     assert list(jc.concat([t.Int(1), torch.tensor([2**40])])) == [1, 2**40]
+
+
+def test_inference_mode_gives_no_derivative_of_zero(on, torch):
+    square, x = jc.wrap("jitcore", "torch")(torch.square), on.Float(1, 2)
+    jc.enable_grad(x)
+    y = square(x)
+    with torch.inference_mode():
+        jc.forward(x)
+        z = square(x)
+    assert list(y.grad) == [2, 4] and z.numpy().tolist() == [1, 4]
+    with pytest.raises(RuntimeError, match="inference mode"):
+        jc.backward(z)

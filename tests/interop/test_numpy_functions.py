@@ -87,6 +87,14 @@ def test_what_numpy_would_compute_is_refused(t):
             eval(call.strip(), vars(np) | {"x": x, "fft": np.fft})
 
 
+def test_scipy_refuses_a_tracked_array_too(t):
+    linalg = pytest.importorskip("scipy.linalg")
+    x = tracked(t.Float(3, 4))
+    with pytest.raises(TypeError, match=r"scipy\.norm would lose the derivative"):
+        linalg.norm(x)
+    assert linalg.norm(jc.detach(x)) == 5
+
+
 def test_a_number_from_numpy_is_refused_only_when_it_is_differentiated(t):
     x = tracked(t.Float(1, 2))
     assert f"{np.median(x):.1f}" == "1.5"

@@ -31,6 +31,15 @@ USES = {
     "torch": "import torch; print(round(torch.ones(1).sin().item(), 3))",
 }
 
+# A thread of PyTorch's drops an export, and is still waiting for the GIL when the program ends.
+LATE_DELETER = """
+import ctypes, sys, torch.distributed as group
+group.init_process_group("gloo", store=group.HashStore(), rank=0, world_size=1)
+sys.setswitchinterval(100)
+group.all_gather([torch.empty(1 << 22)], jc.arange(jc.Float, 1 << 22).torch(), async_op=True)
+ctypes.PyDLL(None).usleep(100_000)
+"""
+
 
 @pytest.mark.parametrize("order", ["jitcore numba torch", "torch numba jitcore"])
 def test_numba_and_torch_share_the_process_up_to_its_exit(order, torch):
@@ -38,7 +47,8 @@ def test_numba_and_torch_share_the_process_up_to_its_exit(order, torch):
     lines = [USES[name] for name in order.split() * 2]
     lines += ["torch.kept = [(x * 2).torch(), jc.from_dlpack(x.torch()), x.__dlpack__()]"]
     lines += ["torch.kept += [torch.kept, jc.from_dlpack(torch.ones(2)).torch()]"]
-    assert python("-c", "\n".join(lines)).split() == ["0.841"] * 6
+    lines += [LATE_DELETER] * (sys.platform == "linux")
+    assert python("-c", "\n".join(lines), GLOO_SOCKET_IFNAME="lo").split() == ["0.841"] * 6
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
