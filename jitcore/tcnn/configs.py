@@ -233,6 +233,13 @@ class Perceptron(NamedTuple):
     def shapes(self) -> list[tuple[int, int]]:
         return list(zip(self.sizes[1:], self.sizes))
 
+    @property
+    def bounds(self) -> list[float]:
+        """How far from 0 the weights of each matrix start."""
+        if isinstance(self.activation, nn.Sine):
+            return [30 / self.sizes[0]] + [math.sqrt(6 / cols) for cols in self.sizes[1:-1]]
+        return [math.sqrt(6 / (rows + cols)) for rows, cols in self.shapes]
+
 
 def network(config: Config, n_inputs: int, n_outputs: int) -> Perceptron:
     one_of(_NETWORKS, otype=config.get("otype", "MLP"))

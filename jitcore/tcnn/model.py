@@ -19,14 +19,28 @@ from jitcore.coop.vector import MAX_LENGTH
 from jitcore.coop.views import ROW_MAJOR
 from jitcore.ir.dtypes import LABELLED, NDArray, VarType
 from jitcore.nn.grid import INITIAL_BOUND
+from jitcore.ops.ranges import arange
 from jitcore.ops.rearranging import roll
 from jitcore.ops.shapes import ravel, reshape
 from jitcore.parameters import places
 from jitcore.tcnn import configs
+from jitcore.trees import evaluation
 
 _DRAWS_PER_THREAD, _BLOCK = 4, 128  # Of the kernel that initialises a table in tiny-cuda-nn.
 _FUSED_BYTES = 512  # With wider layers, a GPU is faster with a matrix product for each.
 _PACKED_WEIGHTS = 2**15  # With more, the faster layout repays the kernels that convert to it.
+
+
+def _uniform(seed: int, start: int, count: int) -> list[NDArray]:
+    """At least `count` random numbers in [-1, 1), from position `start` of the seed's stream.
+
+    Each thread draws several in a row. Array `i` of the result has draw `i` of every thread.
+    """
+    threads = configs.rounded_up(count, _DRAWS_PER_THREAD * _BLOCK) // _DRAWS_PER_THREAD
+    generator = llvm.PCG32(1, seed, 1) + (arange(llvm.UInt64, threads) * _DRAWS_PER_THREAD + start)
+    draws = [generator.next_float(llvm.Float) * 2 - 1 for _ in range(_DRAWS_PER_THREAD)]
+    evaluation.eval(draws)
+    return [draw.numpy() for draw in draws]
 
 
 class Layout:
@@ -53,24 +67,16 @@ class Layout:
 
     def initial_params(self, seed: int) -> NDArray:
         """The values that tiny-cuda-nn starts from."""
-        draws, bounds = [np.zeros(0, np.uint32)], [np.zeros(0, np.float32)]
-        start, is_sine = 0, self.network and isinstance(self.network.activation, nn.Sine)
-        for rows, cols in self.shapes:
-            bound = math.sqrt(6 / (cols if is_sine else rows + cols))
-            bound = 30 / cols if is_sine and not start else bound
-            bounds.append(np.full(rows * cols, bound, np.float32))
-            draws.append(np.arange(start, start := start + rows * cols, dtype=np.uint32))
+        params, start = np.empty(self.n_params, np.float32), self.n_weights
+        if self.network is not None:
+            params[:start] = np.stack(_uniform(seed, 0, start), 1).ravel()[:start]
+            ends = np.cumsum([rows * cols for rows, cols in self.shapes])
+            for matrix, bound in zip(np.split(params, ends), self.network.bounds):
+                matrix *= bound
         for size in (grid.n_params for grid in self.grids):
-            span = configs.rounded_up(size, _DRAWS_PER_THREAD * _BLOCK)
-            order = np.arange(start, start + span, dtype=np.uint32).reshape(-1, _DRAWS_PER_THREAD)
-            draws.append(order.T.ravel()[:size])
-            bounds.append(np.full(size, INITIAL_BOUND, np.float32))
-            start += size
-        if not start:
-            return bounds[0]
-        generator = llvm.PCG32(1, seed, 1) + llvm.UInt32(np.concatenate(draws))
-        uniform: NDArray = (generator.next_float(llvm.Float) * 2 - 1).numpy()
-        return uniform * np.concatenate(bounds)
+            table = np.concatenate(_uniform(seed, start, size))[:size]
+            np.multiply(table, INITIAL_BOUND, out=params[start : (start := start + size)])
+        return params
 
     def layers(self, params: FlatArray, dtype: VarType) -> nn.Sequential:
         """The model on these parameters, in the given type."""

@@ -5,14 +5,16 @@ from __future__ import annotations
 import json
 import operator
 import warnings
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from jitcore import nn, wrap
+from jitcore import nn
 from jitcore.backends import devices
 from jitcore.interop.exchange import imported
+from jitcore.interop.pytorch.wrapped import Wrapped
 from jitcore.ir.dtypes import LABELLED
 from jitcore.tcnn.configs import Config
 from jitcore.tcnn.model import Layout, Model
@@ -24,6 +26,13 @@ _LABELS = {
     torch.float64: "float64",
 }
 _SHOWN = "n_input_dims", "n_output_dims", "seed", "dtype", "encoding_config", "network_config"
+
+_functions: weakref.WeakValueDictionary[Model, Wrapped] = weakref.WeakValueDictionary()
+
+
+def _function_of(model: Model) -> Wrapped:
+    """Modules of one configuration share their traces, and the graphs of `torch.compile`."""
+    return _functions.setdefault(model, Wrapped(model, rowwise=(0,)))
 
 
 def _plain(value: Any) -> object:
@@ -50,18 +59,19 @@ class Module(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, model: Model, seed: int, dtype: torch.dtype | None) -> None:
         super().__init__()
-        if dtype is not None and dtype not in _LABELS:
-            raise ValueError(f"expected None or one of {list(_LABELS)} as dtype, got {dtype!r}")
-        layout = Layout(model)
+        self.dtype, layout = dtype, Layout(model)
         self.n_input_dims, self.n_output_dims = model.n_inputs, layout.n_outputs
-        self._model, self._dtype, self._n_params = model, dtype, layout.n_params
-        self._function = wrap("torch", "jitcore", rowwise=0)(model)
+        self._model, self._function, self._n_params = model, _function_of(model), layout.n_params
         device = "cuda" if torch.cuda.is_available() else "cpu"
         self.params = torch.nn.Parameter(torch.from_numpy(layout.initial_params(seed)).to(device))
         self.seed = seed
         # Programs read and set these two, which change nothing.
         self.loss_scale = 128.0 if self.dtype == torch.float16 else 1.0
         self.jit_fusion = True
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        self._function = _function_of(self._model)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -70,6 +80,12 @@ class Module(torch.nn.Module):  # type: ignore[misc]
             return self._dtype
         own = self.params.dtype
         return torch.float16 if own == torch.float32 and self.params.is_cuda else own
+
+    @dtype.setter
+    def dtype(self, dtype: torch.dtype | None) -> None:
+        if dtype is not None and dtype not in _LABELS:
+            raise ValueError(f"expected None or one of {list(_LABELS)} as dtype, got {dtype!r}")
+        self._dtype = dtype
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """The outputs for each row of `x`, whose elements may have any type."""

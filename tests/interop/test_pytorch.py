@@ -14,6 +14,8 @@ import jitcore as jc
 from jitcore.backends.memory import Pool
 
 torch = pytest.importorskip("torch")
+proxy_tensor = pytest.importorskip("torch.fx.experimental.proxy_tensor")
+symbolic_shapes = pytest.importorskip("torch.fx.experimental.symbolic_shapes")
 wrap = jc.wrap("torch", "jitcore")
 by_rows = jc.wrap("torch", "jitcore", rowwise=0)
 close = torch.testing.assert_close
@@ -206,6 +208,13 @@ def test_strided_misaligned_and_empty_tensors(rand):
         f(w * 1j, w)
 
 
+def test_a_gradient_may_be_sparse(rand):
+    x = rand(3, 2)
+    rows = torch.tensor([1], device=x.device)
+    torch.nn.functional.embedding(rows, wrap(lambda x: x * 2)(x), sparse=True).sum().backward()
+    assert x.grad.tolist() == [[0, 0], [2, 2], [0, 0]]
+
+
 def test_captured_parameters_get_gradients_from_backward_alone(on, rand):
     gain, x = on.TensorXf64([2]), rand(3)
     jc.enable_grad(gain)
@@ -279,6 +288,13 @@ def test_changing_numbers_of_rows_are_replayed(rand):
         x, traces = rand(size, 2), f.n_traces
         close(eikonal(f, x, w), eikonal(curve, x, w))
         assert size < 80 or f.n_traces == traces
+    for size in range(90, 93):  # Each several times, as for finite differences.
+        for _ in range(16):
+            f(rand(size, 2), w)
+    assert f.n_traces == traces
+    for _ in range(64):
+        y = f(x, w)
+    assert f.n_traces == traces + 1 and y.untyped_storage().nbytes() < 2560
     with pytest.raises(ValueError, match=r"rows from a rowwise function.*\(2,\)"):
         by_rows(lambda x: jc.sum(x, axis=0))(x)
 
@@ -346,6 +362,41 @@ def test_compiled_calls_of_an_impure_function_keep_their_own_tapes(rand, compile
     assert len(set(drawn)) == len(drawn) == 4
     for y, factor in zip(ys, (sum(drawn[:2]), sum(drawn[2:]))):
         close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(curve(x, w).sum() * factor, x))
+
+
+@pytest.mark.parametrize("name", ["jvp", "hessian"])
+def test_make_fx_records_calls_and_derivatives(rand, name):
+    trace, transform, f = proxy_tensor.make_fx, TRANSFORMS[name], by_rows(curve)
+    graph = trace(lambda x, w: transform(f, x, w))(rand(3, 2), rand(2))
+    x, w = rand(3, 2), rand(2)
+    close(graph(x, w), transform(curve, x, w))
+
+
+@pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")
+def test_a_graph_may_copy_what_it_saves_for_a_pure_function(rand):
+    """`linearize` does, as hooks for saved tensors may under `torch.compile`."""
+    x, w = rand(2).detach(), rand(2).detach()
+    close(F.linearize(wrap(curve), x, w)[1](w, x), F.jvp(curve, (x, w), (w, x))[1])
+    with pytest.raises(RuntimeError, match="more than its arguments"):
+        F.linearize(noisy()[0], x, w)[1](w, x)
+
+
+def test_fake_tensors_may_have_a_size_that_depends_on_data(on):
+    with torch._subclasses.FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv()):
+        x = torch.empty(5, 2, device=on.device)
+        chosen = x[x[:, 0] > 0]
+        assert str(wrap(lambda x: x.T)(chosen).shape[1]) == str(chosen.shape[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore:Accessing the data pointer")
+def test_what_would_miss_a_call_is_refused(rand):
+    y = (f := wrap(jc.sin))(x := rand(2))
+    with pytest.raises(RuntimeError, match="cannot record sin"):
+        torch.jit.trace(lambda x: f(x), x)
+    with pytest.raises(RuntimeError, match="cannot record sin"):
+        proxy_tensor.make_fx(lambda seed: torch.autograd.grad(y, x, seed))(x)
+    with pytest.raises(TypeError, match="memory of its own"):
+        f(torch._subclasses.FakeTensorMode().from_tensor(x))
 
 
 @pytest.mark.filterwarnings("error:Dynamo does not know")

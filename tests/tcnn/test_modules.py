@@ -111,7 +111,8 @@ def test_inputs_may_have_any_type_and_strides(device):
 def test_outputs_have_the_type_asked_for_or_that_of_a_converted_module(dtype, device):
     x = torch.rand(5, 2, device=device)
     wanted = field(device, dtype=torch.float32)(x).to(dtype)
-    for module in field(device, dtype=dtype), field(device).to(dtype):
+    (assigned := field(device)).dtype = dtype
+    for module in field(device, dtype=dtype), field(device).to(dtype), assigned:
         torch.testing.assert_close(module(x), wanted, rtol=0, atol=0.01)
 
 
@@ -137,6 +138,7 @@ def test_copies_and_checkpoints_give_the_same_outputs(device):
     tcnn.free_temporary_memory()
     for each in other, copy.deepcopy(module), torch.load(file, weights_only=False):
         assert torch.equal(each(x), wanted)
+        assert each._function is module._function  # Or torch.compile would start anew for each.
     with pytest.raises(RuntimeError, match=r"size mismatch for params.*568.*512"):
         tcnn.Network(2, 3, mlp()).load_state_dict(module.state_dict())
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import torch
-from torch.autograd import forward_ad
+from torch.autograd.forward_ad import unpack_dual
 
 from jitcore.interop.pytorch.calls import Call, uncompiled
 from jitcore.interop.pytorch.sessions import Tensors
@@ -15,12 +15,15 @@ from jitcore.interop.pytorch.tapes import Step
 
 is_transformed = torch._C._are_functorch_transforms_active
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
-_unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+
+
+def _are_dual(tensors: Tensors) -> bool:
+    return any(unpack_dual(x).tangent is not None for x in tensors)
 
 
 def tracked_among(tensors: Tensors) -> tuple[int, ...]:
     """The positions of the tensors that a derivative may be taken by."""
-    if is_transformed() or forward_ad._current_level >= 0:
+    if is_transformed() or _are_dual(tensors):
         return tuple([i for i, x in enumerate(tensors) if x.is_floating_point()])
     if not torch.is_grad_enabled():
         return ()
@@ -33,18 +36,15 @@ def apply(call: Call, tensors: Tensors) -> Tensors:
     if is_transformed():
         call.is_nested, call.is_final = True, False
         return _Transformed.apply(call, None, *tensors)  # type: ignore[no-any-return]
-    tensors = [*map(_unwrap_if_dead, tensors)]
-    is_dual = forward_ad._current_level >= 0
+    tensors = [*map(torch.func.debug_unwrap, tensors)]  # They may come from a finished transform.
+    is_dual = _are_dual(tensors)
     call.is_final = not (records or is_dual)
     outputs = call.run(tensors)
     if call.is_final:
         return outputs
     # This tensor stands for the captured arrays, so that backward passes come here for their sake.
     anchor = torch.empty(0, requires_grad=True) if records and call.has_parameters() else None
-    is_tracked = tracked_among(tensors) if call.steps else call.tracked
-    if not (is_dual or is_tracked or anchor is not None):
-        return outputs
-    return _attach(call, outputs, anchor, *tensors)  # type: ignore[no-any-return]
+    return _Plain.apply(call, outputs, anchor, *tensors)  # type: ignore[no-any-return]
 
 
 class _Context(Protocol):
@@ -69,8 +69,7 @@ def _remember(ctx: _Context, call: Call, tensors: Tensors, outputs: Tensors) -> 
     ctx.floats = tuple([i for i, y in enumerate(outputs) if y.is_floating_point()])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors)
-    if call.is_nested or forward_ad._current_level >= 0:
-        ctx.save_for_forward(*tensors)
+    ctx.save_for_forward(*tensors)
 
 
 def _is_used(node: torch.autograd.graph.Node) -> bool:
@@ -81,11 +80,15 @@ def _is_used(node: torch.autograd.graph.Node) -> bool:
         return True
 
 
-def _derivatives(ctx: _Context, step: Step, seeds: Sequence[object], count: int) -> list[_Optional]:
+def _dense(x: torch.Tensor) -> torch.Tensor:
+    return x.to_dense() if x.is_sparse else x
+
+
+def _derivatives(ctx: _Context, step: Step, seeds: Tensors, count: int) -> list[_Optional]:
     """One entry for each of `count` positions, which is None unless the step wants it."""
     found: list[_Optional] = [None] * count
     if step.given and (step.wanted or step.accumulates):
-        inputs = [*ctx.saved_tensors, *[seeds[i] for i in step.given]]
+        inputs = [*ctx.saved_tensors, *[_dense(seeds[i]) for i in step.given]]
         run = _apply_to_slices if any(map(_is_batched, inputs)) else apply
         for i, x in zip(step.wanted, run(ctx.call.derivative(step, ctx.outputs), inputs)):
             found[i] = x
@@ -141,9 +144,6 @@ class _Plain(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def jvp(ctx: _Context, *tangents: _Optional) -> object:
         return _jvp(ctx, tangents[3:])
-
-
-_attach = super(torch.autograd.Function, _Plain).apply  # Without the checks that `apply` has made.
 
 
 class _Transformed(torch.autograd.Function):  # type: ignore[misc]

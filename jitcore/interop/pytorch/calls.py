@@ -12,7 +12,7 @@ import torch
 
 from jitcore.interop.forms import Form
 from jitcore.interop.pytorch.sessions import Tensors
-from jitcore.interop.pytorch.tapes import Step, Tape
+from jitcore.interop.pytorch.tapes import Step, Tape, count_seeds
 from jitcore.interop.pytorch.variants import Function, Pure, derive_from_tape
 from jitcore.runtime import commands
 from jitcore.tracing import regions
@@ -26,7 +26,13 @@ wrappers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 F = TypeVar("F", bound=Callable[..., object])
 Rows = tuple[bool, ...]
 
-_FEW_SIZES = 8  # Among the latest numbers of rows.
+_TRACERS = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
+
+
+def is_staging() -> bool:
+    """Whether PyTorch is putting operators into a graph, or running them on fake tensors."""
+    has_modes = torch._C._len_torch_dispatch_stack()
+    return bool(has_modes) and any(map(torch._C._get_dispatch_mode, _TRACERS))
 
 
 def uncompiled(function: F) -> F:
@@ -79,6 +85,11 @@ class Call:
     def run(self, tensors: Tensors) -> Tensors:
         if regions.is_symbolic():
             raise RuntimeError("wrap: PyTorch cannot call jitcore inside a symbolic loop or branch")
+        if is_staging() or torch.jit.is_tracing():
+            raise RuntimeError(
+                f"wrap: this tracer cannot record {self.function.name}. Use torch.compile or "
+                "make_fx, and trace a derivative together with its call"
+            )
         commands.forgo_replay("it exchanges arrays with torch")
         present = flags.enabled
         if not self.steps:
@@ -146,12 +157,11 @@ def _run_by_rows(call: Call, tensors: Tensors) -> Tensors:
     if others:
         raise ValueError(f"wrap: expected equally many rows, got {size} and {others[0]}")
     if not call.steps:
-        call.function.row_counts.append(size)
-        call.is_padded = len(set(call.function.row_counts)) > _FEW_SIZES
+        call.is_padded = not call.function.is_usual(size)
     # That is at most an eighth more, or 63.
     extra = -size % (1 << max(size.bit_length() - 4, 6)) if call.is_padded else 0
     if extra:
-        count, tensors = len(tensors) - sum(len(step.given) for step in call.steps), [*tensors]
+        count, tensors = len(tensors) - count_seeds(call.steps), [*tensors]
         for i in itertools.compress(range(len(tensors)), call.rows):
             x = tensors[i].detach()
             filling = x[-1:] if i < count else x.new_zeros(())

@@ -17,20 +17,20 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch._guards import detect_fake_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from jitcore.array import derivatives
 from jitcore.autodiff import primitives
 from jitcore.interop.forms import filled
 from jitcore.interop.pytorch.autograd import apply
-from jitcore.interop.pytorch.calls import Call, wrappers
+from jitcore.interop.pytorch.calls import Call, is_staging, wrappers
 from jitcore.interop.pytorch.sessions import TORCH_TYPES, Tensors, layout_of, torch_device
-from jitcore.interop.pytorch.tapes import tensor_on
+from jitcore.interop.pytorch.tapes import Step, count_seeds, tensor_on
 from jitcore.transforms.rewinding import State, reached
 
 _LEAVES = torch.Tensor, int, float, torch.SymInt, torch.SymFloat
 _NUMBERS = {torch.SymInt: int, torch.SymFloat: float}
+_GUESS = 64  # For a size that depends on data, such as that of `x[mask]`.
 
 Outline = tuple[Any, ...]
 """A tree without its leaves, in constants that Dynamo understands."""
@@ -105,10 +105,10 @@ def call(key: str, args: tuple[object, ...], kwargs: dict[str, object]) -> objec
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _in_graph(key: str, site: str, *leaves: object) -> tuple[torch.Tensor, ...]:
-    function = wrappers[key]
+    function = _objects[key] = wrappers[key]
     constants = (_NUMBERS[type(x)](x) if type(x) in _NUMBERS else x for x in leaves)
     args, kwargs = _tree(_objects[site], constants)
-    if detect_fake_mode(leaves) is None:  # The back end runs the graph as it is.
+    if not is_staging():  # The back end runs the graph as it is.
         tree = function.eager(args, kwargs)
     else:
         plain, tensors = function.prepare(args, kwargs)
@@ -123,27 +123,28 @@ def _in_graph(key: str, site: str, *leaves: object) -> tuple[torch.Tensor, ...]:
 class _Staged(Call):
     """A call that puts an operator into the graph. Its memo is a tensor that will carry one."""
 
-    likes: Sequence[_Like] = ()  # Of the outputs.
-
     def run(self, tensors: Tensors) -> Tensors:
-        inputs = [_Like(x.dtype, x.device, x.shape) for x in tensors]
-        if not self.steps:
-            self.likes = self._inferred(tensors)
-        elif self.steps[-1].is_reverse:
-            self.likes = [inputs[i] for i in self.steps[-1].wanted]
-        else:
-            self.likes = [self.likes[i] for i in self.steps[-1].wanted]
+        likes = self._outputs(tensors, self.steps)
         template = Call(self.function, self.arguments, self.tracked, self.rows)
-        vars(template).update(vars(self), memo=None, likes=())
-        kinds = [(like.dtype, like.device, len(like.shape)) for like in self.likes]
+        vars(template).update(vars(self), memo=None)
+        kinds = [(like.dtype, like.device, len(like.shape)) for like in likes]
         # PyTorch's caches go by the arguments of an operator, so these say all about its results.
         _objects[key := f"{next(_serial)} {kinds}"] = template, kinds
-        sizes = [size for like in self.likes for size in like.shape]
-        self.memo, *outputs = _operator(key, self.memo, list(tensors), sizes)
+        self.memo, *outputs = _operator(key, self.memo, list(tensors), _sizes(likes))
         return [*outputs]
 
     def is_pure(self) -> bool:
         return True  # If not, a derivative through `vmap` is refused when it runs.
+
+    def _outputs(self, tensors: Tensors, steps: tuple[Step, ...]) -> list[_Like]:
+        """A gradient is like an input, and a tangent like an output."""
+        if not steps:
+            return self._inferred(tensors)
+        if steps[-1].is_reverse:
+            ends = [_Like(x.dtype, x.device, x.shape) for x in tensors]
+        else:
+            ends = self._outputs(tensors[: -len(steps[-1].given)], steps[:-1])
+        return [ends[i] for i in steps[-1].wanted]
 
     def _probe(self, tensors: Tensors, sizes: dict[str, int]) -> list[_Like]:
         """Trace the function on zeros, with these values of the symbols, and undo its effects."""
@@ -164,7 +165,7 @@ class _Staged(Call):
     def _inferred(self, tensors: Tensors) -> list[_Like]:
         """A size stays a symbol if those of the outputs seem linear in it. Each run checks."""
         symbols = {str(n): n for x in tensors for n in x.shape if not isinstance(n, int)}
-        hints = {name: int(n.node.hint) for name, n in symbols.items()}
+        hints = {name: int(n.node.hint or _GUESS) for name, n in symbols.items()}
         base = self._probe(tensors, hints)
         sizes: list[int] = (first := _sizes(base))
         for name, symbol in symbols.items():
@@ -196,7 +197,7 @@ def _execute(key: str, token: torch.Tensor | None, tensors: Tensors, sizes: list
     template, kinds = _objects[key]
     call = copy.copy(template)
     if token is not None:
-        call.take_over(token.untyped_storage().jitcore_call)
+        call.take_over(getattr(token.untyped_storage(), "call", None) or _repeated(call, tensors))
     outputs = call.run(tensors)
     call.refuse_parameters()
     if _sizes(outputs) != sizes or [(y.dtype, y.device, y.ndim) for y in outputs] != kinds:
@@ -205,8 +206,22 @@ def _execute(key: str, token: torch.Tensor | None, tensors: Tensors, sizes: list
             f"{[_Like(y.dtype, y.device, [*y.shape]) for y in outputs]}. Compile with dynamic=False"
         )
     token = _token(tensors, kinds)
-    token.untyped_storage().jitcore_call = call
+    token.untyped_storage().call = call
     return [token, *outputs]
+
+
+def _repeated(derivative: Call, tensors: Tensors) -> Call:
+    """Make the call behind a derivative again, since a copy of its token does not carry it."""
+    function, count = derivative.function, len(tensors) - count_seeds(derivative.steps)
+    call = Call(function, derivative.arguments, derivative.tracked, derivative.rows[:count])
+    call.is_nested = True
+    call.run(tensors[:count])
+    if not (call.is_pure() and function.has_one_state) or call.memo.captured:
+        raise RuntimeError(
+            f"wrap: {function.name} depends on more than its arguments, so the tensors that a "
+            "compiled graph saves for its derivative must not be copied, as hooks may do"
+        )
+    return call
 
 
 def _token(tensors: Tensors, kinds: list[tuple[torch.dtype, torch.device, int]]) -> torch.Tensor:

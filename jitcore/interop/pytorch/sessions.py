@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import mmap
 import operator
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -22,6 +24,8 @@ TORCH_TYPES = {dtype: getattr(torch, dtype.label) for dtype in VarType}
 _OUR_TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
 _READ_ONLY = SimpleNamespace(writable=False)  # The owner of an argument's buffer.
 _GPU_ALIGNMENT = 16
+_LARGE = 4 << 20
+_madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 
 Tensors = Sequence[torch.Tensor]
 Layout = tuple[Device, VarType, tuple[int, ...]]
@@ -55,7 +59,17 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
     is_plain = address and tensor.is_contiguous() and not tensor.is_neg()
     if is_plain and not (address % _GPU_ALIGNMENT and tensor.is_cuda):
         return tensor
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
+    copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+    if copy.numel() and not copy.data_ptr():
+        raise TypeError(f"wrap: expected a tensor with memory of its own, got a {type(copy)}")
+    return copy
+
+
+def _ask_for_huge_pages(address: int, nbytes: int) -> None:
+    """Page faults in the new gradient of a large table would take longer than the kernels."""
+    if _madvise is not None:
+        start = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+        _madvise(start, ctypes.c_size_t(nbytes), mmap.MADV_HUGEPAGE)
 
 
 def raise_faults(device: Device) -> None:
@@ -94,6 +108,8 @@ class Session:
         padding = 0 if device.backend is JitBackend.CUDA else PADDING // dtype.itemsize
         tensor = torch.empty(size + padding, dtype=TORCH_TYPES[dtype], device=place)
         buffer = Lent(tensor.data_ptr(), dtype, size)
+        if buffer.nbytes >= _LARGE and tensor.is_cpu:
+            _ask_for_huge_pages(buffer.address, buffer.nbytes)
         buffer.memory = tensor
         self._lent.append((device, ref(buffer)))
         return buffer

@@ -33,6 +33,10 @@ class Step(NamedTuple):
     accumulates: bool = False
 
 
+def count_seeds(steps: Sequence[Step]) -> int:
+    return sum(len(step.given) for step in steps)
+
+
 def tensor_on(node: Node, shape: Sequence[int]) -> Tensor:
     return shaped(array_type(FlatArray, node.dtype, node.device.backend)._of(node), tuple(shape))
 

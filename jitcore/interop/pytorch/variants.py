@@ -32,7 +32,7 @@ from jitcore.interop.exchange import as_tensor
 from jitcore.interop.forms import Form, Hole, filled, flattened
 from jitcore.interop.pytorch.replays import Recording, Replay
 from jitcore.interop.pytorch.sessions import Session, Tensors, layout_of, signature_of, tensor_of
-from jitcore.interop.pytorch.tapes import Step, Tape, tensor_on
+from jitcore.interop.pytorch.tapes import Step, Tape, count_seeds, tensor_on
 from jitcore.runtime import scheduler
 from jitcore.runtime.script import listed
 from jitcore.tracing import regions
@@ -48,6 +48,7 @@ CAPACITY = 64
 _PATIENCE = 16  # After this many calls in a row without a replay, ever fewer are recorded.
 _MAX_ATTEMPTS = 3  # Calls in a row that may use what the forecast had left out.
 _MAX_SNAPSHOTS = 4
+_USUAL_SIZES, _LATEST_CALLS = 8, 256
 
 
 class _Snapshot:
@@ -119,7 +120,18 @@ class Function:
         self.n_traces = self._misses = self._attempts = 0
         self._variants: dict[object, list[_Variant]] = {}
         self._forecast = Usage(forecast=True)
-        self.row_counts: collections.deque[int] = collections.deque(maxlen=16)  # The latest.
+        self.has_one_state = True  # Until a call finds other values than an earlier one did.
+        self._usual: collections.deque[int] = collections.deque(maxlen=_USUAL_SIZES)
+        self._unusual: collections.deque[int] = collections.deque(maxlen=_LATEST_CALLS)
+
+    def is_usual(self, rows: int) -> bool:
+        """Whether a number of rows deserves a trace: it is among the first, or it comes often."""
+        if rows not in self._usual:
+            self._unusual.append(rows)
+            if len(self._usual) == _USUAL_SIZES and self._unusual.count(rows) < _LATEST_CALLS / 4:
+                return False
+            self._usual.append(rows)
+        return True
 
     def trace(
         self,
@@ -144,6 +156,7 @@ class Function:
         for variant in self._variants.get(_key(tensors, tracked), ()):
             arrays = variant.guard(self.function, arguments)
             if type(arrays) is Miss:
+                self.has_one_state = False
                 continue
             if arrays and not variant.reason and _kinds(arrays) != variant.kinds:
                 continue
@@ -263,7 +276,7 @@ class Function:
         with self._rewound(memo, arguments) as then, _tracing() as session:
             inputs = _inputs(session, tensors)
             recording = Recording(session, inputs, memo.captured)
-            count = len(inputs) - sum(len(step.given) for step in steps)
+            count = len(inputs) - count_seeds(steps)
             with recording.recorder.listening():
                 traced = self.trace(then, inputs[:count], tracked)[0]
                 for number, step in enumerate(steps, 1):

@@ -14,7 +14,7 @@ import torch
 from jitcore.freezing.recordings import pickled
 from jitcore.interop.forms import Hole, filled, flattened
 from jitcore.interop.pytorch.autograd import apply, is_transformed, tracked_among
-from jitcore.interop.pytorch.calls import Call, uncompiled, wrappers
+from jitcore.interop.pytorch.calls import Call, is_staging, uncompiled, wrappers
 from jitcore.interop.pytorch.sessions import Tensors
 from jitcore.interop.pytorch.variants import Function
 
@@ -75,7 +75,7 @@ class Wrapped:
         setattr(owner, name, method)
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or is_staging():
             from jitcore.interop.pytorch import compiling  # Only now, since it imports Dynamo.
 
             return compiling.call(self._key, args, kwargs)
