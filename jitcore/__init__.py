@@ -105,7 +105,8 @@ from jitcore.runtime.cache import flush_kernel_cache
 from jitcore.runtime.commands import sync_thread, flush_malloc_cache
 from jitcore.runtime.history import kernel_history, kernel_history_clear, KernelType
 from jitcore.runtime.hooks import launch_hooks
-from jitcore.tracing.flags import set_flag, flag, scoped_set_flag, JitFlag
+from jitcore.tracing.flags import set_flag, scoped_set_flag, JitFlag
+from jitcore.debug.switches import flag
 from jitcore.transforms.checkpointing import checkpoint
 from jitcore.control.branches import if_stmt, switch
 from jitcore.transforms.custom_ops import CustomOp, custom

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from jitcore.algebra.functions import dot, normalize
 from jitcore.array.derivatives import detach
@@ -16,6 +16,7 @@ from jitcore.array.flat import FlatArray
 from jitcore.array.hints import Mask
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.promotion import arithmetic_dtype, quotient_dtype
+from jitcore.array.scalars import ScalarArray, as_scalar_array, compute_with, converted
 from jitcore.array.tensor import Tensor
 from jitcore.control.bodies import Mode
 from jitcore.control.loops import while_loop
@@ -24,6 +25,7 @@ from jitcore.ops import mathematics as m
 from jitcore.ops import reductions
 from jitcore.ops.gather_scatter import gather
 from jitcore.ops.splitting import reverse
+from jitcore.ops.traits import backend_v
 
 __all__ = ["dda", "integrate"]
 
@@ -48,9 +50,13 @@ def dda(
     `func(state, cell, enters, leaves, active)` gets the ray's ends within the cell, in [0, 1]. It
     returns the next state, and whether to go on. A ray that is NaN or has no direction visits none.
     """
+    if isinstance(ray_o, ScalarArray) and isinstance(ray_d, ScalarArray):
+        grid = grid_res, grid_min, grid_max
+        return _on_host(ray_o, ray_d, ray_max, *grid, func=func, state=state, active=active)
+    ray_o = converted(ray_o, backend_v(ray_d))
     floats, integers = ray_o._as(quotient_dtype(ray_o._dtype)), ray_o._as(VarType.Int32)
     ray_o, ray_d, grid_min, grid_max = map(floats, (ray_o, ray_d, grid_min, grid_max))
-    size = floats(reverse(grid_res))
+    size = reverse(floats(grid_res))
     origin, step = (x * size / (grid_max - grid_min) for x in (ray_o - grid_min, ray_d))
     still, forward = step == 0, step > 0
     pace = 1 / m.select(still, 1, step)
@@ -85,6 +91,20 @@ def dda(
     return state
 
 
+def _on_host(
+    *args: Any, func: Callable[..., tuple[State, Mask]], state: State, active: Mask
+) -> State:
+    """`dda` for one ray of scalar arrays. The state is any Python value."""
+
+    def visit(_: None, *place: Nested) -> tuple[None, Mask]:
+        nonlocal state
+        state, wanted = func(state, *map(as_scalar_array, place))
+        return None, wanted
+
+    compute_with(dda, *args, visit, None, active, "evaluated")
+    return state
+
+
 def integrate(
     ray_o: Nested,
     ray_d: Nested,
@@ -99,6 +119,9 @@ def integrate(
 
     Its first and last entries lie on the grid's bounds. The integral is over length, not over `t`.
     """
+    if isinstance(ray_o, ScalarArray):
+        args = ray_o, ray_d, ray_max, grid_min, grid_max, vol, active, mode
+        return cast(FlatArray, compute_with(integrate, *args, as_tensors=False))
     if vol.ndim != len(ray_o) or vol.ndim > 3 or min(vol.shape) < 2:
         raise ValueError(
             f"integrate: expected 2 entries or more on each of {len(ray_o)} axes, and at most 3 "

@@ -15,10 +15,12 @@ from jitcore.array import scalars
 from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.flat import FlatArray
 from jitcore.catalog import TYPES
+from jitcore.ir.dtypes import VarType
 from jitcore.ops.traits import scalar_t
 from jitcore.tracing.node import literal
 
 __all__ = [name for name in TYPES if name != "Event"]
+_FLOAT = array_type(FlatArray, VarType.Float32, scalars.HOST)
 
 
 class ScalarObject:
@@ -54,6 +56,14 @@ class ScalarObject:
     def __sub__(self, other: object) -> Any:
         return _call(operator.sub, self, other)
 
+    def __iadd__(self, other: object) -> ScalarObject:
+        _call(operator.iadd, self, other)
+        return self
+
+    def __isub__(self, other: object) -> ScalarObject:
+        _call(operator.isub, self, other)
+        return self
+
     def __repr__(self) -> str:
         return repr(self._inner)
 
@@ -67,6 +77,7 @@ def _wrapped(inner: Any) -> Any:
 def _call(function: Callable[..., object], *args: object, **keywords: object) -> Any:
     def work() -> object:
         inner = [x._inner if isinstance(x, ScalarObject) else x for x in args]
+        inner = [_FLOAT if x is float else x for x in inner]  # As in `next_float(scalar.Float)`.
         operands, values = scalars.converted((inner, [*keywords.values()]), scalars.HOST)
         result = function(*operands, **dict(zip(keywords, values)))
         for x in trees.variables(inner[:1]):  # Or a generator would keep its whole history.

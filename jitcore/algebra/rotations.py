@@ -128,30 +128,30 @@ def quat_to_euler(q: Quaternion4, /) -> Nested:
     return _make(Array3, q, roll, pitch, yaw)
 
 
-def polar_decomp(matrix: M, it: int = 10) -> tuple[M, M]:
-    """An orthogonal `Q` and a positive definite `P` with `matrix = Q @ P`.
+def polar_decomp(arg: M, it: int = 10) -> tuple[M, M]:
+    """An orthogonal `Q` and a positive definite `P` with `arg = Q @ P`.
 
     It takes `it` steps of Newton's method. A singular matrix gives NaN.
     """
-    _expect("a matrix", "polar_decomp", matrix)
-    wide = matrix._astype(matrix._dtype.wide)
+    _expect("a matrix", "polar_decomp", arg)
+    wide = arg._astype(arg._dtype.wide)
     # Q is the same at any scale, and with entries up to 1 the determinant stays in range.
     q = wide / functools.reduce(m.maximum, (abs(x) for row in detach(wide) for x in row))
     for _ in range(it):
         inverse = (1 / q).T
         scale = m.sqrt(m.sqrt(frob(inverse) / frob(q)))
         q = q * (0.5 * scale) + inverse * (0.5 / scale)
-    return type(matrix)(q), type(matrix)(q.T @ wide)
+    return type(arg)(q), type(arg)(q.T @ wide)
 
 
-def transform_decompose(matrix: Matrix, it: int = 10) -> tuple[Matrix, Quaternion4, Nested]:
+def transform_decompose(a: Matrix, it: int = 10) -> tuple[Matrix, Quaternion4, Nested]:
     """The scale, the rotation and the translation that an affine 4 x 4 matrix applies in turn.
 
     The scale is a symmetric matrix, which is negative definite if the transform mirrors.
     """
-    _expect("a 4 x 4 matrix", "transform_decompose", matrix)
-    rotation, scale = polar_decomp(_make(Matrix3, matrix, matrix), it)
-    sign, shift = m.sign(det(rotation)), _make(Array3, matrix, [row[3] for row in matrix][:3])
+    _expect("a 4 x 4 matrix", "transform_decompose", a)
+    rotation, scale = polar_decomp(_make(Matrix3, a, a), it)
+    sign, shift = m.sign(det(rotation)), _make(Array3, a, [row[3] for row in a][:3])
     return scale * sign, matrix_to_quat(rotation * sign), shift
 
 

@@ -6,13 +6,14 @@ import functools
 import importlib
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import GenericAlias
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from jitcore.array import derivatives, elements, labels, text
 from jitcore.array.elements import Element
-from jitcore.array.kinds import Rank, unshaped
+from jitcore.array.kinds import Rank, ScalarBase, is_tensor, unshaped
 from jitcore.array.promotion import exceeds_half, on_host
 from jitcore.array.protocols import Exportable, NumPyOverrides, Pickled
 from jitcore.autodiff import primitives, tape
@@ -86,6 +87,10 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
         def __iter__(self) -> Iterator[Any]: ...
         def __getitem__(self, key: object) -> Any: ...
 
+    def __class_getitem__(cls, parameters: object) -> GenericAlias:
+        """For annotations, as in `CoopVec[Float]`."""
+        return GenericAlias(cls, parameters)
+
     def _lift(self, function: Callable[..., ArrayBase], operands: Sequence[object]) -> ArrayBase:
         """Line up the operands, among which `self` ranks highest, and map a function of flat
         arrays and numbers over them."""
@@ -120,8 +125,14 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
     def _apply(self, op: Op, *operands: object) -> Self:
         for operand in operands:
             if not isinstance(operand, _OPERANDS):
+                if isinstance(operand, ScalarBase):
+                    return self._apply(op, *map(self._with_lanes, operands))
                 return NotImplemented  # type: ignore[no-any-return]
         return compute(op, *operands)  # type: ignore[no-any-return]
+
+    def _with_lanes(self, value: object) -> object:
+        """An array of `jitcore.scalar` as an ordinary one that goes with this. Others stay."""
+        return value._on(self._backend, is_tensor(self)) if isinstance(value, ScalarBase) else value
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -30,8 +30,8 @@ from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.operators import BINARY
 from jitcore.runtime import commands, scheduler
 from jitcore.tracing.flags import JitFlag, Setting, scoped_set_flag
-from jitcore.tracing.graph import postorder
-from jitcore.tracing.node import LITERAL, Node
+from jitcore.tracing.graph import behind
+from jitcore.tracing.node import LITERAL, LOAD, Node
 
 F = TypeVar("F", bound=Callable[..., object])
 HOST = JitBackend.Reference
@@ -94,14 +94,6 @@ class ScalarArray(ScalarBase):
             return cast(NDArray, compute_with(self._traced.numpy, self).reshape(()))
         return self._values.copy()
 
-    def torch(self) -> Any:
-        """A copy as a PyTorch tensor."""
-        return compute_with(ArrayBase.torch, self, as_tensors=True)
-
-    def jax(self) -> Any:
-        """A copy as a JAX array."""
-        return compute_with(ArrayBase.jax, self, as_tensors=True)
-
     def memview(self) -> memoryview:
         """A `memoryview` of a copy."""
         return self.numpy().data
@@ -110,7 +102,13 @@ class ScalarArray(ScalarBase):
         """The only element, as a Python number."""
         return self.numpy().item()
 
-    to_numpy = numpy
+    to_numpy, torch, jax = numpy, ArrayBase.torch, ArrayBase.jax
+
+    def __dlpack__(self, **options: Any) -> object:
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._values.__dlpack_device__()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         return np.asarray(self.numpy(), dtype)
@@ -122,21 +120,22 @@ class ScalarArray(ScalarBase):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
-        key = key if isinstance(key, int | slice) else _subscript(key)
-        found = self._values[... if isinstance(key, bool) else key]
+        key, is_sized = _subscript(key), self._traced._kind not in (ArrayX, Tensor)
+        if _is_mask(key) and (is_sized or isinstance(key, bool)):  # As in `v[mask] += w`.
+            return self._of(self._values.copy())
+        found = self._values[key]
         if is_tensor(self._traced):
             return self._of(np.array(found))
         if not found.ndim:
             return found.item()
-        sized = None if self._traced._kind is ArrayX else SIZED.get(found.shape)
+        sized = SIZED.get(found.shape) if is_sized else None
         kind: type[ArrayBase] = sized or (ArrayX if found.ndim == 1 else Tensor)
         found = found if type(key) is int else found.copy()
         return scalar_type(kind, self._traced._dtype)._of(found)
 
     def __setitem__(self, key: Any, value: object) -> None:
         key, values = _subscript(key), host.as_values(value, self._traced._dtype)
-        is_mask = isinstance(key, np.ndarray) and key.dtype == bool
-        self._values[key] = values[key] if is_mask and values.shape == self.shape else values
+        self._values[key] = values[key] if _is_mask(key) and values.shape == self.shape else values
 
     def __getattr__(self, name: str) -> Any:
         if len(name) == 1 and name in getattr(self._traced, "_letters", "")[: len(self)]:
@@ -152,7 +151,7 @@ class ScalarArray(ScalarBase):
             setattr(array, name, value)
             return array
 
-        self._values[...] = host.as_values(compute_with(assigned, self, value), self._traced._dtype)
+        self._values[...] = compute_with(assigned, self, value)._values
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._values,)
@@ -186,6 +185,10 @@ def _subscript(key: object) -> Any:
     if isinstance(key, tuple):
         return tuple(map(_subscript, key))
     return key.numpy() if isinstance(key, ScalarArray | ArrayBase) else key
+
+
+def _is_mask(key: object) -> bool:
+    return isinstance(key, bool) or (isinstance(key, np.ndarray) and key.dtype == bool)
 
 
 def _operator(name: str) -> Callable[..., object]:
@@ -253,17 +256,15 @@ def _read(node: Node) -> NDArray:
     """The values of a node. Element-wise work takes no kernel."""
     if node.op is LITERAL:
         return node.dtype.from_bits(node.attr).repeat(node.width)
-    known: dict[Node, NDArray] = {}
-
-    def operands(x: Node) -> Sequence[Node]:
-        return x.args if x.op.elementwise and not x.length else ()
-
-    for x in postorder([node], operands):
-        if args := operands(x):
-            values = semantics.compute(x.op, x.dtype, *map(known.__getitem__, args))
+    nodes, known = behind([node]), dict[Node, NDArray]()
+    if not all(x.op in (LITERAL, LOAD) or (x.op.elementwise and not x.length) for x in nodes):
+        return scheduler.read(node)
+    for x in nodes:
+        if x.args:
+            values = semantics.compute(x.op, x.dtype, *map(known.__getitem__, x.args))
             known[x] = np.broadcast_to(values, x.width)
         else:
-            known[x] = _read(x) if x.op is LITERAL else scheduler.read(x)
+            known[x] = scheduler.read(x)
     return known[node].copy()
 
 
@@ -278,16 +279,15 @@ def _values_of(array: ArrayBase) -> NDArray:
     return np.array(list(map(_values_of, leaves)), array._dtype.numpy).reshape(array.shape[:-1])
 
 
-def as_scalar_array(array: ArrayBase, like: Any = None) -> object:
-    """The values of an array. A tensor that stood for the vector `like` is a vector again."""
+def as_scalar_array(array: ArrayBase, vectors: Sequence[Any] = ()) -> object:
+    """The values of an array. A tensor is a vector again, if such `vectors` became tensors."""
     values, kind = _values_of(array), array._kind
-    if kind is FlatArray or (kind is Tensor and like is not None):
+    if kind is FlatArray or (kind is Tensor and vectors):
         if values.shape == ((1,) if kind is FlatArray else ()):
             return values.item()
-        if like is not None and values.shape == like._traced._sizes():
-            kind = like._traced._as(array._dtype)._kind
-        elif values.ndim == 1:
-            kind = ArrayX
+        alike = [x._traced for x in vectors if x._traced._sizes() == values.shape]
+        if alike or values.ndim == 1:
+            kind = alike[0]._as(array._dtype)._kind if alike else ArrayX
     return scalar_type(kind, array._dtype)._of(values)
 
 
@@ -339,8 +339,8 @@ def compute_with(
 
     if backend is not None:
         return call(backend)
-    like = scalars[0] if as_tensors and not has_tensors else None
-    return apart(lambda: trees.map_tree(lambda x: as_scalar_array(x, like), call(HOST), ArrayBase))
+    read = functools.partial(as_scalar_array, vectors=scalars * (as_tensors and not has_tensors))
+    return apart(lambda: trees.map_tree(read, call(HOST), ArrayBase))
 
 
 def taking_scalars(function: F, as_tensors: bool | None = None) -> F:
@@ -353,6 +353,8 @@ def taking_scalars(function: F, as_tensors: bool | None = None) -> F:
                 break
         else:
             return function(*args, **kwargs)
+        if as_tensors and _backend_among((*args, *kwargs.values())) is not None:
+            return function(*args, **kwargs)  # They are sizes, or host values like any other.
         bound = inspect.signature(function).bind(*args, **kwargs)
         value, axis = bound.arguments.get("value"), bound.arguments.get("axis", ...)
         if not as_tensors and isinstance(value, ScalarArray) and axis is not ...:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from jitcore.array.base import ArrayBase
-from jitcore.array.kinds import is_tensor
+from jitcore.array.kinds import ScalarBase, is_tensor
 from jitcore.autodiff.variable import Variable
 from jitcore.control.parts import (
     Part,
@@ -25,8 +25,8 @@ def _equal(a: Any, b: Any) -> bool:
     if is_memory(a):
         (first, extra), (second, other_extra) = a._split(), b._split()
         return extra == other_extra and all(map(same, first, second))
-    if isinstance(a, np.ndarray):
-        return np.array_equal(a, b)
+    if isinstance(a, np.ndarray | ScalarBase):
+        return np.array_equal(np.asarray(a), b)
     return (a == b) is True or (isinstance(a, np.generic) and bool(a == b))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Iterator, Sequence
-from types import GenericAlias
 from typing import Any, Self, SupportsIndex
 
 import numpy as np
@@ -85,9 +84,6 @@ class CoopVec(Variable, ArrayBase):
         only = elements[0] if len(elements) == 1 else None
         packed = only if isinstance(only, CoopVec) else _packed(list(_elements(elements)))
         return vector(packed)  # type: ignore[return-value]
-
-    def __class_getitem__(cls, element_type: object) -> GenericAlias:
-        return GenericAlias(cls, element_type)
 
     @classmethod
     def _name(cls, dtype: VarType) -> str:

@@ -131,7 +131,6 @@ def _weighted(
 def resample(
     source: S,
     shape: Sequence[int],
-    *,
     filter: Filter = "cubic",
     filter_radius: float | None = None,
     boundary: str = "zero",

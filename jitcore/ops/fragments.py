@@ -155,6 +155,8 @@ def _parts(of: type) -> Callable[[Any], tuple[Hashable, Iterable[object]]]:
         return lambda item: (None, item)
     if of.__dictoffset__:
         return lambda item: ((*item.__dict__,), item.__dict__.values())
+    if not hasattr(of, "_split"):
+        raise _Unknown
     return lambda item: item._split()[::-1]
 
 

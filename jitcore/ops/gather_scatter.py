@@ -165,8 +165,7 @@ def _written(function: str, op: ReduceOp, target: FlatArray, value: object) -> l
     dtype = target._dtype
     if type(value) is type(target) and op is _ADD and dtype is not VarType.Bool:
         return [type(target)(value)]
-    if isinstance(value, ScalarArray):
-        value = unshaped(value._on(target._backend))
+    value = unshaped(target._with_lanes(value))
     if op is not ReduceOp.Identity and dtype.kind not in op.op.kinds:
         raise TypeError(f"{function}: {op!r} is not defined for {dtype.name}")
     if isinstance(value, ArrayBase):

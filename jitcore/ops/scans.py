@@ -21,7 +21,7 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import ReduceOp
 from jitcore.ops.creation import zeros_like
 from jitcore.ops.elementwise import over_trees
-from jitcore.ops.lifting import across_components, along, as_tensor, map_arrays
+from jitcore.ops.lifting import across_components, along, as_tensor, map_arrays, map_leaves
 from jitcore.ops.mathematics import select
 from jitcore.ops.rearranging import flip, pad
 from jitcore.ops.reductions import Rule, rule_of
@@ -139,11 +139,16 @@ def block_prefix_reduce(
     """`prefix_reduce`, which starts anew after each `block_size` elements."""
     scan = _Scan(rule_of(op), exclusive, reverse)
 
-    def totals(tensor: Tensor, _: int) -> Tensor:
-        found = scan.tensor(_in_blocks(scan.rule, tensor.array, block_size), 1).array
-        return as_tensor(found[: len(tensor)]._astype(scan.rule.result(tensor._dtype)))
+    def totals(array: FlatArray) -> FlatArray:
+        found = scan.tensor(_in_blocks(scan.rule, array, block_size), 1).array
+        return cast(FlatArray, found[: len(array)]._astype(scan.rule.result(array._dtype)))
 
-    return along(totals, value, None)
+    def apply(array: Tensor | FlatArray | Nested) -> ArrayBase:
+        if isinstance(array, Tensor):
+            return shaped(totals(array.array), array.shape)
+        return map_leaves(totals, array)
+
+    return map_arrays(apply, value)
 
 
 def block_prefix_sum(

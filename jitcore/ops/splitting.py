@@ -15,6 +15,7 @@ from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray
 from jitcore.array.hints import A, Index, N, Numeric
 from jitcore.array.indexing import layout
+from jitcore.array.kinds import unshaped
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.promotion import quotient_dtype
 from jitcore.array.scalars import scalar_type
@@ -103,7 +104,7 @@ def slice_index(
     dtype: type[FlatArray], shape: tuple[int, ...], indices: tuple[object, ...]
 ) -> tuple[tuple[int, ...], FlatArray]:
     """The shape of `tensor[indices]` for a tensor of some shape, and its elements' positions."""
-    chosen = shaped(arange(dtype, math.prod(shape)), tuple(shape))[indices]
+    chosen = shaped(unshaped(arange(dtype, math.prod(shape))), tuple(shape))[indices]
     return chosen.shape, chosen.array
 
 

@@ -203,7 +203,7 @@ def reinterpret_array_t(arg: object, dtype: VarType, /) -> type:
 def _converting(name: str, kind: str, bits: int | None) -> Callable[[object], type]:
     def convert(arg: object, /) -> type:
         own = dtype.bits if (dtype := type_v(arg)) else 32
-        return _with(arg, sized(kind, bits or max(own, 16 if kind == "f" else 8)))
+        return _with(arg, sized(kind, bits or (32 if kind == "f" and own == 8 else own)))
 
     elements = f"{sized(kind, bits).name} elements" if bits else f"{name}s of the same size"
     doc = f"The same kind of array with {elements}, and `{_NUMBERS[kind].__name__}` for a number."

@@ -14,7 +14,7 @@ from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import VarType
 from jitcore.ops import creation, reductions
 from jitcore.ops.fragments import traced_once
-from jitcore.ops.mathematics import isfinite, minimum, select
+from jitcore.ops.mathematics import isfinite, maximum, minimum, select
 from jitcore.opt.optimizer import Optimizer
 from jitcore.opt.rounds import Ledger
 from jitcore.opt.state import Stateful, as_array, flat_arrays, not_negative
@@ -143,5 +143,5 @@ def _adapted(job: tuple[GradScaler, list[FlatArray], FlatArray, FlatArray]) -> l
     finite = functools.reduce(operator.and_, (reductions.all(isfinite(g)) for g in gradients))
     growth = select(streak >= interval, factor * scaler.growth_factor, factor)
     changed = select(finite, growth, factor * scaler.backoff_factor)
-    factor = select((changed >= _SMALLEST) & (changed <= _LARGEST), changed, factor)
+    factor = minimum(maximum(changed, _SMALLEST), _LARGEST)
     return [finite, 1 / applied, factor, select(finite, minimum(streak + 1, interval), 0)]

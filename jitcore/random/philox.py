@@ -27,11 +27,10 @@ def _draw(
 ) -> Callable[..., Nested]:
     def method(self: Philox4x32, mask: Mask = True) -> Nested:
         words = philox(list(self.counter), list(self.seed), self.iterations)
-        if dtype.bits == 64:  # The lower half comes first.
-            words = [words[i ^ 1] for i in range(4)]
         count = self.counter._parts[3]
         count._rebind(select(mask, count + 1, count))
-        return vector(list(itertools.islice(numbers(iter(words), dtype), 128 // dtype.wide.bits)))
+        drawn = itertools.islice(numbers(reversed(words), dtype), 128 // dtype.wide.bits)
+        return vector(list(drawn)[::-1])  # `rng` takes the same numbers from the other end.
 
     kind = "that are normally distributed" if "normal" in name else "that are uniform"
     return named(method, name, f"{dtype.name} numbers {kind}. Where `mask` holds, it counts on.")

@@ -15,6 +15,7 @@ from jitcore.array.hints import A, Mask
 from jitcore.array.nested.components import total
 from jitcore.array.nested.vectors import VECTORS, ArrayX, Nested
 from jitcore.array.promotion import arithmetic_dtype, quotient_dtype
+from jitcore.array.scalars import ScalarArray
 from jitcore.array.tensor import Tensor
 from jitcore.autodiff import primitives
 from jitcore.ir.dtypes import Symbol, VarType
@@ -80,8 +81,9 @@ class Texture(Typed):
     _dimension: ClassVar[int]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        first = args[0] if args else kwargs.get("shape")
-        blank = isinstance(first, list | tuple) and all(hasattr(x, "__index__") for x in first)
+        first: Any = args[0] if args else kwargs.get("shape")
+        is_listed = isinstance(first, list | tuple | ScalarArray)
+        blank = is_listed and all(hasattr(x, "__index__") for x in first)
         (self._from_shape if blank else self._from_tensor)(*args, **kwargs)
 
     def _from_shape(

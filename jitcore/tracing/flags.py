@@ -24,10 +24,14 @@ class JitFlag(Symbol):
     SymbolicLoops = "trace `while_loop` into the kernel, rather than launch each iteration"
     SymbolicConditionals = "trace `if_stmt` as a branch, rather than run both sides under masks"
     SymbolicCalls = "trace `switch` as branches, rather than run all targets under masks"
+    SymbolicScope = "only to be read: whether a loop, a branch or a fragment is being traced"
+    FreezingScope = "only to be read: whether a frozen function is being recorded"
     # Ported programs set these. No result depends on them, so they are remembered and ignored.
     CompressLoops, ConstantPropagation, ForceOptiX, MergeFunctions, OptimizeCalls = range(5)
     OptimizeLoops, PacketOps, ReuseIndices, ScatterReduceLocal, ValueNumbering = range(5, 10)
-    LoopRecord, VCallRecord = SymbolicLoops, SymbolicCalls
+    ShaderExecutionReordering, SpillToSharedMemory = range(10, 12)
+    LoopRecord, VCallRecord, Recording = SymbolicLoops, SymbolicCalls, SymbolicScope
+    LoopOptimize, VCallOptimize, VCallDeduplicate = OptimizeLoops, OptimizeCalls, MergeFunctions
 
 
 _DEFAULTS = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 
-from jitcore.array.derivatives import ADFlag, backward_from, forward_from
+from jitcore.array.derivatives import ADFlag, backward_from, backward_to, forward_from, forward_to
 from jitcore.autodiff import gradients, tape
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import Symbol
@@ -19,7 +19,10 @@ class ADMode(Symbol):
     Backward = 2
 
 
-_TRAVERSALS = {ADMode.Forward: forward_from, ADMode.Backward: backward_from}
+_TRAVERSALS = {
+    ADMode.Forward: (ADMode.Backward, forward_from, forward_to),
+    ADMode.Backward: (ADMode.Forward, backward_from, backward_to),
+}
 _thread = threading.local()
 
 
@@ -31,15 +34,24 @@ def _queue(mode: ADMode) -> list[Variable]:
 
 
 def enqueue(mode: ADMode, *args: object) -> None:
-    """Have this thread's next `traverse` in that direction start from the arrays in these trees."""
+    """Have this thread's next `traverse` take all that lies in a direction from these arrays.
+
+    A traversal in the same direction starts at them, and one in the other direction ends there.
+    """
     _queue(mode).extend(x._like(x) for x in variables(args))
 
 
-def traverse(mode: ADMode, flags: int = ADFlag.Default) -> None:
-    """Pass on the gradients of the arrays that were enqueued. One without any passes on nothing."""
-    queued = {tape.vertex_of(x): x for x in _queue(mode)}
+def _taken(mode: ADMode) -> dict[tape.Vertex, Variable]:
+    queued = {vertex: x for x in _queue(mode) if (vertex := tape.vertex_of(x))}
     _queue(mode).clear()
-    if given := [
-        x for vertex, x in queued.items() if vertex and gradients.stored(vertex) is not None
-    ]:
-        _TRAVERSALS[mode](given, flags)
+    return queued
+
+
+def traverse(mode: ADMode, flags: int = ADFlag.Default) -> None:
+    """Pass on the gradients within what was enqueued. An array without any passes on nothing."""
+    starts, (opposite, pass_from, pass_to) = _taken(mode), _TRAVERSALS[mode]
+    ends = _taken(opposite)
+    if given := [x for vertex, x in starts.items() if gradients.stored(vertex) is not None]:
+        pass_from(given, flags)
+    if ends:
+        pass_to([*ends.values()], flags=flags | ADFlag.AllowNoGrad)

@@ -55,6 +55,9 @@ ALONE = {
     "jc.ones(s.ArrayXi, 3)": ("ArrayXi", [1, 1, 1]),
     "jc.arange(s.ArrayXu, 3)": ("ArrayXu", [0, 1, 2]),
     "jc.cumsum(jc.sort(x))": ("ArrayXf", [1, 3, 6, 11]),
+    "jc.prefix_sum(jc.flip(x)) + jc.roll(x, 1)": ("ArrayXf", [5, 8, 8, 10]),
+    "s.Array34f(v)[1]": ("Array4f", [2, 2, 2, 2]),
+    "jc.var([1, 2, 6]) + jc.median(2)": ("float", 20 / 3),
     "jc.gather(s.ArrayXf, x, s.ArrayXu(3, 0))": ("ArrayXf", [5, 3]),
     "jc.scatter_add(x, 1, [0, 0]); x": ("ArrayXf", [5, 1, 2, 5]),
     "jc.mean(image @ image, 0)": ("TensorXf", [11, 16]),
@@ -62,10 +65,16 @@ ALONE = {
     "w = v; w += 1; v.x = 0; v.yz *= 2; w": ("Array3f", [0, 6, 8]),
     "w = jc.copy([v])[0]; w[w > 1] = -w; w + v": ("Array3f", [2, 0, 0]),
     "m[0][1] = 0; m[1].x = 0; m[2, 2] = 0; m[:2, :2]": ("Array22f", [[1, 0], [0, 5]]),
+    "v[v > 1] += v; c = s.Complex2f(); c.imag = v.z; c": ("Complex2f", 6j),
+    "jc.matmul(m, v)": ("Array3f", [14, 32, 53]),
+    "np.from_dlpack(m)": ("ndarray", ROWS),
+    "jc.dda.integrate(v.xy * 0, v.xy, 9, 0, [1, 2], image)": ("float", 2.5 * 5**0.5),
+    "g = h = s.PCG32(); g += 1; h.next_uint32()": ("int", 3895364073),
     "jc.grad(v)": ("Array3f", [0, 0, 0]),
     "s.Texture1f(image).eval(s.Array1f(0.5))": ("Array2f", [2, 3]),
     "g = s.PCG32(); g.next_uint32(); (g + 1).prev_uint32()": ("int", 3895364073),
     "s.Philox4x32(1, 2).next_uint32x4().xy": ("Array2u", [349773609, 1217994563]),
+    "s.Philox4x32(1, 2, 3).next_float32x4_normal().zw": ("Array2f", [0.796431, 0.236408]),
     "jc.rng(1).uniform(s.Array3f, 3, v, v)": ("Array3f", [1, 2, 3]),
 }
 
@@ -87,6 +96,12 @@ BESIDE = {
     "jc.select(t.Bool(True, False), v.xy, 0)": ("Array2f", [[1, 0], [2, 0]]),
     "p = q = t.Array3f(1); p += v; q": ("Array3f", [[2], [3], [4]]),
     "p = t.Array2f([5, 6], 7); p[p.x > 5] = v.xy; p": ("Array2f", [[5, 1], [7, 2]]),
+    "p = t.Array3f([5, 6], 7, 8); p[v > 1] = 0; p": ("Array3f", [[5, 6], [0, 0], [0, 0]]),
+    "t.Matrix2f(m)[1]": ("Array2f", [[4], [5]]),
+    "t.Texture1f(image).eval(s.Array1f(0.5))": ("Array2f", [[2], [3]]),
+    "jc.reshape(t.TensorXf(image), s.Array2u(1, 4))": ("TensorXf", [[1, 2, 3, 4]]),
+    "jc.tile((t.Float(1), v), 2)[0]": ("Float32", [1, 1]),
+    "p = t.Array2f(0); jc.enable_grad(p); p.grad = v.xy; p.grad": ("Array2f", [[1], [2]]),
     "t.TensorXf(image) * v.xy": ("TensorXf", [[1, 4], [3, 8]]),
     "y = jc.zeros(t.Float, 6); jc.scatter(y, v, 1); y": ("Float32", [0, 0, 0, 1, 2, 3]),
     "jc.slice(t.Array2f([5, 6], 7), 1) + t.Float(0)": ("Array2f", [[6], [7]]),
@@ -121,7 +136,7 @@ def test_what_makes_no_sense_is_refused(expression, error):
 
 def test_they_compute_inside_a_loop_and_pass_through_it(t, mode):
     def body(i, total, v):
-        return i + 1, total + jc.norm(jc.exp(v * 0)) * jc.sum(s.ArrayXf(1, 2)), v
+        return i + 1, total + jc.norm(jc.exp(v * 0)) * jc.sum(s.ArrayXf(1, 2)), v * 1
 
     state = t.UInt32(0, 1), t.Float(0), s.Array4f(1, 2, 3, 4)
     _, total, v = jc.while_loop(state, lambda i, *_: i < 2, body)
@@ -136,6 +151,15 @@ def test_a_cached_function_sees_them_change(native, cache):
         for _ in range(3):
             assert function(x, given)[0] == np.dot(given, captured)
         changed.x += 1
+
+
+def test_one_ray_crosses_a_grid_on_the_host():
+    def visit(cells, cell, enters, leaves, active):
+        return [*cells, (*cell, leaves.x)], len(cells) < 2
+
+    ray = s.Array2f(-1, 0.75), s.Array2f(1, 0), jc.inf
+    cells = jc.dda.dda(*ray, s.Array2u(2, 4), s.Array2f(0), s.Array2f(1), visit, [])
+    assert cells == [(1, 0, 1), (1, 1, 1), (1, 2, 1)]
 
 
 def test_they_are_copied_pickled_and_printed():

@@ -93,6 +93,19 @@ def test_threads_add_to_one_weight(t):
     assert w.grad.numpy().tolist() == [720, 840]
 
 
+def test_a_traversal_ends_at_what_was_enqueued_in_the_other_direction(t):
+    jc.enable_grad(x := t.Float(1, 2), other := t.Float(3))
+    y, aside = x * x * other, x * 100
+    jc.set_grad(x, 1)
+    jc.enqueue(jc.ADMode.Backward, y)
+    jc.traverse(jc.ADMode.Forward, jc.ADFlag.ClearInput)
+    assert (list(y.grad), list(aside.grad)) == ([6, 12], [0, 0])
+    jc.set_grad(y, 1)
+    jc.enqueue(jc.ADMode.Forward, other)
+    jc.traverse(jc.ADMode.Backward)
+    assert (list(other.grad), list(x.grad)) == ([5], [0, 0])
+
+
 def test_a_traversal_starts_from_what_was_enqueued_with_a_gradient(t):
     jc.enable_grad(x := t.Float(1, 2))
     y, unseeded = x * x, x * 100

@@ -84,3 +84,12 @@ def test_events_time_the_launches_between_them(native, launches):
     jc.flush_thread()
     stop.record()
     assert stop.query() and start.elapsed_time(stop) >= 0 and len(launches()) == 1
+
+
+def test_flags_tell_where_code_runs(native):
+    def where(x):
+        return x + jc.flag(jc.JitFlag.SymbolicScope) + 2 * jc.flag(jc.JitFlag.FreezingScope)
+
+    x = native.Float(0, 0)
+    results = where(x), jc.if_stmt((x,), x == 0, where, where), jc.freeze(where)(x)
+    assert [result[0] for result in results] == [0, 1, 2]

@@ -49,6 +49,13 @@ def test_two_optimizers_unscale_by_the_factor_that_was_applied(t):
     assert a["x"].item() == b["x"].item() == -1
 
 
+def test_a_factor_that_starts_too_large_backs_off(t):
+    scaler, opt = GradScaler(2.0**126), SGD(1, {"x": t.Float(0)})
+    for _ in range(2):
+        step(scaler, opt, t.Float(8))
+    assert opt["x"].item() == -8
+
+
 @pytest.mark.parametrize(("start", "slope"), [(2.0**63, 0), (2.0**-63, np.nan)])
 def test_the_factor_stays_finite_and_positive(t, start, slope):
     scaler = GradScaler(start, growth_factor=2.0**40, backoff_factor=2.0**-40, growth_interval=0)

@@ -14,7 +14,7 @@ from jitcore.array.base import ArrayBase, Operand, VarState, array_type, common_
 from jitcore.array.flat import FlatArray
 from jitcore.array.hints import A
 from jitcore.array.indexing import selection, temporaries
-from jitcore.array.kinds import Rank, ScalarBase
+from jitcore.array.kinds import Rank
 from jitcore.array.tensor import Tensor, tensor_type
 from jitcore.autodiff import primitives
 from jitcore.ir.dtypes import NDArray, VarType
@@ -75,13 +75,14 @@ class Components(ArrayBase):
 
     def __init__(self, *args: object, flip_axes: bool = False) -> None:
         part: Callable[..., ArrayBase] = array_type(self._element, self._dtype, self._backend)
+        source = self._with_lanes(args[0]) if len(args) == 1 else args
         if not args:
             parts = [part() for _ in range(self._size or 0)]
         elif flip_axes and self._depth > 1:
-            values = self._unpack(args[0] if len(args) == 1 else args, flip_axes)
+            values = self._unpack(source, flip_axes)
             parts = [part(value, flip_axes=True) for value in values]
         else:
-            parts = list(map(part, self._unpack(args[0] if len(args) == 1 else args, flip_axes)))
+            parts = list(map(part, self._unpack(source, flip_axes)))
         _set_parts(self, parts)
 
     @classmethod
@@ -133,11 +134,13 @@ class Components(ArrayBase):
         """What makes each component, given anything that makes an array of this type."""
         if (type(source) is tuple or type(source) is list) and len(source) == cls._size:
             return source
-        if isinstance(source, ScalarBase):
-            source = source._on(cls._backend)
         if not isinstance(source, ArrayBase) and dlpack.is_on_gpu(source):
             source = tensor_type(cls)(source)
         values = components_of(source, cls._depth, flip_axes)
+        if values is None and isinstance(source, Components) and cls._plain() is cls:
+            fits_inside = source._sizes() == cls._sizes()[-source._depth :]
+            if not fits_inside and source._size == cls._size:  # As in `Array34f(Array3f(...))`.
+                return source._parts
         if values is None:
             return cls._spread(as_scalar(source), 1 if cls._size is None else cls._size)
         if cls._size not in (None, len(values)):

@@ -68,7 +68,7 @@ class Nested(Components):
     def __getitem__(self, key: object) -> Any:
         if type(key) is int and 0 <= key < len(parts := self._parts):
             return parts[key]
-        if _is_mask(key):
+        if _is_mask(key := self._with_lanes(key)):
             return self._adopt([part[mask] for part, mask in zip(self._parts, self._masks(key))])
         head, *rest = self._entries(key)
         if isinstance(head, slice):
@@ -77,6 +77,7 @@ class Nested(Components):
 
     @temporaries.assigns
     def __setitem__(self, key: object, value: object) -> None:
+        key, value = self._with_lanes(key), self._with_lanes(value)
         if _is_mask(key):
             key = copy.copy(key)  # It might be one of these components.
             if isinstance(value, list | tuple):
@@ -193,7 +194,6 @@ class Rows(Nested):
     """
 
     __slots__ = ()
-    _letters = ""
 
 
 VECTORS: dict[int, type[Nested]] = {1: Array1, 2: Array2, 3: Array3, 4: Array4}
