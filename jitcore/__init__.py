@@ -4,14 +4,24 @@ The array types in this module are those of the GPU if there is one, else of the
 `jitcore.llvm` and `jitcore.cuda` have the types of one back end.
 """
 
-# ruff: noqa: F405, I001
+# ruff: noqa: E402, F405, I001
+import gc as _gc
+import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
-from jitcore import coop, cuda, dda, geometry, llvm, nn, opt, random, scalar
-from jitcore import pickling as _pickling  # noqa: F401  Registers its handlers.
-from jitcore import catalog as _types
-from jitcore.interop import ufuncs as _ufuncs  # noqa: F401  Likewise.
+# Most of the package loads here. Collections would find no garbage, and add a fifth to the time.
+_collects = _gc.isenabled()
+_gc.disable()
+try:
+    from jitcore import catalog as _types
+    from jitcore import lazy as _lazy
+    from jitcore.freezing import frozen as _frozen  # noqa: F401
+    from jitcore.interop import ufuncs as _ufuncs  # noqa: F401  Registers its handlers.
+finally:
+    if _collects:
+        _gc.enable()
+
 from jitcore.backends import devices as _devices
 from jitcore.array.base import ArrayBase, VarState
 from jitcore.ops.creation import zeros, ones, full, empty, opaque, zeros_like, ones_like, empty_like
@@ -238,17 +248,16 @@ __all__ = [
 
 globals().update(_types.taking_scalars(globals()))
 
-# Every float array is differentiable, so these modules of Dr.Jit's are others under a second name.
-auto = _sys.modules[__name__]
-for _name, _module in ("auto", auto), ("llvm", llvm), ("cuda", cuda):
-    _sys.modules[f"jitcore.{_name}"] = _sys.modules[f"jitcore.{_name}.ad"] = _module
-    vars(_module)["ad"] = _module
+auto = ad = _sys.modules["jitcore.auto"] = _sys.modules["jitcore.auto.ad"] = _sys.modules[__name__]
 
 if _typing.TYPE_CHECKING:
+    from jitcore import coop, cuda, dda, geometry, llvm, nn, opt, random, scalar
     from jitcore.llvm import *  # noqa: F403
 else:
 
-    def __getattr__(name: str) -> type:
+    def __getattr__(name: str) -> object:
+        if name in _lazy.MODULES:
+            return _importlib.import_module(f"jitcore.{name}")
         # Choosing the back end starts the CUDA driver, so it waits until a type is asked for.
         if name not in _types.TYPES:
             raise AttributeError(f"module 'jitcore' has no attribute {name!r}")

@@ -6,7 +6,6 @@ docs/interop.md lists the forms. A change to one takes a new version, and keeps 
 from __future__ import annotations
 
 import copy
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -59,28 +58,6 @@ _PRIVATE: dict[type, dict[str, str]] = {
     opt.Optimizer: {"rate": "_rate", "parameters": "_parameters"},
     opt.GradScaler: {"streak": "_streak", "applied": "_applied"},
 }
-
-# Python stores a function or an enumeration, such as a layer's `self.act = jc.tanh`, by the file
-# that defines it. Pickles of version 1 name these files, whose public names are all in `jitcore`.
-_MOVED = {
-    "array": """
-        closeness creation evaluation geometry inspection.graphs inspection.printing
-        interop.exchange linear.functions mathematics memory parallel.reductions parallel.scans
-        parallel.segments parallel.sorting random.generator ranges rearranging shapes textures
-        traits
-    """,
-    "transforms": """
-        control.branches control.local control.loops control.search frameworks freezing.frozen
-        rewriting.rewriter
-    """,
-}
-sys.modules.update(
-    {
-        f"jitcore.{folder}.{name}": sys.modules["jitcore"]
-        for folder, names in _MOVED.items()
-        for name in names.split()
-    }
-)
 
 
 class _TypeName(NamedTuple):

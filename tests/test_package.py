@@ -126,7 +126,18 @@ def test_the_public_names_are_these(name):
 def test_importing_starts_no_back_end_and_loads_no_optional_package():
     loaded = python("-c", "import jitcore, sys; print(*sys.modules)", cwd=ROOT).split()
     slow = {"llvmlite", "cuda", "torch", "jax", "graphviz", "safetensors", "ml_dtypes"}
+    slow |= {"jitcore.nn", "jitcore.opt", "jitcore.geometry"}
     assert not slow & set(loaded)
+
+
+def test_modules_load_on_first_use_even_in_a_frozen_function_or_a_pickle():
+    script = """
+import gc, pickle, jitcore as jc
+from jitcore.llvm.ad import Float
+f = jc.freeze(lambda x: jc.coop.CoopVec(x, x)[1] * jc.scalar.Array1f(2).x)
+print(f(Float(1, 2)), pickle.loads(pickle.dumps(f(Float(3, 4)))), f.n_recordings, gc.isenabled())
+"""
+    assert python("-W", "error", "-c", script, cwd=ROOT) == "[2, 4] [6, 8] 1 True\n"
 
 
 def test_the_stub_declares_the_types_that_exist():

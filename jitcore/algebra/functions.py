@@ -39,6 +39,11 @@ def _factor(value: object) -> Any:
     return value
 
 
+def _counted(value: ArrayBase, other: ArrayBase) -> ArrayBase:
+    """Booleans in the type of the other factor. As UInt32 they would make a signed one wrap."""
+    return value._astype(other._dtype) if value._dtype is VarType.Bool else value
+
+
 def _real(tree: object) -> Any:
     """Floats in place of integers, whose squares would wrap."""
     arrays = ArrayBase, np.ndarray
@@ -68,6 +73,8 @@ def dot(a: Numeric, b: Numeric, /) -> object:
     if not isinstance(highest, FlatArray | Nested | Tensor):
         a, b = (x if branch(x) else list(cast(Iterable[object], x)) for x in (a, b))
         return reductions.sum(over_trees(operator.mul)(a, b), 0)
+    if isinstance(a, ArrayBase) and isinstance(b, ArrayBase) and a._dtype is not b._dtype:
+        a, b = _counted(a, b), _counted(b, a)
     if isinstance(a, Nested) and isinstance(b, Nested) and a._depth != b._depth:
         return _narrowed(total(x * y for x, y in zip(_factor(a), _factor(b), strict=True)), a, b)
     return _narrowed(_sum(_factor(a) * _factor(b), 0), a, b)

@@ -221,7 +221,7 @@ def copysign(a: Numeric, b: Numeric, /) -> object:
     """The magnitude of `a` with the sign of `b`. The sign of a zero counts."""
     if is_float(a) or is_float(b):
         return compute(Op.COPYSIGN, a, b)
-    return select(compute(Op.LT, b, 0), compute(Op.NEG, abs(a)), abs(a))
+    return mulsign(abs(a), b)
 
 
 def sincos(x: N, /) -> tuple[N, N]:
@@ -251,10 +251,12 @@ def rad2deg(x: Leaf, /) -> object:
 @combines_floats
 @over_trees
 def mulsign(a: Leaf, b: Leaf, /) -> object:
-    """`a * sign(b)`. An array of integers keeps its type."""
-    if isinstance(a, ArrayBase) and a._dtype.is_integer:
-        return select(b < 0, -a, a)
-    return a * sign(b)
+    """`a * sign(b)`. Signed integers keep their type, and unsigned ones get one that has a sign."""
+    if is_float(a) or (is_float(b) and not isinstance(a, ArrayBase)):
+        return a * sign(b)
+    if isinstance(a, ArrayBase) and not a._dtype.is_signed:
+        a = select(True, a, b)
+    return select(compute(Op.LT, b, 0), compute(Op.NEG, a), a)
 
 
 @_keeps_type

@@ -16,6 +16,7 @@ from jitcore.array.flat import FlatArray
 from jitcore.array.hints import Axes, Numeric, keeps_floats
 from jitcore.array.indexing import layout
 from jitcore.array.nested.vectors import Nested
+from jitcore.array.promotion import arithmetic_dtype
 from jitcore.array.tensor import Tensor, shaped
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import ReduceOp
@@ -37,9 +38,12 @@ class _Scan:
 
     def entries(self, entries: list[T]) -> list[T]:
         combine, direction = self.rule.combine, -1 if self.reverse else 1
-        entries = trees.map_tree(
-            lambda x: x._astype(self.rule.result(x._dtype)), entries, ArrayBase
-        )
+        common = arithmetic_dtype([x._dtype for x in entries if isinstance(x, ArrayBase)])
+
+        def widened(x: ArrayBase) -> ArrayBase:  # As UInt32, Booleans would make the others wrap.
+            return x._astype(self.rule.result(common if x._dtype is VarType.Bool else x._dtype))
+
+        entries = trees.map_tree(widened, entries, ArrayBase)
         totals = list(itertools.accumulate(entries[::direction], over_trees(self.rule.function)))
         if self.exclusive and totals:
             leaves = ArrayBase, np.ndarray, int, float

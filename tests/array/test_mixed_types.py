@@ -153,6 +153,13 @@ def test_numbers_beyond_float16_are_not_rounded_first(t):
     assert (t.Float16(1e-5) == 1e-5).item() and type(x * 1e5) is t.Float16
 
 
+def test_booleans_and_unsigned_magnitudes_take_on_a_sign(t):
+    mask, signed, size = t.Bool(True, True), t.Int(-5, 2), t.UInt32(2**32 - 1, 3)
+    assert jc.dot(mask, signed).item() == -3 and list(jc.cumsum([mask, signed])[1]) == [-4, 3]
+    assert list(jc.copysign(size, signed)) == list(jc.mulsign(size, signed)) == [1 - 2**32, 3]
+    assert list(jc.mulsign(signed, size)) == [-5, 2]
+
+
 def test_dot_products_of_bytes_do_not_wrap(t):
     a, b, mask = t.UInt8(200, 100), t.Int8(-100, 1), t.Bool(True, True)
     products = jc.dot(a, a), jc.squared_norm(b), jc.dot(a, b), jc.dot(mask, mask)
