@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections import Counter, defaultdict
@@ -106,10 +107,7 @@ class Pool:
     def allocate(self, dtype: VarType, size: int) -> Buffer:
         if self.lender is not None:
             return self.lender(dtype, size)
-        nbytes = size * dtype.itemsize
-        # Rounding up by at most 1/16 lets similar sizes share a free list.
-        step = PADDING if nbytes < 32 * PADDING else 1 << nbytes.bit_length() - 5
-        capacity = -(-nbytes // step) * step or PADDING
+        capacity = _capacity(size * dtype.itemsize)
         free_list = self._free_lists[capacity]
         try:
             address = free_list.pop()
@@ -223,6 +221,13 @@ class Pool:
             self._clear_free_lists()
             self._reserve.release(nbytes, before)
         self._peak = min(self._peak, self.reserved)
+
+
+@functools.lru_cache(4096)
+def _capacity(nbytes: int) -> int:
+    """Rounding up by at most 1/16 lets similar sizes share a free list."""
+    step = PADDING if nbytes < 32 * PADDING else 1 << nbytes.bit_length() - 5
+    return -(-nbytes // step) * step or PADDING
 
 
 def _bytes(free_lists: dict[int, list[int]]) -> int:
