@@ -103,12 +103,12 @@ def clear_edges(cuts: Cuts) -> None:
     if not vertices:
         return
     cleared = cleared_vertex(vertices[0])
-    others = {*chain.from_iterable(map(_inputs_of, vertices))}
+    others = {*filter(None, chain.from_iterable(map(_inputs_of, vertices)))}
     sources &= others
-    others = {x for x in others - sources if x is not None and x.op is not _CLEARED}
+    others = {x for x in others - sources if x.op is not _CLEARED}
     # What goes with a cleared edge takes its other edges along, which must be refused too.
     mixed = vertices if others else ()
-    partial = [(ref(v), ref(x)) for v in mixed for x in v.inputs if x in others]
+    partial = [(ref(v), ref(x)) for v in mixed for x in v.sources() if x in others]
     users, inputs, cut = [*map(ref, vertices)], [*map(ref, sources)], {*map(id, sources)}
     for held in vertices, sources, others:
         held.clear()

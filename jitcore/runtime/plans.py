@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -28,7 +28,7 @@ _SINKS = {Op.REDUCE, Op.REDUCE_AXIS, Op.SCAN, Op.COMMIT}
 # The op, the attribute and the operands of these say what their type is.
 _IMPLIED = {op for op in Op if op.elementwise} - {Op.CAST, Op.BITCAST, Op.BROADCAST} | {Op.CALL}
 
-_Picker = Callable[[Sequence[Any]], Sequence[Any]]
+_Picker = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 
 class Step(NamedTuple):
