@@ -29,7 +29,7 @@ _Accesses = dict[Touch, int]
 
 
 class _Effects(NamedTuple):
-    """What a piece of code shows to that around it."""
+    """How a piece of code accesses shared memory, as far as that concerns the code around it."""
 
     first: _Accesses  # Seen from its start.
     last: _Accesses  # Seen from its end.
@@ -53,6 +53,8 @@ def _joined(near: _Accesses, barrier: int, far: _Accesses) -> _Accesses:
 
 
 class _Placer:
+    """Works out the barriers that a program needs."""
+
     def __init__(self, instrs: Sequence[Instr]) -> None:
         self.barriers: dict[int, int] = {}  # By the position of the instruction that they precede.
         self._stream: Iterator[tuple[int, Instr]] = enumerate(instrs)
@@ -74,6 +76,7 @@ class _Placer:
         return items, Op.END
 
     def _construct(self, op: Op, together: int) -> _Effects:
+        """The effects of a loop or a branch, after placing the barriers inside it."""
         items, end = self._parse(together)
         effects = self._sequence(items, together, {})
         if op is Op.LOOP:  # A turn follows the one before it.
@@ -86,6 +89,8 @@ class _Placer:
     def _sequence(
         self, items: list[tuple[int, _Effects]], together: int, last: _Accesses
     ) -> _Effects:
+        """Place barriers among some items that follow the accesses `last`, and give their
+        effects."""
         first: _Accesses = {}
         passed = _NONE
         for position, effects in items:
@@ -103,7 +108,7 @@ class _Placer:
 
 
 def place_barriers(instrs: Sequence[Instr]) -> list[Instr]:
-    """A program in which no two threads race for shared memory."""
+    """Insert barriers, so that no two threads race for shared memory."""
     barriers, order = _Placer(instrs).barriers, list[int | Instr]()
     for position in range(len(instrs)):
         if position in barriers:

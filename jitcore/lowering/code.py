@@ -44,7 +44,7 @@ class Shuffle(Symbol):
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """The attribute of an INVOKE."""
+    """The attribute of an INVOKE: the body of a function, and how it accesses shared memory."""
 
     instrs: list[Instr]
     touches: tuple[Touch, ...]
@@ -92,9 +92,11 @@ class Code(Decomposer):
         return number if isinstance(number, Value) else self.literal(U32, number)
 
     def full(self, dtype: VarType, length: int, number: Number = 0) -> Value:
+        """A vector of one number."""
         return self.splat(self.literal(dtype, number), length)
 
     def splat(self, value: Value, length: int) -> Value:
+        """A scalar as every element of a vector."""
         return self.emit(Op.BROADCAST, value.dtype, (value,), None, length)
 
     def pack(self, parts: Sequence[Value]) -> Value:
@@ -143,6 +145,7 @@ class Code(Decomposer):
         return Pointer(address, dtype, Space.PRIVATE)
 
     def table(self, dtype: VarType, bits: Sequence[int]) -> Pointer:
+        """A table in constant memory, given the bits of its entries."""
         address = self.emit(Op.TABLE, VarType.UInt64, (), (dtype, tuple(bits)))
         return Pointer(address, dtype, Space.CONSTANT)
 
@@ -162,7 +165,8 @@ class Code(Decomposer):
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """What is computed in the block is computed again where later code needs it."""
+        """Forget the values of the `with` block at its end, so that later code computes them
+        again."""
         outside = len(self._known)
         yield
         while len(self._known) > outside:
@@ -184,7 +188,7 @@ class Code(Decomposer):
     def either(
         self, condition: Value, then: Arm, otherwise: Arm, together: Vote = Vote.THREAD
     ) -> list[Value]:
-        """The results of the arm that runs."""
+        """Write a branch with two arms, and give the results of the one that runs."""
         if condition.bits is not None:
             return list((then if condition.bits else otherwise)() or ())
         results: list[Variable] = []
@@ -273,6 +277,7 @@ def rearranged(instrs: Sequence[Instr], order: Sequence[int | Instr]) -> list[In
 
 
 def without_dead(instrs: Sequence[Instr]) -> list[Instr]:
+    """The instructions that have an effect, and those whose values they need."""
     setter = Op.SET
     read = {arg for instr in instrs for arg in instr.args[instr.op is setter :]}
     live = [op.sink and (op is not setter or args[0] in read) for op, _, _, _, args in instrs]

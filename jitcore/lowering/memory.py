@@ -56,6 +56,8 @@ class Area(NamedTuple):
 
 
 class Touch(NamedTuple):
+    """One access to shared memory."""
+
     area: Area
     mode: Mode
 
@@ -66,9 +68,8 @@ class Place(NamedTuple):
     space: Space
     offset: int  # Bytes past the address.
     touches: tuple[Touch, ...]
-    detail: object = (
-        None  # An ATOMIC's op, a COPY's source offset and size, or whether it polls or transposes.
-    )
+    # An ATOMIC's op, a COPY's source offset and size, or whether it polls or transposes.
+    detail: object = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -101,7 +102,8 @@ class Pointer:
         return replace(self, dtype=dtype or self.dtype, space=space or self.space)
 
     def owned_by(self, owner: Vote) -> Pointer:
-        """A promise that each warp, or thread, reaches only its own part through this pointer."""
+        """The same pointer, with the promise that each warp, or thread, reaches only its own
+        part."""
         return replace(self, area=self.area and self.area._replace(owner=owner))
 
     def part(self, first: int, count: int) -> Pointer:
@@ -130,7 +132,7 @@ class Pointer:
         return self.address.builder.emit(Op.FETCH, self.dtype, args, self.place(Mode.READ), length)
 
     def poll(self) -> Value:
-        """An element that other threads may be changing with atomics."""
+        """Load an element that other threads may be changing with atomics."""
         args, place = (self.address, self._value(True, VarType.Bool)), self.place(Mode.ATOMIC, True)
         return self.address.builder.emit(Op.FETCH, self.dtype, args, place)
 
@@ -147,10 +149,8 @@ class Pointer:
         (self + index).store(value)
 
     def _atomic(self, op: Op | None, when: Value | bool, *values: Value | Number) -> Value:
-        mask, operands = (
-            self._value(when, VarType.Bool),
-            [self._value(x, self.dtype) for x in values],
-        )
+        mask = self._value(when, VarType.Bool)
+        operands = [self._value(x, self.dtype) for x in values]
         args, place = (self.address, mask, *operands), self.place(Mode.ATOMIC, op)
         return self.address.builder.emit(Op.ATOMIC, self.dtype, args, place, operands[0].length)
 

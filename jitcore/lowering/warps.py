@@ -73,7 +73,7 @@ class Warps(Code, ABC):
         return value
 
     def followers(self, write: Write, members: Value | None = None) -> Value:
-        """A bit for each lane that writes where the one below it does."""
+        """A bit for each lane that writes to the same index as the lane below it."""
         key = select(write.mask, write.at, MAX_LANES)  # Which is no index.
         repeats = write.mask & (key == self.shuffle(key, Shuffle.UP, 1, members))
         votes = self.ballot(repeats, members)
@@ -101,11 +101,12 @@ class Warps(Code, ABC):
         return Write(write.at, [self.warp_reduce(op, x) for x in write.values], self.lane == 0)
 
     def merging_pays(self, followers: Value) -> Value:
+        """Whether enough lanes repeat an index for `merged` to be worth its shuffles."""
         pays: Value = followers.apply(Op.POPCNT) >= self.width // 2
         return pays
 
     def merge_runs(self, op: Op, writes: list[Write], members: Value | None = None) -> list[Write]:
-        """The writes, which are `merged` if that pays for the first."""
+        """Writes with the same effect, which are `merged` if that pays for the first."""
         first = self.followers(writes[0], members)
 
         def runs() -> list[Value]:
@@ -126,7 +127,7 @@ def _flat(writes: Iterable[Write]) -> list[Value]:
 
 
 def combine_by_swapping(code: Code, place: Pointer, op: Op, value: Value, when: Value) -> None:
-    """An atomic update for which there is no instruction. It tries until nobody interferes.
+    """Make an atomic update for which there is no instruction, by compare-and-swap in a loop.
 
     A vector must fill an aligned word.
     """
@@ -145,7 +146,8 @@ def combine_by_swapping(code: Code, place: Pointer, op: Op, value: Value, when: 
 
 
 def exchange(code: Code, place: Pointer, when: Value, *values: Value) -> Value:
-    """Store the last value, but after another only if memory equals that. Gives what was there."""
+    """Exchange memory for one value atomically, or with two, compare and swap. Gives the old
+    value."""
     if (dtype := values[0].dtype).is_float:
         bits = sized("u", dtype.bits)
         words = (value.bitcast(bits) for value in values)

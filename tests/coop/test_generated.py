@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 import jitcore as jc
 from jitcore import coop
 from jitcore.catalog import types_of
-from jitcore.lowering.gpu import resources
+from jitcore.lowering.gpu import fitting
 from tests.coop.support import noise, to_tensor, to_vector
 
 SEEDS = range(round(9 * float(os.environ.get("JITCORE_FUZZ", 1))))
@@ -75,7 +75,7 @@ def test_a_network_too_large_for_shared_memory(native):
 @pytest.mark.parametrize("native", ["cuda"], indirect=True)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_networks_whose_vectors_lie_in_memory(native, seed, monkeypatch, tmp_path):
-    monkeypatch.setattr(resources, "_CACHED_INSTRUCTIONS", 0)
+    monkeypatch.setattr(fitting, "_CACHED_INSTRUCTIONS", 0)
     monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path))
     compare(native, seed + 900, hidden=[40] * 5 if seed % 2 else None)
 

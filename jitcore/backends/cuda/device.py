@@ -28,6 +28,8 @@ _LEGACY = api.CUstream(1)  # The default stream.
 
 
 class _Event:
+    """An event that is recorded on a stream when it is made."""
+
     def __init__(self, stream: api.CUstream) -> None:
         self.handle = checked(api.cuEventCreate(0))
         self._destroy = api.cuEventDestroy  # The module may be gone when the process exits.
@@ -157,6 +159,7 @@ class CudaDevice(Gpu):
                 checked(api.cuStreamSynchronize(self.stream))
 
     def _upload_for_graphs(self, target: Buffer, values: NDArray) -> None:
+        """Upload at once and outside the capture, to memory that lasts as long as any graph."""
         before = self.stream, self._is_captured
         self._stream, self._is_captured = self._own_stream, False
         try:
@@ -222,7 +225,8 @@ class CudaDevice(Gpu):
         return is_captured
 
     def leave(self) -> None:
-        """The default stream lasts, so waiting for it is put off until we need our own."""
+        """Go back to the stream that was used before `join`. The default stream lasts, so waiting
+        for it is put off until we need our own."""
         previous, is_behind = self._joined.pop(), self._stream is _LEGACY and not self._joined
         try:
             if not (is_behind or self._is_captured):
@@ -261,7 +265,10 @@ class CudaDevice(Gpu):
             return int(checked(api.cuPointerGetAttribute(ordinal, address)))
 
     def reclaim(self, eagerly: bool = True) -> None:
-        """Waiting for the whole context would spoil another library's capture of a graph."""
+        """Drop the parked memory, after waiting only for our own stream and the default one.
+
+        Waiting for the whole context would spoil another library's capture of a graph.
+        """
         count = len(self.parked)
         if not count or self.context.inherited or self._is_captured:
             return

@@ -101,7 +101,7 @@ class Launcher:
             self._device.retired.append(self._module)  # It may still be running.
 
     def _grid(self, rounds: int, shared: int) -> int:
-        """Whole waves of as many blocks as the device holds at once."""
+        """The number of blocks: whole waves of as many as the device holds at once."""
         if self._scans:  # A scan needs a block for each round.
             return rounds
         if shared not in self._resident:

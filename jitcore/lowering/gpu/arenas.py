@@ -22,67 +22,89 @@ SCRATCH_BYTES = 2 * BLOCK
 ALIASES = {Op.PARAM, Op.PIN, Op.VECTOR}
 """Vectors that cannot be moved out of where they are."""
 
+_Key = tuple[int, ...]  # A vector, and what tells its places in the arena apart.
 
-class Stay(Enum):
-    """How long operands lie in the arena. The longer, the fewer registers they need."""
 
-    ALWAYS = auto()  # From their definition on.
-    ONWARD = auto()  # From their first outer product on.
-    BRIEFLY = auto()  # For each outer product anew.
+class Keep(Enum):
+    """How long operands are kept in the arena. The longer, the fewer registers they need."""
+
+    FROM_DEFINITION = auto()
+    FROM_FIRST_USE = auto()
+    PER_USE = auto()  # Each outer product stores them anew.
 
 
 class Arena(NamedTuple):
+    """The layout of a warp's arena."""
+
     nbytes: int
     places: dict[tuple[int, int], int]  # The offsets, by OUTER and the operand's position.
     stored_at: dict[int, int]  # The offsets of vectors that go there as they are defined.
-    staying: set[int]  # The vectors that are still there after an outer product.
+    kept: set[int]  # The vectors that are still there after an outer product.
     # The first OUTER and operand to use each place, and whether that is in `stored_at`.
-    arrivals: dict[tuple[int, int], bool]
+    first_uses: dict[tuple[int, int], bool]
 
 
 NO_ARENA = Arena(0, {}, {}, set(), {})
 
 
-def fill(kernel: Kernel, placement: Placement, lives: Lifetimes, stay: Stay, span: int) -> Arena:
-    """The OUTERs of one scope share an operand's place if they mask it alike.
+def fill(
+    kernel: Kernel, placement: Placement, lifetimes: Lifetimes, keep: Keep, span: int
+) -> Arena:
+    """Lay out the arena for the operands of all outer products.
 
-    One that is long, or has more than `span` blocks, passes through a slice at a time.
+    The OUTERs of one scope share an operand's place if they mask it alike. An operand that is long,
+    or has more than `span` blocks, passes through its place a slice at a time.
     """
-    instrs, scopes, times = kernel.instrs, placement.scopes, lives.times
-    keys: dict[tuple[int, int], tuple[int, ...]] = {}
-    spans: dict[tuple[int, ...], list[float]] = {}
-    homes: dict[int, tuple[int, ...]] = {}
-    arrivals: dict[tuple[int, int], bool] = {}
-    staying: set[int] = set()
-    key: tuple[int, ...]
-    uses = [(g, x, side) for g in lives.groups.values() for x in g for side in (1, 0)]
+    instrs, scopes, times = kernel.instrs, placement.scopes, lifetimes.times
+    keys: dict[tuple[int, int], _Key] = {}
+    spans: dict[_Key, list[float]] = {}
+    own_keys: dict[int, _Key] = {}
+    first_uses: dict[tuple[int, int], bool] = {}
+    kept: set[int] = set()
+    key: _Key
+    longest = min(TILE * span, lifetimes.longest)
+    uses = [(g, x, side) for g in lifetimes.groups.values() for x in g for side in (1, 0)]
     for group, outer, side in uses:
         vector, mask = instrs[outer].args[2 + side], instrs[outer].args[-1]
-        stays = stay is not Stay.BRIEFLY and instrs[vector].length <= min(
-            TILE * span, lives.longest
-        )
+        is_kept = keep is not Keep.PER_USE and instrs[vector].length <= longest
         own = outer if side else group[0], side, 0
-        key = keys[outer, side] = (vector, mask, scopes[outer]) if stays else (vector, *own)
+        key = keys[outer, side] = (vector, mask, scopes[outer]) if is_kept else (vector, *own)
         if key not in spans:
-            is_own = stays and scopes[vector] == scopes[outer] and instrs[vector].op not in ALIASES
-            settles = stay is Stay.ALWAYS and is_own and homes.setdefault(vector, key) == key
-            arrivals[outer, side] = settles
-            spans[key] = [
-                times[vector] + 0.5 if settles else times[group[0]]
-            ] * 2  # Once it is made.
+            is_own = (
+                is_kept and scopes[vector] == scopes[outer] and instrs[vector].op not in ALIASES
+            )
+            at_definition = (
+                keep is Keep.FROM_DEFINITION and is_own and own_keys.setdefault(vector, key) == key
+            )
+            first_uses[outer, side] = at_definition
+            start = times[vector] + 0.5 if at_definition else times[group[0]]  # After it is made.
+            spans[key] = [start, start]
         # Unless the mask spoils some of its lanes, a vector is read from there to the last.
-        is_whole = stays and instrs[mask].op is Op.ACTIVE
-        spans[key][1] = max(lives.ends[vector] if is_whole else 0, times[group[-1]])
-        staying |= {vector} if stays else set()
+        is_whole = is_kept and instrs[mask].op is Op.ACTIVE
+        spans[key][1] = max(lifetimes.ends[vector] if is_whole else 0, times[group[-1]])
+        kept |= {vector} if is_kept else set()
+    sizes = {}
+    for key in spans:
+        _, dtype, length, *_ = instrs[key[0]]
+        sizes[key] = min(blocks_in(length), span) * BLOCK * dtype.itemsize
+    offsets, nbytes = _first_fit(spans, sizes)
+    places = {use: offsets[key] for use, key in keys.items()}
+    stored_at = {vector: offsets[key] for vector, key in own_keys.items()}
+    return Arena(nbytes, places, stored_at, kept, first_uses)
+
+
+def _first_fit(
+    spans: dict[_Key, list[float]], sizes: dict[_Key, int]
+) -> tuple[dict[_Key, int], int]:
+    """The lowest offset that is free from each operand's start to its end, and the total size."""
     taken: list[tuple[int, int, float]] = []
     offsets, nbytes = {}, SCRATCH_BYTES
     for key, (start, end) in sorted(spans.items(), key=lambda item: item[1]):
-        taken, (_, dtype, length, *_) = [each for each in taken if each[2] >= start], instrs[key[0]]
-        size, offset = min(blocks_in(length), span) * BLOCK * dtype.itemsize, SCRATCH_BYTES
+        taken = [each for each in taken if each[2] >= start]
+        size, offset = sizes[key], SCRATCH_BYTES
         for low, high, _ in sorted(taken):
             if offset + size > low:
                 offset = max(offset, high)
         taken.append((offset, offset + size, end))
         offsets[key], nbytes = offset, max(nbytes, offset + size)
-    places = {use: offsets[key] for use, key in keys.items()}
-    return Arena(nbytes, places, {v: offsets[key] for v, key in homes.items()}, staying, arrivals)
+    return offsets, nbytes

@@ -53,6 +53,7 @@ def _has_instruction(op: Op, dtype: VarType) -> bool:
 
 
 def _update(block: Block, op: Op, place: Pointer, value: Value, when: Value) -> None:
+    """Combine a value into memory atomically."""
     if _has_instruction(op, value.dtype):
         place.atomic(op, value, when)
     else:
@@ -60,8 +61,11 @@ def _update(block: Block, op: Op, place: Pointer, value: Value, when: Value) -> 
 
 
 def _update_target(block: Block, op: Op, target: Pointer, write: Write) -> None:
-    """The instruction that adds Float32 flushes subnormals, which only a tiny addend can bring to
-    light. So a zero is left out, and another such addend is added by swapping."""
+    """Combine a write into global memory.
+
+    The instruction that adds Float32 flushes subnormals, which only a tiny addend can bring to
+    light. So a zero is left out, and another such addend is added by compare-and-swap.
+    """
     index, (first, *others), mask = write
     if (op, target.dtype) != (Op.ADD, VarType.Float32):
         _update(block, op, target + index, first, mask)
@@ -102,6 +106,7 @@ class _Kind(NamedTuple):
 def _combine(
     block: Block, kind: _Kind, target: Pointer, copies: _Copies, writes: list[Write]
 ) -> None:
+    """Send each write to a private copy if that has its element, and else to the target."""
     writes = block.merge_runs(kind.op, writes, None if kind.whole_warps else block.present())
     private = [write.mask & (write.at + (kind.fields - 1) < copies.entries) for write in writes]
     with block.when(copies.entries != 0):
@@ -120,11 +125,13 @@ def _function(block: Block, kind: _Kind, target: Pointer, start: Pointer, *args:
 
 
 class Atomics:
+    """Lowers the writes of a kernel that combine values."""
+
     def __init__(self, context: Context) -> None:
         self.context, self.block = context, context.block
         self._copies: dict[int, _Copies] = {}  # By OPEN.
         writes, scopes = context.kernel.find(Op.WRITE), context.placement.scopes
-        self._crowded = len(writes) * context.resources.lanes_per_thread > _MAX_INLINED
+        self._has_many_writes = len(writes) * context.resources.lanes_per_thread > _MAX_INLINED
         self._rolled = {write for write in writes if context.kernel.is_rolled(scopes[write])}
 
     def combine(self, value: int, writes: list[Write], layout: Layout = Layout.SINGLE) -> None:
@@ -135,13 +142,14 @@ class Atomics:
         zero = block.index(0)
         none = _Copies(Pointer(zero, target.dtype, Space.SHARED), zero, zero, zero)
         copies = self._copies.get(context.origins[value], none)
-        if self._crowded or value in self._rolled:
+        if self._has_many_writes or value in self._rolled:
             args = [x for at, xs, mask in writes for x in (select(mask, at, MAX_LANES), *xs)]
             block.call(_function, kind, target, *copies, *args)
         else:
             _combine(block, kind, target, copies, writes)
 
     def _each_entry(self, origin: int, merge: bool) -> None:
+        """Fill a target's private copies with the neutral value, or merge them into the target."""
         block, (combine, _) = self.block, self.context.private[origin]
         (start, entries, shift, _), target = self._copies[origin], self.context.pointers[origin]
         neutral = block.literal(target.dtype, combine.neutral(target.dtype))
@@ -164,6 +172,7 @@ class Atomics:
         return size.apply(Op.MIN, entries), block.shared(dtype, entries).offset
 
     def begin(self) -> None:
+        """Before the first round, set up the private copies."""
         context, block = self.context, self.block
         block.facts["private"] = len(context.private)
         for position, (origin, (_, writes)) in enumerate(context.private.items()):
@@ -174,13 +183,12 @@ class Atomics:
             entries, head = self._head(origin, block.size(slot))
             start = block.shared(VarType.UInt8, 0)
             start = replace(start, offset=0, area=Area.new(1)) + select(whole, offset, head)
-            entries, mine = (
-                select(whole, block.size(slot), entries),
-                block.thread & (1 << shift) - 1,
-            )
+            entries = select(whole, block.size(slot), entries)
+            mine = block.thread & (1 << shift) - 1
             self._copies[origin] = _Copies(start.view(dtype), entries, shift, mine)
             self._each_entry(origin, merge=False)
 
     def end(self) -> None:
+        """After the last round, merge the private copies into their targets."""
         for origin in self._copies:
             self._each_entry(origin, merge=True)

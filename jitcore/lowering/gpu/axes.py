@@ -23,10 +23,12 @@ _LEAST_WORK, _MOST_WORK = 1 << 14, 1 << 16  # Elements of a team. The latter bou
 
 
 def longest_span(outer: int, size: int, inner: int) -> int:
+    """How many rows of the middle axis one team reduces at most."""
     return min(max(outer * size * inner // _TEAMS, _LEAST_WORK), _MOST_WORK) // min(inner, WARP)
 
 
 def _power_below(number: Value) -> Value:
+    """The largest power of two that is at most this number, or 1."""
     return number.like(2**31) >> (number | 1).apply(Op.LZCNT)
 
 
@@ -42,7 +44,7 @@ class _Team:
         self.count = quotient(threads, self.height * self.width)
         self.number = quotient(block.thread, self.height * self.width)
         self.row, self.column = line - self.number * self.height, block.thread - line * self.width
-        self._board = block.shared(VarType.UInt64, block.threads) + block.thread
+        self._exchange = block.shared(VarType.UInt64, block.threads) + block.thread
 
     def _by_shuffles(self, sink: Sink, total: Variable) -> None:
         for distance in 16, 8, 4, 2, 1:
@@ -53,11 +55,11 @@ class _Team:
     def _in_shared_memory(self, sink: Sink, total: Variable) -> None:
         block, left = self.block, self.block.variable(self.height)
         with block.repeat(Vote.BLOCK) as again:
-            self._board.view(sink.dtype).store(total.value)
+            self._exchange.view(sink.dtype).store(total.value)
             kept = left.value + 1 >> 1
             distance = kept * self.width
             exists = (self.row + kept < left.value) & (block.thread + distance < block.threads)
-            other = (self._board + distance).view(sink.dtype).load(when=exists)
+            other = (self._exchange + distance).view(sink.dtype).load(when=exists)
             total.value = select(exists, sink.combined(total.value, other), total.value)
             left.value = kept
             again(kept > 1)

@@ -60,7 +60,8 @@ class Sync(NamedTuple):
 
 
 class Block(Warps):
-    """`facts` tell the launcher how to run it."""
+    """The program of a block, while it is being written. `facts` tell the launcher how to run
+    it."""
 
     width = WARP
 
@@ -119,17 +120,22 @@ class Block(Warps):
             yield number
 
     def round_count(self, size: int) -> Value:
+        """How many rounds of this size the launch's lanes make."""
         return (self.word(LANES, U32) - 1) // size + 1
 
     def ticket(self, counter: int) -> Value:
-        """Count this block. Its first thread learns how many came before it."""
+        """Add this block to a counter of the launch. Its first thread gets the count before
+        that."""
         # The counter wraps to 0 at the last block, ready for the next kernel.
         place = self.pointer(COUNTERS, U32) + counter
         return place.atomic(Op.MOD, self.blocks - 1, when=self.thread == 0)
 
     def in_order_of_start(self) -> Value:
-        """A number for the block. CUDA may start them in any order, but one that waits only for
-        lower numbers than this never waits for a block that cannot run."""
+        """The block's rank among those that have started.
+
+        CUDA may start blocks in any order, but one that waits only for lower ranks never waits for
+        a block that cannot run.
+        """
         (number := self.shared(U32, 1)).store(self.ticket(STARTED), self.thread == 0)
         return number.load()
 
@@ -146,7 +152,8 @@ class Block(Warps):
         return self.index(ALL_LANES) if members is None else members
 
     def warp_reduce(self, op: Op, value: Value, members: Value | None = None) -> Value:
-        """Only compute capability 8.0 and later take `members`, for 32-bit integers."""
+        """Combine the values of a warp. `members` needs compute capability 8.0 and 32-bit
+        integers."""
         whole = value.dtype.is_integer and value.dtype.bits == 32 and not value.length
         if self.target.sm >= 80 and whole and op in (Op.ADD, Op.MIN, Op.MAX):
             return self.emit(Op.WARP_REDUCE, value.dtype, (value, self._among(members)), op)
@@ -154,10 +161,11 @@ class Block(Warps):
         return super().warp_reduce(op, value)
 
     def present(self) -> Value:
-        """The `members` that happen to be here together."""
+        """A bit for each thread of the warp that happens to be at this instruction too."""
         return self.emit(Op.PRESENT, U32)
 
     def any(self, condition: Value, among: Vote) -> Value:
+        """Whether a condition holds in any thread of a group."""
         if among.value <= Vote.THREAD.value:
             return condition
         return self.emit(Op.ANY, VarType.Bool, (condition,), among)
@@ -176,7 +184,10 @@ class Block(Warps):
     def rarely(
         self, condition: Value, function: Body, inputs: Sequence[Value], usual: Sequence[Value]
     ) -> list[Value]:
-        """A vector takes one branch. In it, its elements take turns at the first position."""
+        """`function(*inputs)` where a condition holds, and else the `usual` values.
+
+        A vector takes one branch. In it, its elements take turns at the first position.
+        """
         length, results = condition.length, [self.variable(x) for x in usual]
         with self.when(functools.reduce(operator.or_, condition), rare=True):
             waiting = [self.variable(x) for x in (condition, *inputs)]
@@ -190,10 +201,12 @@ class Block(Warps):
         return [result.value for result in results]
 
     def opaque(self, value: Value) -> Value:
+        """A copy of a value, about which the assembler knows nothing."""
         return self.emit(Op.OPAQUE, value.dtype, (value,), None, value.length)
 
     def hidden_private(self, dtype: VarType, count: int) -> Pointer:
-        """Private memory. If the assembler knew that, it would store late or keep registers."""
+        """Private memory, behind an opaque address. If the assembler knew the address, it would
+        store late or keep the values in registers."""
         address = self.private(dtype, count).address
         return Pointer(self.emit(Op.OPAQUE, address.dtype, (address,), True), dtype, Space.ANYWHERE)
 
@@ -230,10 +243,12 @@ class Block(Warps):
         self.effect(Op.COPY_BOX, (*addresses, *place))
 
     def signal(self, what: Signal, counter: Pointer, number: Index) -> Value:
+        """Act on a counter in shared memory."""
         args = counter.address + counter.offset, self.index(number)
         return self.emit(Op.SIGNAL, VarType.Bool, args, what)
 
     def await_phase(self, counter: Pointer, parity: Value) -> None:
+        """Wait until a counter's latest phase with this parity has ended."""
         with self.repeat() as again:
             again(~self.signal(Signal.TEST, counter, parity))
 
@@ -244,5 +259,6 @@ class Block(Warps):
             self.sync(Step.AWAIT_COPIES, but, arrived)
 
     def commit_copies(self) -> None:
+        """Make a group of the copies that were started since the last one."""
         if self.target.sm >= 80:
             self.sync(Step.COMMIT_COPIES)

@@ -8,7 +8,7 @@ from jitcore.ir.ops import Vote
 from jitcore.ir.passes import Supports
 from jitcore.ir.placement import Placement
 from jitcore.lowering.code import Index, Shuffle
-from jitcore.lowering.gpu import resources
+from jitcore.lowering.gpu import fitting
 from jitcore.lowering.gpu.block import Block
 from jitcore.lowering.gpu.lifetimes import Lifetimes
 from jitcore.lowering.gpu.target import Target
@@ -17,13 +17,14 @@ from jitcore.lowering.memory import Pointer
 
 
 class Context:
-    """A kernel after the passes, its program so far, and what its values are there."""
+    """A kernel after the passes, the program that is being written for it, and the map from the
+    values of the one to those of the other."""
 
     def __init__(self, kernel: Kernel, target: Target, supports: Supports, lanes: int) -> None:
         self.kernel, self.instrs, self.origins = kernel, kernel.instrs, kernel.origins()
         self.placement = Placement(kernel)
-        self.lives = Lifetimes(kernel, self.placement, resources.longest(kernel, target))
-        self.resources = resources.allot(kernel, self.placement, self.lives, target, lanes)
+        self.lifetimes = Lifetimes(kernel, self.placement, fitting.longest(kernel, target))
+        self.resources = fitting.fit(kernel, self.placement, self.lifetimes, target, lanes)
         self.private = private_candidates(kernel)
         words = Words(kernel.buffers, kernel.arguments, len(self.private))
         self.block = block = Block(target, supports, words, self.resources.threads)
@@ -37,7 +38,7 @@ class Context:
         self.active: list[Value] = []
 
     def scalar(self, value: int) -> Value:
-        """A uniform value, or any where a thread has one lane."""
+        """The lowered form of a uniform value, or of any scalar if a thread has one lane."""
         return self.scalars[value][0]
 
     def memory(self, value: int) -> Pointer:

@@ -17,7 +17,7 @@ from jitcore.ir.ops import Op, ReduceOp, Vote
 from jitcore.ir.passes import Supports, lower
 from jitcore.ir.placement import PROLOGUE, ROOT
 from jitcore.lowering.code import U32
-from jitcore.lowering.gpu import layers, resources, scalars, transposing, words
+from jitcore.lowering.gpu import fitting, layers, scalars, transposing, words
 from jitcore.lowering.gpu.atomics import Atomics
 from jitcore.lowering.gpu.axes import reduce_axis
 from jitcore.lowering.gpu.block import Block
@@ -38,6 +38,8 @@ from jitcore.lowering.warps import Write
 
 
 class _Lowering:
+    """Goes through a kernel's instructions, and hands each to the part that writes its code."""
+
     def __init__(self, context: Context) -> None:
         self.context, self.block, self.instrs = context, context.block, context.instrs
         self.vectors = Vectors(context)
@@ -52,6 +54,7 @@ class _Lowering:
         self._layers: list[range] = []  # The positions of their instructions in the program.
 
     def kernel(self, row: Instr | None) -> Block:
+        """Write the whole program. `row` is the length of the rows that are read transposed."""
         context, block, plan = self.context, self.block, self.context.resources
         block.blocks_wanted, block.facts["persistent"] = 2 * plan.paired, int(plan.products)
         self._scope(PROLOGUE)
@@ -77,13 +80,15 @@ class _Lowering:
         return block
 
     def _prefetch(self, lane: Value) -> None:
-        """A network leaves too few warps on a processor to hide the wait for a round's inputs."""
+        """Prefetch the next round's inputs. A network leaves too few warps on a processor to hide
+        the wait for them."""
         lane = lane.apply(Op.MIN, self.block.word(words.LANES, U32) - 1)
         for value in self.context.kernel.find(Op.LOAD)[: self.context.resources.early_loads]:
             place = self.block.buffer(self.instrs[value].attr, self.instrs[value].dtype) + lane
             self.block.effect(Op.PREFETCH, (place.address,), place.place(Mode.READ, 2))
 
     def _scope(self, scope: int, given: Container[int] = ()) -> None:
+        """Lower the instructions of a scope, but for those whose values are `given`."""
         values, plan = self.context.placement.blocks[scope], self.context.resources
         if self.context.kernel.is_rolled(scope):
             values = self.records.plan_loop(scope)
@@ -95,20 +100,20 @@ class _Lowering:
             with self.block.scope() if plan.long else contextlib.nullcontext():
                 for value in part:
                     self._lower(value, self.instrs[value])
-                self.vectors.catch_up()
+                self.vectors.run_deferred()
                 self.vectors.release()
             if plan.long and all(self.instrs[value].op is not Op.REGION for value in part):
                 self._layers.append(range(start, len(self.block.instrs)))
 
     def _lower(self, value: int, instr: Instr) -> None:
         if value in self.postponed.loops:
-            self.postponed.note(value)
+            self.postponed.save(value)
         elif value in self.records.pieces:
             (self.records.write if instr.op is Op.WRITE else self.records.gather)(value, instr)
         else:
             HANDLERS.get(instr.op, _Lowering._value)(self, value, instr)
         if value in self.context.resources.arena.stored_at:
-            self.vectors.defer(functools.partial(self.outer.settle, value))
+            self.vectors.defer(functools.partial(self.outer.store_at_definition, value))
         elif value in self.context.resources.spilled:
             self.vectors.spill(value)
 
@@ -123,12 +128,14 @@ class _Lowering:
             self.vectors.alias(value, instr.args[instr.op is not Op.CHECK])
 
     def _operand(self, value: int, lane: int) -> Value | Pointer | None:
-        """A token stands for its memory."""
+        """The lowered form of a value in one of the thread's lanes. A token stands for its
+        memory."""
         if value in self.context.scalars:
             return self.context.scalars[value][lane]
         return self.context.memory(value) if value in self.context.origins else None
 
     def _scalar(self, value: int, instr: Instr) -> None:
+        """Lower a scalar op for each of the thread's lanes, or once if it is uniform."""
         context, per_thread = self.context, self.context.resources.lanes_per_thread
         uniform, results = context.placement.scopes[value] == PROLOGUE, []
         for lane in range(1 if uniform else per_thread):
@@ -156,6 +163,7 @@ class _Lowering:
         self.atomics.combine(value, writes)
 
     def _any(self, scope: int, condition: int) -> Value:
+        """Whether a condition holds in any lane of those that enter a scope together."""
         mine = functools.reduce(operator.or_, self.context.scalars[condition])
         return self.block.any(mine, self.instrs[scope].attr or Vote.THREAD)
 
@@ -218,6 +226,7 @@ HANDLERS: dict[Op, Callable[[_Lowering, int, Instr], None]] = {
 
 
 def _voting(products: bool, lanes: int, kernel: Kernel, instr: Instr) -> Vote | None:
+    """The lanes that must reach an instruction together, if there are any."""
     if instr.op in (Op.UNIT, Op.OUTER):
         return Vote.BLOCK
     if products and (instr.length or instr.op is Op.EXTRACT):
@@ -227,14 +236,15 @@ def _voting(products: bool, lanes: int, kernel: Kernel, instr: Instr) -> Vote | 
 
 def prepare(kernel: Kernel, supports: Supports) -> Kernel:
     """A kernel after the passes. Ops on vectors are expanded later, a block at a time."""
-    products, lanes = bool(kernel.find(Op.MATVEC, Op.OUTER)), resources.lanes_per_thread(kernel)
+    products, lanes = bool(kernel.find(Op.MATVEC, Op.OUTER)), fitting.lanes_per_thread(kernel)
     return lower(kernel, supports, functools.partial(_voting, products, lanes), vectors=False)
 
 
 def program(kernel: Kernel, target: Target, supports: Supports) -> Block:
+    """The program of a block that runs a kernel."""
     if routine := ROUTINES.get(kernel.instrs[-1].op):
         return routine(kernel, target, supports)
-    lanes, prepared = resources.lanes_per_thread(kernel), prepare(kernel, supports)
+    lanes, prepared = fitting.lanes_per_thread(kernel), prepare(kernel, supports)
     block = _Lowering(Context(prepared, target, supports, lanes)).kernel(row_length(kernel))
     block.facts["operations"] = len(prepared.instrs)
     return block

@@ -49,7 +49,8 @@ def _with_offsets(instr: Instr, offsets: Sequence[int]) -> Instr:
 
 
 def _shape(instrs: Sequence[Instr], layer: Layer, first: int) -> Iterator[Hashable]:
-    """All that layers must have in common. No turn can choose among what the loop computes."""
+    """What two layers must have in common to share their code. A turn can choose among numbers and
+    earlier scalars, but not among what the loop computes."""
     own = {position: i for i, position in enumerate(layer)}
     for instr in map(instrs.__getitem__, layer):
         plain = _with_offsets(instr, [0] * len(_offsets(instr)))
@@ -61,7 +62,7 @@ def _shape(instrs: Sequence[Instr], layer: Layer, first: int) -> Iterator[Hashab
 
 
 def _runs(instrs: Sequence[Instr], spans: Sequence[range]) -> Iterator[list[Layer]]:
-    """Adjacent layers that are alike, and leave nothing in registers."""
+    """The runs of adjacent layers that are alike, and leave nothing in registers."""
     last_reads = {arg: position for position, instr in enumerate(instrs) for arg in instr.args}
     run: list[Layer] = []
     first = stop = 0
@@ -78,6 +79,7 @@ def _runs(instrs: Sequence[Instr], spans: Sequence[range]) -> Iterator[list[Laye
 
 
 def _choose(turn: Value, options: Sequence[Value]) -> Value:
+    """The option for this turn of the loop."""
     chosen = first = options[0]
     for number, option in enumerate(options):
         if option is not first and (option.bits is None or option.bits != first.bits):
@@ -86,12 +88,14 @@ def _choose(turn: Value, options: Sequence[Value]) -> Value:
 
 
 class _Copier:
+    """Writes a program again, with loops in place of some of its layers."""
+
     def __init__(self, block: Block) -> None:
         self.block, self.old, self.values = block, block.instrs, dict[int, Value]()
         block.restart()
 
     def append(self, instr: Instr, args: Sequence[Value]) -> Value:
-        """Unlike `emit`, it reuses no value, since it does not track the scopes that it copies."""
+        """Add an instruction. Unlike `emit` it reuses no value, since it does not track scopes."""
         self.block.instrs.append(instr._replace(args=tuple(arg.index for arg in args)))
         return self.block.value(len(self.block.instrs) - 1)
 
@@ -100,7 +104,8 @@ class _Copier:
         self.values[position] = self.append(instr, [self.values[arg] for arg in instr.args])
 
     def loop(self, layers: list[Layer]) -> None:
-        """The choices come first, so that they are known in all scopes of the layer."""
+        """Write one loop for these layers. What differs among them is chosen at the start of a
+        turn, so that it is known in all scopes of the layer."""
         own, steps = set(layers[0]), []
         with self.block.count(0, len(layers)) as turn:
             for column in zip(*layers):
@@ -122,7 +127,7 @@ class _Copier:
 
 
 def roll(block: Block, spans: Sequence[range]) -> None:
-    """Rewrite a program, given the positions of the instructions of each layer."""
+    """Turn similar layers into loops, given the positions of the instructions of each layer."""
     runs = {run[0][0]: run for run in _runs(block.instrs, spans) if len(run) > 1}
     if not runs:
         return

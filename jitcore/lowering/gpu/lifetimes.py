@@ -66,7 +66,7 @@ class Lifetimes:
             op, _, length, _, args = instrs[value]
             if length:
                 readers, around = self.readers[value], placement.ancestry(scopes[value])
-                parked = op is Op.MUL and all(instrs[each].op is Op.OUTER for each in readers)
+                for_outers = op is Op.MUL and all(instrs[each].op is Op.OUTER for each in readers)
                 constant = (
                     op is Op.PACK and length <= TILE and {scopes[x] for x in args} == {PROLOGUE}
                 )
@@ -74,7 +74,7 @@ class Lifetimes:
                 if (
                     op.comparison
                     or op is Op.PIN
-                    or parked
+                    or for_outers
                     or constant
                     or (step and length > longest)
                 ):

@@ -20,6 +20,8 @@ from jitcore.lowering.gpu.weights import Staged, Staging
 
 
 class Products:
+    """Lowers the MATVECs of a kernel."""
+
     def __init__(self, context: Context, vectors: Vectors, staging: Staging) -> None:
         self.context, self.vectors, self.staging = context, vectors, staging
 
@@ -34,6 +36,8 @@ class Products:
 
 
 class _Product:
+    """The code of one MATVEC."""
+
     def __init__(self, owner: Products, instr: Instr, converged: bool) -> None:
         self.block, self.vectors, self.staging = owner.context.block, owner.vectors, owner.staging
         self.instr, self.x = instr, instr.args[2]
@@ -72,13 +76,14 @@ class _Product:
         return [self.block.pack([x[half : half + 4] for x in bias]) for half in (0, 4)]
 
     def chunk(self, streams: bool, first: Index, count: int) -> list[Value]:
+        """Compute so many blocks of the result, from `first` on."""
         staged = self.staging.chunk(self.instr, first, count, streams)
         totals = list(map(self.block.variable, self._start(first, count)))
         if staged and self.together:
             self._by_warpgroup(staged, totals)
         else:
             self._by_warp(staged, totals, first, count)
-        self.vectors.catch_up()
+        self.vectors.run_deferred()
         sums = [total.value for total in totals]
         blocks = (self.block.pack([x[4 * n : 4 * n + 4] for x in sums]) for n in range(count))
         return [block.cast(self.instr.dtype) for block in blocks]
@@ -86,7 +91,8 @@ class _Product:
     def _by_warp(
         self, staged: Staged | None, totals: list[Variable], first: Index, count: int
     ) -> None:
-        """A short 16-bit vector is used as it is. Any other is prepared a few tiles at a time."""
+        """Multiply with `mma`. A short 16-bit operand is used as it is, and any other is prepared a
+        few tiles at a time."""
         block, multiplier, halves = self.block, self.multiplier, self.instr.dtype.bits == 16
         quick = multiplier.instructions and not multiplier.splits
         depth = (halves and len(self.short)) or 4 if quick else 2
@@ -108,7 +114,7 @@ class _Product:
                 total.value = block.pack(found)
 
     def _by_warpgroup(self, staged: Staged, totals: list[Variable]) -> None:
-        """Four warps multiply together, and read the matrix from shared memory only once."""
+        """Multiply with `wgmma`: four warps work together, and read the matrix only once."""
         block, (first, n_step, k_step, transposed) = self.block, staged
         adds = len(self.instr.args) > 3 or not self.short
         for k, size in self.vectors.chunks(self.x, 16 if self.short else 8, ahead=True):

@@ -57,24 +57,26 @@ class Multiplier:
         self.splits = dtype is VarType.Float32 and bool(self.instructions) and not approximate
 
     def left(self, tiles: Sequence[Value]) -> Factor:
-        """Eight rows of A."""
+        """Prepare eight rows of A for `add`."""
         if self.instructions:
             return self._registers(tiles)
         return [self._whole_row(tiles, self.block.lane & 28)]
 
     def right(self, tiles: Sequence[Value]) -> Factor:
-        """Eight rows of B."""
+        """Prepare eight rows of B for `add`."""
         if self.instructions:
             return self._registers(tiles)
         rows = (self._whole_row(tiles, self.block.lane % 4 * 8 + 4 * i) for i in range(2))
         return [[self.block.pack(pair) for pair in zip(*rows)]]
 
     def _whole_row(self, tiles: Sequence[Value], first: Value) -> list[Value]:
+        """All elements of a row, collected from the four threads from `first` on."""
         block, wide = self.block, self.dtype.wide
         pairs = [block.shuffle(x, Shuffle.FROM, first + t) for x in tiles for t in range(4)]
         return [element for pair in pairs for element in pair.cast(wide)]
 
     def _registers(self, tiles: Sequence[Value]) -> Factor:
+        """Tiles in the form that the type's instruction reads: as they are, rounded or split."""
         if self.dtype.bits == 16:
             return [list(tiles)]
         whole = self.block.pack(tiles)
@@ -124,6 +126,7 @@ class Multiplier:
 
 
 def available(target: Target, dtype: VarType) -> list[Mma]:
+    """The instructions that a target has for factors of a type, the best first."""
     rows = INSTRUCTIONS.get(dtype, ())
     return [row for row in rows if target.sm >= row.sm and target.ptx >= row.ptx]
 

@@ -72,7 +72,8 @@ def find_pairs(kernel: Kernel, block: Sequence[int], kinds: Mapping[int, object]
 def trade(
     block: Block, first: Sequence[Value], second: Sequence[Value]
 ) -> tuple[list[Value], list[Value]]:
-    """An even thread gives its second values for the next one's first. Trading again undoes it."""
+    """Swap the `second` values of each even thread with the `first` of the next thread. Trading
+    again undoes it."""
     odd = block.thread & 1 != 0
     got = [block.shuffle(select(odd, a, b), Shuffle.XOR, 1) for a, b in zip(first, second)]
     return (

@@ -1,6 +1,6 @@
 """Sums of outer products.
 
-Such a sum is a matrix product whose inner dimension is the block's lanes. Every warp parks its
+Such a sum is a matrix product whose inner dimension is the block's lanes. Every warp stores its
 operands in its arena, a slice at a time if they are long. Then each computes its own part of the
 result from all arenas. It keeps that part in registers, and adds it to memory when the kernel ends.
 Where there are too few registers, it does so after every round of lanes.
@@ -31,84 +31,90 @@ _MAX_UNROLLED = 128  # The assembler's time is quadratic in the registers that a
 
 
 class OuterProducts:
+    """Lowers the OUTERs and UNITs of a kernel."""
+
     def __init__(self, context: Context, vectors: Vectors) -> None:
         self.context, self.block, self.vectors = context, context.block, vectors
-        self._lasting: dict[Sum, Variable] = {}
-        self._units: dict[Sum, Variable] = {}  # In which lasting sums are counted.
+        self._persistent: dict[Sum, Variable] = {}
+        self._units: dict[Sum, Variable] = {}  # In which persistent sums are counted.
         matvecs = [context.instrs[value] for value in context.kernel.find(Op.MATVEC)]
         self._approximate = bool(matvecs) and all(instr.attr.approximate for instr in matvecs)
 
     def _totals(self, key: Sum) -> Variable:
-        """Tiles of 16 x 8, row by row."""
+        """New registers for a sum, set to zero. They hold tiles of 16 x 8, row by row."""
         return self.block.variable(
             self.block.full(self.context.instrs[key.memory].dtype, key.panel.sums)
         )
 
     def begin(self) -> None:
+        """Before the first round, clear the sums that stay in registers."""
         block = self.block
-        self._lasting = {key: self._totals(key) for key in self.context.resources.lasting}
+        self._persistent = {key: self._totals(key) for key in self.context.resources.persistent}
         if self.context.kernel.find(Op.UNIT):
-            self._units = {key: block.variable(_LOWEST) for key in self._lasting if key.scaled}
+            self._units = {key: block.variable(_LOWEST) for key in self._persistent if key.scaled}
             self._floor, self._scales = block.variable(_LOWEST), block.shared(U32, block.warps)
 
     def end(self) -> None:
-        for key, totals in self._lasting.items():
+        """After the last round, add those sums to memory."""
+        for key, totals in self._persistent.items():
             self._flush(key, totals.value, self._units[key].value if key.scaled else None)
 
     def unit(self, value: int, instr: Instr) -> None:
-        """Positive floats have the order of their bits."""
-        context, block, (scale, mask) = (
-            self.context,
-            self.block,
-            map(self.context.scalar, instr.args),
-        )
+        """Find the largest scale among the active lanes of the block."""
+        context, block = self.context, self.block
+        scale, mask = map(context.scalar, instr.args)
+        # Positive floats have the order of their bits.
         self._scales[context.warp] = block.warp_reduce(Op.MAX, select(mask, scale.bitcast(U32), 0))
         floor, largest = self._floor.value, self._scales[block.lane % block.warps]
         unit = block.warp_reduce(Op.MAX, largest).apply(Op.MAX, floor)
         self._floor.value = (unit.apply(Op.MAX, _SPAN) - _SPAN).apply(Op.MAX, floor)
         context.scalars[value] = [unit.bitcast(instr.dtype)]
 
-    def _count_in(self, unit: Value, key: Sum) -> None:
+    def _rescale(self, unit: Value, key: Sum) -> None:
+        """Convert a persistent sum to a new unit."""
         old, inverse = (
             x.bitcast(VarType.Float32) for x in (self._units[key].value, 2 * _ONE - unit)
         )
-        self._lasting[key].value *= old * inverse
+        self._persistent[key].value *= old * inverse
         self._units[key].value = unit
 
     def _place(self, arena: Pointer, vector: int, offset: int, count: int) -> Pointer:
+        """The part of an arena that holds so many blocks of a vector."""
         dtype = self.context.instrs[vector].dtype
         return arena.part(offset, count * BLOCK * dtype.itemsize).view(dtype)
 
-    def _park(self, vector: int, offset: int, first: Index, count: int) -> None:
+    def _store(self, vector: int, offset: int, first: Index, count: int) -> None:
+        """Store some blocks of a vector in this warp's arena."""
         vectors, place = self.vectors, self._place(self.vectors.arena, vector, offset, count)
         layout = vectors.layouts[vector]
         for j, block in enumerate(vectors.blocks(vector, layout, first, count)):
             vectors.put(place + j * BLOCK, layout, block)
 
     def _load_from(self, vector: int, offset: int) -> None:
+        """Have later uses of a vector load it from the arena."""
         vectors, count = self.vectors, blocks_in(self.context.instrs[vector].length)
         place = self._place(vectors.arena, vector, offset, count)
         vectors.layouts[vector] = FRAGMENTS
         vectors.loaders[vector] = lambda j: vectors.fetch(place.step(j, BLOCK), FRAGMENTS)
 
-    def settle(self, vector: int) -> None:
-        """Park a vector that has just been defined. From now on it needs no registers."""
+    def store_at_definition(self, vector: int) -> None:
+        """Store a vector that has just been defined. From now on it needs no registers."""
         offset = self.context.resources.arena.stored_at[vector]
-        self._park(vector, offset, 0, blocks_in(self.context.instrs[vector].length))
+        self._store(vector, offset, 0, blocks_in(self.context.instrs[vector].length))
         self._load_from(vector, offset)
 
     def _prepare(self, outer: int, side: int, first: Index, count: int) -> None:
-        """Park a slice of an operand, with zeros in the masked lanes, which may hold NaN."""
+        """Store a slice of an operand, with zeros in the masked lanes, which may hold NaN."""
         context, vectors, arena = self.context, self.vectors, self.context.resources.arena
         vector, mask = (context.instrs[outer].args[i] for i in (2 + side, -1))
-        if (outer, side) not in arena.arrivals:
+        if (outer, side) not in arena.first_uses:
             return
-        offset, is_parked = arena.places[outer, side], arena.arrivals[outer, side]
-        if not is_parked:
-            self._park(vector, offset, first, count)
-        if vector in arena.staying and context.instrs[mask].op is Op.ACTIVE:
+        offset, is_stored = arena.places[outer, side], arena.first_uses[outer, side]
+        if not is_stored:
+            self._store(vector, offset, first, count)
+        if vector in arena.kept and context.instrs[mask].op is Op.ACTIVE:
             self._load_from(vector, offset)
-        elif is_parked:  # Those lanes may be of further use.
+        elif is_stored:  # Those lanes may be of further use.
             vectors.define(vector, FRAGMENTS, vectors.blocks(vector, FRAGMENTS))
             del vectors.loaders[vector]
         place = self._place(vectors.arena, vector, offset, count)
@@ -117,8 +123,11 @@ class OuterProducts:
                 vectors.put(place + j * BLOCK, LANES, self.block.full(place.dtype, TILE))
 
     def _part(self, panel: Panel) -> tuple[list[tuple[Value, Value]], Value]:
-        """This warp's share: for rows and columns, the first block that it computes and the first
-        that it answers for (the last warp's part is moved back to fit), and its first arena."""
+        """This warp's share of a panel, and the first arena that it reads.
+
+        For the rows and for the columns, the share has the first block that the warp computes and
+        the first that it owns. They differ for the last warp, whose part is moved back to fit.
+        """
         warp, starts = self.context.warp, []
         for share in panel.rows, panel.cols:
             own = warp % share.ways * share.each + share.first
@@ -127,9 +136,9 @@ class OuterProducts:
         return starts, warp
 
     def add(self, last: int) -> None:
-        """A group of OUTERs, given its last one."""
+        """Add a group of outer products to their sums, given the last OUTER of the group."""
         context, vectors, span = self.context, self.vectors, self.context.resources.span
-        seconds = {x: context.instrs[x].args[3] for x in context.lives.groups.get(last, ())}
+        seconds = {x: context.instrs[x].args[3] for x in context.lifetimes.groups.get(last, ())}
         whole = [x for x, b in seconds.items() if context.instrs[b].length <= TILE * span]
         for outer in whole:
             self._prepare(outer, 1, 0, blocks_in(context.instrs[seconds[outer]].length))
@@ -143,6 +152,7 @@ class OuterProducts:
                     self._add_slices(outer, context.instrs[outer], rows, cols)
 
     def _add_slices(self, value: int, instr: Instr, *slices: tuple[Index, int]) -> None:
+        """Add the product of one slice of each operand, panel by panel."""
         context, block, arena = self.context, self.block, self.context.resources.arena
         unit = context.scalar(instr.args[4]).bitcast(U32) if len(instr.args) > 5 else None
         places = [
@@ -150,24 +160,24 @@ class OuterProducts:
             for side, (_, count) in enumerate(slices)
         ]
         (top, down), (left, across), dtype = *slices, places[0].dtype
-        for panel in panels(
-            down, across, block.warps, mma.by_warpgroups(block.target, block.warps, dtype)
-        ):
+        together = mma.by_warpgroups(block.target, block.warps, dtype)
+        for panel in panels(down, across, block.warps, together):
             starts, first = self._part(panel)
             sources = [
                 place.step(first, arena.nbytes // dtype.itemsize).step(start, BLOCK)
                 for (start, _), place in zip(starts, places[:: -1 if panel.swapped else 1])
             ]
             key = Sum.of(context.origins[value], instr, (top, left), panel)
-            totals = self._lasting.get(key) or self._totals(key)
-            if unit is not None and key in self._lasting:
-                self._count_in(unit, key)
+            totals = self._persistent.get(key) or self._totals(key)
+            if unit is not None and key in self._persistent:
+                self._rescale(unit, key)
             (self._by_warpgroup if panel.by_warpgroup else self._by_warp)(panel, sources, totals)
-            if key not in self._lasting:
+            if key not in self._persistent:
                 self._flush(key, totals.value, unit)
                 block.barrier()  # Or the assembler starts the next panel, and lacks the registers.
 
     def _by_warpgroup(self, panel: Panel, sources: list[Pointer], totals: Variable) -> None:
+        """Sum a panel over the block's lanes with `wgmma`."""
         block, step = self.block, panel.lane_ways * self.context.resources.arena.nbytes
         turns, tile = block.warps // panel.lane_ways, 2 * tiles.SIZE
         rows = sources[0].step(0 - self.context.warp % 4, 2 * BLOCK)  # Those of the first warp.
@@ -182,47 +192,38 @@ class OuterProducts:
                 mma.add_async(totals, a.moved(nbytes), b.moved(nbytes))
 
     def _by_warp(self, panel: Panel, sources: list[Pointer], totals: Variable) -> None:
+        """Sum a panel over the block's lanes with `mma`."""
         block, dtype = self.block, sources[0].dtype
-        multiplier, turns = (
-            mma.Multiplier(block, dtype, self._approximate),
-            block.warps // panel.lane_ways,
-        )
+        multiplier = mma.Multiplier(block, dtype, self._approximate)
+        turns = block.warps // panel.lane_ways
         step = panel.lane_ways * self.context.resources.arena.nbytes // dtype.itemsize
         looped = dtype.bits > 16 or not multiplier.instructions or panel.sums * turns > 64
+
+        def transposed(source: Pointer, arena: int, j: int) -> list[Value]:
+            first = source.step(turn, step) + (arena * step + j * BLOCK)
+            return tiles.load(block, first, 4, tiles.SIZE, True)
+
         with block.count(0, turns if looped else 1) as turn:
-            sums = [x[4 * i : 4 * i + 4] for x in [totals.value] for i in range(panel.sums // 4)]
+            whole = totals.value
+            sums = [whole[4 * i : 4 * i + 4] for i in range(panel.sums // 4)]
             for arena in range(1 if looped else turns):
-                a, b = (
-                    [
-                        side(
-                            tiles.load(
-                                block,
-                                source.step(turn, step) + (arena * step + j * BLOCK),
-                                4,
-                                tiles.SIZE,
-                                True,
-                            )
-                        )
-                        for j in range(share.each)
-                    ]
-                    for side, source, share in zip(
-                        (multiplier.left, multiplier.right), sources, panel[:2]
-                    )
-                )
+                rows, cols = range(panel.rows.each), range(panel.cols.each)
+                a = [multiplier.left(transposed(sources[0], arena, j)) for j in rows]
+                b = [multiplier.right(transposed(sources[1], arena, j)) for j in cols]
                 for i, (row, col) in enumerate(panel.tiles):
                     sums[i] = multiplier.add(sums[i], a[row], a[min(row + 1, len(a) - 1)], b[col])
             totals.value = block.pack(sums)
 
-    def _answers_for(
-        self, share: Share, axis: Axis, first: Index, index: Value, own: Value
-    ) -> Value:
-        """Whether this thread adds the elements at an index into the slice from `first` on."""
+    def _owns(self, share: Share, axis: Axis, first: Index, index: Value, own: Value) -> Value:
+        """Whether this thread is the one to add the elements at an index of the slice from `first`
+        on."""
         found = self.block.literal(VarType.Bool, True)
         if isinstance(first, int) and TILE * (first + share.first + share.blocks) > axis.size:
             found &= index < axis.size - TILE * first
         return found if share.each * share.ways == share.blocks else found & (index >= own * TILE)
 
     def _flush(self, key: Sum, totals: Value, unit: Value | None) -> None:
+        """Add a sum to global memory, with atomics."""
         context, block, panel = self.context, self.block, key.panel
         (rows, cols, aligned), (first_row, first_col) = key.matrix, key.corner
         ((top, own_row), (left, own_col)), _ = self._part(panel)
@@ -236,7 +237,7 @@ class OuterProducts:
         for (n, (i, j)), e in itertools.product(enumerate(panel.tiles), range(0, 4, 1 + paired)):
             down, across = TILE * (i + e // 2), TILE * j + e % 2
             if down < TILE * panel.rows.each:
-                inside = self._answers_for(panel.rows, rows, first_row, row + down, own_row)
-                inside &= self._answers_for(panel.cols, cols, first_col, col + across, own_col)
+                inside = self._owns(panel.rows, rows, first_row, row + down, own_row)
+                inside &= self._owns(panel.cols, cols, first_col, col + across, own_col)
                 terms = totals[4 * n + e : 4 * n + e + 2] if paired else totals[4 * n + e]
                 (mine + (rows.at(down) + cols.at(across))).atomic(Op.ADD, terms, inside)

@@ -13,6 +13,7 @@ ROWS = 8
 
 
 def blocks_in(length: int) -> int:
+    """The number of blocks of eight elements in a vector."""
     return -(-length // TILE)
 
 
@@ -25,11 +26,13 @@ class Share(NamedTuple):
 
     @property
     def each(self) -> int:
+        """The number of blocks that one warp gets."""
         return -(-self.blocks // self.ways)
 
 
 class Panel(NamedTuple):
-    """The warps that the rows and the columns leave over divide the lanes."""
+    """A rectangle of a sum, shared out among the warps of a block. If its rows and columns do not
+    occupy all warps, the lanes are shared out too, in `lane_ways`."""
 
     rows: Share
     cols: Share
@@ -44,12 +47,12 @@ class Panel(NamedTuple):
 
     @property
     def sums(self) -> int:
-        """Of a thread."""
+        """The number of elements that each thread holds."""
         return 4 * -(-self.rows.each // 2) * self.cols.each
 
 
 def panels(down: int, across: int, warps: int, wgmma: bool) -> Iterator[Panel]:
-    """Those of a matrix of so many blocks. None has more than 64 sums for a thread."""
+    """Cut a matrix of so many blocks into panels, with at most 64 sums for each thread."""
     if swapped := wgmma and down < ROWS <= across:
         down, across = across, down
     powers, widest = [2**i for i in range(warps.bit_length())], 4 * warps
@@ -57,13 +60,7 @@ def panels(down: int, across: int, warps: int, wgmma: bool) -> Iterator[Panel]:
         rows, cols = min(ROWS, down - top), min(widest, across - left)
         together = wgmma and rows == ROWS
         options = [
-            Panel(
-                Share(top, rows, r),
-                Share(left, cols, c),
-                warps // (r * c),
-                swapped,
-                together,
-            )
+            Panel(Share(top, rows, r), Share(left, cols, c), warps // (r * c), swapped, together)
             for r, c in itertools.product([4] if together else powers, powers)
             if r * c <= warps
         ]

@@ -1,6 +1,6 @@
 """Postponing the rolled loops that only add to memory, such as those of a grid's gradient.
 
-A table and its gradient may not fit in the cache together. So a block notes in local memory what
+A table and its gradient may not fit in the cache together. So a block saves in local memory what
 such a loop needs, for several rounds of lanes. Then it takes each turn for all of them. As all
 blocks keep about the same pace, the device works on one level of one array at a time.
 """
@@ -23,14 +23,18 @@ _MAX_BYTES = 1024  # The driver sets this much aside for each thread anyway.
 
 
 class _Loop(NamedTuple):
+    """A postponed loop, and where its operands lie in the record of a round."""
+
     region: Region
     turns: int
-    inputs: dict[int, int]  # Their offsets in a note.
+    inputs: dict[int, int]  # Their offsets in a record.
     choices: dict[int, int]  # The offsets of their first options.
     stride: int  # From one option to the next.
 
 
 class Postponed:
+    """Lowers the postponed loops of a kernel."""
+
     def __init__(self, context: Context) -> None:
         self.context, self.block, instrs = context, context.block, context.instrs
         self._size, self._inputs = 0, dict[int, int]()
@@ -41,6 +45,7 @@ class Postponed:
             self.loops = {}
 
     def _reserve(self, values: list[int]) -> dict[int, int]:
+        """Give these values aligned offsets in the record."""
         offsets = {}
         for value in sorted(values, key=lambda value: -self.context.instrs[value].dtype.itemsize):
             size = self.context.instrs[value].dtype.itemsize
@@ -69,32 +74,37 @@ class Postponed:
 
     def begin(self) -> None:
         if self.loops:
-            self._notes = self.block.private(VarType.UInt8, self._rounds * self._size)
+            self._records = self.block.private(VarType.UInt8, self._rounds * self._size)
             self._count = self.block.variable(0)
 
-    def note(self, value: int) -> None:
+    def save(self, value: int) -> None:
+        """In place of running a loop, store its operands in the record of this round."""
         context, loop = self.context, self.loops[value]
-        note, places = self._notes.step(self._count.value, self._size), [*loop.inputs.items()]
+        record, places = self._records.step(self._count.value, self._size), [*loop.inputs.items()]
         for choice, offset in loop.choices.items():
             options = enumerate(context.instrs[choice].args[1:])
             places += [(option, offset + turn * loop.stride) for turn, option in options]
         for each, offset in places:
-            (note + offset).view(context.instrs[each].dtype).store(context.scalar(each))
+            (record + offset).view(context.instrs[each].dtype).store(context.scalar(each))
 
     def end_round(self, is_last: Value, body: Callable[[int, set[int]], None]) -> None:
-        """`body` lowers a scope without the values that it is given."""
+        """Run the loops for all saved rounds, if the records are full or this round is the last.
+
+        `body` lowers a scope without the values that it is given.
+        """
         block = self.block
         self._count.value = count = self._count.value + 1
         with block.when((count == self._rounds) | is_last, Vote.BLOCK):
             for loop in self.loops.values():
                 with block.count(0, loop.turns) as turn, block.count(0, count, 1, Vote.BLOCK) as i:
-                    self._recall(loop, turn, self._notes.step(i, self._size))
+                    self._restore(loop, turn, self._records.step(i, self._size))
                     body(loop.region.scope, set(loop.choices))
             self._count.value = block.index(0)
 
-    def _recall(self, loop: _Loop, turn: Value, note: Pointer) -> None:
+    def _restore(self, loop: _Loop, turn: Value, record: Pointer) -> None:
+        """Load the operands of one turn of a loop from a record."""
         context = self.context
         context.scalars[loop.region.params[0]] = [turn]
-        for base, offsets in (note, loop.inputs), (note.step(turn, loop.stride), loop.choices):
+        for base, offsets in (record, loop.inputs), (record.step(turn, loop.stride), loop.choices):
             for value, offset in offsets.items():
                 context.scalars[value] = [(base + offset).view(context.instrs[value].dtype).load()]

@@ -21,10 +21,12 @@ _MAX_PAIRED = 64  # Accesses in a loop.
 
 
 class Records:
-    """`pieces` has, for each access that is part of one, all fields in the order of addresses.
+    """Lowers the accesses that are fields of a record.
 
-    A piece is read where its first field is met, and written where its last is. Two pieces that
-    are partners, as `neighbours.py` explains, take their turn where the later one would.
+    A *piece* is some fields that are accessed together. `pieces` has, for each such access, all
+    fields of its piece in the order of their addresses. A piece is read where its first field is
+    met, and written where its last is. Two pieces that are partners, as `neighbours.py` explains,
+    are accessed where the later one would be.
     """
 
     def __init__(self, context: Context, atomics: Atomics) -> None:
@@ -42,6 +44,7 @@ class Records:
                     self._layouts.update(dict.fromkeys(piece, layout))
 
     def _has_vectors(self, instr: Instr) -> bool:
+        """Whether the target can make this kind of access to several elements at once."""
         if instr.attr.combine is ReduceOp.Identity:
             return instr.dtype.bits >= 16
         adds = (instr.attr.combine, instr.dtype) == (ReduceOp.Add, VarType.Float32)
@@ -100,18 +103,18 @@ class Records:
             self._partners |= partners
         return sorted(block, key=lambda value: 2 if value in late else value in gathers)
 
-    def _due(self, value: int) -> list[int]:
-        """The leads of the pieces whose turn it is at an access."""
+    def _leads_at(self, value: int) -> list[int]:
+        """The leads of the pieces that are read or written at this access."""
         leads = sorted({value, self._partners.get(value, value)})
         return leads if value == self._lead(value) == leads[-1] else []
 
     def _access(self, value: int, lane: int, values: list[Value]) -> Write:
-        """That of a whole piece, given one field."""
+        """The index and the mask of a whole piece in one lane, given one of its fields."""
         index, mask = (self.context.scalars[x][lane] for x in self.context.instrs[value].args[-2:])
         return Write(index - self.pieces[value].index(value), values, mask)
 
     def _load(self, value: int, read: Write) -> list[Value]:
-        """A piece, given one of its fields."""
+        """Load a piece, given one of its fields."""
         memory = self.context.memory(self.context.instrs[value].args[0])
         count = len(self.pieces[value])
         layout, start = self._layouts.get(value, Layout.SINGLE), memory + read.at
@@ -122,7 +125,8 @@ class Records:
         return [(start + field).load(when=read.mask) for field in range(count)]
 
     def gather(self, value: int, instr: Instr) -> None:
-        context, leads = self.context, self._due(value)
+        """Lower a GATHER that is a field of a piece."""
+        context, leads = self.context, self._leads_at(value)
         for lane in range(context.resources.lanes_per_thread if leads else 0):
             reads = [self._access(lead, lane, []) for lead in leads]
             reads = neighbours.trade_writes(self.block, reads) if len(leads) > 1 else reads
@@ -142,7 +146,8 @@ class Records:
             (self.context.memory(value) + index).store(element, mask)
 
     def write(self, value: int, instr: Instr) -> None:
-        context, leads, writes = self.context, self._due(value), []
+        """Lower a WRITE that is a field of a piece."""
+        context, leads, writes = self.context, self._leads_at(value), []
         for lead, lane in itertools.product(leads, range(context.resources.lanes_per_thread)):
             values = [context.instrs[field].args[1] for field in self.pieces[lead]]
             writes.append(self._access(lead, lane, [context.scalars[x][lane] for x in values]))

@@ -18,24 +18,29 @@ _AT_ONCE = 8  # Loads of partial results in a thread. The whole device waits for
 
 
 class Reductions:
+    """Lowers the REDUCEs of a kernel."""
+
     def __init__(self, context: Context) -> None:
         self.context, self.block, block = context, context.block, context.block
         self._sinks = {x: Sink(block, context.instrs[x]) for x in context.kernel.find(Op.REDUCE)}
         self._totals = {value: block.variable(sink.neutral) for value, sink in self._sinks.items()}
-        self._board = block.shared(VarType.UInt64, block.warps * bool(self._sinks))
+        self._exchange = block.shared(VarType.UInt64, block.warps * bool(self._sinks))
         block.facts["reductions"] = len(self._sinks)
 
     def add(self, value: int) -> None:
+        """Combine this round's lanes into the thread's total."""
         sink, total = self._sinks[value], self._totals[value]
         terms = self.context.scalars[sink.operand]
         total.value = sink.added(total.value, terms, self.context.active)
 
     def _over_block(self, sink: Sink, total: Value) -> Value:
-        block, board = self.block, self._board.view(sink.dtype)
-        (board + block.warp).store(block.warp_reduce(sink.op, total), block.lane == 0)
-        return sink.combined(*(board[warp] for warp in range(block.warps)))
+        """Combine the totals of all threads of the block."""
+        block, exchange = self.block, self._exchange.view(sink.dtype)
+        (exchange + block.warp).store(block.warp_reduce(sink.op, total), block.lane == 0)
+        return sink.combined(*(exchange[warp] for warp in range(block.warps)))
 
     def _over_grid(self, sink: Sink, partials: Pointer) -> Value:
+        """Combine the partial results of all blocks."""
         block, total = self.block, self.block.variable(sink.neutral)
         with block.count(block.thread, block.blocks, _AT_ONCE * block.threads) as other:
             start, found = partials.view(space=Space.VOLATILE) + other, []
@@ -46,6 +51,7 @@ class Reductions:
         return self._over_block(sink, total.value)
 
     def end(self) -> None:
+        """Store the block's partial results. The block that ends last combines them."""
         if not self._sinks:
             return
         context, block, first = self.context, self.block, self.block.thread == 0

@@ -24,6 +24,7 @@ def _buffer(context: Context, instr: Instr, lane: int = 0) -> Pointer:
 
 
 def _own_element(context: Context, instr: Instr, lane: int) -> Pointer:
+    """The address of a lane's element in a buffer."""
     if context.stride is None:
         return _buffer(context, instr) + context.lanes[lane]
     first = _buffer(context, instr) + context.lanes[0]
@@ -50,7 +51,7 @@ def _largest(context: Context, instr: Instr, lane: int, value: Value, mask: Valu
 
 
 def report(context: Context, instr: Instr) -> None:
-    """What a CHECK found, for the last of the thread's lanes that failed it."""
+    """Report a failed CHECK to the host, for the last of the thread's lanes that failed it."""
     block, lanes = context.block, zip(*(context.scalars[arg] for arg in instr.args[1:]))
     a, b, failed = next(lanes)
     for own_a, own_b, fails in lanes:
@@ -70,6 +71,7 @@ def _update(context: Context, instr: Instr, lane: int, memory: Pointer, *operand
 
 
 def _choose(context: Context, instr: Instr, lane: int, turn: Value, *options: Value) -> Value:
+    """The option for a turn of a rolled loop: from a table of numbers, or by a tree of selects."""
     numbers = [option.bits for option in options if option.bits is not None]
     if len(numbers) == len(options):
         return context.block.table(instr.dtype, numbers)[turn]

@@ -24,6 +24,8 @@ _UNKNOWN, _OWN_TOTAL, _PREFIX = range(3)
 
 
 class Scans:
+    """Lowers the SCANs of a kernel."""
+
     def __init__(self, context: Context) -> None:
         self.context, self.block = context, context.block
         self._count = self.block.warps * context.resources.lanes_per_thread  # Runs of 32 lanes.
@@ -38,17 +40,15 @@ class Scans:
             self.context.number = block.in_order_of_start()
 
     def _exclusive(self, sums: Value) -> Value:
+        """A warp's running sums, moved up by one lane."""
         return select(self.block.lane != 0, self.block.shuffle(sums, Shuffle.UP, 1), 0)
 
     def _publish(self, record: Pointer, amount: Value, state: int) -> None:
-        block, (low, high), tag = (
-            self.block,
-            self.block.regroup(amount, U32),
-            self.block.index(state),
-        )
-        record.store(
-            block.regroup(block.pack((low, tag, high, tag)), record.dtype), block.lane == 0
-        )
+        """Store a sum and a state in the record of this block."""
+        block = self.block
+        (low, high), tag = block.regroup(amount, U32), block.index(state)
+        tagged = block.regroup(block.pack((low, tag, high, tag)), record.dtype)
+        record.store(tagged, block.lane == 0)
 
     def _read(self, record: Pointer, exists: Value, dtype: VarType) -> tuple[Value, Value]:
         """A record's sum and state. Before the first block, the prefix is 0."""
@@ -78,7 +78,7 @@ class Scans:
         return before
 
     def _find_offsets(self, value: int, totals: Pointer, offsets: Pointer) -> None:
-        """The first warp gives each run of lanes the sum of all before it."""
+        """Give each run of 32 lanes the sum of all lanes before it. The first warp does this."""
         block, share = self.block, -(-self._count // WARP)
         wide = VarType.Float64 if totals.dtype.is_float else VarType.UInt64
         totals, offsets = (pointer.step(block.lane, share) for pointer in (totals, offsets))

@@ -30,7 +30,7 @@ _ROW_ITEMS, _LONGEST_WHOLE = 8, 4096
 
 
 def _tile(target: Target, dtype: VarType, indexed: bool) -> int:
-    """As many keys as shared memory holds beside the counters."""
+    """The size of a tile: as many keys as shared memory holds beside the counters."""
     room = max(target.shared_bytes // _RESIDENT, 48 << 10) - (_THREADS // WARP + 3) * DIGITS * 4
     each = dtype.wide.itemsize
     return _THREADS * min(room // (_THREADS * (each + 4 * indexed)), _MOST_ITEMS[each])
@@ -39,6 +39,7 @@ def _tile(target: Target, dtype: VarType, indexed: bool) -> int:
 def plan(
     target: Target, processors: int, rows: int, size: int, dtype: VarType, indexed: bool
 ) -> Plan:
+    """The launches that sort so many rows of this size."""
     if size <= _LONGEST_COMPARED:
         return Plan.at_once(Sort(Stage.COMPARE, indexed), -(-rows // (_COMPARING_THREADS // size)))
     if size <= _LONGEST_WHOLE:
@@ -52,7 +53,8 @@ def plan(
 
 
 class _Sorter:
-    """A warp holds consecutive keys of the tile, and each of its threads every 32nd of those."""
+    """The programs of the stages of a sort. A warp holds consecutive keys of the tile, and each of
+    its threads every 32nd of those."""
 
     def __init__(self, block: Block, dtype: VarType, sort: Sort) -> None:
         self.block, self.keys, self.indexed = block, Keys(dtype, block.argument), sort.indexed
@@ -64,7 +66,7 @@ class _Sorter:
         self.steps = range(0, WARP * self.items, WARP)
 
     def compare(self, lane: Value) -> None:
-        """Each thread counts the keys of its row that come before its own."""
+        """Sort short rows: each thread counts the keys of its row that come before its own."""
         block, keys, size = self.block, self.keys, self.keys.size
         ordinals = block.shared(keys.held, block.threads)
         rows = size.like(block.threads).apply(Op.QUOTIENT, size)
@@ -90,10 +92,11 @@ class _Sorter:
             (self.sorted_keys + position).store(bits.cast(self.keys.stored), exists)
 
     def _exist(self, count: Value) -> list[Value]:
+        """Whether each of this thread's keys is among the first `count` of the tile."""
         return [step < count - count.apply(Op.MIN, self.first) for step in self.steps]
 
     def _load(self, start: Value, count: Value) -> list[Value]:
-        """A tile. It is filled up with keys that stay at its end."""
+        """This thread's keys of a tile, which is filled up with keys that sort to its end."""
         keys, source = self.keys, self.source + start + self.first
         return [
             select(exists, (source + step).load(when=exists).cast(keys.held), keys.last())
@@ -101,7 +104,7 @@ class _Sorter:
         ]
 
     def _sum_before(self, value: Value) -> Value:
-        """The sum over the earlier threads, for those that stand for digits."""
+        """The sum of a value over the earlier threads. Only threads that stand for digits count."""
         block = self.block
         total = block.warp_scan(value)
         if block.warps > 1:
@@ -112,8 +115,8 @@ class _Sorter:
         return total - value
 
     def _rank(self, digits: Sequence[Value]) -> tuple[list[Value], Value, Value]:
-        """The places in the sorted tile. Also where the digits that this thread stands for start
-        there, and how many keys have them."""
+        """The places of this thread's keys in the sorted tile. Also where the digits that this
+        thread stands for start there, and how many keys have them."""
         block, ranks = self.block, []
         counters = block.shared(U32, block.warps * DIGITS)
         own = counters.owned_by(Vote.WARP).step(block.warp, DIGITS)
@@ -139,12 +142,14 @@ class _Sorter:
         return [own[digit] + rank for digit, rank in zip(digits, ranks)], start, total
 
     def _exchange(self, tile: Pointer, values: Sequence[Value], places: list[Value]) -> list[Value]:
+        """Move values to their places in a tile, and give those that are now at our positions."""
         tile = tile.view(values[0].dtype)
         for value, place in zip(values, places):
             tile[place] = value
         return [(tile + self.first)[step] for step in self.steps]
 
     def radix(self, row: Value) -> None:
+        """Sort a row that fits in a tile, digit by digit."""
         block, keys = self.block, self.keys
         tile = block.shared(keys.held, self.room)
         bits = block.variable(block.pack(self._load(row * keys.size, keys.size)))
@@ -157,10 +162,12 @@ class _Sorter:
             self._store(row * keys.size + self.first + step, *found)
 
     def _counts(self, line: Value, space: Space = Space.GLOBAL) -> Pointer:
-        """This thread's digit in a line. Lines go by pass and row, and then by pass and tile."""
+        """The counter of this thread's digit in a line of counters. The lines are ordered by pass
+        and row, and after those by pass and tile."""
         return self.block.buffer(Slot.COUNTS, U32, space).step(line, DIGITS) + self.block.thread
 
     def tally(self, lane: Value) -> None:
+        """Count each value of each digit in a part of a row, and add that to the row's counters."""
         block, keys, passes = self.block, self.keys, range(self.keys.dtype.bits // DIGIT_BITS)
         counters, is_digit = block.shared(U32, len(passes) * DIGITS), block.thread < DIGITS
         for each in passes:
@@ -193,6 +200,7 @@ class _Sorter:
         return total.value
 
     def move(self, lane: Value) -> None:
+        """Move a tile's keys to their places in the row, in the order of one digit."""
         block, keys, is_digit = self.block, self.keys, self.block.thread < DIGITS
         tile, offsets = block.shared(keys.held, self.room), block.shared(U32, DIGITS)
         columns = block.shared(U32, self.room * self.indexed)
@@ -226,7 +234,7 @@ class _Sorter:
                 (self.sorted_order + target).store(columns[step], exists)
 
     def _columns(self, first: Value, count: Value, column: Value) -> list[Value]:
-        """Where the keys of a tile were at the start."""
+        """The positions that the keys of a tile had before the sort."""
         order = self.block.buffer(Slot.ORDER, U32, Space.READ_ONLY) + first + self.first
         moved = self.keys.shift != 0
         return [
@@ -244,7 +252,7 @@ _STAGES: dict[Stage, Callable[[_Sorter, Value], None]] = {
 
 
 def lower_sort(kernel: Kernel, target: Target, supports: Supports) -> Block:
-    """Each lane of the launch is a block."""
+    """The program of one stage of a sort. Each lane of the launch is a block."""
     _, dtype, _, sort, _ = kernel.instrs[-1]
     whole = {Stage.COMPARE: _COMPARING_THREADS, Stage.RADIX: max(sort.room // _ROW_ITEMS, WARP)}
     threads = whole.get(sort.stage, _THREADS)

@@ -28,7 +28,7 @@ def _rotated(values: list[Value], distance: Value, sign: int) -> list[Value]:
 
 
 def _places(block: Block, records: Write, fields: int) -> list[tuple[Value, Value]]:
-    """The index and the mask of each instruction."""
+    """The index and the mask of each instruction that accesses the records of a warp."""
     count, key, places = fields | 1, select(records.mask, records.at, MAX_LANES), []
     for element in (block.lane + WARP * turn for turn in range(count)):
         start, field = block.shuffle(key, Shuffle.FROM, element // count), element % count

@@ -11,12 +11,13 @@ SIZE = TILE**2
 
 
 def row(first: Pointer, number: Value) -> Pointer:
-    """A row, counted through adjacent tiles. Those of wide types trade places in the lower half of
-    a tile, so that no two threads need the same bank whichever way round it is read."""
+    """The address of a row, counted through adjacent tiles. Rows of wide types trade places in the
+    lower half of a tile, which avoids bank conflicts whether or not it is read transposed."""
     return first.step(number ^ (number >> 2 & 1) if first.dtype.bits > 16 else number, TILE)
 
 
 def _pair(block: Block, first: Pointer) -> Pointer:
+    """The address of this thread's two elements of a tile."""
     return row(first, block.lane // 4).step(block.lane % 4, 2)
 
 
@@ -39,7 +40,7 @@ def load(block: Block, first: Pointer, count: int, step: int, transposed: bool) 
 
 
 def store(block: Block, first: Pointer, tiles: Value) -> None:
-    """Four adjacent tiles."""
+    """Store this thread's share of four adjacent tiles."""
     if first.dtype.bits == 16 and block.target.sm >= 90:
         mine = row(first, block.lane)
         block.emit(
@@ -51,4 +52,5 @@ def store(block: Block, first: Pointer, tiles: Value) -> None:
 
 
 def split(tiles: Value) -> list[Value]:
+    """A thread's share of several tiles, as a pair of elements for each."""
     return [tiles[i : i + 2] for i in range(0, tiles.length, 2)]

@@ -36,7 +36,9 @@ LANES, FRAGMENTS = False, True
 Producer = Callable[[Index, int], list[Value]]
 """Computes some blocks of a vector, given the first and their number."""
 
-_Coming = dict[tuple[int, int], Variable]  # Blocks on their way, by vector and place in the chunk.
+_Prefetched = dict[
+    tuple[int, int], Variable
+]  # Blocks on their way, by vector and place in the chunk.
 
 _TURN = 2  # The blocks in each turn of a loop of element-wise ops.
 _SHARING = {Op.RESULT, Op.CHECK, Op.PARAM, Op.REGION}  # Their vectors outlive their uses.
@@ -47,13 +49,15 @@ def _key(value: int, layout: bool, j: Index) -> tuple[int, bool, int]:
 
 
 class Vectors:
+    """The cooperative vectors of a kernel: where each lies, and the element-wise ops on them."""
+
     def __init__(self, context: Context) -> None:
         self.context, self.code, self.instrs = context, context.block, context.instrs
         self.layouts: dict[int, bool] = {}
         # Vectors that need no registers, with a function that loads or computes a block.
         self.loaders: dict[int, Callable[[Index], Value]] = {}
         self._blocks: dict[tuple[int, bool, int], Value] = {}
-        self._memory, self._lives = _Memory(context), context.lives
+        self._memory, self._lifetimes = _Memory(context), context.lifetimes
         # Vectors that wait to be computed together. The first may be a long product.
         self._waiting: list[int] = []
         self._product: tuple[Producer, int] | None = None
@@ -64,15 +68,17 @@ class Vectors:
         self._scratch = self.arena.part(0, SCRATCH_BYTES).view(VarType.UInt16)
 
     def is_long(self, value: int) -> bool:
-        return self.instrs[value].length > self._lives.longest
+        """Whether a vector lies in private memory rather than in registers."""
+        return self.instrs[value].length > self._lifetimes.longest
 
     def defer(self, action: Callable[[], None]) -> None:
         """Leave work on the arena until the next product has been started, so that they overlap."""
         self._deferred.append(action)
         if not self.context.resources.overlaps:
-            self.catch_up()
+            self.run_deferred()
 
-    def catch_up(self) -> None:
+    def run_deferred(self) -> None:
+        """Compute the vectors that wait, and then do the work that `defer` has put off."""
         actions, self._deferred = self._deferred, []  # A product that waits must not run them.
         self.flush()
         for action in actions:
@@ -86,25 +92,29 @@ class Vectors:
         """
         length, done = self.instrs[value].length, 0
         if self.is_long(value) and length >= 2 * size * TILE:
-            done, coming = length // (size * TILE) * size, self._request([value] * ahead, 0, size)
+            done, prefetched = (
+                length // (size * TILE) * size,
+                self._request([value] * ahead, 0, size),
+            )
             with self.scope(), self.code.count(0, done, size) as first:
-                self._receive(coming, first, (first + size).apply(Op.MIN, done - size))
+                self._receive(prefetched, first, (first + size).apply(Op.MIN, done - size))
                 yield first, size
         for start in range(done, blocks_in(length), size):
             yield start, min(size, blocks_in(length) - start)
 
-    def _request(self, values: list[int], first: Index, count: int) -> _Coming:
+    def _request(self, values: list[int], first: Index, count: int) -> _Prefetched:
         """Start to load a chunk of some vectors."""
         chunks = ((x, self.blocks(x, self.layouts[x], first, count)) for x in values)
         return {(x, j): self.code.variable(b) for x, blocks in chunks for j, b in enumerate(blocks)}
 
-    def _receive(self, coming: _Coming, first: Index, following: Index) -> None:
+    def _receive(self, prefetched: _Prefetched, first: Index, following: Index) -> None:
         """Take the chunk that was requested, and request another in its place."""
-        for (value, j), variable in coming.items():
+        for (value, j), variable in prefetched.items():
             self._blocks[_key(value, self.layouts[value], first + j)] = variable.value
             variable.value = self.block(value, self.layouts[value], following + j)
 
     def define(self, value: int, layout: bool, blocks: list[Value]) -> None:
+        """Give a vector its blocks, which are in this layout."""
         self.layouts[value] = layout
         if self.is_long(value):
             self.flush()
@@ -113,18 +123,20 @@ class Vectors:
             self._blocks.update({(value, layout, j): block for j, block in enumerate(blocks)})
 
     def define_elements(self, value: int, elements: list[Value]) -> None:
+        """Give a vector its elements, which are scalars of each lane."""
+
         def block(j: int) -> Value:
             packed = self.code.pack(elements[TILE * j :][:TILE])
             # The assembler gets a sign wrong in a product of pairs of which it knows one half.
             return self.code.opaque(packed) if packed.dtype.is_half else packed
 
-        if value in self._lives.lazy:
+        if value in self._lifetimes.lazy:
             self.layouts[value], self.loaders[value] = LANES, lambda _: block(0)
         else:
             self.define(value, LANES, list(map(block, range(blocks_in(len(elements))))))
 
     def define_product(self, value: int, producer: Producer, size: int) -> None:
-        """A vector that is computed in chunks of so many blocks."""
+        """Give a vector the function that computes it, in chunks of so many blocks."""
         self.flush()
         self.layouts[value] = FRAGMENTS
         if self.is_long(value):
@@ -152,6 +164,7 @@ class Vectors:
         return self._blocks[key]
 
     def blocks(self, value: int, layout: bool, first: Index = 0, count: int = 0) -> list[Value]:
+        """So many blocks of a vector from `first` on, or else all of them."""
         count = count or blocks_in(self.instrs[value].length)
         return [self.block(value, layout, first + j) for j in range(count)]
 
@@ -165,12 +178,13 @@ class Vectors:
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """What is converted or loaded inside a region is not there if the region is skipped."""
+        """Forget what was converted or loaded inside a region, since it may have been skipped."""
         outside = self._blocks.copy()
         yield
         self._blocks = outside
 
     def _spread(self, value: int, layout: bool) -> Value:
+        """A scalar of each lane, as the operand of an op on a block in this layout."""
         code, scalar = self.code, self.context.scalar(value)
         if layout == LANES or self.context.placement.scopes[value] == PROLOGUE:
             return scalar
@@ -178,6 +192,7 @@ class Vectors:
         return code.pack([code.splat(each, 2) for each in theirs])
 
     def padded(self, block: Value) -> Value:
+        """A block, filled up with zeros to eight elements."""
         missing = TILE - block.length
         return self.code.pack([block, self.code.full(block.dtype, missing)]) if missing else block
 
@@ -189,6 +204,7 @@ class Vectors:
             tiles.store(self.code, first, block)
 
     def fetch(self, first: Pointer, layout: bool) -> Value:
+        """Load a block that `put` has stored, in either layout."""
         if layout == LANES:
             return tiles.row(first, self.code.lane).load(TILE)
         return self.code.pack(tiles.load(self.code, first, 4, tiles.SIZE, False))
@@ -206,9 +222,10 @@ class Vectors:
         return code.regroup(code.pack(words), carrier).cast(dtype)
 
     def map(self, value: int, instr: Instr) -> None:
-        """An element-wise op."""
+        """Note an element-wise op. Its code is written by `flush`, or where it is used if it is
+        lazy."""
         self.layouts[value] = any(self.layouts.get(arg, LANES) for arg in instr.args)
-        if value in self._lives.lazy:
+        if value in self._lifetimes.lazy:
             self.loaders[value] = lambda j: self._compute(value, j)
             return
         if self._waiting and self.instrs[self._waiting[0]].length != instr.length:
@@ -216,6 +233,7 @@ class Vectors:
         self._waiting.append(value)
 
     def _compute(self, value: int, j: Index) -> Value:
+        """Write the code for one block of an element-wise op."""
         code, (op, dtype, length, attr, args) = self.code, self.instrs[value]
         layout, first = self.layouts[value], self.instrs[args[0]]
         count = TILE if layout or isinstance(j, Value) else min(TILE, length - TILE * j)
@@ -229,9 +247,10 @@ class Vectors:
         return code.emit(op, dtype, [self.block(x, layout, j)[:count] for x in args], attr, count)
 
     def _allocate(self, value: int, now: int) -> Pointer:
-        return self._lies_in(value, self._memory.allocate(value, now))
+        return self._load_from(value, self._memory.allocate(value, now))
 
-    def _lies_in(self, value: int, memory: Pointer) -> Pointer:
+    def _load_from(self, value: int, memory: Pointer) -> Pointer:
+        """Have later uses of a vector load it from this memory."""
         self._memory.places[value] = memory
         self.loaders[value] = lambda j: memory.step(j, TILE).load(TILE)
         return memory
@@ -245,28 +264,30 @@ class Vectors:
         blocks = self.blocks(value, FRAGMENTS)
         memory = self.code.hidden_private(self.instrs[value].dtype, TILE * len(blocks))
         self.layouts[value] = FRAGMENTS
-        self._write(self._lies_in(value, memory), 0, blocks)
+        self._write(self._load_from(value, memory), 0, blocks)
 
     def flush(self) -> None:
         """Compute the vectors that wait. Long ones are stored only if something else reads them."""
         group, product, self._waiting, self._product = self._waiting, self._product, [], None
         if not group:
             return
-        lives, long = self._lives, self.is_long(group[0])
-        operands = [x for x in self._memory.places if lives.readers[x] & {*group[bool(product) :]}]
-        kept = [value for value in group if long and not lives.readers[value].issubset(group)]
+        lifetimes, long = self._lifetimes, self.is_long(group[0])
+        operands = [
+            x for x in self._memory.places if lifetimes.readers[x] & {*group[bool(product) :]}
+        ]
+        kept = [value for value in group if long and not lifetimes.readers[value].issubset(group)]
         places = {value: self._allocate(value, group[0]) for value in kept}
-        costly = sum(lives.costs.get(value, 0) for value in group) >= COSTLY
+        costly = sum(lifetimes.costs.get(value, 0) for value in group) >= COSTLY
         for first, count in self.chunks(group[0], product[1] if product else _TURN):
             with self.scope() if long else contextlib.nullcontext():
                 size = _TURN if costly and count % _TURN == 0 else count
                 # These load while the product is under way, as far as registers allow.
-                coming = self._request(operands[: 3 if size < count else 1], first, size)
+                prefetched = self._request(operands[: 3 if size < count else 1], first, size)
                 made = product[0](first, count) if product else []
                 for start, blocks in self._turns(made, first, count, size):
                     if size < count:
                         last = self.code.index(first + count - size)
-                        self._receive(coming, start, last.apply(Op.MIN, start + size))
+                        self._receive(prefetched, start, last.apply(Op.MIN, start + size))
                     for i, value in itertools.product(range(size), group):
                         given = blocks and value == group[0]
                         block = blocks[i] if given else self._compute(value, start + i)
@@ -288,6 +309,7 @@ class Vectors:
             moving.value = self.code.pack((whole[TILE * size :], whole[-TILE * size :]))
 
     def alias(self, value: int, source: int) -> None:
+        """Let a vector stand for another one."""
         layout = self.layouts[value] = self.layouts[source]
         if self.instrs[value].op is Op.PIN:  # `block` sees through it.
             return
@@ -299,7 +321,7 @@ class Vectors:
 
     def carry(self, state: list[tuple[int, int]]) -> Carried:
         """Give a region's parameters, each listed with its next value, a place of their own."""
-        self.catch_up()
+        self.run_deferred()
         carried = Carried(self, state)
         for param, _ in state:
             initial, products = self.instrs[param].args[1], self.context.resources.products
@@ -312,6 +334,7 @@ class Vectors:
         return carried
 
     def _trimmed(self, value: int, layout: bool) -> list[Value]:
+        """All blocks of a vector, without padding where the layout allows that."""
         length = self.instrs[value].length
         blocks = enumerate(self.blocks(value, layout))
         return [block if layout else block[: length - TILE * j] for j, block in blocks]
@@ -323,18 +346,20 @@ class Vectors:
 
 
 class Carried:
-    """The vectors among a region's parameters."""
+    """The vectors among a region's parameters, which pass from one turn to the next."""
 
     def __init__(self, vectors: Vectors, state: list[tuple[int, int]]) -> None:
         self.vectors, self.state = vectors, state
         self.variables: dict[int, list[Variable]] = {}
 
     def read(self) -> None:
+        """Give the parameters their current values."""
         for param, held in self.variables.items():
             self.vectors.define(param, self.vectors.layouts[param], [x.value for x in held])
 
     def write(self) -> None:
-        """One parameter's next value may be another parameter, so long ones go by way of a copy."""
+        """Assign the parameters' next values. One may be another parameter, so long vectors go by
+        way of a copy."""
         vectors, copies = self.vectors, []
         vectors.flush()
         for param, following in self.state:
@@ -353,7 +378,7 @@ class Carried:
 
 class _Memory:
     """The private memory of long vectors. The driver reserves it for every thread that the device
-    can hold, so it is used again."""
+    can hold, so a dead vector passes its memory on."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -367,10 +392,10 @@ class _Memory:
     def allocate(self, value: int, now: int) -> Pointer:
         """Find memory for a vector. The instructions of its scope before `now` have run."""
         dtype, length, _ = kind = self._kind(value)
-        instrs, lives = self.context.instrs, self.context.lives
-        free = (x for x in self._reusable if lives.ends[x] < lives.times[now])
+        instrs, lifetimes = self.context.instrs, self.context.lifetimes
+        free = (x for x in self._reusable if lifetimes.ends[x] < lifetimes.times[now])
         old = next((x for x in free if self._kind(x) == kind), None)
-        if not any(instrs[each].op in _SHARING for each in (value, *lives.readers[value])):
+        if not any(instrs[each].op in _SHARING for each in (value, *lifetimes.readers[value])):
             self._reusable.append(value)
         if old is None:
             return self.context.block.private(dtype, TILE * blocks_in(length))

@@ -22,7 +22,7 @@ from jitcore.lowering.memory import Pointer, Space
 
 
 def position(axis: Axis, index: Value) -> Value:
-    """`axis.at(index)`."""
+    """`axis.at(index)`, for an index that is known only at run time."""
     return index % TILE * (axis.step % 2**32) + index // TILE * (axis.tile_step % 2**32)
 
 
@@ -41,11 +41,14 @@ class Staged(NamedTuple):
 
 
 class Staging:
+    """Brings the weights of a kernel to where its products read them."""
+
     def __init__(self, context: Context, vectors: Vectors) -> None:
         self.context, self.block, self.vectors = context, context.block, vectors
         self._resident: dict[Weights, Pointer] = {}
 
     def begin(self) -> None:
+        """Copy the weights that stay in shared memory, and set aside the stage for the others."""
         block = self.block
         for weights in self.context.resources.staged:
             count = weights.nbytes // weights.dtype.itemsize
@@ -97,7 +100,8 @@ class Staging:
         return self.context.resources.stage_bytes // Weights.bytes_per_block(instr)
 
     def chunk(self, instr: Instr, first: Index, count: int, streams: bool) -> Staged | None:
-        """What so many blocks of a product's result need, unless that stays in global memory."""
+        """The weights for so many blocks of a product's result, or None if they stay in global
+        memory."""
         weights = Weights.of(instr)
         transposed, (down, across) = weights.matrix != instr.attr.matrix, weights.tiles
         if weights in self._resident:
@@ -113,7 +117,8 @@ class Staging:
         return Staged.of(place, shape[1], transposed)
 
     def from_global(self, instr: Instr, n: Index, k: Index) -> Value:
-        """A tile. Only one whose position is a number can be partly filled."""
+        """This thread's share of one tile, read from global memory. Only a tile whose position is a
+        number can be partly filled."""
         block, (rows, cols, aligned) = self.block, instr.attr.matrix
         row, col = block.lane // 4, block.lane % 4 * 2
         # Not read-only, or the assembler may keep the whole matrix across the loop over lanes.
@@ -131,7 +136,7 @@ class Staging:
         return block.pack([(mine + i * cols.step).load(when=masks[i]) for i in range(2)])
 
     def vector(self, value: int, instr: Instr) -> None:
-        """A VECTOR. One that is staged takes no registers until it is used."""
+        """Lower a VECTOR. One that is in shared memory takes no registers until it is used."""
         block, vectors, weights = self.block, self.vectors, Weights.of(instr)
         if weights not in self._resident:
             start, axis = self._start(weights).view(space=Space.GLOBAL), instr.attr.rows

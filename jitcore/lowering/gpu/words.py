@@ -23,8 +23,11 @@ MAX_PARAMETER_BYTES = 4096
 
 
 class Words(NamedTuple):
-    """Positions: after the four above come the addresses, the sizes, the arguments, and for each
-    buffer that may have private copies, their offset in shared memory and log2 of their number."""
+    """The positions of a launch's words.
+
+    After the four above come the addresses, the sizes and the arguments. Then, for each buffer that
+    may have private copies, come their offset in shared memory and log2 of their number.
+    """
 
     buffers: int
     arguments: int

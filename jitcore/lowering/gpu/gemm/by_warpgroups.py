@@ -31,7 +31,8 @@ _PRODUCER_REGISTERS = 32
 
 
 class ByWarpgroups:
-    """It has the interface of `ByWarps`, but no tile may have a depth of 0."""
+    """Sums tiles with `wgmma`. It has the interface of `ByWarps`, but no tile may have a depth of
+    0."""
 
     def __init__(self, block: Block, kernel: Kernel, room: int, spare: int) -> None:
         self.block, self.kernel, self.dtype = block, kernel, kernel.instrs[-1].dtype
@@ -47,6 +48,7 @@ class ByWarpgroups:
         self._empty = self._full + self._stages
 
     def run(self, work: Callable[[], None]) -> None:
+        """Split the block into the producer, and the warpgroups that do the `work`."""
         block, groups = self.block, self.block.threads // _GROUP
         block.helpers = _GROUP  # Only a whole warpgroup can give up its registers.
         with block.when(block.thread < self._stages):
@@ -121,11 +123,12 @@ class ByWarpgroups:
         self._release(self._step.value - 1, block.lane == 0)
 
     def _release(self, step: Value, when: Value) -> None:
+        """Tell the producer that the stage of a step is empty."""
         with self.block.when(when):
             self.block.signal(Signal.ARRIVE, self._empty + step % self._stages, 1)
 
     def _descriptors(self, factor: int, box: Pointer) -> list[mma.Descriptor]:
-        """The boxes from this one on, for each `wgmma` along k."""
+        """The descriptors of the boxes from this one on, for each `wgmma` along k."""
         along_k = self._form.along_k[factor]
         first = mma.Descriptor.of(box, _BOX_BYTES, TILE * LINE, not along_k, 1)
         return [first.moved(i * (32 if along_k else 16 * LINE)) for i in range(4)]

@@ -28,7 +28,8 @@ _MOST_STAGES = 8
 
 
 class ByWarps:
-    """A warp sums some `strips` of rows from `top` on, and `cols` columns from `left` on."""
+    """Sums tiles with `mma`. A warp takes some `strips` of rows from `top` on, and `cols` columns
+    from `left` on."""
 
     def __init__(self, block: Block, kernel: Kernel, room: int, spare: int) -> None:
         """The ring takes up to `room` bytes, of which `spare` have to be free between tiles."""
@@ -43,15 +44,14 @@ class ByWarps:
         needed = -(-spare // LINE) * self._slabs[A].width
         self._size = max(self._slabs[A].size + self._slabs[B].size, needed)
         self._stages = min(max(room // (self._size * self.dtype.itemsize), 2), _MOST_STAGES)
-        self._ring, self._step = (
-            block.shared(self.dtype, self._stages * self._size),
-            block.variable(0),
-        )
+        self._ring = block.shared(self.dtype, self._stages * self._size)
+        self._step = block.variable(0)
         # How far the copies have come: the next tile, and the depth left of the current one.
         self._following, self._depth = block.variable(block.number), block.variable(0)
 
     def run(self, work: Callable[[], None]) -> None:
-        """Start the copies, for `work` that is `summing` each of this block's tiles."""
+        """Start the copies, and call `work`, which uses `summing` for each of this block's
+        tiles."""
         with self.block.count(0, self._stages - 1) as step:
             self._fill(step)
         work()
@@ -85,6 +85,7 @@ class ByWarps:
         return self._ring.step((self._step.value - 1) % self._stages, self._size)
 
     def _add_half(self, totals: list[Variable], step: Value, half: Value) -> None:
+        """Add the product of one half of a step's slabs to the totals."""
         multiplier, (a, b), rows = self._multiplier, self._starts(step), STRIP * self.strips
         lefts = [*map(multiplier.left, self._slabs[A].tiles(a, self.top, rows, half, True))]
         rights = [
@@ -112,10 +113,12 @@ class ByWarps:
                 total.value = left.apply(Op.FMA, right, total.value)
 
     def _starts(self, step: Value) -> tuple[Pointer, Pointer]:
+        """Where the slabs of A and of B lie for a step."""
         start = replace(self._ring, area=None).step(step % self._stages, self._size)
         return start, start + self._slabs[A].size
 
     def _fill(self, step: Value) -> None:
+        """Start to copy the slabs of a step, moving on to the next tile where one ends."""
         block, number, is_over = self.block, self._following.value, self._depth.value == 0
         with block.when(~is_over | (number < block.word(LANES, U32)), Vote.BLOCK):
             with block.when(is_over, Vote.BLOCK):

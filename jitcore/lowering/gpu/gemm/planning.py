@@ -63,7 +63,8 @@ def sizes_for(dtype: VarType, target: Target) -> list[Size]:
 
 
 def form_of(size: Size, problem: Problem, target: Target, bulk: bool) -> Form:
-    """Fewer blocks share a processor if they would lack registers, or room for two stages."""
+    """The form of the kernel for a size of tile. Fewer blocks share a processor if they would lack
+    registers, or room for two stages."""
     rows, cols, blocks, *_ = size
     blocks = 2 if problem.dtype.bits == 64 else blocks
     shortest = (0 if along else LINE // problem.dtype.itemsize for along in problem.along_k)
@@ -75,6 +76,7 @@ def form_of(size: Size, problem: Problem, target: Target, bulk: bool) -> Form:
 
 
 def fastest(problem: Problem, target: Target, processors: int) -> Tiling:
+    """The tiling of a problem with the least estimated time."""
     kinds = [(size, False) for size in sizes_for(problem.dtype, target)]
     depth = max(k for *_, k in problem.shapes)
     has_groups = target.bulk_copies and (problem.dtype.is_half or problem.approximate)

@@ -24,6 +24,8 @@ _Store = tuple[Pointer, Value, Value]  # Where, what and whether.
 
 
 class _Program:
+    """The loop over a block's tiles, and what happens to each after it is summed."""
+
     def __init__(self, block: Block, kernel: Kernel, form: Form) -> None:
         self.block, self.kernel, self.wide = block, kernel, kernel.instrs[-1].dtype.wide
         # The sums leave in pieces of a strip, which have so many columns.
@@ -50,7 +52,8 @@ class _Program:
                 self._finish(tile, epilogue, spare)
 
     def _add_parts(self, tile: Tile, number: Value, spare: Pointer) -> Value:
-        """Whether this block ends up with the sums over the whole depth.
+        """Combine the parts of a tile whose depth was cut, and tell whether this block ends up with
+        the whole sums.
 
         Parts meet in a tree. At each node, the block that comes last adds them all, in their order.
         """
@@ -91,10 +94,11 @@ class _Program:
         return is_last.value
 
     def _finish(self, tile: Tile, epilogue: Epilogue, spare: Pointer) -> None:
-        """Each warp passes its sums through shared memory, so that a thread gets adjacent ones."""
+        """Compute the epilogue of a tile, and store the results. Each warp passes its sums through
+        shared memory, so that a thread gets adjacent ones."""
         block, lane, width = self.block, self.block.lane, self.width
-        boards = spare.owned_by(Vote.WARP).view(self.wide)
-        board = boards.step(block.warp, width // TILE * self.stride)
+        exchanges = spare.owned_by(Vote.WARP).view(self.wide)
+        exchange = exchanges.step(block.warp, width // TILE * self.stride)
         run = min(max(16 // x.buffer.dtype.itemsize for x in epilogue.varying), TILE, width // 4)
         across, odd, one = self.warp.cols // width, tile.cols, block.index(1)
         for matrix in epilogue.varying:
@@ -102,7 +106,7 @@ class _Program:
 
         def at(row: Value, col: Value) -> Pointer:
             """The sums at (row, col), (row, col + 1), and the same 8 rows down, for an even col."""
-            return board.step(col // TILE, self.stride).step(row, 2 * TILE).step(col % TILE, 2)
+            return exchange.step(col // TILE, self.stride).step(row, 2 * TILE).step(col % TILE, 2)
 
         def adjacent(sums: Value, row: Value, col: Value) -> list[_Store]:
             inside = (row < tile.rows) & (col < tile.cols)
@@ -138,7 +142,7 @@ class _Program:
                 for element, col, inside in zip(value, cols, masks)
             ]
 
-        own, is_aligned = board.step(lane, 4), odd % run == 0
+        own, is_aligned = exchange.step(lane, 4), odd % run == 0
         with block.count(0, len(self.totals) * across) as turn:
             for number in range(len(self.totals) * across):
                 with block.when(turn == number, Vote.BLOCK):
@@ -157,6 +161,7 @@ class _Program:
 
 
 def lower_matmul(kernel: Kernel, target: Target, supports: Supports) -> Block:
+    """The program of a MATMUL. Each lane of the launch is a tile."""
     form: Form = kernel.instrs[-1].attr.form
     block = Block(target, supports, Words(kernel.buffers, kernel.arguments, 0), WARP * form.warps)
     block.facts |= {"round": 1, "persistent": 1}
