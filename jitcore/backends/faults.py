@@ -1,6 +1,7 @@
-"""Who hears of a failed CHECK: the thread that launched it, and each one that reads its results.
+"""Which threads get the error of a failed CHECK: the one that launched it, and each one that reads
+its results.
 
-Each of them hears of it once. All this runs under the lock of the runtime.
+Each of them gets it once. All this runs under the lock of the runtime.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from jitcore.ir.ops import Op
 
 
 class Report:
-    """What some kernels of this thread have met. The buffers that depend on them carry it."""
+    """The outcome of some kernels of one thread. The buffers that depend on them carry it."""
 
     __slots__ = ("error", "owner", "settled", "told")
 
@@ -25,7 +26,7 @@ class Report:
         self.told: set[Thread] = set()
 
     def settle(self, error: Exception | None) -> Report:
-        """The kernels have finished. Faults that their owner hears of together count as one."""
+        """Record how the kernels ended. Faults that their owner learns of together count as one."""
         if error is not None:
             self.told = unheard.setdefault(self.owner, self).told
         self.error, self.settled = error, True
@@ -37,6 +38,7 @@ unheard: dict[Thread, Report] = {}
 
 
 def written_slots(kernel: Kernel) -> list[int]:
+    """The positions of the buffers that a kernel writes to."""
     read = {kernel.instrs[value].attr for value in kernel.find(Op.LOAD, Op.UNIFORM, Op.MEMORY)}
     if kernel.instrs and kernel.instrs[-1].op.routine:
         return list(kernel.instrs[-1].attr.written(kernel.buffers))
@@ -61,7 +63,7 @@ def spread(buffers: Sequence[Buffer], written: Sequence[int], reports: tuple[Rep
 
 
 def _news(reports: tuple[Report, ...]) -> tuple[Report, ...]:
-    """Those that may hold a fault of which this thread has not heard."""
+    """The reports that may hold a fault which has not been raised in this thread."""
     thread = current_thread()
     alive = (report for report in reports if report.error or not report.settled)
     return tuple({id(r.told): r for r in alive if thread not in r.told}.values())
@@ -80,7 +82,7 @@ def take(source: Buffer | None) -> Exception | None:
 
 
 def are_due() -> bool:
-    """Whether this thread has a fault to hear of."""
+    """Whether this thread has a fault that is yet to be raised."""
     return bool(unheard) and current_thread() in unheard
 
 
@@ -91,7 +93,7 @@ def is_heir(owner: Thread) -> bool:
 
 
 def inherit() -> Exception | None:
-    """A fault of which nobody has heard, and whose owner never will."""
+    """A fault that has not been raised anywhere, and whose own thread is gone."""
     for owner in list(filter(is_heir, unheard)):
         if not (report := unheard.pop(owner)).told:
             report.told.add(current_thread())

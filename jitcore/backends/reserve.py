@@ -15,6 +15,8 @@ BARRED = -math.inf
 
 
 class Block(NamedTuple):
+    """A piece of idle memory."""
+
     since: float  # When it was found idle.
     address: int
     size: int

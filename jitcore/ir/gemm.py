@@ -35,6 +35,8 @@ _MANY, _TINY = 256, 64  # The batch size and the terms of tiny ones.
 
 
 class Field(IntEnum):
+    """The first columns of a tile's row in the table."""
+
     SLOT = 0  # Of the group's A.
     ROWS = 1  # At least 1.
     COLS = 2
@@ -89,7 +91,8 @@ class Problem(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """A device's answer. Tiles that would leave processors idle are cut along the depth."""
+    """How a device cuts a `Problem`. Tiles that would leave processors idle are cut along the
+    depth."""
 
     form: Form
     rows: int  # Of a tile.
@@ -102,7 +105,7 @@ class Tiling(NamedTuple):
 
     @property
     def spare(self) -> int:
-        """The elements of buffer 1."""
+        """The number of elements in buffer 1."""
         return self.cut * self.parts * self.form.rows * self.form.cols
 
 

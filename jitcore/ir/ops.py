@@ -14,6 +14,8 @@ from jitcore.ir.dtypes import Number, Symbol, VarType
 
 
 class Trait(Flag):
+    """What the passes need to know about an op."""
+
     NONE = 0
     ELEMENTWISE = auto()  # Maps over lanes and vector elements; a scalar operand broadcasts.
     EXACT = auto()  # Every back end gives the same bits, so that the host may fold it.

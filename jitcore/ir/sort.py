@@ -35,6 +35,8 @@ class Slot(IntEnum):
 
 
 class Argument(IntEnum):
+    """The positions of the numbers that a launch passes."""
+
     ROWS = 0
     SIZE = 1  # Of a row.
     DESCENDING = 2
@@ -54,6 +56,8 @@ class Sort(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """One launch of a sort, with the arguments that differ among them."""
+
     sort: Sort
     lanes: int
     chunk: int = 0

@@ -79,7 +79,8 @@ def _count(name: str) -> Rule:
 
 
 def _quotient(asm: Assembly, source: VarType, dtype: VarType, a: str, b: str) -> str:
-    """The assembler would divide by a constant as slowly as by any other number."""
+    """Integer division. The assembler would divide by a constant as slowly as by any other
+    number."""
     if source is not VarType.UInt32 or not b.isdigit() or int(b) < 2:
         return asm.make(kind(dtype), f"div.{suffix(source)}", a, b)
     if int(b).bit_count() == 1:

@@ -53,6 +53,9 @@ def _target(version: int, capability: int, shared_bytes: int) -> Target:
 
 
 class CudaDevice(Gpu):
+    """One GPU. Its commands go to a stream of its own, or between `join` and `leave` to another
+    library's."""
+
     backend = JitBackend.CUDA
     splits_adjoints = True
 

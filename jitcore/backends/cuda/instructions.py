@@ -56,7 +56,8 @@ _SELECT_BITS = 0xCA  # The truth table of `a ? b : c`, for lop3.
 
 
 class Emitter(Assembly):
-    """Each rule takes an instruction and the registers of its operands, and gives its own."""
+    """Writes a program as PTX. Each rule takes an instruction and the registers of its operands,
+    and gives those of its result."""
 
     def __init__(self, block: Block) -> None:
         super().__init__(block.target)
@@ -101,7 +102,7 @@ class Emitter(Assembly):
         return None if operand.op is Op.LITERAL and operand.attr else mask[0]
 
     def _at(self, address: Registers, offset: int) -> str:
-        """An operand has only 32 bits for a constant distance."""
+        """An address as an operand, which has only 32 bits for a constant offset."""
         if abs(offset) >= 2**31:
             return f"[{self.make('b64', 'add.s64', address[0], offset)}]"
         return f"[{address[0]}+{offset}]" if offset else f"[{address[0]}]"

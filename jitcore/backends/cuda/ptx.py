@@ -25,7 +25,7 @@ def kind(dtype: VarType) -> str:
 
 
 def kind_of(register: str) -> str:
-    """Only 32-bit integers are written as numbers."""
+    """The type of a register. An operand that is a number is a 32-bit integer."""
     return _KINDS.get(register[:2], "b32")
 
 

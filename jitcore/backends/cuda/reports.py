@@ -15,7 +15,8 @@ BYTES = 256 * _RECORD.size
 
 
 class Reports:
-    """They lie in host memory that the GPU can write, so that looking costs no transfer."""
+    """The records of a device. They lie in host memory that the GPU can write, so that reading them
+    costs no transfer."""
 
     def __init__(self, host: int, address: int, wait: Callable[[], None]) -> None:
         self.address, self._wait = address, wait

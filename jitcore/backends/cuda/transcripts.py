@@ -30,7 +30,8 @@ class _Address:
 def transcribe(
     device: Gpu, commands: Commands, inputs: Sequence[tuple[VarType, int]]
 ) -> Transcript | None:
-    """None if a kernel has too many parameters."""
+    """The driver calls of some commands as one function, or None if a kernel has too many
+    parameters."""
     sizes: list[int] = []
 
     def stand_in(dtype: VarType, size: int, owner: object = None) -> Lent:

@@ -24,6 +24,8 @@ Twins = dict[int, int]
 
 
 class _Loops:
+    """The loops of a kernel, and the search for pairs that can run as one."""
+
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.placement = kernel, Placement(kernel)
         self.closers = {kernel.instrs[value].args[0]: value for value in kernel.find(Op.REGION)}

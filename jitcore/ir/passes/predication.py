@@ -24,6 +24,8 @@ def _votes(kernel: Kernel, placement: Placement, voting: Voting) -> dict[int, Vo
 
 
 class _Predicator:
+    """Copies a kernel, and adds the mask of its scope to each access."""
+
     def __init__(self, kernel: Kernel, voting: Voting) -> None:
         self.kernel = kernel
         self.placement = Placement(kernel)

@@ -72,6 +72,8 @@ def _chosen(instrs: list[Instr], sinks: list[int], repeats: list[Repeat]) -> lis
 
 
 class _Loop:
+    """Emits the loop that replaces one Repeat."""
+
     def __init__(self, builder: Builder, repeat: Repeat) -> None:
         self.builder, self.repeat, always = builder, repeat, builder.literal(VarType.Bool, True)
         parent = always if repeat.scope < 0 else builder.value(repeat.scope)
