@@ -109,8 +109,22 @@ def _opposite(a: Term | None, b: Term | None) -> bool:
     return (x.op is Op.NOT and x.args[0] is y) or (y.op is Op.NOT and y.args[0] is x)
 
 
+def _implies(x: Node, y: Node, depth: int = 3) -> bool:
+    """Whether the last few operations show that the mask `y` holds wherever `x` does."""
+    if x is y or not depth:
+        return x is y
+    if x.op is Op.OR and all(_implies(part, y, depth - 1) for part in x.args):
+        return True
+    if x.op is Op.AND and any(_implies(part, y, depth - 1) for part in x.args):
+        return True
+    return y.op is Op.OR and any(_implies(x, part, depth - 1) for part in y.args)
+
+
 def _either(a: Term | None, b: Term | None) -> Term | None:
-    return None if a is None or b is None or _opposite(a, b) else a | b
+    if a is None or b is None or _opposite(a, b):
+        return None
+    # A new mask would differ from the next one too, and so on through the whole backward pass.
+    return a if _implies(b._node, a._node) else b if _implies(a._node, b._node) else a | b
 
 
 def _reciprocal(scale: Term) -> Term:

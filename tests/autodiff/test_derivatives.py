@@ -132,3 +132,16 @@ def test_half_gradients_round_once(t):
         jc.backward(x * 1)
     assert type(x.grad) is t.Float16
     assert_array_equal(x.grad.numpy(), [2052, 2052])
+
+
+def test_the_masks_of_discarded_lanes_cost_the_same_after_a_chain_of_any_length(t, launches):
+    def operations(steps, is_masked):
+        jc.enable_grad(x := t.Float(0.5, -1), y := t.Float(2, 3))
+        a, b = x, y
+        for _ in range(steps):
+            a, b = a * b, a - b
+        jc.backward(jc.select(x > 0, a, 0) + jc.select(y > 2, b, 0) if is_masked else a + b)
+        jc.eval(x.grad)
+        return launches()[-1]["operation_count"]
+
+    assert operations(20, True) < operations(20, False) + 30
