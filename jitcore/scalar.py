@@ -17,6 +17,7 @@ from jitcore.array.flat import FlatArray
 from jitcore.catalog import TYPES
 from jitcore.ir.dtypes import VarType
 from jitcore.ops.traits import scalar_t
+from jitcore.runtime import commands
 from jitcore.tracing.node import literal
 
 __all__ = [name for name in TYPES if name != "Event"]
@@ -87,6 +88,7 @@ def _call(function: Callable[..., object], *args: object, **keywords: object) ->
             return _wrapped(result)
         return trees.map_tree(scalars.as_scalar_array, result, ArrayBase)
 
+    commands.forgo_replay("it uses a generator or a texture of jitcore.scalar")
     return scalars.apart(work)
 
 

@@ -75,6 +75,8 @@ if TYPE_CHECKING:
 
     assert_type(Float16(1) * 2, Float16)
     assert_type(jc.llvm.Array3f(0).y, jc.llvm.Float32)
+    assert_type((jc.scalar.Matrix3f(1).T * 2).T, jc.scalar.Matrix3f)
+    assert_type(jc.quat_apply(jc.scalar.Quaternion4f(1), jc.scalar.Array3f(1)).x, float)
     set_device("0")  # type: ignore[arg-type]
     advance(x, v, x)  # type: ignore[arg-type]
     jc.linspace(Float, 0, 1)  # type: ignore[call-arg]

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 import numpy as np
 
 from jitcore import trees
-from jitcore.array import elements, host, text
+from jitcore.array import derivatives, elements, host, text
 from jitcore.array.base import ArrayBase, VarState, array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.indexing.layout import checked_axes
@@ -29,11 +29,13 @@ from jitcore.ir import semantics
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.operators import BINARY
 from jitcore.runtime import commands, scheduler
+from jitcore.tracing import regions
 from jitcore.tracing.flags import JitFlag, Setting, scoped_set_flag
 from jitcore.tracing.graph import behind
 from jitcore.tracing.node import LITERAL, LOAD, Node
 
 F = TypeVar("F", bound=Callable[..., object])
+T = TypeVar("T")
 HOST = JitBackend.Reference
 
 
@@ -43,10 +45,11 @@ class ScalarArray(ScalarBase):
     Its elements are Python numbers. Beside an array of any back end it is the same in every lane.
     """
 
-    __slots__ = ("_values",)
+    __slots__ = ("_nesting", "_values")
     __array_priority__ = 100  # `ndarray + array` is ours to compute.
 
     _values: NDArray  # Without an axis of lanes. A component is a view.
+    _nesting: int  # How many symbolic bodies were open when its values were made.
     _traced: ClassVar[Any]  # The type of the same name on the back end `HOST`.
 
     def __init__(self, *args: object, **keywords: Any) -> None:
@@ -58,13 +61,26 @@ class ScalarArray(ScalarBase):
             values = _on_host(kind, args, keywords)
         else:
             values = _on_host(kind, (_entries(source) if args else 0,), keywords)
+        self._hold(values)
+
+    def _hold(self, values: NDArray, owner: ScalarArray | None = None) -> Self:
+        nesting = len(regions.stack.frames) if owner is None else owner._nesting
         object.__setattr__(self, "_values", values)
+        object.__setattr__(self, "_nesting", nesting)
+        return self
 
     @classmethod
-    def _of(cls, values: NDArray) -> Self:
-        result = object.__new__(cls)
-        object.__setattr__(result, "_values", values)
-        return result
+    def _of(cls, values: NDArray, owner: ScalarArray | None = None) -> Self:
+        """An array that takes these values over, or shares them with their `owner`."""
+        return object.__new__(cls)._hold(values, owner)
+
+    def _write(self, key: Any, values: NDArray) -> None:
+        if len(regions.stack.frames) > self._nesting:
+            raise RuntimeError(
+                f"a scalar {type(self).__name__} from outside a symbolic loop or branch would "
+                "change only once, and for all lanes. Make it an array of a back end"
+            )
+        self._values[key] = values
 
     def _on(self, backend: JitBackend, as_tensor: bool = False) -> Any:
         kind = _traced_type(type(self), backend, as_tensor)
@@ -130,18 +146,29 @@ class ScalarArray(ScalarBase):
             return found.item()
         sized = SIZED.get(found.shape) if is_sized else None
         kind: type[ArrayBase] = sized or (ArrayX if found.ndim == 1 else Tensor)
-        found = found if type(key) is int else found.copy()
-        return scalar_type(kind, self._traced._dtype)._of(found)
+        result = scalar_type(kind, self._traced._dtype)
+        return result._of(found, self) if type(key) is int else result._of(found.copy())
+
+    def _assignable(self, value: object) -> NDArray:
+        """What to assign, as elements of this type. A single lane is no axis."""
+        if derivatives.grad_enabled(value):
+            raise TypeError(
+                f"a scalar {type(self).__name__} would lose this derivative. Pass jitcore.detach(x)"
+            )
+        values = host.as_values(value, self._traced._dtype)
+        has_lanes = isinstance(value, FlatArray | Nested) and values.shape[-1] == 1
+        return values[..., 0] if has_lanes else values
 
     def __setitem__(self, key: Any, value: object) -> None:
-        key, values = _subscript(key), host.as_values(value, self._traced._dtype)
-        self._values[key] = values[key] if _is_mask(key) and values.shape == self.shape else values
+        key, values = _subscript(key), self._assignable(value)
+        self._write(key, values[key] if _is_mask(key) and values.shape == self.shape else values)
 
     def __getattr__(self, name: str) -> Any:
-        if len(name) == 1 and name in getattr(self._traced, "_letters", "")[: len(self)]:
-            return self[self._traced._letters.index(name)]
+        letters = getattr(self._traced, "_letters", "")
+        if len(name) == 1 and name in letters and letters.index(name) < len(self):
+            return self[letters.index(name)]
         if name == "array" and is_tensor(self._traced):
-            return scalar_type(ArrayX, self._traced._dtype)._of(self._values.reshape(-1))
+            return scalar_type(ArrayX, self._traced._dtype)._of(self._values.reshape(-1), self)
         if name.startswith("_"):
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
         return compute_with(getattr, self, name, as_tensors=False)
@@ -151,7 +178,9 @@ class ScalarArray(ScalarBase):
             setattr(array, name, value)
             return array
 
-        self._values[...] = compute_with(assigned, self, value)._values
+        if _backend_among((value,)) is not None:
+            value = self._assignable(value)
+        self._write(..., compute_with(assigned, self, value)._values)
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._values,)
@@ -202,7 +231,7 @@ def _in_place(name: str) -> Callable[[ScalarArray, object], object]:
         result = getattr(self, name)(other)
         if type(result) is not type(self) or result.shape != self.shape:
             return result
-        self._values[...] = result._values
+        self._write(..., result._values)
         return self
 
     return update
@@ -234,7 +263,7 @@ def _are_scalar(values: Sequence[object]) -> list[Any]:
     """The scalar arrays and their types among some values, and in the lists among those."""
     found = []
     for x in values:
-        if isinstance(x, ScalarArray) or is_subtype(x, ScalarArray):
+        if issubclass(x if type(x) is type else type(x), ScalarArray):
             found.append(x)
         elif type(x) is list or type(x) is tuple:
             found += _are_scalar(x)
@@ -291,22 +320,25 @@ def as_scalar_array(array: ArrayBase, vectors: Sequence[Any] = ()) -> object:
     return scalar_type(kind, array._dtype)._of(values)
 
 
-def apart(work: Callable[[], Any]) -> Any:
+def apart(work: Callable[[], T]) -> T:
     """Do something unseen by the control flow, the recording and the history that are open."""
     with (
         calls.isolated(tape.state.visibility),
         Setting(commands.current, "listener", None),
         scoped_set_flag(JitFlag.KernelHistory, False),
     ):
-        return work()
+        result = work()
+    if regions.is_symbolic():  # The new arrays belong to this body.
+        trees.map_tree(lambda x: x._hold(x._values), result, ScalarArray)
+    return result
 
 
 def _on_host(kind: type[ArrayBase], args: Sequence[object], keywords: dict[str, Any]) -> NDArray:
-    as_tensors = not issubclass(kind, Nested)
-    values: NDArray = apart(
-        lambda: _values_of(kind(*converted(args, HOST, as_tensors), **keywords))
-    )
-    return values
+    def make() -> NDArray:
+        return _values_of(kind(*converted(args, HOST, not issubclass(kind, Nested)), **keywords))
+
+    # A recording has to learn that an array was read back.
+    return apart(make) if _backend_among(args) is None else make()
 
 
 def _backend_among(values: Sequence[object]) -> JitBackend | None:
@@ -348,12 +380,9 @@ def taking_scalars(function: F, as_tensors: bool | None = None) -> F:
 
     @functools.wraps(function)
     def extended(*args: object, **kwargs: Any) -> object:
-        for x in (*args, *kwargs.values()) if kwargs else args:
-            if not isinstance(x, _PLAIN) and _are_scalar((x,)):
-                break
-        else:
+        if not _types or not _are_scalar(given := (*args, *kwargs.values())):
             return function(*args, **kwargs)
-        if as_tensors and _backend_among((*args, *kwargs.values())) is not None:
+        if as_tensors and _backend_among(given) is not None:
             return function(*args, **kwargs)  # They are sizes, or host values like any other.
         bound = inspect.signature(function).bind(*args, **kwargs)
         value, axis = bound.arguments.get("value"), bound.arguments.get("axis", ...)
@@ -362,6 +391,3 @@ def taking_scalars(function: F, as_tensors: bool | None = None) -> F:
         return compute_with(function, *bound.args, as_tensors=as_tensors, **bound.kwargs)
 
     return cast(F, extended)
-
-
-_PLAIN = ArrayBase, int, float

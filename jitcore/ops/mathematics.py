@@ -221,7 +221,7 @@ def copysign(a: Numeric, b: Numeric, /) -> object:
     """The magnitude of `a` with the sign of `b`. The sign of a zero counts."""
     if is_float(a) or is_float(b):
         return compute(Op.COPYSIGN, a, b)
-    return mulsign(abs(a), b)
+    return mulsign(cast(Leaf, abs(a)), cast(Leaf, b))
 
 
 def sincos(x: N, /) -> tuple[N, N]:

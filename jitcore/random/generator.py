@@ -25,6 +25,7 @@ from jitcore.ops import gather_scatter, mathematics, reductions, sorting
 from jitcore.ops.creation import Shape, checked_shape, outer_sizes, zeros
 from jitcore.ops.ranges import arange
 from jitcore.random.pcg import advance, first_state, unit_float
+from jitcore.runtime import commands
 from jitcore.tracing import regions
 from jitcore.tracing.memory import unshared
 from jitcore.tracing.node import lock
@@ -110,6 +111,7 @@ def _or_on_host(method: F) -> F:
     def draw(self: Generator, dtype: type, shape: Shape, *args: object, **kwargs: Any) -> object:
         if not is_subtype(dtype, scalars.ScalarArray):
             return method(self, dtype, shape, *args, **kwargs)
+        commands.forgo_replay("it draws random numbers on the host")
         own, shape = functools.partial(method, self), zeros(dtype, shape).shape
         return scalars.compute_with(own, dtype, shape, *args, as_tensors=True, **kwargs)
 

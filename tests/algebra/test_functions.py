@@ -76,3 +76,8 @@ def test_the_parts_of_complex_numbers_in_trees(t):
     conjugate = jc.conj(tree)
     assert [list(x) for x in jc.imag(conjugate).values()] == [[-2], [-3]]
     assert type(jc.diag(t.Array2i(1, 2))) is t.Matrix2f
+
+
+def test_the_dot_product_of_a_matrix_and_a_vector_combines_its_rows(t):
+    m, v = t.Matrix2f(1, 2, 3, 4), t.Array2f(10, 1)
+    assert jc.dot(m, v).numpy().tolist() == jc.dot(v, m).numpy().tolist() == [[13], [24]]

@@ -127,6 +127,7 @@ def test_beside_an_array_they_are_the_same_in_every_lane(t):
         ("v.w", AttributeError),
         ("v[3]", IndexError),
         ("y = jc.llvm.Float(1, 2); jc.enable_grad(y); s.Array2f(y)", TypeError),
+        ("y = jc.llvm.Float(1); jc.enable_grad(y); v.x = y; v", TypeError),
     ],
 )
 def test_what_makes_no_sense_is_refused(expression, error):
@@ -141,6 +142,30 @@ def test_they_compute_inside_a_loop_and_pass_through_it(t, mode):
     state = t.UInt32(0, 1), t.Float(0), s.Array4f(1, 2, 3, 4)
     _, total, v = jc.while_loop(state, lambda i, *_: i < 2, body)
     assert list(total) == [12, 6] and list(v) == [1, 2, 3, 4]
+
+
+def test_a_symbolic_body_may_change_only_its_own(t):
+    outer = s.Matrix2f(1)
+
+    def branch(x):
+        own = outer * 2
+        own[0].y += 3
+        with pytest.raises(RuntimeError, match="only once"):
+            outer[0].y += 3
+        return x + own[0, 1]
+
+    assert list(jc.if_stmt((t.Float(1),), t.Bool(True, False), branch, lambda x: x)) == [4, 1]
+
+
+def test_a_frozen_function_replays_no_stale_host_value(native):
+    generator, twin, rng = s.PCG32(), s.PCG32(), jc.rng(1)
+    reads = jc.freeze(lambda x: x * s.TensorXf(native.TensorXf(x + 1)).array[0])
+    draws = jc.freeze(lambda x: x * generator.next_float32())
+    samples = jc.freeze(lambda x, rng: x * rng.random(s.Array1f, 1).x)
+    with pytest.warns(RuntimeWarning):
+        assert [reads(native.Float(i, 0))[0] for i in range(4)] == [0, 2, 6, 12]
+        assert all(draws(native.Float(1, 0))[0] == twin.next_float32() for _ in range(4))
+        assert len({samples(native.Float(1, 0), rng)[0] for _ in range(4)}) == 4
 
 
 @pytest.mark.parametrize("cache", [jc.freeze, jc.fragment])

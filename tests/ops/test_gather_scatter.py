@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jitcore as jc
+from jitcore.backends.llvm.launcher import Launcher
 from jitcore.catalog import types_of
 
 
@@ -220,3 +221,22 @@ def test_one_lane_wins_each_compare_and_swap_in_a_hash_table(t):
     assert (list(old), list(won)) == ([0, 0], [False, False])
     with pytest.raises(IndexError):
         jc.scatter_exch(table, 1, t.UInt32(0, 64)).numpy()
+
+
+def test_the_expand_threshold_decides_whether_threads_keep_copies(monkeypatch):
+    placed, place = [], Launcher._place_copies
+    monkeypatch.setattr(
+        Launcher, "_place_copies", lambda *a: placed.append(place(*a)) or placed[-1]
+    )
+    before, threads = jc.expand_threshold(), jc.thread_count()
+    try:
+        jc.set_thread_count(2)
+        for threshold in 63, 64:
+            jc.set_expand_threshold(threshold)
+            counts = jc.zeros(jc.llvm.UInt32, 64)
+            jc.scatter_add(counts, 1, jc.arange(jc.llvm.UInt32, 1 << 20) * 7 % 64)
+            assert list(counts) == [1 << 14] * 64
+            assert any(placed.pop()[1]) == (threshold == 64)
+    finally:
+        jc.set_expand_threshold(before)
+        jc.set_thread_count(threads)

@@ -181,3 +181,9 @@ def test_every_function_is_exported_under_its_own_name_with_a_docstring():
     for name in filter(vars(mathematics).__contains__, jc.__all__):
         value = getattr(jc, name)
         assert isinstance(value, float) or (value.__name__ == name and value.__doc__), name
+
+
+def test_a_relative_gradient_has_the_value_one(t):
+    jc.enable_grad(x := t.Float(4, 0, -0.5))
+    jc.backward(y := jc.func(jc.relative_grad)(x))
+    assert (list(y), list(x.grad)) == ([1, 1, 1], [0.25, 0, -2])

@@ -74,3 +74,8 @@ def test_derivatives_of_scans(t):
     jc.enable_grad(x)
     jc.backward(jc.sum(jc.prefix_sum(x)) + jc.sum(jc.block_sum(x, 8) ** 2))
     same(jc.grad(x), np.arange(70)[::-1] + np.where(np.arange(70) < 64, 16, 12))
+
+
+def test_a_scan_in_blocks_keeps_the_shape_of_a_tensor(t):
+    totals = jc.block_prefix_sum(t.TensorXi([[1, 2], [3, 4]]), 3, exclusive=False)
+    assert totals.numpy().tolist() == [[1, 3], [6, 4]]

@@ -183,3 +183,8 @@ def test_results_never_alias_their_operand(t):
 def test_errors_name_the_shapes(t, call, message):
     with pytest.raises(ValueError, match=message):
         call(t.TensorXf(numbered((2, 3))))
+
+
+def test_an_opaque_width_is_in_memory(t):
+    size = jc.opaque_width([t.Float(1), t.Array2f([1, 2, 3], 0)])
+    assert (type(size), size.state, size.item()) == (t.UInt32, jc.VarState.Evaluated, 3)

@@ -6,6 +6,7 @@ import pytest
 
 import jitcore as jc
 from jitcore import llvm as t
+from jitcore import scalar as s
 
 ANSWERS = {
     t.Float16: "arithmetic signed float half",
@@ -70,3 +71,22 @@ def test_small_functions():
     assert jc.allclose([jc.deg2rad(t.Int(90)), jc.rad2deg(jc.pi)], [np.pi / 2, 180])
     assert jc.allclose(jc.sincosh(t.Float(1)), (np.sinh(1), np.cosh(1)))
     assert jc.ones_like({"v": t.Array2f([1, 2], 3)})["v"].numpy().tolist() == [[1, 1]] * 2
+
+
+@pytest.mark.parametrize(
+    ("trait", "vector", "matrix", "tensor"),
+    [
+        (jc.value_t, float, s.Array3f, int),
+        (jc.leaf_t, s.Array3f, s.Array3f, s.ArrayXi),
+        (jc.array_t, s.Array3f, s.Array33f, s.ArrayXi),
+        (jc.mask_t, s.Array3b, s.Array33b, s.TensorXb),
+        (jc.matrix_t, s.Matrix3f, s.Matrix3f, None),
+        (jc.tensor_t, s.TensorXf, s.TensorXf, s.TensorXi),
+        (jc.depth_v, 1, 2, 0),
+        (jc.is_dynamic_v, False, False, True),
+        (jc.backend_v, *[jc.JitBackend.Invalid] * 3),
+        (lambda x: jc.replace_shape_t(x, (2,), "array"), s.Array2f, s.Array2f, s.Array2i),
+    ],
+)
+def test_the_traits_of_scalar_types_stay_on_the_host(trait, vector, matrix, tensor):
+    assert [trait(x) for x in (s.Array3f, s.Matrix3f(1), s.TensorXi)] == [vector, matrix, tensor]
