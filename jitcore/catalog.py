@@ -49,8 +49,9 @@ _WITHIN_LANES = {
     "ravel", "unravel", "reinterpret_array", "slice",
 }  # fmt: skip
 _ALONG_AXES = {
-    "ops.ranges", "ops.scans", "ops.shapes", "ops.splitting", "ops.rearranging", "ops.sorting",
-    "ops.statistics", "ops.filters", "ops.segments", "linalg.functions", "gather",
+    "ops.scans", "ops.shapes", "ops.splitting", "ops.rearranging", "ops.sorting",
+    "ops.statistics", "ops.filters", "ops.segments", "linalg.functions",
+    "gather", "arange", "linspace",
 }  # fmt: skip
 
 

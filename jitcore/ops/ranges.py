@@ -11,6 +11,7 @@ from jitcore.array.base import ArrayBase, compute
 from jitcore.array.flat import FlatArray, flat_type, wrap
 from jitcore.array.indexing import layout
 from jitcore.array.kinds import is_subtype, is_tensor, unshaped
+from jitcore.array.scalars import ScalarArray, compute_with
 from jitcore.array.tensor import Tensor
 from jitcore.autodiff import primitives
 from jitcore.ir.dtypes import VarType, sized
@@ -107,6 +108,9 @@ def meshgrid(*args: FlatArray | Tensor, indexing: str = "xy") -> Any:
     """
     if indexing not in ("xy", "ij"):
         raise ValueError(f"meshgrid: indexing is 'xy' or 'ij', got {indexing!r}")
+    if len(args) > 1 and isinstance(args[0], ScalarArray):
+        points = compute_with(meshgrid, *args, indexing=indexing, as_tensors=True)
+        return points if is_tensor(args[0]._traced) else tuple(x.array for x in points)
     for arg in args:
         if not isinstance(arg, FlatArray | Tensor) or arg.ndim != 1:
             raise TypeError(f"meshgrid: expected arrays of one dimension, got {type(arg).__name__}")

@@ -54,6 +54,7 @@ ALONE = {
     "jc.zeros(s.Array2i, 9)": ("Array2i", [0, 0]),
     "jc.ones(s.ArrayXi, 3)": ("ArrayXi", [1, 1, 1]),
     "jc.arange(s.ArrayXu, 3)": ("ArrayXu", [0, 1, 2]),
+    "jc.meshgrid(x[:2], x[2:])[1]": ("ArrayXf", [2, 2, 5, 5]),
     "jc.cumsum(jc.sort(x))": ("ArrayXf", [1, 3, 6, 11]),
     "jc.prefix_sum(jc.flip(x)) + jc.roll(x, 1)": ("ArrayXf", [5, 8, 8, 10]),
     "s.Array34f(v)[1]": ("Array4f", [2, 2, 2, 2]),
