@@ -62,12 +62,6 @@ class Nearest:
     inside: FlatArray
 
 
-def _interpolated(corners: Corners, uv: Nested) -> Nested:
-    a, b, c = corners
-    point: Nested = a + (b - a) * uv[0] + (c - a) * uv[1]
-    return point
-
-
 def _checked_faces(faces: object, vertices: Tensor) -> Tensor:
     """Indices that are on a device already are checked by the kernel that first reads them."""
     dtype = faces._dtype if isinstance(faces, ArrayBase) else VarType.Int64
@@ -202,7 +196,8 @@ def _intersect(query: _Query) -> Hit:
     t, uv, *_ = Ray(*ray).cross(corners)
     normal = triangles.normal(corners)
     normal = normalize(normal * triangles.inverse_scale(normal))
-    uv, point, normal = (select(valid, x, 0) for x in (uv, _interpolated(corners, uv), normal))
+    point = triangles.interpolated(corners, uv)
+    uv, point, normal = (select(valid, x, 0) for x in (uv, point, normal))
     return Hit(valid, select(valid, t, math.inf), face, uv, point, normal)
 
 
@@ -218,7 +213,7 @@ def _occluded(query: _Query) -> FlatArray:
 def _closest_point(query: _Query) -> Nearest:
     mesh, (p,), limit, active = query
     valid, face, corners = mesh._found(queries.nearest_leaf(mesh._tree, detach(p), limit, active))
-    distance, uv = triangles.closest(corners, p)
-    uv, point = (select(valid, x, 0) for x in (uv, _interpolated(corners, uv)))
+    distance, *place = triangles.closest(corners, p)
+    uv, point = (select(valid, x, 0) for x in place)
     inside = queries.contains(mesh._tree, detach(p), valid)
     return Nearest(valid, select(valid, distance, math.inf), face, uv, point, inside)

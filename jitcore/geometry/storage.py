@@ -58,7 +58,8 @@ def as_vector(name: str, value: Operand, like: FlatArray, size: int = 3) -> Nest
     """A query's point or direction, in Float32 on the back end of `like`."""
     for array in variables(value):
         require_backend(name, like, wrap(array))
-    if isinstance(value, Tensor | np.ndarray) and value.ndim > 1:
+    is_rows = isinstance(value, list | tuple) and all(isinstance(x, list | tuple) for x in value)
+    if is_rows or (isinstance(value, Tensor | np.ndarray) and value.ndim > 1):
         value = as_rows(name, value, F32, like._backend, (size,)).T
     elif isinstance(value, Nested) and len(value) != size:
         raise ValueError(f"{name}: expected {size} components, got {len(value)}")

@@ -142,8 +142,14 @@ class Ray:
         return Crossing(depth * (self.scale / self._speed), uv, areas, outline)
 
 
-def closest(corners: Corners, point: Nested) -> tuple[FlatArray, Nested]:
-    """The distance from a point to a triangle, and the `uv` at which it is reached."""
+def interpolated(corners: Corners, uv: Nested) -> Nested:
+    a, b, c = corners
+    point: Nested = a + (b - a) * uv[0] + (c - a) * uv[1]
+    return point
+
+
+def closest(corners: Corners, point: Nested) -> tuple[FlatArray, Nested, Nested]:
+    """The distance from a point to a triangle, and the `uv` and the place of its closest point."""
     a, b, p = (x - corners[0] for x in (*corners[1:], point))
     scale = inverse_scale([*a, *b, *p])
     a, b, p = a * scale, b * scale, p * scale
@@ -155,14 +161,20 @@ def closest(corners: Corners, point: Nested) -> tuple[FlatArray, Nested]:
 
     # The foot of the perpendicular is inexact in a sliver, so it has to compete with the edges.
     n, zero, s = cross(a, b), type(scale)(0), along(b - a, p - a)
-    side = cross(n, p)
-    uv = vector([dot(side, b), -dot(side, a)]) * (1 / squared_norm(n))
+    side, inverse = cross(n, p), 1 / squared_norm(n)
+    uv = vector([dot(side, b), -dot(side, a)]) * inverse
     within = (uv[0] >= 0) & (uv[1] >= 0) & (uv[0] + uv[1] <= 1)
-    least = select(within, squared_norm(p - a * uv[0] - b * uv[1]), float("inf"))
+    # Just above a large triangle, most of this offset would be the rounding of `uv`.
+    rough = p - a * uv[0] - b * uv[1]
+    upright = n * (dot(n, rough) * inverse)
+    is_above = within & (squared_norm(rough - upright) < 2.0**-40)
+    least = select(within, squared_norm(select(is_above, upright, rough)), float("inf"))
     u, v = along(a, p), along(b, p)
     edges = ([u, zero], p - a * u), ([zero, v], p - b * v), ([1 - s, s], p - a - (b - a) * s)
     for place, offset in edges:
         square = squared_norm(offset)
         nearer = square < least * (1 - 2.0**-21)
         least, uv = select(nearer, square, least), select(nearer, vector(place), uv)
-    return select(least > 0, sqrt(least), 0) / scale, uv
+        is_above &= ~nearer
+    foot = select(is_above & (least < 2.0**-10), point - upright / scale, interpolated(corners, uv))
+    return select(least > 0, sqrt(least), 0) / scale, uv, foot

@@ -206,6 +206,14 @@ def test_one_triangle(t):
     check(t, *soup(count=1))
 
 
+def test_a_point_just_above_a_large_floor_has_its_height_as_distance(native):
+    floor = mesh_of(native, np.float32([[-1, -1, 0], [1, -1, 0], [0, 1, 0]]) * 1e4, [[0, 1, 2]])
+    points = vectors(1) * np.float32([1, 1, 1e-4])
+    near = closest(native, floor, points)
+    assert_allclose(near.distance.numpy(), abs(points[:, 2]), rtol=1e-5)
+    assert_allclose(near.point.numpy().T, points * [1, 1, 0], atol=1e-9)
+
+
 def test_refit_follows_any_motion(native):
     vertices, faces = soup()
     mesh = mesh_of(native, np.zeros_like(vertices), faces)
@@ -224,7 +232,7 @@ def test_every_form_of_input():
         assert_array_equal(other.vertices.numpy(), vertices)
         assert_array_equal(other.faces.numpy(), faces)
     want = brute_force.hits(vertices, faces, points, points).min(1) < np.inf
-    for rows in llvm.TensorXf(points), points:
+    for rows in llvm.TensorXf(points), points, points.tolist():
         assert_array_equal(mesh.occluded(rows, rows).numpy(), want)
 
 

@@ -17,8 +17,10 @@ from jitcore.ir.sort import Plan
 from jitcore.lowering.cpu import axes, matmul, sorting
 from jitcore.lowering.cpu.kernels import program
 from jitcore.lowering.cpu.lines import is_index
-from jitcore.lowering.cpu.routines import ROUTINES
 from jitcore.lowering.cpu.target import Target
+
+_ROUTINES = {Op.MATMUL: matmul.program, Op.SORT: sorting.program}
+"""The kernels that are one op with a program of its own, by their last instruction."""
 
 
 def _keeps(op: Op, source: VarType, dtype: VarType, approximate: bool) -> bool:
@@ -53,7 +55,7 @@ class LLVMDevice(HostDevice):
         return matmul.plan(problem, thread_count())
 
     def compile(self, kernel: Kernel) -> Binary:
-        if routine := ROUTINES.get(kernel.instrs[-1].op):
+        if routine := _ROUTINES.get(kernel.instrs[-1].op):
             text, facts = render(routine(kernel, self.target, arithmetic.supports))
         else:
             lowered = self.lower(kernel)

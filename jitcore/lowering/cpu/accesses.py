@@ -48,7 +48,7 @@ class Accesses:
         self._records = find_records(kernel, plan.placement, code.layout.private, MAX_STRIDE)
         self._fields: dict[int, Value] = {}  # Of records: read ahead, or yet to be written.
         self._guesses = len(kernel.find(Op.GATHER, Op.READ, Op.WRITE)) <= _MAX_GUESSES
-        self._merges = len(kernel.find(Op.WRITE)) <= _MAX_MERGED
+        self._few_writes = len(kernel.find(Op.WRITE)) <= _MAX_MERGED
         self._reads = len({self._record(value)[0] for value in kernel.find(Op.GATHER, Op.READ)})
         self._locals: dict[int, Pointer] = {}
         self._columns: dict[int, Columns] = {}
@@ -90,22 +90,12 @@ class Accesses:
         else:
             base = copies.target(code, origin)
         if line:
-            line, step = (
-                line._replace(origin=line.origin - field),
-                1 if line.step is None else line.step,
-            )
+            line, step = line._replace(origin=line.origin - field), line.step
+            step = 1 if step is None else step
         elif not self._guesses:
             step = None
-        return Site(
-            packet,
-            base,
-            size,
-            index - field,
-            mask,
-            line,
-            step,
-            diverges and plan.step(access) is not None,
-        )
+        lenient = diverges and plan.step(access) is not None
+        return Site(packet, base, size, index - field, mask, line, step, lenient)
 
     def _local(self, access: int) -> Pointer:
         return self._locals[self.plan.origins[self.plan.kernel.instrs[access].args[0]]]
@@ -161,29 +151,26 @@ class Accesses:
 
     def _write(self, value: int, site: Site, fields: list[Value]) -> None:
         code, kernel, exclusive = self.code, self.plan.kernel, self._exclusive(value)
-        _, dtype, _, access, _ = kernel.instrs[value]
-        op = copies.operation(access.combine, dtype)
+        dtype, combine = kernel.instrs[value].dtype, kernel.instrs[value].attr.combine
+        op = copies.operation(combine, dtype)
         root, offset = split_index(kernel, kernel.instrs[self._record(value)[0]].args[-2])
         odd = (stride_of(kernel, root) | offset | len(fields)) % 2
         action = Action(op, len(fields), paired=dtype is VarType.Float32 and not odd)
         is_alike = op and (site.step == 0 or not site.at.length)
         # In a loop, and in the adjoint of a branch above all, often no lane has anything to write.
-        may_be_idle = (
-            self.plan.diverges(value) or is_alike or site.packet.condition(site.mask) is not None
-        )
+        is_uniform = site.packet.condition(site.mask) is not None
+        may_be_idle = self.plan.diverges(value) or is_alike or is_uniform
         with code.when(site.packet.any(site.mask)) if may_be_idle else nullcontext():
             cases: list[writes.Case] = []
             if op and is_alike:
-                neutral = code.full(
-                    site.base.dtype, code.width, copies.neutral(access.combine, dtype)
-                )
+                neutral = code.full(site.base.dtype, code.width, copies.neutral(combine, dtype))
                 cases = [writes.alike(site, op, fields, neutral, exclusive)]
             elif site.at.length and site.step in (1, len(fields)):
                 streams = self.plan.origin(value).op is Op.OPEN
                 store = partial(store_packets, code, self.plan if streams else None, aligned=False)
                 cases = writes.at_once(site, op, fields, store)
                 cases = [(holds & exclusive if op else holds, arm) for holds, arm in cases]
-            way: Arm = partial(writes.scattered, site, action, fields, exclusive, self._merges)
+            way: Arm = partial(writes.scattered, site, action, fields, exclusive, self._few_writes)
             for holds, arm in reversed(cases):
                 way = partial(code.either, holds, arm, way)
             way()

@@ -128,7 +128,7 @@ def _compute(
 
 
 def reduce_axis(body: Body) -> None:
-    """Write a kernel's loops. A chunk takes the share of the tasks that it has of the lanes."""
+    """Write a kernel's loops."""
     code, instrs = body.code, body.instrs
     totals = {value: _Total(code, instrs[value]) for value in body.plan.kernel.find(Op.REDUCE_AXIS)}
     numbers = (body.values[arg].cast(U64) for arg in instrs[next(iter(totals))].args[1:])
@@ -140,19 +140,11 @@ def reduce_axis(body: Body) -> None:
     tasks = pieces(all_segments := segments.total, group) * across
     ahead = select(is_wide, height * inner, _AHEAD // 4)
     only_loads = all(instrs[total.operand].op is Op.LOAD for total in totals.values())
-    with (
-        code.working(),
-        code.chunks() as chunk,
-        code.count(
-            quotient(chunk.start * tasks, lanes), quotient(chunk.stop * tasks, lanes)
-        ) as task,
-    ):
+    with code.working(), code.chunks() as chunk, code.count(*chunk.share(tasks, lanes)) as task:
         number = quotient(task, across)
         segment, column = number * group, (task - number * across) * _COLUMNS
-        count, columns = (
-            group.apply(Op.MIN, all_segments - segment),
-            widest.apply(Op.MIN, inner - column),
-        )
+        count = group.apply(Op.MIN, all_segments - segment)
+        columns = widest.apply(Op.MIN, inner - column)
         first, all_rows = segments.locate(segment)
         with code.count(0, all_rows, height) as top:
             rows = height.apply(Op.MIN, all_rows - top)

@@ -43,7 +43,8 @@ class Body:
         self._parked: dict[int, Pointer] = {}
         self._options: dict[int, Pointer] = {}  # The operands of each CHOOSE.
         self._rules: dict[Op, Rule] = {
-            **dict.fromkeys((Op.LITERAL, Op.ARGUMENT), lambda _, instr: code.number(instr)),
+            Op.LITERAL: lambda _, instr: code.number(instr),
+            Op.ARGUMENT: lambda _, instr: code.number(instr),
             Op.UNIFORM: lambda _, instr: code.buffer(instr.attr, instr.dtype).load(),
             Op.SIZE: lambda value, *_: accesses.size(plan.origin(value)),
             Op.LOCAL: accesses.local,

@@ -51,9 +51,8 @@ def target(code: Worker, memory: Instr) -> Pointer:
 
 def clear(code: Worker, memory: Instr) -> None:
     dtype, size = stored(memory.dtype), code.size(memory.attr, U64)
-    line = code.full(
-        dtype, LINE // dtype.itemsize, neutral(code.layout.private[memory.attr], memory.dtype)
-    )
+    empty = neutral(code.layout.private[memory.attr], memory.dtype)
+    line = code.full(dtype, LINE // dtype.itemsize, empty)
     with code.when(exists(code, memory)), code.count(0, size, line.length) as start:
         (_copy(code, memory) + start).store(line)
 
@@ -61,20 +60,14 @@ def clear(code: Worker, memory: Instr) -> None:
 def merge(code: Worker, memory: Instr) -> None:
     """All threads merge at once. Each starts at another stripe, so that few have to wait."""
     dtype, size = stored(memory.dtype), code.size(memory.attr, U64)
-    op, length = (
-        operation(code.layout.private[memory.attr], memory.dtype),
-        _STRIPE // dtype.itemsize,
-    )
+    op = operation(code.layout.private[memory.attr], memory.dtype)
+    length, line = _STRIPE // dtype.itemsize, LINE // dtype.itemsize
     with code.when(exists(code, memory)):
         stripes = (size + (length - 1)) // length
         first = (stripes * code.thread).apply(Op.QUOTIENT, code.word(Field.THREADS))
         with code.count(first, first + stripes) as turn:
             stripe = select(turn < stripes, turn, turn - stripes)
-            start, line = stripe * length, LINE // dtype.itemsize
-            with (
-                code.locked(stripe),
-                code.count(start, (start + length).apply(Op.MIN, size), line) as at,
-            ):
-                plainly(
-                    op, code.buffer(memory.attr, dtype) + at, (_copy(code, memory) + at).load(line)
-                )
+            start, stop = stripe * length, ((stripe + 1) * length).apply(Op.MIN, size)
+            with code.locked(stripe), code.count(start, stop, line) as at:
+                own = (_copy(code, memory) + at).load(line)
+                plainly(op, code.buffer(memory.attr, dtype) + at, own)

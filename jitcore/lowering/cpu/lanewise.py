@@ -54,11 +54,11 @@ def _atomically(code: Worker, op: Op, place: Pointer, record: Value, paired: boo
 
 def update(code: Worker, op: Op, place: Pointer, record: Value, exclusive: Value) -> Value:
     """Combine one record into memory, which other threads may write to unless `exclusive`."""
-    alone, shared = (
-        partial(plainly, op, place, record),
-        partial(_atomically, code, op, place, record),
-    )
-    return code.either(exclusive, lambda: [alone()], lambda: [shared()])[0]
+    return code.either(
+        exclusive,
+        lambda: [plainly(op, place, record)],
+        lambda: [_atomically(code, op, place, record)],
+    )[0]
 
 
 def _lanes(
@@ -73,10 +73,8 @@ def _lanes(
     op, fields, uniform = action.op, action.fields, values.load()
 
     def visit(place: Pointer, slot: Pointer, change: Callable[..., Value] = plainly) -> None:
-        value, place = (
-            slot.load(fields * (fields > 1)) if fields else uniform,
-            place.view(slot.dtype),
-        )
+        value = slot.load(fields * (fields > 1)) if fields else uniform
+        place = place.view(slot.dtype)
         old = change(op, place, value) if action.writes else place.load()
         if action.reads:
             slot.store(old)
@@ -88,9 +86,9 @@ def _lanes(
             for i, place in enumerate([base + (indices + first)[i] for i in range(batch)]):
                 visit(place, values.step(first, fields) + i * fields)
 
-    def some() -> None:
+    def some(change: Callable[..., Value] = plainly) -> None:
         with code.each(active) as lane:
-            visit(base + indices[lane], values.step(lane, fields))
+            visit(base + indices[lane], values.step(lane, fields), change)
 
     def alone() -> None:
         code.either((active == 2**code.width - 1) & action.dense, every, some)
@@ -98,12 +96,7 @@ def _lanes(
     def shared() -> None:
         with code.each(active) as lane:  # Atomics would wait for one miss after the other.
             code.prefetch(base + indices[lane])
-        with code.each(active) as lane:
-            visit(
-                base + indices[lane],
-                values.step(lane, fields),
-                partial(_atomically, code, paired=action.paired),
-            )
+        some(partial(_atomically, code, paired=action.paired))
 
     code.either(exclusive | (op is None), alone, shared)
 

@@ -141,10 +141,8 @@ class _Program:
         """Add the multiples of the rows of B."""
         code, vectors = self.code, _lines(a, self.code.index(0), self.height, self.rows)
         for k, count in self._groups(terms, 8 if self.height == 1 else 4):
-            lines, places = (
-                _lines(b, k, count),
-                [(k + i) * a.across.cast(U64) for i in range(count)],
-            )
+            lines = _lines(b, k, count)
+            places = [(k + i) * a.across.cast(U64) for i in range(count)]
             weights = [
                 [code.splat(x[i].cast(self.wide), self.side) for i in places] for x in vectors
             ]

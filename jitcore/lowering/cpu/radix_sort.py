@@ -57,6 +57,8 @@ def plan(threads: int, rows: int, size: int, dtype: VarType, indexed: bool) -> P
 
 
 class _Sorter:
+    """COUNTS has the spare arrays, and then a table for each row."""
+
     def __init__(self, code: Worker, dtype: VarType, indexed: bool) -> None:
         self.code, self.keys, self.indexed = code, Keys(dtype, code.argument), indexed
         keys, self.side, self.size = self.keys, code.side(U32), self.keys.size.cast(U64)
@@ -66,11 +68,10 @@ class _Sorter:
         # To sort some keys takes room for a copy of their arrays, and for their digits.
         self.cached = [code.scratch(x, _CACHED) for x in (*dtypes, _DIGIT)]
         self.tables, self.spares = code.buffer(Slot.COUNTS, U32), list[Pointer]()
+        eights = pieces(keys.rows * keys.size, 8)
         for cached in self.cached:  # The same for a bucket that is too large, in whole words.
             self.spares.append(self.tables.view(cached.dtype))
-            self.tables = self.tables.step(
-                pieces(keys.rows * keys.size, 8), 2 * cached.dtype.itemsize
-            )
+            self.tables = self.tables.step(eights, 2 * cached.dtype.itemsize)
         self.counters = code.scratch(U32, 1 << _DIGIT_BITS)
 
     def _ordinal(self, bits: Value) -> Value:
@@ -106,7 +107,7 @@ class _Sorter:
     def _distribute(
         self, sources: _Arrays, targets: _Arrays, count: Value, column: Value | None = None
     ) -> None:
-        """Move keys to where the `counters` of their digits point. Those are the last source.
+        """Move keys to where the `counters` of their digits point. The last source is the digits.
 
         With a first `column`, the keys come straight from a long row, and their order starts there.
         """

@@ -49,11 +49,8 @@ class Total(ABC):
     _chunk: Chunk
 
     def __init__(self, code: Worker, instr: Instr, combine: ReduceOp) -> None:
-        self._code, self._op, self._result = (
-            code,
-            combine.op,
-            code.buffer(instr.attr[0], instr.dtype),
-        )
+        self._code, self._op = code, combine.op
+        self._result = code.buffer(instr.attr[0], instr.dtype)
         rounds = instr.dtype.is_float and combine in (ReduceOp.Add, ReduceOp.Mul)
         self._dtype = VarType.Float64 if rounds else instr.dtype
         self._neutral = code.literal(self._dtype, combine.neutral(self._dtype))

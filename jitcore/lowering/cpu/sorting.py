@@ -141,7 +141,7 @@ class _Sorter:
                 code.store_first(size - column, *zip([target + column + x for x in starts], rows))
 
 
-def lower_sort(kernel: Kernel, target: Target, supports: Supports) -> Worker:
+def program(kernel: Kernel, target: Target, supports: Supports) -> Worker:
     _, dtype, _, (stage, indexed, _), _ = kernel.instrs[-1]
     code = Worker(kernel, target, supports, cost=1 << 20)
     with code.packets() as lane:

@@ -21,7 +21,8 @@ from jitcore.lowering.cpu.sites import Site
 from jitcore.lowering.cpu.worker import Chunk, Worker
 from jitcore.lowering.memory import Pointer
 
-_ROWS, _COLUMNS = 128, 256
+_ROWS, _COLUMNS = 128, 256  # Of a tile.
+_CHEAP = 128  # A costlier kernel has fewer rows in a tile, so that threads can share the work.
 _PITCH = _COLUMNS + 144  # With room for the packets that stick out of a tile.
 _LARGEST = 2**31  # The cache is for smaller arrays, so that this is no index of theirs.
 
@@ -41,12 +42,13 @@ def rows(code: Worker, chunk: Chunk, length: Value) -> Iterator[Row]:
     aligned, across = 2**64 - code.width, pieces(length, _COLUMNS)
     whole = code.word(Field.LANES) & aligned
     height = pieces(some := whole.apply(Op.MAX, 1), length)
-    tiles = pieces(height, _ROWS) * across
-    begin, end = (quotient(x * tiles, some) for x in (chunk.start, chunk.stop))
+    most = _ROWS >> min(code.cost // _CHEAP, _ROWS - 1).bit_length()
+    tiles = pieces(height, most) * across
+    begin, end = chunk.share(tiles, some)
     with code.count(begin, select(chunk.partial, begin + 1, end)) as tile:
         band = quotient(tile, across)
-        top, column = band * _ROWS, (tile - band * across) * _COLUMNS
-        with code.count(0, select(chunk.partial, 1, (height - top).apply(Op.MIN, _ROWS))) as row:
+        top, column = band * most, (tile - band * across) * _COLUMNS
+        with code.count(0, select(chunk.partial, 1, (height - top).apply(Op.MIN, most))) as row:
             first = (top + row) * length
             ends = first + column, first + length.apply(Op.MIN, column + _COLUMNS)
             packets = [(x + (code.width - 1) & aligned).apply(Op.MIN, whole) for x in ends]

@@ -16,6 +16,7 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.ops import Op, Vote
 from jitcore.ir.passes import Supports
+from jitcore.lowering.axes import quotient
 from jitcore.lowering.code import U32, Index, Shuffle
 from jitcore.lowering.cpu.job import LOCKS, Field, Layout, Post
 from jitcore.lowering.cpu.target import Target
@@ -45,6 +46,10 @@ class Chunk(NamedTuple):
     start: Value
     stop: Value
     partial: Value
+
+    def share(self, tasks: Value, lanes: Value) -> tuple[Value, Value]:
+        """The ends of as large a part of some tasks as the chunk has of the lanes."""
+        return quotient(self.start * tasks, lanes), quotient(self.stop * tasks, lanes)
 
 
 class Worker(Warps):

@@ -19,42 +19,38 @@ Case = tuple[Value, Arm]
 """A way to write, and the condition under which it is right."""
 
 
-def scattered(
-    site: Site, action: Action, fields: list[Value], exclusive: Value, merges: bool
-) -> None:
-    """Lane by lane. If it `merges`, a run of equal indices is first combined into one."""
+def scattered(site: Site, action: Action, fields: list[Value], exclusive: Value, few: bool) -> None:
+    """Lane by lane. If the kernel has `few` writes, a run of equal indices is first combined into
+    one, and a whole packet is overwritten without a call."""
     code, write = site.packet.code, Write(site.at, fields, site.mask)
 
     def in_turn(write: Write) -> None:
         chosen = action
         if len(fields) == 1 and not fields[0].length:  # Only merged runs differ by lane.
-            chosen = (
-                Action(action.op, 1, dense=False)
-                if write.values[0].length
-                else Action(action.op, 0)
-            )
+            is_merged = bool(write.values[0].length)
+            chosen = Action(action.op, int(is_merged), dense=not is_merged)
         packets = interleave(code, write.values)
         lanewise.access(code, chosen, site.base, site.at, packets, write.mask, exclusive)
 
     def all_lanes() -> None:
         (site.base + site.at).store(code.splat(fields[0], code.width))
 
-    if not merges or not (action.op or (len(fields) == 1 and site.at.length)):
-        return in_turn(write)
-    if not action.op:
-        code.either(code.all(site.mask), all_lanes, partial(in_turn, write))
-        return None
-    followers = code.followers(write)
-    merged = partial(code.merged, action.op, write, followers)
-    code.either(code.merging_pays(followers), lambda: in_turn(merged()), lambda: in_turn(write))
+    if few and action.op:
+        followers = code.followers(write)
+        merged = partial(code.merged, action.op, write, followers)
+        code.either(code.merging_pays(followers), lambda: in_turn(merged()), lambda: in_turn(write))
+    elif few and len(fields) == 1 and site.at.length:
+        code.either(code.all(site.mask), all_lanes, lambda: in_turn(write))
+    else:
+        in_turn(write)
 
 
 def alike(site: Site, op: Op, fields: list[Value], neutral: Value, exclusive: Value) -> Case:
     """Where all lanes name one element, one write does for them all."""
     code = site.packet.code
-    holds, element = (
-        site._replace(lenient=True).spaced(0) if site.at.length else (exclusive.like(True), site.at)
-    )
+    holds, element = exclusive.like(True), site.at
+    if site.at.length:
+        holds, element = site._replace(lenient=True).spaced(0)
 
     def update() -> None:
         totals = [code.fold(op, select(site.mask, field, neutral)) for field in fields]
