@@ -397,3 +397,12 @@ def test_the_largest_launch_visits_every_lane_once(cpu):
         builder.emit(Op.REDUCE, dtype, [lane], (slot, combine))
     launch(cpu, builder, lanes, results)
     assert [as_ndarray(r)[0] for r in results] == [lanes * (lanes - 1) // 2 % 2**32, lanes - 1]
+
+
+@pytest.mark.parametrize("cpu", ["host"], indirect=True)
+def test_deeply_shared_logic_on_scalars_is_cut_for_llvm(llvm):
+    masks = [jc.opaque(llvm.Bool, i == 3) for i in range(5)]
+    for _ in range(20):
+        masks = [a | b for a, b in zip(masks, [*masks[1:], masks[0]])]
+    assert list(jc.select(masks[0], llvm.Float(1, 2), 0)) == [1, 2]
+    assert "freeze" in cache.programs()[-1].binary.text

@@ -12,9 +12,25 @@ from jitcore.lowering.cpu.target import Target
 
 Rule = Callable[..., Reg]
 
+_MAX_NESTING = 8
+
 
 def _opcode(name: str) -> Rule:
     return lambda a, b: a.op(name, b)
+
+
+def _logic(name: str) -> Rule:
+    """LLVM walks nested ANDs or ORs of scalars as a tree, in exponential time, up to a freeze."""
+
+    def rule(a: Reg, b: Reg) -> Reg:
+        result, depths = a.op(name, b), a.code.nesting
+        depth = 1 + min(depths.get(a.name, 0), depths.get(b.name, 0))
+        if depth == _MAX_NESTING and not result.width:
+            return a.code.assign(result.kind, 0, f"freeze {result}")
+        depths[result.name] = depth
+        return result
+
+    return rule
 
 
 def _test(predicate: str) -> Rule:
@@ -66,8 +82,8 @@ _ANY: dict[Op, Rule] = {Op.SELECT: Reg.select, Op.BROADCAST: lambda a: a}
 _BITS: dict[Op, Rule] = {
     **_ANY,
     Op.NOT: lambda a: a.op("xor", -1),
-    Op.AND: _opcode("and"),
-    Op.OR: _opcode("or"),
+    Op.AND: _logic("and"),
+    Op.OR: _logic("or"),
     Op.XOR: _opcode("xor"),
     Op.EQ: _test("eq"),
     Op.NE: _test("ne"),
@@ -87,8 +103,8 @@ _INTEGERS: dict[Op, Rule] = {
 RULES: dict[str, dict[Op, Rule]] = {
     "b": {
         **_BITS,
-        **dict.fromkeys((Op.MIN, Op.MUL), _opcode("and")),
-        **dict.fromkeys((Op.MAX, Op.ADD), _opcode("or")),
+        **dict.fromkeys((Op.MIN, Op.MUL), _logic("and")),
+        **dict.fromkeys((Op.MAX, Op.ADD), _logic("or")),
     },
     "u": {
         **_INTEGERS,

@@ -144,6 +144,7 @@ class Function:
     def __init__(self, caller: Function | None = None) -> None:
         self.lines = ["entry:"]
         self.block = "entry"
+        self.nesting: dict[str, int] = {}  # How far an AND or an OR is from any other instruction.
         self._numbers = itertools.count()
         self._declarations: dict[str, str] = caller._declarations if caller else {}
         self._helpers: dict[str, str] = caller._helpers if caller else {}
