@@ -43,6 +43,7 @@ class Target:
     width: int
     length: int = 0
     combines: set[ReduceOp] = field(default_factory=set)
+    is_active: bool = False  # Whether it is given a value that has a derivative already.
 
 
 class Write(NamedTuple):

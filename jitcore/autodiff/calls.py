@@ -58,7 +58,8 @@ def isolated(visibility: tape.Visibility) -> Iterator[None]:
     """Trace as if no control flow were open and nothing were scheduled."""
     settings: list[tuple[object, str, object]] = [
         (regions.stack, "frames", []), (regions.stack, "masks", []), (bodies.stack, "frames", []),
-        (pending, "nodes", []), (pending, "reports", []), (watch, "callback", None),
+        (pending, "nodes", []), (pending, "held", []), (pending, "reports", []),
+        (watch, "callback", None),
         (tape.state, "visibility", visibility), (_state, "is_tracing", True),
         (realm, "name", tape.now() + 1),
     ]  # fmt: skip
@@ -247,8 +248,8 @@ def _require_closed(function: Function, results: Sequence[Node], start: int) -> 
     if pending.reports:
         raise Untraceable("it prints or asserts from a kernel")
     nodes = behind(results)
-    if any(node.op is Op.UPDATE for node in nodes):
-        raise Untraceable("it uses scatter_inc, scatter_exch or scatter_cas")
+    if any(node.op is Op.REGION and node.attr.runs_once for node in nodes):
+        raise Untraceable("it reads an array as it writes it, in a loop or as scatter_inc does")
     if any(node.scope is not None for node in results):
         raise Untraceable("it captures a value of the loop or the branch around it")
     for vertex in function.vertices:

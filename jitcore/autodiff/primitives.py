@@ -128,7 +128,7 @@ def gather(
 ) -> V:
     """Unchecked, it ignores the masks of the surrounding control flow."""
     value = memory.gather(source._node, index._node, mask._node, checked)
-    if source._vertex is None:
+    if source._vertex is None or source._node.scope is regions.WRITTEN:  # See `NeedsEvaluation`.
         return cls._of(value)
     active = regions.restrict(mask._node, index._node) if checked else mask._node
     if active.op is LITERAL and not active.attr:
@@ -262,12 +262,13 @@ def region(
     initial: Sequence[Variable],
     body: region_tracing.Function,
     max_iterations: int | None = None,
+    rereads: bool = False,
 ) -> list[Variable]:
     """A symbolic loop or branch, as in `tracing.regions.region`.
 
     `max_iterations` is the number of states for which a loop's reverse-mode derivative makes room.
     """
-    return region_tracing.region(enter, initial, body, max_iterations)
+    return region_tracing.region(enter, initial, body, max_iterations, rereads)
 
 
 def pack(elements: Sequence[Variable]) -> Variable:

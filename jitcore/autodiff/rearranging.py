@@ -35,9 +35,10 @@ _MAX_WASTE = 12  # What a lane may spend on parts that are not its own, as in `r
 _MIN_RUN = 8  # Adjacent elements that come from one part, on average.
 
 
-def _place(view: View, like: Node | Vertex) -> list[Node]:
+def _place(view: View, like: Node | Vertex) -> tuple[Node, Node]:
     """The index and the mask of the gather that a view stands for."""
-    return [*map(exposed, place(view, like.device))]
+    index, mask = map(exposed, place(view, like.device))
+    return index, mask
 
 
 def viewed(source: V, view: View) -> V:
@@ -45,6 +46,8 @@ def viewed(source: V, view: View) -> V:
     node = source._node
     if view.is_identity:
         return source._like(primitives.cast(source, node.dtype))
+    if node.scope is regions.WRITTEN and view.count:
+        return source._of(memory.gather(node, *_place(view, node)))
     outer = node if node.scope is None else regions.outer_value(node, "gather from")
     value = reindexing.viewed(outer, view)
     if source._vertex is None or (vertex := outer_vertex(source)) is None:

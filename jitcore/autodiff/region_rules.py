@@ -56,7 +56,7 @@ class _Derivative:
         self.enter = sweep.linked(whole, count, None).spread(self.width)
         self.captured, self.outer = list(whole.inputs[count:]), outer_nodes(whole)
         self.versions = [loan.slot for loan in self.body.loans]
-        self.sources = [Source(self.outer[loan.origin]) for loan in self.body.loans]
+        self.sources = [Source(self.outer[x.origin], x.origin.attr) for x in self.body.loans]
         for source in self.sources:
             if source.origin.dtype.is_float:
                 local_rules.shadow(sweep, source.origin, self.width if pulls else 0)
@@ -74,14 +74,14 @@ class _Derivative:
             loan, linked = self.body.loans[position], self.sweep.create_graph
             snapshot, version = self.outer[loan.snapshot], self.whole.inputs[loan.slot]
             kept = Local(LocalMemory.at(snapshot), version if linked else None, tracks=linked)
-            copy = kept.copy(snapshot.attr + logs * snapshot.device.logged_reads)
-            self.sources[position] = Source(copy.origin, copy, logs)
+            copy = kept.copy(snapshot.attr + (logs and states.log_room(loan, len(self.copied))))
+            self.sources[position] = Source(copy.origin, snapshot.attr, copy, logs)
             if snapshot.dtype.is_float:
                 self.sweep.shadows[copy.origin] = self.sweep.shadows[self.outer[loan.origin]]
 
-    def counts(self, state: Sequence[Term]) -> list[Term]:
-        """How much of each log is used."""
-        return [state[self.versions[position]] for position in self.copied]
+    def counts(self, state: Sequence[Term]) -> list[tuple[Source, Term]]:
+        """The copies, and how much of the log of each is used."""
+        return [(self.sources[i], state[self.versions[i]]) for i in self.copied]
 
     def emptied(self, state: Sequence[Term], where: Term) -> list[Term]:
         """The same state, but with the logs empty in some lanes."""
@@ -90,16 +90,15 @@ class _Derivative:
 
     def publish_logs(self, state: Sequence[Term], again: Term) -> tuple[Term, Term]:
         """Let inner regions read the logs. Gives the lanes that may, and `again` with a check."""
-        room = self.whole.device.logged_reads
-        fits = functools.reduce(operator.and_, (count <= room for count in self.counts(state)))
-        for origin, copy, *_ in map(self.sources.__getitem__, self.copied):
-            assert copy is not None
-            self.sweep.logs[origin] = Log(copy.memory.chain.token, fits)
-        limit = constant(self.whole, _UINT, room // 2)._node
-        failed = (~fits)._node
-        return fits, Term._of(
-            memory.check((again & fits)._node, failed, Fault.MANY_READS, limit, limit)
-        )
+        fits = everywhere(self.whole)
+        for source, count in self.counts(state):
+            assert source.copy is not None
+            fits &= (has_room := count <= source.room)
+            self.sweep.logs[source.origin] = Log(source.copy.memory.chain.token, has_room)
+            half = constant(self.whole, _UINT, source.room // 2)._node
+            report = (~has_room)._node, Fault.MANY_READS, half, half
+            again = Term._of(memory.check((again & has_room)._node, *report))
+        return fits, again
 
     def start_in_order(self) -> None:
         """Prepare for `in_order`. Its logs spare each inner region a copy of the memory."""
@@ -283,11 +282,12 @@ class _Reverse(_Derivative):
         They are emptied whenever one is half full, so an iteration has at least the other half.
         """
         (limit, *adjoint), count = carried, len(self.initial)
-        half, always = self.whole.device.logged_reads // 2, everywhere(self.whole)
+        always = everywhere(self.whole)
 
         def ahead(values: list[Term]) -> _Next:
             (done, start), state, first = values[:2], values[2:-count], values[-count:]
-            is_full = functools.reduce(operator.or_, (x > half for x in self.counts(state)))
+            halves = (used > source.room // 2 for source, used in self.counts(state))
+            is_full = functools.reduce(operator.or_, halves)
             copy = self.replay(state := self.emptied(state, is_full))
             kept = [select(is_full, *pair) for pair in zip([done, *state], [start, *first])]
             return [done + 1, kept[0], *copy.nexts(), *kept[1:]], (done + 1 < limit) & _again(copy)
@@ -297,8 +297,8 @@ class _Reverse(_Derivative):
         end, start, *both = _run(always, [self.zero, self.zero, *initial, *initial], ahead)
         fits, again = self.publish_logs(both, start > 0)
         for position in self.copied:
-            origin = self.sources[position].origin
-            self.sources[position] = Source(origin, log=self.sweep.logs[origin].token)
+            origin, size, *_ = self.sources[position]
+            self.sources[position] = Source(origin, size, log=self.sweep.logs[origin].token)
         return [start, *self._stored(adjoint, fits, both[count:], end - start)], again
 
     def _stored(
@@ -310,7 +310,7 @@ class _Reverse(_Derivative):
         went forward. What they read and write is then as close together as it was. The first
         stretch takes all the states that are stored, and each later one ends at a checkpoint.
         """
-        room = states.room(self.body)
+        room = states.room(self.body, min((x.room for x in self.sources if x.log), default=0))
         is_split = (
             self.sweep.may_split and not regions.is_symbolic() and states.is_split(self.whole)
         )

@@ -28,6 +28,10 @@ _MIXED = (
 )
 
 
+class NeedsEvaluation(RuntimeError):
+    """A region cannot be traced as it is, but evaluated control flow can do the same."""
+
+
 def zeros(like: tape.Typed, dtype: VarType, width: int) -> Variable:
     """Zeros to write into. Were their node shared, a loop could seem to read what it writes."""
     return Variable._of(node.fresh(Op.LITERAL, dtype, 0, 0, (), width, like.device, None))
@@ -40,7 +44,11 @@ def parameter(param: Node, source: Vertex | None, tracks: bool) -> Variable:
 
 
 def region(
-    enter: Variable, initial: Sequence[Variable], body: Function, max_iterations: int | None
+    enter: Variable,
+    initial: Sequence[Variable],
+    body: Function,
+    max_iterations: int | None,
+    rereads: bool,
 ) -> list[Variable]:
     frame, values = Frame(bool(tape.leaves), tape.now()), [value._node for value in initial]
     outside = regions.current_scope(enter._node.device).scope
@@ -65,6 +73,8 @@ def region(
             params.append(param if param._vertex else parameter(param._node, None, tracks))
         analysis = Analysis(frame, params, nexts, again)
         whole = analysis.vertex(outside, max_iterations)
+        if outside is None:
+            _require_no_gathers(frame, whole)
         if not frame.tracks and again is not None and any(analysis.exits):
             whole = _refusal(analysis) or whole
         finals[:] = [n if n._node.scope is regions.WRITTEN else x for x, n in zip(initial, nexts)]
@@ -75,7 +85,7 @@ def region(
 
     stack.frames.append(frame)
     try:
-        results = regions.region(enter._node, values, traced)
+        results = regions.region(enter._node, values, traced, rereads)
     except BaseException:
         _undo(frame)
         raise
@@ -90,6 +100,17 @@ def region(
         lender.take_back(outputs.pop())
     _close(frame, whole, results)
     return outputs
+
+
+def _require_no_gathers(frame: Frame, whole: Vertex | None) -> None:
+    """A derivative would have to repeat the reads, but the values that they found are gone."""
+    read = [x for *_, x in regions.stack.frames[0].first_writes if x.attr.is_gathered]
+    written = filter(None, map(frame.written.get, read))
+    if (read and whole) or any(x.base or x.target.is_active for x in written):
+        raise NeedsEvaluation(
+            "a symbolic loop or branch that reads an array that it writes has no derivative. "
+            "Leave its mode open or use mode='evaluated', or keep the data in alloc_local"
+        )
 
 
 def _refusal(analysis: Analysis) -> Vertex | None:
@@ -137,7 +158,7 @@ def _close(frame: Frame, whole: Vertex | None, results: list[Node]) -> None:
         if tape.vertex_of(cell) is None:
             cell._vertex = None
     # Each kernel that reads local memory fills it anew, but such a region can run only once.
-    if frame.loans and results[-1].args[0].attr.counts_up:
+    if frame.loans and results[-1].args[0].attr.runs_once:
         for lender in frame.loans:
             lender.restart()
     if frame.finish is not None:
@@ -186,6 +207,7 @@ def write(
         cell._vertex = written.handle
     combine = how.combine if op is Op.WRITE else ReduceOp.Add
     written.target.combines.add(combine)
+    written.target.is_active |= any(source.active for source in filter(None, inputs))
     if combine is ReduceOp.Identity and written.base is not None:
         *_, index, mask = filter(None, saved)
         one = node.literal(array.device, VarType.UInt32, 1)

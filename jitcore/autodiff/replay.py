@@ -19,9 +19,8 @@ from jitcore.tracing.graph import postorder
 from jitcore.tracing.node import Node, Scope, fresh, make
 
 _UNREPEATABLE = (
-    "cannot differentiate a symbolic loop or branch that uses scatter_inc or reads an array that "
-    "it writes, or one with a plain scatter twice, because its derivative has to repeat the body. "
-    "Use mode='evaluated'"
+    "cannot differentiate a symbolic loop or branch that uses scatter_inc, or one with a plain "
+    "scatter twice, because its derivative has to repeat the body. Use mode='evaluated'"
 )
 _UNCHECKED = Access(checked=False)
 
@@ -34,23 +33,27 @@ class Source(NamedTuple):
     """
 
     origin: Node
+    size: int  # Of the memory itself. The log lies behind that.
     copy: Local | None = None
     logs: bool = False
     log: Node | None = None
+
+    @property
+    def room(self) -> int:
+        """How many reads the log takes."""
+        return int(self.origin.attr) - self.size
+
+    def position(self, count: Node) -> Node:
+        """Where the log has a read. Those that find no room share its last element."""
+        reads = Term._of(count).cast(VarType.UInt32)
+        position: Term = reads._apply(Op.MIN, reads, self.room - 1) + self.size
+        return position._node
 
 
 def outer_nodes(whole: Vertex) -> dict[Node, Node]:
     """What stands for each of the nodes from outside that a region uses."""
     given = whole.saved[len(whole.attr.params) + 1 :]
     return {old: new for old, new in zip(whole.attr.outer, given) if new}
-
-
-def _position(source: Source, count: Node) -> Node:
-    """Where the log has a read. Those that find no room share its last element."""
-    room = count.device.logged_reads
-    reads = Term._of(count).cast(VarType.UInt32)
-    position: Term = reads._apply(Op.MIN, reads, room - 1) + (source.origin.attr - room)
-    return position._node
 
 
 class Replay:
@@ -174,18 +177,18 @@ class Replay:
         if op in (Op.REGION, Op.RESULT):
             # These lie outside the scope that their operands belong to.
             around = args[0].args[1] if op is Op.REGION else args[0]
-            attr = attr and regions.Effects(attr.count, counts_up=False)
+            attr = attr and regions.Effects(attr.count, runs_once=False)
             return fresh(op, dtype, node.length, attr, args, self.width, self.device, around.scope)
         source = self._sources.get(self._origin(node.args[0])) if op.ordered else None
         if source is not None and source.copy is None:
             if op is not Op.READ:
                 return source.origin
             assert source.log is not None
-            args, attr = (source.log, _position(source, args[0]), args[1]), _UNCHECKED
+            args, attr = (source.log, source.position(args[0]), args[1]), _UNCHECKED
         copy = make(op, dtype, args, attr, node.length, self.width)
         if source is not None and source.logs and op is Op.AFTER and args[1].op is Op.READ:
             token, _, mask = args[1].args
-            entry = copy, args[1], _position(source, token.args[1]), mask
+            entry = copy, args[1], source.position(token.args[1]), mask
             return make(Op.WRITE, dtype, entry, _UNCHECKED, 0, self.width)
         if op is Op.SCOPE:
             assert args[1].scope is not None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jitcore.autodiff import primitives
-from jitcore.autodiff.bodies import Body
+from jitcore.autodiff.bodies import Body, Loan
 from jitcore.autodiff.tape import Vertex
 from jitcore.autodiff.terms import Term, constant, lane
 from jitcore.ir.ops import Op
@@ -28,12 +28,26 @@ def _rounded_down(count: int) -> int:
     return 1 << count.bit_length() >> 1
 
 
-def room(body: Body) -> int:
-    """How many of the latest states to keep: a power of two."""
+def room(body: Body, logged: int = 0) -> int:
+    """How many of the latest states to keep: a power of two. A short log needs few of them."""
     bound, size = body.max_iterations, _size(body)
     if bound is None or bound <= 0:
         bound = min(max(_FEWEST_STATES, _rounded_down(_DEFAULT_LOCAL // size)), _MOST_STATES)
+    if logged:
+        bound = min(bound, max(_FEWEST_STATES, logged // 8))
     return min(1 << (bound - 1).bit_length(), _rounded_down(MAX_LOCAL // size))
+
+
+def log_room(loan: Loan, memories: int) -> int:
+    """How many reads of one of a loop's memories to log.
+
+    A GPU sets local memory aside for all threads that it can hold, so they share a small budget.
+    """
+    token, reads = loan.last, 0
+    while token is not loan.first:
+        token, reads = token.args[0], reads + (token.args[1].op is Op.READ)
+    share = loan.origin.device.logged_reads // memories
+    return max(share, min(4 * loan.origin.attr, 2 * MAX_LOCAL), 2 * reads)
 
 
 def _has_vectors(body: Body) -> bool:

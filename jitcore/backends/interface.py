@@ -63,7 +63,7 @@ class Device(ABC):
     description: str
     fingerprint: str  # All that the machine code depends on, apart from jitcore and the kernel.
     pool: Pool
-    logged_reads = 1 << 12  # How many reads of one local memory a derivative keeps in each lane.
+    logged_reads = 1 << 10  # How many reads of local memory the derivative of a loop keeps.
     splits_adjoints = False  # Whether a loop around a network and its adjoint get a kernel each.
     # What holds memory that another library has shared, its bytes, and whether that was an export.
     # Work on it may still be running, so a GPU keeps it until a `reclaim`. The host keeps nothing.

@@ -106,11 +106,10 @@ def switch(
         active = active & (index != position)
     cases = [case(position, x) for position, x in enumerate(targets) if x is not None]
     cases.append(Case("inactive lanes", ~active, _with_changes(name, inputs, lambda *_: UNDEFINED)))
-    evaluated = bodies.is_evaluated(mode, JitFlag.SymbolicCalls)
     branch = Branch(name, inputs, True, index, Captures(name, (*targets, *values)))
-    with inputs.exclusive(evaluated):
+    with inputs.exclusive(bodies.is_evaluated(mode, JitFlag.SymbolicCalls)):
         before = {leaf: leaf.value for leaf in inputs.leaves}
-        outputs = branch.run(cases, evaluated)
+        outputs = branch.run(cases, mode, JitFlag.SymbolicCalls)
         written = {leaf for leaf, old in before.items() if leaf.value is not old or is_written(old)}
         _own_result(outputs[0], active, written)
         return branch.finish(outputs)[0]

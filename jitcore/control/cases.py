@@ -6,7 +6,6 @@ a width, a kernel and their writes, and an exception undoes them all.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from typing import NamedTuple
 from jitcore.array.base import ArrayBase
 from jitcore.array.tensor import Tensor
 from jitcore.autodiff import primitives
+from jitcore.autodiff.region_tracing import NeedsEvaluation
 from jitcore.autodiff.variable import Variable
 from jitcore.control import bodies
 from jitcore.control.bodies import Mode, Observer, zero_like
@@ -101,12 +101,11 @@ class Branch:
         """The outputs of the first function where the condition holds, and else of the second."""
         mask = bodies.as_mask(self.name, self.condition)
         cases = list(map(Case, names, (mask, primitives.elementwise(Op.NOT, mask)), functions))
-        evaluated = bodies.is_evaluated(mode, JitFlag.SymbolicConditionals)
-        with self.inputs.exclusive(evaluated):
-            return self.finish(self.run(cases, evaluated))
+        with self.inputs.exclusive(bodies.is_evaluated(mode, JitFlag.SymbolicConditionals)):
+            return self.finish(self.run(cases, mode, JitFlag.SymbolicConditionals))
 
-    def run(self, cases: list[Case], evaluated: bool) -> list[Part]:
-        if evaluated:
+    def run(self, cases: list[Case], mode: Mode, symbolic: JitFlag) -> list[Part]:
+        if bodies.is_evaluated(mode, symbolic):
             with regions.tallied():
                 return self._merge(cases, [self._evaluate(case) for case in cases])
 
@@ -117,9 +116,16 @@ class Branch:
 
         always = primitives.literal(cases[0].mask._node.device, VarType.Bool, True)
         while True:
-            with contextlib.suppress(Retrace), self.inputs.undoing_on_error():
-                return _guarded(always, trace)
-            self.captures.extend(self.inputs, self.condition)
+            try:
+                with self.inputs.undoing_on_error():
+                    return _guarded(always, trace)
+            except Retrace:
+                self.captures.extend(self.inputs, self.condition)
+            except NeedsEvaluation:
+                if mode is not None:
+                    raise
+                self.captures.retract(self.inputs)
+                return self.run(cases, "evaluated", symbolic)
 
     def finish(self, outputs: list[Part]) -> Sequence[object]:
         """The trees that the outputs of `run` describe."""

@@ -39,8 +39,8 @@ def _as_element(dtype: Callable[..., T], value: T) -> T:
 class Local(Generic[T]):
     """What `alloc_local` returns. `Local(other)` makes a copy.
 
-    Unlike an array, it may be read and written in the same symbolic loop or branch, which can
-    capture it or take it as state. An index out of range raises IndexError when the kernel has run.
+    A loop or a branch can capture it or take it as state. Derivatives pass through it. An index out
+    of range raises IndexError when the kernel has run.
     """
 
     _element: Part  # Of zeros.

@@ -13,6 +13,7 @@ from jitcore import trees
 from jitcore.array.base import ArrayBase
 from jitcore.array.kinds import is_tensor
 from jitcore.autodiff import primitives
+from jitcore.autodiff.region_tracing import NeedsEvaluation
 from jitcore.autodiff.variable import Variable
 from jitcore.control import bodies
 from jitcore.control.bodies import Mode, Observer
@@ -125,6 +126,11 @@ class Loop:
                 except Retrace:
                     self.captures.extend(self.inputs, condition)
                     return replace(self).run(condition, mode, max_iterations)
+                except NeedsEvaluation:
+                    if mode is not None:
+                        raise
+                    self.captures.retract(self.inputs)
+                    return replace(self).run(condition, "evaluated", max_iterations)
             fit_tensors(self.outputs, self.shape)
             return tuple(self.captures.store(finish(self.outputs)))
 
@@ -187,7 +193,9 @@ class Loop:
             pairs = zip(carried, params)
             return [p if is_written(leaf.value) else nexts[leaf] for leaf, p in pairs], again
 
-        results = primitives.region(enter, list(initial.values()), traced, max_iterations)
+        results = primitives.region(
+            enter, list(initial.values()), traced, max_iterations, rereads=True
+        )
         final = {leaf: r for leaf, r in zip(carried, results) if leaf.value is initial[leaf]}
         for output, leaf in zip(self.leaves, given):
             output.value = final.get(leaf, leaf.value)

@@ -90,6 +90,11 @@ class Kernel(NamedTuple):
                 origins[value] = origins[instr.args[0]]
         return origins
 
+    def gathered(self) -> set[int]:
+        """The OPENs that a READ names. Only one lane accesses each element that is written."""
+        origins = self.origins() if (reads := self.find(Op.READ)) else {}
+        return {origins[x] for x in reads if self.instrs[origins[x]].op is Op.OPEN}
+
     def literal(self, value: int) -> int | None:
         """The bits of a value, if it is a literal."""
         instr = self.instrs[value]

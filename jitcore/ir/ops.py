@@ -127,7 +127,7 @@ class Op(Symbol):
     SNAPSHOT = "token scope", _ANY, Trait.ORDERED | Trait.UNIQUE
     SIZE = "memory", _ANY, Trait.ORDERED
     GATHER = "memory index mask", _ANY, Trait.MASKED  # attr: Access. Zero where masked.
-    READ = "token index mask", _ANY, _ACCESS  # attr: Access. A gather from LOCAL memory.
+    READ = "token index mask", _ANY, _ACCESS  # attr: Access. A gather from LOCAL or OPEN memory.
     WRITE = "token value index mask", _ANY, _ACCESS  # attr: Access. Gives the next token.
     # attr: Access. Gives the old value, after adding 1 to it. With an operand before the index it
     # stores that instead, and with another before that, only where the old value has its bits.
@@ -311,10 +311,16 @@ class Fault(Symbol):
         "one element. Use scatter_add, or mode='evaluated'",
     )
     ASSERTION = AssertionError, "Assertion failure"
+    RACE = (
+        RuntimeError,
+        "one lane of a symbolic loop or branch writes element {a} of an array that it also reads, "
+        "and another lane accesses that element too. Lanes run in no order, so the result is not "
+        "defined. Give each lane its own elements, read from a copy, or use mode='evaluated'",
+    )
     MANY_READS = (
         RuntimeError,
         "cannot differentiate a symbolic loop of which one iteration, with its inner loops, reads "
-        "the same local memory more than {b} times. Make that loop a Python loop, or evaluated",
+        "the same local memory more than {b} times. Give it more elements, or evaluate the loop",
     )
 
     def __init__(self, error: type[Exception], message: str) -> None:

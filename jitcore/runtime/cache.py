@@ -18,6 +18,7 @@ from jitcore.backends.interface import Binary, Device, Launcher
 from jitcore.ir.fragments import inline
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op, Precision
+from jitcore.ir.passes.owned import combine_in_place
 from jitcore.ir.passes.snapshots import take_snapshots
 from jitcore.runtime import diagnostics, disk, plans
 from jitcore.runtime.walk import Code
@@ -81,7 +82,8 @@ def _specialize(code: Code, numbers: Numbers, arguments: dict[int, int], buffers
     for value, instr in enumerate(() if flags.contract else instrs):
         if instr.op is Op.MUL and instr.dtype.is_float:
             instrs[value] = instr._replace(attr=Precision.UNFUSED)
-    return take_snapshots(Kernel(tuple(instrs), buffers, len(set(arguments.values()))))
+    kernel = Kernel(tuple(instrs), buffers, len(set(arguments.values())))
+    return combine_in_place(take_snapshots(kernel))
 
 
 def _obtain(device: Device, kernel: Kernel, reason: str = "") -> tuple[Program, str]:

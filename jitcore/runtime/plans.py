@@ -107,7 +107,7 @@ def _make(roots: list[Node], order: dict[Node, int], literals: list[Node]) -> _P
             elif slot not in written:
                 step.loaded.append((places[node], slot))
         step.stored.extend((places[node], slot) for node, slot in walk.outputs.items())
-        stored.update(walk.outputs)
+        stored.update(walk.outputs, (x for x in walk.buffers if x.op is Op.OPEN))
         steps.append(step)
     for place, step in last_uses.items():
         if step.opened or step is not steps[-1]:

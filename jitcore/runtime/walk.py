@@ -7,9 +7,9 @@ from collections.abc import Container
 
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
-from jitcore.runtime.planning import extent, operands
+from jitcore.runtime.planning import extent
 from jitcore.runtime.recomputation import KEEP
-from jitcore.tracing.graph import postorder
+from jitcore.tracing.graph import origin_of, postorder
 from jitcore.tracing.node import LITERAL, LOAD, STATE, Node
 
 
@@ -61,7 +61,13 @@ class Walk:
 
     def _operands(self, node: Node) -> tuple[Node, ...]:
         is_leaf = self._is_data(node) or node.op in (Op.MEMORY, Op.OPEN)
-        return () if is_leaf or node in self._values else operands(node)
+        return () if is_leaf or node in self._values else self._needed(node)
+
+    def _needed(self, node: Node) -> tuple[Node, ...]:
+        """A region runs again for the local memory that it fills, but its writes do not."""
+        if node.op is not Op.REGION:
+            return node.args
+        return (*node.args, *(x for x in node.attr.tokens() if origin_of(x) not in self._stored))
 
     def _visit(self, roots: tuple[Node, ...]) -> None:
         """First operands go first, which keeps few values alive in a long sum."""
@@ -82,7 +88,7 @@ class Walk:
             )
         if op in (Op.MEMORY, Op.OPEN):
             return op, self._slot(node.args[0] if op is Op.MEMORY else node), ()
-        return op, node.attr.count if op is Op.REGION else node.attr, operands(node)
+        return op, node.attr.count if op is Op.REGION else node.attr, self._needed(node)
 
     def _add(self, node: Node, op: Op, attr: object, args: tuple[Node, ...]) -> int:
         instrs, values = self._instrs, []

@@ -21,6 +21,13 @@ def postorder(roots: Iterable[Node], operands: Callable[[Node], Sequence[Node]])
     return [*order]
 
 
+def origin_of(token: Node) -> Node:
+    """The OPEN or the LOCAL from which a chain of accesses starts."""
+    while token.op.ordered:
+        token = token.args[0]
+    return token
+
+
 def behind(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
     """The roots and all that they are computed from, as far as `stop`, in postorder."""
     return postorder(roots, lambda node: () if node in stop else node.args)

@@ -93,8 +93,12 @@ def gather(source: Node, index: Node, mask: Node, checked: bool = True) -> Node:
     """`source[index]`, and 0 where masked.
 
     An unchecked gather is a pure function of its operands: it may leave a region, or be dropped.
+    That is unless a region is writing to the source, in which case it takes its turn among those.
     """
     if source.scope is not None:
+        if source.scope is WRITTEN:
+            source.attr.is_gathered = True
+            return cast(_read(Op.READ, source.attr, index, mask), source.dtype)
         source = regions.outer_value(source, "gather from")
     if checked:
         mask = restrict(mask, index)
@@ -250,7 +254,7 @@ def add_writes(cell: Cell, writes: Writes) -> None:
 def _read(op: Op, chain: Chain, index: Node, mask: Node, *values: Node) -> Node:
     dtype = chain.origin.dtype
     if _is_off(mask := restrict(mask, index, *values)):
-        width = common_width((chain.origin, *values, index, mask))
+        width = common_width((chain.token, *values, index, mask))
         return broadcast(literal(mask.device, dtype, 0), width)
     value = make(op, dtype, (chain.token, *values, index, mask), located(Access()))
     chain.read_back = True

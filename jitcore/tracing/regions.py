@@ -15,6 +15,7 @@ from weakref import ref
 
 from jitcore.backends.interface import Device
 from jitcore.ir.ops import Op, ReduceOp
+from jitcore.tracing import ownership
 from jitcore.tracing.flags import Setting
 from jitcore.tracing.graph import postorder
 from jitcore.tracing.node import (
@@ -45,8 +46,8 @@ _ESCAPED = (
 )
 WRITTEN = Scope(
     0,
-    "a symbolic loop or branch cannot read an array that it writes, since its lanes run in no "
-    "order. Read a copy made before it, keep per-lane data in alloc_local, or use mode='evaluated'",
+    "a symbolic loop or branch can read an array that it writes only by index, as gather does. Do "
+    "that, read a copy made before it, or use mode='evaluated'",
 )
 """The scope of the stand-in that an array holds while a region writes to it."""
 
@@ -65,6 +66,7 @@ class Chain:
     token: Node
     # Whether lanes read it back, so that the region needs its writes even if nobody else does.
     read_back: bool = False
+    is_gathered: bool = False  # Whether an array is read by other means than an atomic UPDATE.
 
 
 @dataclass(eq=False, slots=True)
@@ -72,7 +74,7 @@ class Effects:
     """The attribute of a REGION node."""
 
     count: int  # Of its parameters.
-    counts_up: bool  # Whether it holds an UPDATE, whose results differ from run to run.
+    runs_once: bool  # Whether it reads an array that it writes, and so cannot run again.
     after: list[ref[Node]] = field(default_factory=list)
     exports: list[ref[Node]] = field(default_factory=list)  # Of an outermost region.
 
@@ -82,7 +84,7 @@ class Effects:
 
     def siblings(self) -> list[Node]:
         """What has to be stored when the region runs, because it must run only once."""
-        if not (self.counts_up or self.tokens()):
+        if not (self.runs_once or self.tokens()):
             return []
         return [node for weak in self.exports if (node := weak()) and node.op is not LOAD]
 
@@ -192,12 +194,12 @@ def extend(chain: Chain, token: Node) -> None:
 Body = Callable[[list[Node]], tuple[Sequence[Node], Node | None]]
 
 
-def region(enter: Node, initial: Sequence[Node], body: Body) -> list[Node]:
+def region(enter: Node, initial: Sequence[Node], body: Body, rereads: bool = False) -> list[Node]:
     """Trace a region, and return the final values of its parameters.
 
-    `body(params)` returns their next values, and whether to go again: None for a branch. It is
-    called a second time if it may have read an array before writing it, to find out. It may append
-    further parameters to `params`, such as the defaults of a branch's results.
+    `body(params)` returns their next values, and whether to go again: None for a branch. It may
+    append further parameters to `params`, such as the defaults of a branch's results. With
+    `rereads`, a loop that may have read an array before its first write is traced a second time.
     """
     frames = stack.frames
     if len(frames) >= MAX_DEPTH:
@@ -209,7 +211,7 @@ def region(enter: Node, initial: Sequence[Node], body: Body) -> list[Node]:
     frames.append(frame)
     try:
         nexts, again = body(params)
-        if again is not None and _may_read_own_writes(frame, [*nexts, again]):
+        if rereads and again is not None and _may_read_own_writes(frame, [*nexts, again]):
             _rewind(frame)
             del params[len(initial) :]
             nexts, again = body(params)
@@ -238,6 +240,8 @@ def _rewind(frame: Frame) -> None:
 def _may_read_own_writes(frame: Frame, results: list[Node]) -> bool:
     """Whether a loop uses the old value of an array that it writes, or else a copy's."""
     written = {stand_in.args[0] for _, _, stand_in in frame.first_writes}
+    if any(base.op not in (LOAD, Op.COMMIT) for base in written):
+        return True  # A use of it may have been folded, or computed again at other indices.
     roots = [*results, *(chain.token for chain in frame.touched)] if written else []
     used = postorder(roots, lambda x: () if x.op is Op.OPEN or x.scope is WRITTEN else x.args)
     return not written.isdisjoint(used)
@@ -273,7 +277,8 @@ def _close(
             effects.after.append(ref(chain.token))
     results = {param: outside(Op.RESULT, param, None, closed, param) for param in carried}
     if outermost:
-        stored = [node for *_, stand_in in frame.first_writes if (node := _commit(stand_in))]
+        stored = [_marks(x) for *_, x in frame.first_writes if x.attr.is_gathered and width > 1]
+        stored += [node for *_, stand_in in frame.first_writes if (node := _commit(stand_in))]
         writes = bool(stored)
         stored += [result for result in results.values() if not result.length]
         if writes:
@@ -301,6 +306,13 @@ def commit(chain: Chain, size: int, count: int = 0) -> Node:
     )
     pending.add(node)
     return node
+
+
+def _marks(stand_in: Node) -> Node:
+    """What the region stores for the check of `ownership.py`, which the next evaluation runs."""
+    marked = commit(Chain(*ownership.marks(stand_in.attr.token, stand_in.width)), stand_in.width)
+    pending.hold(ownership.verdict(marked))
+    return marked
 
 
 def _commit(stand_in: Node) -> Node | None:

@@ -1,5 +1,6 @@
 """Derivatives through local memory."""
 
+import re
 from functools import partial
 from types import SimpleNamespace
 
@@ -36,7 +37,7 @@ def recurrence(t, x, y):
         local[(i + 1) % 4] = jc.sin(local[i % 4]) * y + local[(i + 1) % 4]
         return ()
 
-    repeat(t, t.UInt32(6, 0, 3), body)
+    repeat(t, t.UInt32(11, 0, 3), body)
     return local[0], local[3]
 
 
@@ -109,9 +110,9 @@ POINT = noise(0, 3), noise(1, 1)
 
 @pytest.fixture(autouse=True)
 def short_logs(monkeypatch):
-    """Most loops here fill the log several times."""
+    """So that some loops here fill their logs several times."""
     for device in Device, LLVMDevice:
-        monkeypatch.setattr(device, "logged_reads", 16)
+        monkeypatch.setattr(device, "logged_reads", 0)
 
 
 @pytest.fixture
@@ -216,5 +217,15 @@ def test_what_is_refused(t):
         repeat(t, 2, lambda i: jc.backward(local[i]) or ())
     (y,) = repeat(t, 1, lambda _, y: repeat(t, 17, lambda _, y: [y * local[0]], y), t.Float(1))
     jc.backward(y)
-    with pytest.raises(RuntimeError, match="more than 8 times"):
+    with pytest.raises(RuntimeError, match="more than 4 times"):
         x.grad.numpy()
+
+
+def test_a_gpu_thread_keeps_a_few_kilobytes(t, launches, monkeypatch):
+    monkeypatch.undo()  # The reference back end has the budget of a GPU.
+    local = jc.alloc_local(t.Array3f, 16, x := leaf(t.Float, 1, 2))
+    repeat(t, 15, lambda i: local.write(local[i] * local[0], i + 1) or ())
+    jc.backward(local[2].x)
+    assert list(x.grad) == [3, 12]
+    sizes = re.findall(r"= local .* (\d+)$", launches()[-1]["ir"], re.MULTILINE)
+    assert 0 < 4 * sum(map(int, sizes)) < 8 << 10

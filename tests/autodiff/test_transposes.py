@@ -141,9 +141,3 @@ def test_an_index_out_of_range_is_reported_by_the_gradient_too(t):
     jc.backward(jc.gather(t.Float, table, t.UInt32(0, 7)))
     with pytest.raises(IndexError, match="7"):
         table.grad.numpy()
-
-
-def test_local_memory_refuses_derivatives(t):
-    local = jc.alloc_local(t.Float, 2, t.Float(0))
-    with pytest.raises(RuntimeError, match="does not carry derivatives"):
-        local[0] = leaf(t.Float, 1, 2)

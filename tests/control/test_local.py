@@ -99,3 +99,16 @@ def test_a_copy_is_independent(t, duplicate):
     twin = duplicate(local)
     twin[0] += 1
     assert (list(local[0]), list(twin[0])) == ([7, 8], [8, 9])
+
+
+def test_a_later_kernel_fills_the_memory_again_without_repeating_the_loops_writes(t):
+    local, counts = jc.alloc_local(t.UInt32, 3), t.UInt32(0, 0)
+
+    def body(i):
+        local[i] = i + 10
+        jc.scatter_add(counts, 1, t.UInt32(0, 1))
+        return (i + 1,)
+
+    jc.while_loop((t.UInt32(0),), lambda i: i < t.UInt32(3, 2), body)
+    assert list(local[jc.gather(t.UInt32, counts, t.UInt32(0, 1)) - 1]) == [12, 11]
+    assert list(counts) == [3, 2]

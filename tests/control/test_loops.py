@@ -258,17 +258,6 @@ def test_misuse_is_explained(t):
         times(t, [1, 2], lambda: times(t, [1], tuple, mode="evaluated"))
 
 
-def test_a_loop_refuses_to_read_the_state_that_it_scatters_to(t):
-    def body(cells):
-        jc.scatter(cells, jc.gather(t.Float, cells, t.UInt32(0, 1)) + 1, t.UInt32(1, 2))
-        return (cells,)
-
-    cells = t.Float(1, 2, 3)
-    with pytest.raises(RuntimeError, match="cannot read an array that it writes"):
-        times(t, [2, 2], body, cells)
-    assert list(cells) == [1, 2, 3]
-
-
 def test_an_exception_in_the_body_undoes_its_work(t):
     passed, captured, x = t.Float(0, 0), t.Float(0, 0), t.Float(1, 2)
 

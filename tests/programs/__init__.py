@@ -12,7 +12,9 @@ import numpy as np
 
 import jitcore as jc
 from jitcore.autodiff import compaction, segments
+from jitcore.backends.interface import Device
 from jitcore.backends.llvm import launcher
+from jitcore.backends.llvm.device import LLVMDevice
 from jitcore.runtime import planning
 from tests.programs.interpreter import Interpreter
 from tests.programs.machines import Eager, Traced
@@ -33,6 +35,8 @@ def _settings(program):
             stack.enter_context(mock.patch.multiple(segments, MIN_SEGMENT=1, MIN_STEP=1))
             stack.enter_context(mock.patch.object(compaction, "MIN_VERTICES", 1))
             stack.enter_context(mock.patch.multiple(planning, _FEW_KERNELS=0, _MAX_DEPTH=1))
+        for device in Device, LLVMDevice:  # Or the GPU's assembler would refuse a CPU's kernel.
+            stack.enter_context(mock.patch.object(device, "logged_reads", 256))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "the fragment")  # Some blocks cannot be traced once.
         jc.flush_kernel_cache()

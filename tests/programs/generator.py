@@ -22,7 +22,7 @@ BLOCKS = {"loop": 1, "branch": 2, "switch": 3, "frozen": 1, "fragment": 1, "deri
 """The kinds of statement that hold blocks of others, and how many."""
 
 SMOOTH = ["operate", "select", "gather", "scatter", "scatter_reduce", "reduce", "scan", "matvec"]
-SMOOTH += ["copy", "reset", "eval", "loop", "branch", "switch", "fragment"]
+SMOOTH += ["copy", "reset", "eval", "loop", "branch", "switch", "fragment", "local"]
 """The kinds that have a meaning in the block of a `derive`."""
 
 MIXES = {

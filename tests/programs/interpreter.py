@@ -56,12 +56,13 @@ class Interpreter:
         self.written, self.mode, self.frozen, self.locals = None, None, False, {}
         self.formulas = []
         self.totals = {dtype: machine.full(dtype, 0, 300) for dtype in ("Float32", "Float64")}
+        self.rows = [machine.full(program.dtypes[0], 0, 3 * width) for width in program.widths]
 
     def run(self):
         """The exact read-backs, and the derivatives."""
         self.block(self.program.statements)
         kept = [x for r, x in self.registers.items() if (r + self.program.seed) % 5]
-        kept += [*self.totals.values(), *self.formulas]
+        kept += [*self.totals.values(), *self.formulas, *self.rows[: self.program.seed % 3]]
         self.registers.clear()
         self.m.evaluate("eval", kept + self.slopes if self.program.seed % 4 else [])
         return self.seen + [self.m.read(x) for x in kept], [self.m.read(x) for x in self.slopes]
@@ -292,11 +293,24 @@ class Interpreter:
 
     def _local(self, r, s):
         dtype = self.program.dtypes[0]
-        if r % 2 not in self.locals:
-            self.locals[r % 2] = self.m.local(dtype, 3, self.width(r))
         places = [self.m.apply("mod", self.operand(r, c, "UInt32"), 3) for c in (s.b, s.option)]
         value = self.widen(r, self.operand(r, s.a, dtype))
+        if s.option % 5 < 2:
+            return self.exchange_in_rows(r, s, value, places)
+        if r % 2 not in self.locals:
+            self.locals[r % 2] = self.m.local(
+                self.m.full(dtype, 0, self.width(r)), 3, self.width(r)
+            )
         return self.m.exchange(self.locals[r % 2], value, *places, self.mask(r, s.c))
+
+    def exchange_in_rows(self, r, s, value, places):
+        """The same in an array, of which each lane has three elements. It may read them first."""
+        apply, rows, mask = self.m.apply, self.rows[r % 2], self.mask(r, s.c)
+        write_at, read_at = (apply("add", apply("mul", self.lane(r), 3), x) for x in places)
+        early = self.m.gather(rows, read_at, mask) if s.option % 2 else None
+        adds = family(self.program.dtypes[0]) == "i" and s.option % 5
+        self.m.scatter("Add" if adds else "Identity", rows, value, write_at, mask)
+        return self.m.gather(rows, read_at, mask) if early is None else early
 
     def _matvec(self, r, s):
         dtype = pick("Float16 Float32 Float64 BFloat16 Float32 Float64", s.option)

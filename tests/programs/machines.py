@@ -91,9 +91,8 @@ class Traced:
         tensor[key] = self._tensor(source, shape)[source_key]
         return tensor.array
 
-    def local(self, dtype, size, width):
-        kind = getattr(self.types, dtype)
-        return jc.alloc_local(kind, size, jc.zeros(kind, width))
+    def local(self, value, size, width):
+        return jc.alloc_local(type(value), size, value)
 
     def exchange(self, local, value, write_at, read_at, mask):
         local.write(value, write_at, mask)
@@ -329,13 +328,13 @@ class Eager:
         result[key] = source.values.reshape(shape)[source_key]
         return Box(result.ravel())
 
-    def local(self, dtype, size, width):
-        return np.zeros((size, width), dtype.lower())
+    def local(self, value, size, width):
+        return Box(np.broadcast_to(value.values, (size, width)))
 
     def exchange(self, local, value, write_at, read_at, mask):
-        place = write_at.values, np.arange(local.shape[1])
-        local[place] = np.where(mask.values & self.active, value.values, local[place])
-        return Box(local[read_at.values, place[1]])
+        chosen = np.arange(len(local))[:, None] == write_at.values
+        local.values = np.where(chosen & mask.values & self.active, value.values, local.values)
+        return Box(local.values[read_at.values, np.arange(local.values.shape[1])])
 
     def network(self, matrix, bias, layout, elements, trips, adding, total, mask):
         x, matrix = np.stack(_unbox(elements)).astype(np.float64), matrix.astype(np.float64)

@@ -32,6 +32,7 @@ def derivatives(outer, r, s):
 
     def function(x, shared, table):
         run = Smooth(outer, r, dtype, shape, table, manner)
+        run.local = m.local(pick([x, shared], s.target), 3, outer.width(r))
         y = run.block(s.blocks[0], [shared, x])
         return [m.apply("mul", *pair) for pair in zip((y, run.bins), weights)]
 
@@ -57,7 +58,7 @@ class Smooth:
     def __init__(self, outer, r, dtype, shape, table, manner):
         self.outer, self.m, self.apply, self.r = outer, outer.m, outer.m.apply, r
         self.shape, self.table, self.bins = shape, self.squash(table), self.apply("mul", table, 0.5)
-        self.dtype, self.manner = dtype, manner
+        self.dtype, self.manner, self.local = dtype, manner, None
         self.mode = "symbolic" if manner == "inside" else None
 
     def block(self, statements, pool):
@@ -132,6 +133,15 @@ class Smooth:
 
     def _scan(self, s, a, b, pool):
         return self._reduce(s, a, b, pool, "prefix_sum")
+
+    def _local(self, s, a, b, pool):
+        """In the function's memory, or else in that of this statement."""
+        outer, local = self.outer, self.local
+        if local is None or s.option % 5 == 0:
+            local = self.m.local(b, 3, outer.width(self.r))
+        places = [outer.trips(self.r, choice, 3) for choice in (s.b, s.option)]
+        found = self.m.exchange(local, self.squash(a), *places, outer.mask(self.r, s.c))
+        return self.apply("mul", found, b)
 
     def _matvec(self, s, a, b, pool):
         transpose = bool(s.option % 2)

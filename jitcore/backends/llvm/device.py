@@ -31,7 +31,7 @@ def _keeps(op: Op, source: VarType, dtype: VarType, approximate: bool) -> bool:
 
 class LLVMDevice(HostDevice):
     backend = JitBackend.LLVM
-    logged_reads = 1 << 18
+    logged_reads = 1 << 19
     name = "llvm"
 
     def __init__(self, target: Target) -> None:

@@ -37,7 +37,7 @@ class Launcher:
         self._written = faults.written_slots(kernel)
         self._opened = [kernel.instrs[value].attr for value in kernel.find(Op.OPEN)]
         self._loops = bool(kernel.loops())
-        self._reads_back = bool(kernel.find(Op.UPDATE))
+        self._reads_back = bool(kernel.find(Op.UPDATE) or kernel.gathered())
         self._seconds = float("inf")  # That the last launch of a loop with writes took.
         self._width, self._scratch = facts["width"], facts["scratch"]
         self._grain = max(_CHUNK_COST // facts["cost"], 1)

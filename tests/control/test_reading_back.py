@@ -1,0 +1,118 @@
+"""Loops and branches that read an array that they write."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jitcore as jc
+
+LANES, LENGTH = 5, 6
+
+
+def repeat(t, count, body, *state, **options):
+    def step(i, *state):
+        body(i, *state)
+        return i + 1, *state
+
+    return jc.while_loop((t.UInt32(0), *state), lambda i, *_: i < count, step, **options)[1:]
+
+
+def rows(t):
+    return jc.arange(t.UInt32, LANES) * LENGTH
+
+
+def test_a_recurrence_along_each_row_is_one_kernel_and_a_check(t, launches):
+    values = np.arange(LANES * LENGTH, dtype=np.float32)
+    x, lengths = t.Float(values), [5, 0, 3, 1, 5]
+    copy = t.Float(x)
+
+    def body(i):
+        jc.scatter_add(x, jc.gather(t.Float, x, rows(t) + i), rows(t) + i + 1)
+
+    repeat(t, t.UInt32(lengths), body)
+    wanted = values.reshape(LANES, LENGTH).copy()
+    for row, length in zip(wanted, lengths):
+        row[: length + 1] = row[: length + 1].cumsum()
+    assert_array_equal(x.numpy(), wanted.ravel())
+    assert_array_equal(copy.numpy(), values)
+    assert len(launches()) == 2
+
+
+def test_a_tridiagonal_solve_in_a_tensor(t):
+    @jc.syntax
+    def solve(x, diagonal):
+        upper, i = jc.alloc_local(t.Float, LENGTH, 1 / diagonal), t.UInt32(1)
+        x[:, 0] /= diagonal
+        while i < LENGTH:
+            upper[i] = 1 / (diagonal - upper[i - 1])
+            x[lane, i] = (x[lane, i] - x[lane, i - 1]) * upper[i]
+            i += 1
+        while i > 1:
+            i -= 1
+            x[lane, i - 1] -= upper[i - 1] * x[lane, i]
+        return x
+
+    right, lane = np.random.default_rng(0).random((LANES, LENGTH)), jc.arange(t.UInt32, LANES)
+    matrix = 3 * np.eye(LENGTH) + np.eye(LENGTH, k=1) + np.eye(LENGTH, k=-1)
+    got = solve(t.TensorXf(right), t.Float(3)).numpy()
+    assert_allclose(got, np.linalg.solve(matrix, right.T).T, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["Float", "Float16", "UInt8"])
+def test_records_of_zeros_as_state_with_a_shared_element_that_nobody_writes(t, kind):
+    kind, lane = getattr(t, kind), jc.arange(t.UInt32, LANES)
+
+    def body(i, cells):
+        pair = jc.gather(kind, cells, 2 * lane + 1) + jc.gather(kind, cells, 2 * LANES) + 1
+        jc.if_stmt((), lane != i, lambda: jc.scatter(cells, pair, 2 * lane + 1), lambda: None)
+
+    (cells,) = repeat(t, 3, body, jc.zeros(kind, 2 * LANES + 1))
+    assert list(cells) == [0, 2, 0, 2, 0, 2, 0, 3, 0, 3, 0]
+
+
+def test_one_lane_may_use_the_whole_array(t):
+    x = t.UInt32(1, 1, 0, 0, 0, 0)
+    at = lambda i: jc.gather(t.UInt32, x, i)  # noqa: E731
+    repeat(t, 4, lambda i: jc.scatter(x, at(i) + at(i + 1), i + 2))
+    assert list(x) == [1, 1, 2, 3, 5, 8]
+
+
+@pytest.mark.parametrize("written", [[1, 2], [2, 2]])
+def test_lanes_that_see_each_others_writes_are_reported(t, written):
+    def run():
+        scratch = t.Float(1, 2, 3)
+
+        def body(i, total):
+            total += jc.gather(t.Float, scratch, t.UInt32(0, 1))
+            jc.scatter(scratch, total, t.UInt32(written))
+
+        return repeat(t, 2, body, t.Float(0))[0]
+
+    with pytest.raises(RuntimeError, match=f"writes element {written[0]} .* another lane"):
+        run().numpy()
+
+
+@pytest.mark.parametrize("make", [jc.zeros, jc.arange])
+def test_reading_the_whole_array_is_refused_even_where_that_folds(t, make):
+    x = make(t.UInt32, 3)
+    with pytest.raises(RuntimeError, match="only by index"):
+        repeat(t, 3, lambda i: jc.scatter(x, x + 1, jc.arange(t.UInt32, 3) + i * 0))
+
+
+def test_with_derivatives_the_loop_is_evaluated(t):
+    def product(x, **options):
+        total = t.Float(0)
+
+        def body(i):
+            nonlocal total
+            total = total + (last := jc.gather(t.Float, x, first + i))
+            jc.scatter(x, last * jc.gather(t.Float, x, first + i + 1), first + i + 1)
+
+        repeat(t, t.UInt32(2, 1), body, **options)
+        return total + jc.gather(t.Float, x, first + 2)
+
+    start, first = t.Float(1, 2, 3, 4, 5, 6), t.UInt32(0, 3)
+    value, slope = jc.value_and_grad(product)(start)
+    assert (list(value), list(slope)) == ([9, 10], [9, 4, 2, 1, 0, 1])
+    with pytest.raises(RuntimeError, match="has no derivative"):
+        jc.value_and_grad(product)(start, mode="symbolic")
