@@ -232,6 +232,7 @@ def accum_grad(target: object, source: object) -> None:
             traversal.expect_deposits()
             gradients.deposit(vertex, arrived)
         else:
+            arrived.parts = {w: traversal.masked(part) for w, part in arrived.parts.items()}
             gradients.accumulate(vertex, arrived)
 
 

@@ -285,13 +285,16 @@ def trace(
         if is_masked := len(widths) > len(operands):
             inputs.append(placeholder(inputs[0].device, VarType.Bool, 0, widths[-1]))
             regions.stack.masks = inputs[-1:]
+        crossings = regions.stack.crossings
         results = body(params)
         if any(end and (end.flow is not Flow.LOST or end.grad) for end in ends):
             raise Untraceable("it changes the gradient of an argument")
         nodes = [result._node for result in results]
         function = Function(inputs, ends, results, scheduled=pending.take())
         _require_closed(function, nodes, start)
-    if (is_masked or ANY_WIDTH in widths) and not _is_lanewise(function, nodes):
+    # A value of a loop may have width 1 and yet differ from lane to lane.
+    crosses = regions.is_symbolic() and regions.stack.crossings != crossings
+    if (is_masked or ANY_WIDTH in widths) and (crosses or not _is_lanewise(function, nodes)):
         raise Untraceable("it is called under control flow, and its lanes depend on each other")
     return function
 

@@ -33,8 +33,8 @@ class NeedsEvaluation(RuntimeError):
 
 
 def zeros(like: tape.Typed, dtype: VarType, width: int) -> Variable:
-    """Zeros to write into. Were their node shared, a loop could seem to read what it writes."""
-    return Variable._of(node.fresh(Op.LITERAL, dtype, 0, 0, (), width, like.device, None))
+    """Zeros to write into."""
+    return Variable._of(node.literal_bits(like.device, dtype, 0, width))
 
 
 def parameter(param: Node, source: Vertex | None, tracks: bool) -> Variable:

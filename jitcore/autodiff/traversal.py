@@ -136,12 +136,18 @@ def _for_these_lanes(seed: Partial, vertices: list[Vertex]) -> Partial:
     """A seed that counts once in each lane that the surrounding control flow lets take part."""
     if regions.is_symbolic():
         seed = seed.holding(Term._like(primitives.pin(seed.value)))
+    is_total = bool(regions.stack.masks) and any(vertex.op is Op.REDUCE for vertex in vertices)
+    return masked(seed, is_total)
+
+
+def masked(part: Partial, is_total: bool = False) -> Partial:
+    """A gradient in the lanes of evaluated control flow. At width 1, only a total counts once."""
     if not regions.stack.masks:
-        return seed
-    mask, width = Term._of(regions.stack.masks[-1]), seed.value._node.width
-    if width == 1 and not any(vertex.op is Op.REDUCE for vertex in vertices):
-        return seed.holding(seed.value.spread(mask._node.width)).where(mask)
-    return seed.where(mask) if mask._node.width in (1, width) else seed
+        return part
+    mask, width = Term._of(regions.stack.masks[-1]), part.value._node.width
+    if width == 1 and not is_total:
+        return part.holding(part.value.spread(mask._node.width)).where(mask)
+    return part.where(mask) if mask._node.width in (1, width) else part
 
 
 def _guard_loops(vertices: list[Vertex], ends: Iterable[Vertex]) -> None:

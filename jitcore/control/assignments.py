@@ -11,6 +11,9 @@ import types
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from jitcore.ir.dtypes import NDArray
 from jitcore.trees import ABSENT, Kind, Place, Role, kind_of, variables
 from jitcore.trees.kinds import (
     FUNCTION,
@@ -26,7 +29,7 @@ from jitcore.trees.kinds import (
 from jitcore.trees.origins import is_inert, is_library
 
 _ITEMS, _ANYTHING = "[]", "*"
-_MANY = 256
+_MANY, _MAX_COMPARED = 256, 1 << 16  # Larger lists, and arrays of more bytes, are data.
 _BY_CALL = {
     **dict.fromkeys(("update", "setdefault", "setitem", "__setitem__"), _ITEMS),
     **dict.fromkeys(("append", "appendleft", "extend", "insert", "pop"), _ITEMS),
@@ -66,8 +69,8 @@ def _wrapped(kind: type) -> tuple[str, ...]:
 
 @remembered
 def _may_hold_user_code(kind: type) -> bool:
-    """Whether an instance may hold, or be, a function or an object of the user's."""
-    if issubclass(kind, type | types.ModuleType) or _wrapped(kind):
+    """Whether an instance may hold, or be, a function, an object or state of the user's."""
+    if issubclass(kind, type | types.ModuleType | np.ndarray | Iterator) or _wrapped(kind):
         return True
     row = kind_of(kind)
     return row is not None and (not _is_ours(kind) or hasattr(kind, "keys"))
@@ -131,6 +134,8 @@ class Assignments:
         self.owners: list[tuple[str, Kind, object, Entries]] = []
         self.waiting: dict[str, list[tuple[str, object]]] = {}  # Attributes not mentioned so far.
         self.containers: list[tuple[str, Kind, object]] = []
+        self.buffers: list[tuple[str, NDArray, bytes]] = []  # NumPy arrays, and what they held.
+        self.iterates = False  # Whether there is an iterator, which may or may not advance.
         self.classes: set[type] = set()
         self.todo = [("", function) for function in functions]
         seen = set()
@@ -150,6 +155,11 @@ class Assignments:
         kind = kind_of(type(item))
         if type(item) is types.FunctionType:
             self._enter_function(item)
+        elif isinstance(item, np.ndarray):
+            if item.nbytes <= _MAX_COMPARED:
+                self.buffers.append((label, item, item.tobytes()))
+        elif kind is None and isinstance(item, Iterator):
+            self.iterates = self.iterates or not hasattr(item, "write")  # No file for `print`.
         elif _is_ours(type(item)):  # An optimizer or a module.
             self.containers.append((label, PARAMETERS, item))
             if hasattr(item, "_map_matrices"):
@@ -207,7 +217,7 @@ class Assignments:
         self.containers.append((label, kind, owner))
         if type(owner) in (list, tuple, dict) and len(owner) > _MANY:
             first = next(iter(owner.values() if type(owner) is dict else owner))
-            if not _may_hold_user_code(type(first)):
+            if isinstance(first, np.ndarray) or not _may_hold_user_code(type(first)):
                 return  # Data, among which nobody keeps a function.
         for key, value in kind.entries(owner).items():
             if _may_hold_user_code(type(value)):

@@ -8,6 +8,7 @@ the lanes that were off get their old value back.
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 
@@ -21,8 +22,12 @@ from jitcore.control.bodies import choose, zero_like
 from jitcore.control.consistency import Comparison, fit_tensors
 from jitcore.control.parts import Part, is_written, leaves, same_arrays
 from jitcore.control.state import Inputs
+from jitcore.tracing import regions
+from jitcore.tracing.callers import caller
+from jitcore.tracing.graph import Outline
 from jitcore.trees import Place
 
+_NUMBER = int | float | np.number
 _NOTHING: AbstractContextManager[list[object]] = contextlib.nullcontext([])
 
 
@@ -51,7 +56,7 @@ def _widths_combine(parts: Sequence[Part], lanes: int = 1) -> bool:
 def _sides(place: Place) -> tuple[Part, Part]:
     """What a place held and what it holds. A number that became an array counts as one."""
     old, new = place.value, place.get()
-    if isinstance(old, int | float | np.number | np.ndarray) and isinstance(new, ArrayBase):
+    if isinstance(old, _NUMBER | np.ndarray) and isinstance(new, ArrayBase):
         old = type(new)(old)
     return Part(old, place.label), Part(new, place.label)
 
@@ -81,6 +86,9 @@ class Captures:
         self.joining: list[tuple[str, object]] = []  # The labels and values that it still lacks.
         # Those that got their first array in a body, with the mask that it ran under.
         self.filled: dict[tuple[int, object], Variable | None] = {}
+        self.counters: list[Place] = []  # The Python numbers that the latest body has changed.
+        self.iterates = False
+        self._first: tuple[Outline, list[tuple[Place, object]]] | None = None  # See `compare`.
 
     def split(self, state: Sequence[object]) -> tuple[Sequence[object], Sequence[object]]:
         count = len(state) - len(self.places)
@@ -90,6 +98,7 @@ class Captures:
         """Add the places that a body was just seen to assign to the inputs of the next attempt."""
         labels, values = [label for label, _ in self.joining], [x for _, x in self.joining]
         more, self.joining = Inputs(values, labels, condition), []
+        self._first = None if labels else self._first
         inputs.parts += more.parts
         inputs.leaves += more.leaves
 
@@ -109,7 +118,10 @@ class Captures:
 
     def _snapshot(self) -> Assignments:
         assignments = Assignments(*self.search)
-        self.assigns_nothing = not (assignments.assigned or self.places)
+        self.iterates = assignments.iterates
+        self.assigns_nothing = not (
+            assignments.assigned or assignments.buffers or self.iterates or self.places
+        )
         return assignments
 
     def traced(
@@ -132,8 +144,38 @@ class Captures:
                 place.set(value)
             earlier, changed = set(self.filled), list(assignments.changed())
             again = [self._take(place, address(place) in earlier, is_loop) for place in changed]
+        self.counters = [place for place in changed if isinstance(place.value, _NUMBER)]
+        for label, array, contents in assignments.buffers:
+            if array.tobytes() != contents:
+                raise RuntimeError(
+                    f"{self.name}: the body changes the NumPy array '{label}', which a symbolic "
+                    "body does once for all lanes and iterations. Make it a jitcore array, or "
+                    "create it in the body"
+                )
         if any(again):
             raise Retrace
+
+    def compare(self, results: Sequence[Variable]) -> None:
+        """Refuse a loop whose next iteration would have another trace, as a second call shows."""
+        if not (self.counters or self.iterates or self._first):
+            return
+        tokens = [chain.token for chain in regions.stack.frames[-1].touched]
+        outline = Outline.of([*(x._node for x in results), *tokens])
+        if self._first is None:
+            self._first = outline, [(place, place.get()) for place in self.counters]
+            raise Retrace
+        first, counted = self._first
+        if first.ops:  # Which are gone once they have been compared.
+            names = ", ".join(f"'{place.label}'" for place, _ in counted) or "an iterator"
+            problem = f"{self.name}: the body changes {names}, but Python does not run it for each "
+            advice = "iteration. Count in an array, such as UInt32(0)"
+            if outline != first:
+                raise RuntimeError(problem + advice)
+            if self.counters:
+                warnings.warn_explicit(problem + advice, RuntimeWarning, *caller())
+            first.ops.clear()
+        for place, value in counted:
+            place.set(value)
 
     def _take(self, place: Place, known: bool, is_loop: bool) -> bool:
         """Deal with a place that a symbolic body has assigned. Returns whether to trace again."""

@@ -188,6 +188,7 @@ class Loop:
             copy = self.inputs.copy([held.get(leaf, leaf.value) for leaf in given])
             with Observer(self.name, copy):
                 values, again = self._traced_step(copy, enter)
+            self.captures.compare([*values, again])
             nexts = dict(zip(given, values))
             self._check(held, nexts, enter._node.width)
             pairs = zip(carried, params)

@@ -18,6 +18,7 @@ from jitcore.autodiff import calls, outlining, tape
 from jitcore.autodiff.memo import Memo
 from jitcore.autodiff.variable import Variable
 from jitcore.runtime import scheduler
+from jitcore.tracing import regions
 from jitcore.tracing.flags import flags
 from jitcore.tracing.node import LOAD
 from jitcore.tracing.templates import ANY_WIDTH
@@ -58,7 +59,7 @@ class Operands:
             widths[:per_lane] = [ANY_WIDTH] * per_lane
             widths[len(arrays) :] = [ANY_WIDTH] * (mask is not None)
         states = [array._vertex and calls.tracking(array) for array in arrays]
-        settings = flags.traced, tape.is_recording()
+        settings = flags.traced, tape.is_recording(), mask and regions.is_symbolic()
         self.signature = (*settings, *map(_type_of, nodes), *widths, *states)
 
 

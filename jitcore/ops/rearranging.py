@@ -27,7 +27,7 @@ from jitcore.ir.ops import Access, Op, ReduceOp
 from jitcore.ops.creation import zeros
 from jitcore.ops.lifting import along, as_tensor, like_kind, map_arrays, map_leaves
 from jitcore.ops.shapes import concat
-from jitcore.tracing import views
+from jitcore.tracing import regions, views
 from jitcore.tracing.views import Map, Piece, View
 
 _cached = lru_cache(views.CAPACITY)
@@ -52,6 +52,8 @@ def _follow(array: Any, plan: _Plan) -> Any:
     if isinstance(array, Tensor):
         return shaped(viewed(array.array, plan.view), plan.shape)
     if isinstance(array, FlatArray):
+        if len(array) == 1 and plan.view.is_identity:  # The state of a loop may yet widen.
+            regions.require_concrete(array._node, "rearrange")
         return viewed(array, plan.view)
     if plan.maps[:-1] == [*map(views.whole, array.shape[:-1])]:
         lanes = views.mapping(array.shape[-1:], plan.maps[-1:])

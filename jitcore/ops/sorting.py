@@ -43,9 +43,9 @@ def _sorted(tensor: Tensor, axis: int, descending: bool, indexed: bool) -> Tenso
     """The sorted elements or, if `indexed`, their positions. Neither has a derivative."""
 
     def rows(array: FlatArray, size: int) -> FlatArray:
+        regions.require_concrete(array._node, "sort")
         if size == 1 or not len(array):
             return layout.lanes(array, len(array)) * 0 if indexed else array.__copy__()
-        regions.require_concrete(array._node, "sort")
         result = sort_rows(array._node, size, bool(descending), indexed)
         return array._as(result.dtype)._of(result)
 

@@ -91,7 +91,8 @@ def syntax(
         )
     if f.__code__.co_name == "<lambda>" or RUNTIME in f.__code__.co_freevars:
         return f
-    printers = [functools.partial(ast.dump, indent=2)] * print_ast + [ast.unparse] * print_code
+    printers: list[Callable[[ast.AST], str]] = [functools.partial(ast.dump, indent=2)] * print_ast
+    printers += [ast.unparse] * print_code
     # A def inside another function is decorated again in every call of that.
     versions = _rewritten.setdefault(f.__code__, {})
     key = f.__code__.co_filename, f.__code__.co_qualname, recursive

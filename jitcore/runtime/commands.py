@@ -33,6 +33,7 @@ class Listener(Protocol):
 
 class _Current(threading.local):
     listener: Listener | None = None
+    checksums: list[int] | None = None  # Of the program's uploads, if somebody wants them.
 
 
 current = _Current()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -204,6 +205,8 @@ def _isolate(origin: Node) -> bool:
 
 def upload(device: Device, values: NDArray) -> Node:
     """A node that holds a copy of contiguous one-dimensional values."""
+    if (checksums := commands.current.checksums) is not None:
+        checksums.append(zlib.crc32(values.view("u1").data))
     with lock:
         return commands.upload(device, values)
 

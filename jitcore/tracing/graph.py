@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
+from typing import NamedTuple
 
+from jitcore.ir.ops import Op
 from jitcore.tracing.node import Node
 
 
@@ -31,3 +33,15 @@ def origin_of(token: Node) -> Node:
 def behind(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
     """The roots and all that they are computed from, as far as `stop`, in postorder."""
     return postorder(roots, lambda node: () if node in stop else node.args)
+
+
+class Outline(NamedTuple):
+    """What tells two traces apart, but for the contents of memory."""
+
+    ops: list[Op]
+    numbers: list[int]
+
+    @staticmethod
+    def of(roots: Iterable[Node], stop: Container[Node] = ()) -> Outline:
+        nodes = [node for node in behind(roots, stop) if node not in stop]
+        return Outline([x.op for x in nodes], [x.attr for x in nodes if x.op is Op.LITERAL])

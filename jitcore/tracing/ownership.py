@@ -12,7 +12,18 @@ from weakref import ref
 
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Fault, Op, ReduceOp
-from jitcore.tracing.node import Node, binary, both, cast, fresh, lane, literal, make, with_number
+from jitcore.tracing.node import (
+    Node,
+    binary,
+    both,
+    cast,
+    fresh,
+    lane,
+    literal,
+    literal_bits,
+    make,
+    with_number,
+)
 
 _WORD, _BITS = VarType.UInt64, 31
 _LANES, _WRITTEN = (1 << _BITS) - 1, 1 << 2 * _BITS
@@ -42,8 +53,7 @@ def marks(token: Node, size: int) -> tuple[Node, Node]:
     writes: dict[tuple[Node, ...], bool] = defaultdict(bool)  # By index and mask.
     for event in events:
         writes[event.args[-2:]] |= event.op is not Op.READ
-    zeros = fresh(Op.LITERAL, _WORD, 0, 0, (), size, device, None)
-    last = origin = make(Op.OPEN, _WORD, (zeros,), width=1)
+    last = origin = make(Op.OPEN, _WORD, (literal_bits(device, _WORD, 0, size),), width=1)
     for event in events:
         if event.op is Op.REGION:
             last = fresh(Op.AFTER, _WORD, 0, None, (last, event), lanes, device, event.scope)

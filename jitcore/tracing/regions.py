@@ -17,7 +17,6 @@ from jitcore.backends.interface import Device
 from jitcore.ir.ops import Op, ReduceOp
 from jitcore.tracing import ownership
 from jitcore.tracing.flags import Setting
-from jitcore.tracing.graph import postorder
 from jitcore.tracing.node import (
     BOOL,
     LOAD,
@@ -104,6 +103,7 @@ class _Stack(threading.local):
         self.frames: list[Frame] = []
         self.masks: list[Node] = []
         self.tally: Tally | None = None
+        self.crossings = 0  # Of work across lanes so far, even where there was only one.
 
 
 stack = _Stack()
@@ -175,8 +175,10 @@ def outer_value(node: Node, purpose: str) -> Node:
 
 def require_concrete(node: Node, purpose: str) -> None:
     """Raise unless a node exists outside all regions."""
-    if stack.tally is not None and node.width > 1 and purpose in _ACROSS_LANES:
-        stack.tally.reduces = True
+    if purpose in _ACROSS_LANES:
+        stack.crossings += 1
+        if stack.tally is not None and node.width > 1:
+            stack.tally.reduces = True
     if innermost_scope((node,)) is not None:
         raise RuntimeError(
             f"cannot {purpose} a value that belongs to a symbolic loop or branch, which has not "
@@ -199,7 +201,8 @@ def region(enter: Node, initial: Sequence[Node], body: Body, rereads: bool = Fal
 
     `body(params)` returns their next values, and whether to go again: None for a branch. It may
     append further parameters to `params`, such as the defaults of a branch's results. With
-    `rereads`, a loop that may have read an array before its first write is traced a second time.
+    `rereads`, a body that writes to an array is traced a second time: what came before its first
+    write may have read the old values, and folding leaves no trace of that.
     """
     frames = stack.frames
     if len(frames) >= MAX_DEPTH:
@@ -211,7 +214,7 @@ def region(enter: Node, initial: Sequence[Node], body: Body, rereads: bool = Fal
     frames.append(frame)
     try:
         nexts, again = body(params)
-        if rereads and again is not None and _may_read_own_writes(frame, [*nexts, again]):
+        if rereads and frame.first_writes:
             _rewind(frame)
             del params[len(initial) :]
             nexts, again = body(params)
@@ -235,16 +238,6 @@ def parameter(scope: Node, initial: Node) -> Node:
 def _rewind(frame: Frame) -> None:
     for chain, token in frame.touched.items():
         chain.token = token
-
-
-def _may_read_own_writes(frame: Frame, results: list[Node]) -> bool:
-    """Whether a loop uses the old value of an array that it writes, or else a copy's."""
-    written = {stand_in.args[0] for _, _, stand_in in frame.first_writes}
-    if any(base.op not in (LOAD, Op.COMMIT) for base in written):
-        return True  # A use of it may have been folded, or computed again at other indices.
-    roots = [*results, *(chain.token for chain in frame.touched)] if written else []
-    used = postorder(roots, lambda x: () if x.op is Op.OPEN or x.scope is WRITTEN else x.args)
-    return not written.isdisjoint(used)
 
 
 def _close(

@@ -19,6 +19,7 @@ from jitcore.ir.ops import Op
 from jitcore.runtime import commands, scheduler
 from jitcore.tracing import regions
 from jitcore.tracing.flags import Setting, flags
+from jitcore.tracing.graph import Outline
 from jitcore.transforms.rewinding import State, reached
 from jitcore.trees.evaluation import eval, schedule
 
@@ -58,7 +59,11 @@ class _Run:
 
     def __init__(self, call: functools.partial[Any]) -> None:
         self.start = tape.now()
-        self.result = call()
+        around, self.checksums = commands.current.checksums, list[int]()
+        with Setting(commands.current, "checksums", self.checksums):
+            self.result = call()
+        if around is not None:
+            around += self.checksums
         self.outputs: dict[Vertex, list[Variable]] = {}
         for array in reached(call, self.result):
             if not isinstance(array, Variable) or (vertex := tape.vertex_of(array)) is None:
@@ -66,6 +71,12 @@ class _Run:
             if vertex.order > self.start and vertex.op is not Mark.LEAF:
                 self.outputs.setdefault(vertex, []).append(array)
         self.values = [Variable._like(arrays[0]) for arrays in self.outputs.values()]
+
+    def inputs(self, span: Span, given: State) -> list[tuple[object, list[int]]]:
+        """What the call has taken from Python: numbers and uploads, each with their structure."""
+        roots = [x._node for x in self.values] + [x for v in span.inner for x in v.saved if x]
+        ops, numbers = Outline.of(roots, {x._node for _, x in given.arrays})
+        return [(ops, numbers), (len(self.checksums), self.checksums)]
 
     def form(self, span: Span) -> list[object]:
         return [v.order for v in span.outer] + [(v.dtype, v.width, v.length) for v in self.outputs]
@@ -75,6 +86,7 @@ class _Checkpoint(Deferred):
     """The attribute of the vertex: the call, and all that it takes to repeat it."""
 
     form: list[object]
+    inputs: list[tuple[object, list[int]]]
     digest: _Digest | None
     differs: Term | None = None  # Whether the latest repetition gave other values than the first.
 
@@ -103,6 +115,7 @@ class _Checkpoint(Deferred):
             return run.result  # It cannot be rewound.
         traversal.alert(span.inner)
         self.form, self.digest = run.form(span), _Digest(run.values) if _may_read() else None
+        self.inputs = run.inputs(span, self.state)
         whole = Vertex(Mark.CUSTOM, run.values[0]._node, None, span.outer, attr=self)
         for position, arrays in enumerate(run.outputs.values()):
             result: Variable = tape.record(Op.RESULT, arrays[0]._node, [whole], attr=position)
@@ -126,7 +139,9 @@ class _Checkpoint(Deferred):
             flags.set(present)
         span = Span(run.start, (), run.outputs)
         traversal.alert(span.inner)
-        if run.form(span) != self.form:
+        # The structures may differ, since caches and evaluations decide what is left of a trace.
+        pairs = zip(run.inputs(span, self.state), self.inputs)
+        if any(a[0] == b[0] and a != b for a, b in pairs) or run.form(span) != self.form:
             raise self._changed()
         if self.digest is not None and _may_read():
             self.differs = self.digest.differs_from(_Digest(run.values))

@@ -11,6 +11,7 @@ from numbers import Number
 from typing import Any, NamedTuple
 from weakref import ref
 
+from jitcore.array.base import ArrayBase
 from jitcore.array.derivatives import as_gradient, detach, paired, with_arrays
 from jitcore.array.kinds import is_subtype
 from jitcore.autodiff import gradients, tape
@@ -136,6 +137,13 @@ def _keyed(op: CustomOp, arguments: dict[str, Any]) -> dict[str | int, object]:
     return arguments | members
 
 
+def _blank(array: ArrayBase) -> ArrayBase:
+    """Zeros in the type of an array's gradient. That of a vector has to suit its matrices."""
+    zeros: ArrayBase = map_tree(lambda x: as_gradient(x, None), array)
+    is_narrow = array._dtype.is_half and not any(x._node.length for x in variables(array))
+    return zeros._astype(array._dtype.wide) if is_narrow else zeros
+
+
 def _symbolic(op: CustomOp) -> list[Variable]:
     return [variable for variable in variables(vars(op)) if variable._node.scope is not None]
 
@@ -145,7 +153,7 @@ class _Operation:
 
     def __init__(self, op: CustomOp, arguments: dict[str, object], result: object) -> None:
         self.op = op
-        blanks, self.result = map_tree(lambda x: as_gradient(x, None), (arguments, result))
+        blanks, self.result = map_tree(_blank, (arguments, result), ArrayBase)
         self.arguments = _keyed(op, blanks)
         self.positions = {
             id(blank): position

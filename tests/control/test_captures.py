@@ -317,3 +317,44 @@ def test_an_evaluated_loop_refuses_to_repeat_random_numbers(t):
 
     with pytest.raises(RuntimeError, match="repeated its numbers"):
         jc.while_loop((t.UInt32(0), rng), lambda i, _: i < 1, body, mode="evaluated")
+
+
+def test_python_state_that_steers_the_trace_is_refused(t):
+    x, clock, numbers, stack, table = t.Float(0), 0.0, iter(range(9)), [3, 2, 1], np.zeros(3)
+
+    def tick():
+        nonlocal clock
+        clock += 0.5
+        return clock
+
+    def fill():
+        table[:] += 1
+        return t.Float(table)
+
+    sources = {"clock": tick, "an iterator": lambda: next(numbers), "table": fill}
+    for name, source in (sources | {"stack": lambda: stack.pop()}).items():
+        with pytest.raises(RuntimeError, match=f"the body changes .*{name}"):
+            jc.while_loop((x,), lambda x: x < 3, lambda x, source=source: (x + source(),))
+    with pytest.raises(RuntimeError, match="changes the NumPy array"):
+        jc.if_stmt((table,), x > 0, lambda table: table.fill(7), lambda _: None)
+
+
+def test_a_python_counter_that_only_counts_gets_a_warning(t):
+    meter = Meter(0)
+    with pytest.warns(RuntimeWarning, match="'meter.total', but Python does not run it for each"):
+        repeat(t, "symbolic", lambda _: meter.add(1))
+    assert meter.total == 1
+
+
+@pytest.mark.filterwarnings("ignore:the fragment")
+@pytest.mark.parametrize("function", [jc.sort, jc.flip, jc.fragment(lambda x: jc.sum(x))])
+def test_state_that_is_about_to_widen_is_not_taken_for_one_lane(t, function):
+    with pytest.raises(RuntimeError, match="belongs to a symbolic loop"):
+        jc.while_loop((t.Float(0),), lambda x: x < 9, lambda x: (function(x) + t.Float(1, 2),))
+
+
+def test_accumulating_a_gradient_counts_in_the_lanes_that_run(t, mode):
+    x, scale = t.Float(1, 2, 3), t.Float(1)
+    jc.enable_grad(x, scale)
+    repeat(t, mode, lambda _: jc.accum_grad([x, scale], 1))
+    assert (list(x.grad), list(scale.grad)) == ([3, 0, 1], [4])

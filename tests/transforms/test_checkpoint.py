@@ -164,9 +164,10 @@ def test_a_program_gives_what_it_gives_without(t, program):
 def test_state_that_cannot_be_rewound_is_refused(t):
     for source in itertools.count(2).__next__, np.random.default_rng(0).random:
         x = leaf(t.Float, 1, 2)
-        y = jc.checkpoint(lambda x: x * source())(x)  # noqa: B023
-        with pytest.raises(RuntimeError, match="gave another result"):
-            jc.backward(y)
+        for noise_of in lambda f: f(), lambda f: t.Float(f(), f()):
+            y = jc.checkpoint(lambda x: x + 1e-6 * x * noise_of(source))(x)  # noqa: B023
+            with pytest.raises(RuntimeError, match="gave another result"):
+                jc.backward(y)
         assert_array_equal(x.grad.numpy(), [0, 0])
 
 

@@ -145,3 +145,17 @@ def test_the_constructor_may_declare_an_input(t):
 
     jc.backward(jc.custom(Scale, t.Float(3, 4)))
     assert gain.grad.item() == 7
+
+
+def test_the_gradients_of_16_bits_are_not_rounded_on_their_way(t):
+    class Scale(jc.CustomOp):
+        def eval(self, x):
+            return x * 2**12
+
+        def backward(self):
+            self.set_grad_in("x", self.grad_out() * 2**12)
+
+    x = t.Array2f16(1, 2)
+    jc.enable_grad(x)
+    jc.backward(t.Float(jc.custom(Scale, x).y) * 2.0**-26)
+    assert x.grad.y.item() == 2.0**-14
