@@ -32,7 +32,7 @@ def binary(x, y):
 def test_every_op_that_computes_floats_has_a_rule():
     no_values = {Op.MEMORY, Op.OPEN, Op.SIZE, Op.AFTER, Op.SCOPE, Op.STORE, Op.COMMIT, Op.CHECK}
     constants = {Op.LITERAL, Op.ARGUMENT, Op.LANE, Op.ACTIVE, Op.LOAD, Op.UNIFORM}
-    refused = {Op.REDUCE_AXIS, Op.LOCAL, Op.READ, Op.INPUT, Op.CALL_WRITES, Op.UNIT, Op.CHOOSE}
+    refused = {Op.REDUCE_AXIS, Op.UPDATE, Op.INPUT, Op.CALL_WRITES, Op.UNIT, Op.CHOOSE}
     floats = {op for op in Op if "f" in op.kinds and not op.comparison}
     floats -= {op for op in Op if op.lower or op.routine}
     assert floats - no_values - constants - refused <= traversal.RULES.keys()

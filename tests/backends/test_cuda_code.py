@@ -19,7 +19,7 @@ needs_ptxas = pytest.mark.skipif(not find_ptxas(), reason="ptxas is not installe
 
 def test_no_op_lacks_a_rule():
     handled = kernels.HANDLERS.keys() | scalars.RULES.keys() | routines.ROUTINES.keys()
-    handled |= {Op.INPUT, Op.CALL, Op.CALL_WRITES}  # No kernel has these.
+    handled |= {Op.INPUT, Op.CALL, Op.CALL_WRITES, Op.SNAPSHOT}  # No back end sees these.
     assert handled == {op for op in Op if not (op.elementwise or op.lower)}
 
 
