@@ -17,7 +17,6 @@ from jitcore.lowering.cpu.worker import BYTE, Worker
 from jitcore.lowering.memory import Pointer
 
 _MAX_UNROLLED = 16  # With more reads in a kernel, a load for each lane is too slow to compile.
-_FEW = 4  # With up to so many, that is worth it even where it gains only a little.
 _MAX_PREFETCHED, _AHEAD = 2, 4096  # Reads in a kernel, and bytes.
 _MAX_SKIPPED = 8  # The step up to which loading all elements is faster than gathering some.
 
@@ -60,7 +59,7 @@ def scattered(site: Site, count: int, reads: int) -> list[Value]:
     code, base, index, mask = site.packet.code, site.base, site.at, site.mask
     fields, itemsize = list[Value](), base.dtype.itemsize
     while left := count - len(fields):
-        loads = (left * itemsize > 8 or reads <= _FEW) and not code.target.gathers_fast
+        loads = left * itemsize > 8 and not code.target.gathers_records
         if reads <= _MAX_UNROLLED and itemsize >= 4 and (loads or not code.target.gathers):
             fields += _load_each(code, base + len(fields), index, mask, min(left, 16 // itemsize))
             continue

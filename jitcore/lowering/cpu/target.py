@@ -37,8 +37,8 @@ class Target(NamedTuple):
         return self.has("avx2") and self.cpu not in _SLOW_GATHERS
 
     @property
-    def gathers_fast(self) -> bool:
-        """Whether that is also faster than a load in each lane, and not only shorter."""
+    def gathers_records(self) -> bool:
+        """Whether gathers for its fields fetch a record faster than a load in each lane."""
         return self.gathers and not self.cpu.startswith("znver")
 
     def masks(self, itemsize: int) -> bool:
