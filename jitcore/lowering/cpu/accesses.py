@@ -55,9 +55,9 @@ class Accesses:
 
     def cache_columns(self) -> None:
         """For the reads that may be the transposed ones."""
-        plan, near = self.plan, 0 if self.plan.kernel.arguments else 4  # Those hide the step.
+        plan = self.plan
         for value in plan.kernel.find(Op.GATHER) if self._reads <= _MAX_CACHED else ():
-            is_far = abs(plan.step(value) or 0) > near and not plan.diverges(value)
+            is_far = abs(plan.step(value) or 0) > 4 and not plan.diverges(value)
             if is_far and len(self._record(value)) == 1:
                 self._columns[value] = Columns(self.code, copies.stored(plan.origin(value).dtype))
 
@@ -112,7 +112,7 @@ class Accesses:
         if value not in self._fields:
             record, site = self._record(value), self._site(value, self.packet, index, mask)
             scattered = partial(reads.scattered, site, len(record), self._reads)
-            if value in self._columns:
+            if value in self._columns and self.packet.whole is None:
                 scattered = partial(self._columns[value].read, site, self.row, scattered)
             self._fields.update(zip(record, reads.read(site, len(record), self._reads, scattered)))
         return _from_stored(self._fields.pop(value), instr.dtype)
@@ -129,7 +129,7 @@ class Accesses:
             self._write(value, self._site(value, whole, index, whole.active), [*fields])
 
         if row := self._row(value, index, mask):
-            row.store(select(mask, fields[0], row.load(self.code.width)))
+            self.code.blend(row, mask, fields[0])
         elif packet.whole and self._may_wait(self.plan.origins[value], packet.whole):
             packet.complete(fields, write_whole)
         else:

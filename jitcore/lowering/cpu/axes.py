@@ -87,8 +87,7 @@ class _Total(Sink):
                 kept = left.value + 1 >> 1
                 with code.count(0, length := (left.value - kept) * columns, side) as i:
                     own, other = ((terms + at).load(side) for at in (i, i + kept * columns))
-                    exist = code.first(length - i, side)
-                    (terms + i).store(select(exist, self.combined(own, other), own))
+                    code.blend(terms + i, code.first(length - i, side), self.combined(own, other))
                 left.value = kept
                 again(kept > _FEW_ROWS)
             with code.count(0, columns, side) as column:

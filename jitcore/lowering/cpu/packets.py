@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from jitcore.ir.builder import Value, select
+from jitcore.ir.builder import Value
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
 from jitcore.lowering.code import U32
@@ -60,13 +60,10 @@ class Packet:
 
         Storing a part of a line would wait for the line to be read from memory.
         """
-        code, whole, values = self.code, self.whole, []
+        code, whole = self.code, self.whole
         if whole is None or self.end is None:
             return use(self, *parts)
-        for part in parts:
-            kept = code.scratch(held_as(part.dtype), code.width)
-            earlier = code.held(kept, part.dtype, code.width)
-            values.append(select(self.active, part, earlier))
-            code.hold(kept, values[-1])
+        kept = (code.scratch(held_as(part.dtype), code.width) for part in parts)
+        values = [code.blend(place, self.active, part) for place, part in zip(kept, parts)]
         with code.when((self.start + code.width <= self.end) | (self.end == whole.end)):
             use(whole, *values)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.ops import Op
 
+_FAR = 2**31
 _DIVISIONS = {Op.FLOORDIV, Op.QUOTIENT, Op.SHR, Op.MULHI}
 _COPIES = {Op.PARAM: 1, Op.PIN: 1, Op.CHECK: 0}  # With the operand that they stand for.
 
@@ -25,7 +26,9 @@ def _derive(kernel: Kernel, instr: Instr, steps: list[int]) -> int:
     op = instr.op
     if op in (Op.MUL, Op.SHL):
         factor = _factor(kernel, instr)
-        return int(any(steps)) if factor is None else max(min(sum(steps) * factor, 2**31), -(2**31))
+        if factor is None:
+            return any(steps) * (_FAR if instr.dtype.is_integer else 1)
+        return max(min(sum(steps) * factor, _FAR), -_FAR)
     if op in _DIVISIONS or op.comparison:
         return 0
     if op in (Op.SUB, Op.NEG):

@@ -216,7 +216,8 @@ class Stretches:
             position = code.variable(begin - (begin - start) % width)
             # The loop for full packets leaves the borders of a pad to the other one.
             straight, is_usual = lines.copy(), self._pays.like(len(instrs) <= _MAX_DOUBLED)
-            for index in (x for x in self._indices if x in lines and lines[x].step is None):
+            near = (x for x in self._indices if abs(self._plan.steps.get(x, 0)) <= 1)
+            for index in (x for x in near if x in lines and lines[x].step is None):
                 is_usual &= lines[index].rises_by(1)
                 straight[index] = Line.rising(lines[index].origin)
 

@@ -289,6 +289,15 @@ class Worker(Warps):
         length = stores[0][1].length
         self.either(count >= length, lambda: store(True), lambda: store(self.first(count, length)))
 
+    def blend(self, place: Pointer, mask: Value, value: Value) -> Value:
+        """`hold` a vector where the mask is true, in memory of this thread's. Gives all of it.
+
+        The load is volatile, or LLVM would make a masked store of this.
+        """
+        place, length = place.view(space=Space.VOLATILE), mask.length or self.width
+        self.hold(place, blended := select(mask, value, self.held(place, value.dtype, length)))
+        return blended
+
     def stream(self, pointer: Pointer, value: Value) -> None:
         """Store whole, aligned lines past the caches, which saves reading them."""
         args = pointer.address, value, self.literal(VarType.Bool, True)
