@@ -21,7 +21,8 @@ from jitcore.lowering.cpu.worker import U64, Chunk, Worker
 from jitcore.lowering.memory import Pointer
 from jitcore.lowering.tiles import Strided, Tile
 
-_SIZES = (48, 64), (96, 128), (192, 256)  # Whole blocks of registers, on any processor.
+_SIZES = (48, 64), (96, 128), (192, 256), (384, 512)
+"""Whole blocks of registers, on any processor. In Float64, the last would overflow the cache."""
 _FEW, _LONG = 4, 16384  # The most rows of a thin tile, and its most elements.
 _SLAB, _THIN_SLAB = 256, 4096
 _PAD = 16  # With rows whose length is a power of two, few of the cache's sets would be used.
@@ -33,7 +34,8 @@ _WORTH = 50_000  # The cycles that are worth waking a thread for.
 def plan(problem: Problem, threads: int) -> Tiling:
     """The largest tiles that keep all threads busy. Only `parts` affects the sums."""
     _, m, n, depth = map(max, zip(*problem.shapes))
-    few, turned, sizes = 1 if min(m, n) <= 1 else _FEW, n < m, list(_SIZES)
+    few, turned = 1 if min(m, n) <= 1 else _FEW, n < m
+    sizes = list(_SIZES[:-1] if problem.dtype.bits == 64 else _SIZES)
     dots = problem.along_k[A if turned else B]
     if few == 1 or (min(m, n) <= _FEW and (depth if dots else max(m, n)) > 16):
         lengths = (16, 128, 1024) if dots else [_LONG // few // part for part in (16, 4, 1)]
