@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 from weakref import ref
 
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray
 from jitcore.array.kinds import unshaped
 from jitcore.autodiff import primitives
+from jitcore.autodiff.region_tracing import NeedsEvaluation
 from jitcore.autodiff.variable import Variable, watch
 from jitcore.control.parts import (
     is_written,
@@ -24,6 +26,7 @@ from jitcore.ir.ops import Op
 from jitcore.tracing import regions
 from jitcore.tracing.flags import JitFlag, flag
 
+T = TypeVar("T")
 Mode = Literal["scalar", "symbolic", "evaluated"] | None
 
 
@@ -55,11 +58,17 @@ def required(name: str, condition: object) -> Any:
     return condition
 
 
-def is_evaluated(mode: Mode, symbolic: JitFlag) -> bool:
-    """Whether to run under masks. No flag can ask for that inside a symbolic region."""
+def in_mode(mode: Mode, symbolic: JitFlag, run: Callable[[bool], T]) -> T:
+    """Call `run` with whether to evaluate. No flag can ask for that inside a symbolic region.
+
+    If the mode is left open, what cannot be traced for the sake of its derivative is evaluated.
+    """
     if mode is not None:
-        return mode == "evaluated"
-    return not flag(symbolic) and not regions.is_symbolic()
+        return run(mode == "evaluated")
+    if flag(symbolic) or regions.is_symbolic():
+        with contextlib.suppress(NeedsEvaluation):
+            return run(False)
+    return run(True)
 
 
 def as_mask(name: str, condition: object) -> Variable:

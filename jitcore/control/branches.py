@@ -56,10 +56,14 @@ def if_stmt(
         raise TypeError(f"{name}: expected a tuple of arguments, got {type(args).__name__}")
     if bodies.is_scalar(name, bodies.required(name, cond), mode):
         return (true_fn if cond else false_fn)(*args)
-    inputs = Inputs(args, bodies.labelled(name, "args", len(args), arg_labels), cond)
-    functions = [_with_changes(name, inputs, side, rv_labels) for side in (true_fn, false_fn)]
-    branch = Branch(name, inputs, strict, cond, Captures(name, (true_fn, false_fn, *args)))
-    outputs = branch.either(functions, ("true_fn", "false_fn"), mode)
+
+    def run(evaluated: bool) -> Sequence[object]:
+        inputs = Inputs(args, bodies.labelled(name, "args", len(args), arg_labels), cond)
+        functions = [_with_changes(name, inputs, side, rv_labels) for side in (true_fn, false_fn)]
+        branch = Branch(name, inputs, strict, cond, Captures(name, (true_fn, false_fn, *args)))
+        return branch.either(functions, ("true_fn", "false_fn"), evaluated)
+
+    outputs = bodies.in_mode(mode, JitFlag.SymbolicConditionals, run)
     return cast(T, tuple(outputs[: len(rv_labels)]) if len(rv_labels) > 1 else outputs[0])
 
 
@@ -92,27 +96,31 @@ def switch(
         raise TypeError(f"{name}: expected an integer array as index, got {type(index).__name__}")
     if all(target is None for target in targets):
         raise ValueError(f"{name}: expected at least one target")
-    inputs = Inputs(values, labels, index)
-
-    def case(position: int, target: Callable[..., object]) -> Case:
-        def call(*given: object) -> object:
-            return target(*given[:count], **dict(zip(kwargs, given[count:])))
-
-        taken = (index == position) & active
-        return Case(f"target {position}", taken, _with_changes(name, inputs, call))
-
     active = _checked(index, len(targets), index._as(VarType.Bool)(mask))
     for position in (position for position, target in enumerate(targets) if target is None):
         active = active & (index != position)
-    cases = [case(position, x) for position, x in enumerate(targets) if x is not None]
-    cases.append(Case("inactive lanes", ~active, _with_changes(name, inputs, lambda *_: UNDEFINED)))
-    branch = Branch(name, inputs, True, index, Captures(name, (*targets, *values)))
-    with inputs.exclusive(bodies.is_evaluated(mode, JitFlag.SymbolicCalls)):
-        before = {leaf: leaf.value for leaf in inputs.leaves}
-        outputs = branch.run(cases, mode, JitFlag.SymbolicCalls)
-        written = {leaf for leaf, old in before.items() if leaf.value is not old or is_written(old)}
-        _own_result(outputs[0], active, written)
-        return branch.finish(outputs)[0]
+
+    def run(evaluated: bool) -> object:
+        inputs = Inputs(values, labels, index)
+
+        def case(position: int, target: Callable[..., object]) -> Case:
+            def call(*given: object) -> object:
+                return target(*given[:count], **dict(zip(kwargs, given[count:])))
+
+            taken = (index == position) & active
+            return Case(f"target {position}", taken, _with_changes(name, inputs, call))
+
+        cases = [case(position, x) for position, x in enumerate(targets) if x is not None]
+        idle = _with_changes(name, inputs, lambda *_: UNDEFINED)
+        branch = Branch(name, inputs, True, index, Captures(name, (*targets, *values)))
+        with inputs.exclusive(evaluated):
+            before = {leaf: leaf.value for leaf in inputs.leaves}
+            outputs = branch.run([*cases, Case("inactive lanes", ~active, idle)], evaluated)
+            written = {x for x, old in before.items() if x.value is not old or is_written(old)}
+            _own_result(outputs[0], active, written)
+            return branch.finish(outputs)[0]
+
+    return bodies.in_mode(mode, JitFlag.SymbolicCalls, run)
 
 
 def _own_result(result: Part, active: Variable, written: set[Part]) -> None:

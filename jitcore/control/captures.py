@@ -102,11 +102,6 @@ class Captures:
         inputs.parts += more.parts
         inputs.leaves += more.leaves
 
-    def retract(self, inputs: Inputs) -> None:
-        """Undo all calls of `extend`, since an evaluated body assigns to the places themselves."""
-        inputs.parts = inputs.parts[: len(inputs.parts) - len(self.places)]
-        inputs.leaves, self.places, self.filled = leaves(inputs.parts), [], {}
-
     def store(self, state: Sequence[object]) -> Sequence[object]:
         """Give the places their final values, and return the rest of the state."""
         if not self.places:

@@ -6,6 +6,7 @@ a width, a kernel and their writes, and an exception undoes them all.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,10 +15,9 @@ from typing import NamedTuple
 from jitcore.array.base import ArrayBase
 from jitcore.array.tensor import Tensor
 from jitcore.autodiff import primitives
-from jitcore.autodiff.region_tracing import NeedsEvaluation
 from jitcore.autodiff.variable import Variable
 from jitcore.control import bodies
-from jitcore.control.bodies import Mode, Observer, zero_like
+from jitcore.control.bodies import Observer, zero_like
 from jitcore.control.captures import Captures, Retrace
 from jitcore.control.consistency import Comparison, fit_tensors
 from jitcore.control.parts import (
@@ -32,7 +32,6 @@ from jitcore.control.state import Copy, Inputs, finish
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
 from jitcore.tracing import regions
-from jitcore.tracing.flags import JitFlag
 from jitcore.tracing.node import innermost_scope
 
 UNDEFINED = object()
@@ -96,16 +95,16 @@ class Branch:
         self,
         functions: Sequence[Callable[..., Labelled]],
         names: tuple[str, str],
-        mode: Mode,
+        evaluated: bool,
     ) -> Sequence[object]:
         """The outputs of the first function where the condition holds, and else of the second."""
         mask = bodies.as_mask(self.name, self.condition)
         cases = list(map(Case, names, (mask, primitives.elementwise(Op.NOT, mask)), functions))
-        with self.inputs.exclusive(bodies.is_evaluated(mode, JitFlag.SymbolicConditionals)):
-            return self.finish(self.run(cases, mode, JitFlag.SymbolicConditionals))
+        with self.inputs.exclusive(evaluated):
+            return self.finish(self.run(cases, evaluated))
 
-    def run(self, cases: list[Case], mode: Mode, symbolic: JitFlag) -> list[Part]:
-        if bodies.is_evaluated(mode, symbolic):
+    def run(self, cases: list[Case], evaluated: bool) -> list[Part]:
+        if evaluated:
             with regions.tallied():
                 return self._merge(cases, [self._evaluate(case) for case in cases])
 
@@ -116,16 +115,9 @@ class Branch:
 
         always = primitives.literal(cases[0].mask._node.device, VarType.Bool, True)
         while True:
-            try:
-                with self.inputs.undoing_on_error():
-                    return _guarded(always, trace)
-            except Retrace:
-                self.captures.extend(self.inputs, self.condition)
-            except NeedsEvaluation:
-                if mode is not None:
-                    raise
-                self.captures.retract(self.inputs)
-                return self.run(cases, "evaluated", symbolic)
+            with contextlib.suppress(Retrace), self.inputs.undoing_on_error():
+                return _guarded(always, trace)
+            self.captures.extend(self.inputs, self.condition)
 
     def finish(self, outputs: list[Part]) -> Sequence[object]:
         """The trees that the outputs of `run` describe."""

@@ -13,7 +13,6 @@ from jitcore import trees
 from jitcore.array.base import ArrayBase
 from jitcore.array.kinds import is_tensor
 from jitcore.autodiff import primitives
-from jitcore.autodiff.region_tracing import NeedsEvaluation
 from jitcore.autodiff.variable import Variable
 from jitcore.control import bodies
 from jitcore.control.bodies import Mode, Observer
@@ -68,9 +67,13 @@ def while_loop(
         if not condition:
             return tuple(state)
         state = _as_state(name, body(*state), len(state))
-    captures = Captures(name, (cond, body, *state))
-    loop = Loop(name, Inputs(state, labels, condition), cond, body, strict, captures)
-    return loop.run(condition, mode, max_iterations)
+
+    def run(evaluated: bool) -> tuple[Any, ...]:
+        inputs, captures = Inputs(state, labels, condition), Captures(name, (cond, body, *state))
+        loop = Loop(name, inputs, cond, body, strict, captures)
+        return loop.run(condition, evaluated, max_iterations)
+
+    return bodies.in_mode(mode, JitFlag.SymbolicLoops, run)
 
 
 def _as_state(name: str, result: object, count: int) -> Sequence[object]:
@@ -111,10 +114,11 @@ class Loop:
         self.leaves = leaves(self.outputs)
         self.shape: tuple[int, ...] = ()  # Of the condition.
 
-    def run(self, condition: ArrayBase, mode: Mode, max_iterations: int | None) -> tuple[Any, ...]:
+    def run(
+        self, condition: ArrayBase, evaluated: bool, max_iterations: int | None
+    ) -> tuple[Any, ...]:
         enter = bodies.within_masks(bodies.as_mask(self.name, condition))
         self.shape = condition.shape
-        evaluated = bodies.is_evaluated(mode, JitFlag.SymbolicLoops)
         with self.inputs.exclusive(evaluated):
             if evaluated:
                 with regions.tallied():
@@ -125,12 +129,7 @@ class Loop:
                         self._trace(enter, max_iterations)
                 except Retrace:
                     self.captures.extend(self.inputs, condition)
-                    return replace(self).run(condition, mode, max_iterations)
-                except NeedsEvaluation:
-                    if mode is not None:
-                        raise
-                    self.captures.retract(self.inputs)
-                    return replace(self).run(condition, "evaluated", max_iterations)
+                    return replace(self).run(condition, evaluated, max_iterations)
             fit_tensors(self.outputs, self.shape)
             return tuple(self.captures.store(finish(self.outputs)))
 

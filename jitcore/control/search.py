@@ -44,7 +44,7 @@ def _search(
     name, bounds = "binary_search", (_flat(low), _flat(high))
     inputs = Inputs(bounds, ("start", "end"), enter := bounds[0] < bounds[1])
     loop = Loop(name, inputs, operator.lt, body, True, Captures(name, (pred,)))
-    return restore(loop.run(enter, "symbolic", steps)[0])
+    return restore(loop.run(enter, False, steps)[0])
 
 
 def binary_search(start: ArrayBase | int, end: ArrayBase | int, pred: Callable[[Any], Any]) -> Any:

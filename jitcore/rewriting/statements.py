@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from jitcore.array.base import ArrayBase
 from jitcore.control import bodies
-from jitcore.control.bodies import Mode, is_evaluated
+from jitcore.control.bodies import Mode
 from jitcore.control.captures import Captures
 from jitcore.control.cases import Branch, Labelled
 from jitcore.control.loops import Loop
@@ -69,9 +69,8 @@ def run_if(
         (then if condition else otherwise)()
         return
     name = _title("if", site, hints.label)
-    evaluated = is_evaluated(hints.mode, JitFlag.SymbolicConditionals)
 
-    def attempt(state: _State) -> None:
+    def attempt(state: _State, evaluated: bool) -> None:
         kept = [place for place in state.places if place.label not in site.temporary]
 
         def case(block: FunctionType, *values: object) -> Labelled:
@@ -82,9 +81,9 @@ def run_if(
         cases = [functools.partial(case, block) for block in (then, otherwise)]
         captures = _captures(name, site, (then, otherwise))
         branch = Branch(name, state.inputs(condition), hints.strict, condition, captures)
-        state.store(kept, branch.either(cases, ("one branch", "the other"), hints.mode))
+        state.store(kept, branch.either(cases, ("one branch", "the other"), evaluated))
 
-    _settle(attempt, site, (then, otherwise), evaluated, is_loop=False)
+    _settle(attempt, site, (then, otherwise), hints.mode, is_loop=False)
 
 
 def run_while(site: Site, cond: FunctionType, body: FunctionType, hints: Hints = _NO_HINTS) -> None:
@@ -93,9 +92,8 @@ def run_while(site: Site, cond: FunctionType, body: FunctionType, hints: Hints =
             return
         body()
     name = _title("while", site, hints.label)
-    evaluated = is_evaluated(hints.mode, JitFlag.SymbolicLoops)
 
-    def attempt(state: _State) -> None:
+    def attempt(state: _State, evaluated: bool) -> None:
         conditions = []
 
         def iterate(*values: object) -> list[object]:
@@ -106,9 +104,9 @@ def run_while(site: Site, cond: FunctionType, body: FunctionType, hints: Hints =
 
         inputs, captures = state.inputs(condition), _captures(name, site, (cond, body))
         loop = Loop(name, inputs, lambda *_: conditions.pop(), iterate, hints.strict, captures)
-        state.store(state.places, loop.run(condition, hints.mode, hints.max_iterations))
+        state.store(state.places, loop.run(condition, evaluated, hints.max_iterations))
 
-    _settle(attempt, site, (cond, body), evaluated, is_loop=True)
+    _settle(attempt, site, (cond, body), hints.mode, is_loop=True)
 
 
 def _captures(name: str, site: Site, blocks: Sequence[FunctionType]) -> Captures:
@@ -130,16 +128,21 @@ class _Retrace(Exception):
 
 
 def _settle(
-    attempt: Callable[[_State], None],
+    attempt: Callable[[_State, bool], None],
     site: Site,
     blocks: Sequence[FunctionType],
-    evaluated: bool,
+    mode: Mode,
     is_loop: bool,
 ) -> None:
     """Trace a statement until its state includes all that it changes."""
-    while True:
-        with contextlib.suppress(_Retrace):
-            return attempt(_State(site, find_places(site, blocks), evaluated, is_loop))
+
+    def run(evaluated: bool) -> None:
+        while True:
+            with contextlib.suppress(_Retrace):
+                state = _State(site, find_places(site, blocks), evaluated, is_loop)
+                return attempt(state, evaluated)
+
+    bodies.in_mode(mode, JitFlag.SymbolicLoops if is_loop else JitFlag.SymbolicConditionals, run)
 
 
 class _State:

@@ -65,7 +65,9 @@ class _Run:
         if around is not None:
             around += self.checksums
         self.outputs: dict[Vertex, list[Variable]] = {}
-        for array in reached(call, self.result):
+        found = reached(call, self.result)
+        self.has_local_memory = any(isinstance(item, Local) for item in found)
+        for array in found:
             if not isinstance(array, Variable) or (vertex := tape.vertex_of(array)) is None:
                 continue
             if vertex.order > self.start and vertex.op is not Mark.LEAF:
@@ -104,6 +106,7 @@ class _Checkpoint(Deferred):
         # A call that runs a traversal, or makes parameters, must not run twice. It keeps its graph.
         if (
             not run.outputs
+            or run.has_local_memory  # Which cannot be rewound.
             or gradients != self._gradients()
             or any(map(tape.is_spent, run.outputs))
         ):
@@ -111,8 +114,6 @@ class _Checkpoint(Deferred):
         span = Span(run.start, (), run.outputs)
         if not span.outer or span.outer[-1].order > run.start:
             return run.result
-        if any(isinstance(x, Local) for x in reached(self.call, run.result)):
-            return run.result  # It cannot be rewound.
         traversal.alert(span.inner)
         self.form, self.digest = run.form(span), _Digest(run.values) if _may_read() else None
         self.inputs = run.inputs(span, self.state)

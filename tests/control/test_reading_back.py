@@ -116,3 +116,24 @@ def test_with_derivatives_the_loop_is_evaluated(t):
     assert (list(value), list(slope)) == ([9, 10], [9, 4, 2, 1, 0, 1])
     with pytest.raises(RuntimeError, match="has no derivative"):
         jc.value_and_grad(product)(start, mode="symbolic")
+
+
+def test_an_evaluated_statement_repeats_no_effect_and_a_frozen_one_keeps_its_check(t):
+    lane = jc.arange(t.UInt32, 2)
+
+    @jc.syntax
+    def square_twice(x, index):
+        x, turns, i = t.Float(x), jc.alloc_local(t.Float, 1, t.Float(0, 0)), t.UInt32(0, 1)
+        while i < 2:
+            turns[0] += 1
+            jc.scatter(x, jc.gather(t.Float, x, index) ** 2, lane)
+            i += 1
+        return x + turns[0]
+
+    value, slope = jc.value_and_grad(square_twice)(t.Float(2, 3), lane)
+    assert (list(value), list(slope)) == ([18, 10], [32, 6])
+    frozen = jc.freeze(square_twice)
+    for _ in range(3):
+        assert list(frozen(t.Float(2, 3), t.UInt32(0, 1))) == [18, 10]
+    with pytest.raises(RuntimeError, match="another lane"):
+        frozen(t.Float(2, 3), t.UInt32(1, 0)).numpy()
