@@ -59,7 +59,7 @@ def isolated(visibility: tape.Visibility) -> Iterator[None]:
     settings: list[tuple[object, str, object]] = [
         (regions.stack, "frames", []), (regions.stack, "masks", []), (bodies.stack, "frames", []),
         (pending, "nodes", []), (pending, "held", []), (pending, "reports", []),
-        (watch, "callback", None),
+        (regions.stack, "tally", None), (watch, "callback", None),
         (tape.state, "visibility", visibility), (_state, "is_tracing", True),
         (realm, "name", tape.now() + 1),
     ]  # fmt: skip
@@ -301,6 +301,6 @@ def trace(
 
 def active_lanes(like: Node) -> Node | None:
     """The mask of the surrounding control flow, if there is any."""
-    if not (regions.stack.frames or regions.stack.masks):
+    if not (regions.stack.frames or regions.stack.masks or regions.stack.tally):
         return None
     return regions.restrict(literal(like.device, VarType.Bool, True))

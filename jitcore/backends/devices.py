@@ -73,6 +73,11 @@ def default_backend() -> JitBackend:
     return _default[0]
 
 
+def defaults() -> tuple[object, ...]:
+    """The back end and the GPU for new arrays, as far as they are chosen. Starts no device."""
+    return *_default, current.get(JitBackend.CUDA)
+
+
 def host_backend() -> JitBackend:
     """The back end for arrays in host memory. Finding it starts no GPU."""
     named = os.environ.get("JITCORE_BACKEND", "").strip().lower()

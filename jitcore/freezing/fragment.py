@@ -62,9 +62,7 @@ def _guard(
     reach: Reach, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> Callable[..., list[Variable] | Miss]:
     guard = Guard()
-    guard.refuse(f"len(args) != {len(args)} or (*kwargs,) != {(*kwargs,)}", "the arguments")
-    sources = [*guard.unpack("args", len(args)), *(f"kwargs[{name!r}]" for name in kwargs)]
-    guard.check(reach, [*sources, "function"], {})
+    guard.check(reach, [*guard.check_call(args, kwargs), "function"], {})
     guard.lines.append(f"return {listed(guard.names[id(x)] for x in reach.variables)}")
     return guard.compile("arrays", "args, kwargs, function")
 

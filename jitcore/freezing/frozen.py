@@ -65,8 +65,8 @@ class FrozenFunction:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        # Inside a region or another recording, the work belongs to that.
-        nested = stack.frames or stack.masks or commands.current.listener
+        # Inside control flow or another recording, the work belongs to that.
+        nested = stack.frames or stack.masks or stack.tally or commands.current.listener
         if nested or not self.enabled or _FREEZING not in flags.enabled:
             return self.__wrapped__(*args, **kwargs)
         state = None if self._state_fn is None else self._state_fn(*args, **kwargs)
@@ -87,9 +87,8 @@ class FrozenFunction:
             return self.__wrapped__(*args, **kwargs)
         names = [*self._parameters, *(f"args[{i}]" for i in range(len(args)))][: len(args)]
         names += [f"{name}=" if name in names else name for name in kwargs]
-        call = Call(
-            self.__wrapped__, args, kwargs, state, [*names, "state_fn()", f"{self._name}()"]
-        )
+        names += "state_fn(...)", f"{self._name}()"
+        call = Call(self.__wrapped__, args, kwargs, state, names)
         result, new = record(call, self._forecast, self._constants, self._attempts >= _MAX_ATTEMPTS)
         self._attempts = 0 if new else self._attempts + 1
         if new is not None:

@@ -6,9 +6,10 @@ import collections
 import itertools
 import keyword
 import types
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sized
 
 from jitcore.autodiff.variable import Variable
+from jitcore.backends import devices
 from jitcore.freezing.purity import is_value, same, same_items
 from jitcore.freezing.reach import Reach, Used, label_of_link
 from jitcore.freezing.scopes import Cell, Function, Globals, Table
@@ -49,6 +50,17 @@ class Guard(Script):
         parts = [f"v{len(self.lines)}_{i}" for i in range(count)]
         self.lines.append(f"{listed(parts)} = {sequence}")
         return parts
+
+    def check_call(self, args: Sized, kwargs: Collection[str]) -> list[str]:
+        """Check the form of a call's `args` and `kwargs`, and the devices for its new arrays.
+
+        Returns an expression for each argument.
+        """
+        keywords = f"(*kwargs,) != {self.constant(tuple(kwargs))}" if kwargs else "kwargs"
+        self.refuse(f"len(args) != {len(args)} or {keywords}", "the list of arguments")
+        defaults = self.constant(devices.defaults())
+        self.refuse(f"{self.call(devices.defaults)} != {defaults}", "the back end or the GPU")
+        return [*self.unpack("args", len(args)), *(f"kwargs[{name!r}]" for name in kwargs)]
 
     def check(self, reach: Reach, sources: list[str], widths: dict[int, int]) -> None:
         """Check the roots, which `sources` give. `widths` has those of arrays, by their ids."""

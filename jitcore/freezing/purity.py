@@ -53,8 +53,8 @@ _IMPURE_NAMES = {
 }
 EFFECTS = {
     "LaunchHooks.add", "add_nvtx", "flush_kernel_cache", "graphviz", "kernel_history",
-    "kernel_history_clear", "load", "load_checkpoint", "save", "save_checkpoint", "set_device",
-    "set_thread_count", "thread_count", "whos",
+    "kernel_history_clear", "load", "load_checkpoint", "save", "save_checkpoint", "set_backend",
+    "set_device", "set_thread_count", "thread_count", "whos",
 }  # fmt: skip
 """Our own functions that use files, or the state of the process."""
 

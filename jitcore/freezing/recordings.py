@@ -79,7 +79,7 @@ def record(
         scheduler.evaluate()
         boundary, watch = Boundary(image.variables), Watch()
     watch.usage.mapped |= declared
-    _check_settings(guard, call)
+    _check_settings(guard)
     with (recorder := Recorder(boundary.nodes, guard)).listening():
         result = watch.run(functools.partial(call.function, *call.args, **call.kwargs))
         reach, refusal = Reach(image, watch.usage), Refusal()
@@ -91,8 +91,7 @@ def record(
             if not is_final:
                 return result, None
             reason = unseen
-        sources = guard.unpack("args", len(call.args))
-        sources += [*(f"kwargs[{name!r}]" for name in call.kwargs), "state", "function"]
+        sources = [*guard.check_call(call.args, call.kwargs), "state", "function"]
         guard.check(reach, sources, boundary.widths() if reason is None else {})
         changes: set[str] = set()
         if reason is None:
@@ -115,11 +114,8 @@ def record(
     return result, Recording(replay, refusal, changes)
 
 
-def _check_settings(guard: Guard, call: Call) -> None:
+def _check_settings(guard: Guard) -> None:
     """What steers a call besides the objects that it reaches."""
-    given = guard.constant(tuple(call.kwargs))
-    keywords = f"(*kwargs,) != {given}" if call.kwargs else "kwargs"
-    guard.refuse(f"len(args) != {len(call.args)} or {keywords}", "the list of arguments")
     guard.refuse(f"{guard.constant(flags)}.traced != {guard.constant(flags.traced)}", "a flag")
     comparison = "==" if tape.is_recording() else "!="
     since = f"{guard.constant(tape.state)}.visibility.since"

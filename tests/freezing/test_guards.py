@@ -212,3 +212,43 @@ def test_state_that_is_read_in_a_roundabout_way_counts(t, way, monkeypatch):
             _, found = frozen_read(t.Float(1))
             assert getattr(found, "factor", found) == gain
     assert frozen_read.n_recordings == 2
+
+
+@pytest.mark.parametrize("decorate", [jc.freeze, jc.fragment])
+def test_new_arrays_follow_the_default_back_end(decorate):
+    function, before = decorate(lambda x: (x + 1, jc.arange(jc.Float, 2))), jc.Float
+    x = jc.Float(1, 2)
+    try:
+        for name in "reference", "reference", "llvm", "reference":
+            jc.set_backend(name)
+            assert type(function(x)[1]) is jc.Float
+    finally:
+        jc.set_backend(jc.backend_v(before))
+
+
+@pytest.mark.filterwarnings("ignore:the fragment")
+@pytest.mark.parametrize("decorate", [jc.freeze, jc.fragment])
+@pytest.mark.parametrize(("reduces", "expected"), [(False, 12), (True, 4)])
+def test_writes_count_alike_in_a_loop_whose_lanes_agree(t, decorate, reduces, expected):
+    @decorate
+    def step(count, x):
+        jc.scatter_add(count, t.UInt32(1), t.UInt32(0))
+        return x + jc.sum(x) if reduces else x * 2
+
+    for _ in range(2):
+        count, state = jc.zeros(t.UInt32, 2), (t.UInt32(0), t.Float(1, 2, 3))
+        jc.while_loop(
+            state,
+            lambda i, x: i < 4,
+            lambda i, x, count=count: (i + 1, step(count, x)),
+            mode="evaluated",
+        )
+        assert count[0] == expected
+
+
+def test_a_function_may_be_named_like_the_option(t):
+    def state_fn(x):
+        return x + 1
+
+    function, x = jc.freeze(state_fn), t.Float(1, 2)
+    assert [function(x)[0] for _ in range(3)] == [2, 2, 2] and function.n_recordings == 1
