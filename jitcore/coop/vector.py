@@ -12,7 +12,7 @@ from jitcore.array import promotion
 from jitcore.array.base import ArrayBase, VarState, array_type, common_state, highest_ranked
 from jitcore.array.flat import FlatArray, flat_type, wrap
 from jitcore.array.indexing.layout import checked_index
-from jitcore.array.kinds import Rank, is_subtype
+from jitcore.array.kinds import Rank, ScalarBase, is_subtype
 from jitcore.array.tensor import Tensor, tensor_type
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
@@ -43,7 +43,7 @@ def _elements(source: object) -> Iterator[object]:
         yield from (row.array for row in rows)
     elif isinstance(source, _SCALARS) or _is_flat_numpy(source):
         yield source
-    elif isinstance(source, ArrayBase | np.ndarray | list | tuple | Iterator):
+    elif isinstance(source, ArrayBase | ScalarBase | np.ndarray | list | tuple | Iterator):
         for part in source:
             if isinstance(part, _SCALARS):
                 yield part

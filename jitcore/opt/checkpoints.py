@@ -14,6 +14,7 @@ import numpy as np
 from jitcore import trees
 from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.flat import FlatArray
+from jitcore.array.kinds import ScalarBase
 from jitcore.array.nested.vectors import ArrayX
 from jitcore.array.tensor import Tensor
 from jitcore.coop import MatrixView
@@ -94,9 +95,9 @@ def _read_array(place: Place, stored: _Stored, source: str) -> list[Change]:
     old = _array_of(place.value)
     shape = None if old is place.value else old.shape
     new = storage.upload(old, storage.converted(source, stored.tensors["values"], old, shape))
-    if isinstance(old, np.ndarray):
-        if old.shape == new.shape and old.flags.writeable:
-            return [functools.partial(np.copyto, old, new)]
+    if isinstance(old, np.ndarray | ScalarBase):
+        if old.shape == new.shape and (isinstance(old, ScalarBase) or old.flags.writeable):
+            return [functools.partial(old.__setitem__, ..., new)]
         return [functools.partial(links.Link.at(place).set, new)]
     return [functools.partial(old._assign, links.as_leaf(new) if links.is_leaf(old) else new)]
 
@@ -267,7 +268,7 @@ def _of(*classes: type) -> Callable[[object], bool]:
 _KINDS = {
     "value": _Kind(_is_plain, lambda value: _Stored({}, _tagged(value)), _read_value),
     "array": _Kind(
-        _of(ArrayBase, np.ndarray, Texture, MatrixView),
+        _of(ArrayBase, ScalarBase, np.ndarray, Texture, MatrixView),
         lambda item: _Stored({"values": storage.download(_array_of(item))}),
         _read_array,
     ),

@@ -12,6 +12,7 @@ from jitcore import trees
 from jitcore.array import derivatives
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import flat_type
+from jitcore.array.kinds import ScalarBase
 from jitcore.coop import CoopVec, MatrixView
 from jitcore.interop.exchange import as_tensor
 from jitcore.ir.dtypes import LABELLED, NDArray, from_numpy
@@ -111,7 +112,7 @@ def _is_storable(value: object) -> bool:
         return value.dtype.name in LABELLED
     if isinstance(value, ArrayBase):
         return all(leaf._node.scope is None for leaf in trees.variables(value))
-    return isinstance(value, MatrixView)
+    return isinstance(value, MatrixView | ScalarBase)
 
 
 def download(array: object) -> NDArray:
@@ -182,6 +183,7 @@ def converted(
     what: str, values: NDArray, like: ArrayBase | NDArray, shape: Sequence[int] | None
 ) -> NDArray:
     """Stored values with the elements of an array and this shape, or else any of as many axes."""
+    like = np.asarray(like) if isinstance(like, ScalarBase) else like
     dtype = like.dtype if isinstance(like, np.ndarray) else like._dtype.numpy
     if (stored := from_numpy(values.dtype)).is_float != from_numpy(dtype).is_float:
         raise ValueError(f"{what} is {NAMES[stored]}, but {dtype} is needed")

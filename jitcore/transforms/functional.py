@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from jitcore.array.derivatives import gradients_among, paired, widened, with_arrays
-from jitcore.array.kinds import is_array
+from jitcore.array.kinds import ScalarBase, is_array
 from jitcore.autodiff import tape
 from jitcore.autodiff.spans import Given, Span
 from jitcore.autodiff.terms import Partial, constant
@@ -33,10 +33,10 @@ def _entry(variable: Variable) -> Variable:
 
 def _entered(name: str, tree: Any) -> object:
     """An argument with new vertices. What holds no floats stays itself, as a generator must."""
-    if isinstance(tree, float) or (isinstance(tree, np.ndarray) and is_float(tree)):
+    if isinstance(tree, float) or (isinstance(tree, np.ndarray | ScalarBase) and is_float(tree)):
         raise TypeError(
-            f"{name}: expected arrays to differentiate by, got a {type(tree).__name__}. Make it a "
-            "Float or a tensor, or let the function capture it as a constant"
+            f"{name}: expected arrays to differentiate by, got a {type(tree).__name__} on the "
+            "host. Make it a Float or a tensor, or let the function capture it as a constant"
         )
     if is_array(tree) and not isinstance(tree, type):
         return map_tree(_entry, tree)

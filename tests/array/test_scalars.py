@@ -211,3 +211,27 @@ def test_they_start_no_compiler():
         "print(jc.norm(jc.sin(Array3f(0))), jc.sum(TensorXf([1, 2])), 'llvmlite' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "0.0 3 False\n"
+
+
+def test_they_are_saved_with_modules_and_checkpoints(tmp_path):
+    def state(value):
+        net = jc.nn.Module()
+        net.low, net.size = s.Array3f(value, 0, 0), s.Array2u(value)
+        return {"net": net, "pose": s.Matrix2f(value)}
+
+    saved, loaded = state(7), state(0)
+    jc.opt.save_checkpoint(tmp_path / "all", **saved)
+    jc.opt.load_checkpoint(tmp_path / "all", **loaded)
+    assert list(loaded["net"].low) == [7, 0, 0] and list(loaded["pose"][1]) == [0, 7]
+    saved["net"].save(tmp_path / "net")
+    size = state(0)["net"].load(tmp_path / "net").size
+    assert type(size) is s.Array2u and list(size) == [7, 7]
+
+
+def test_they_go_into_cooperative_vectors(t):
+    assert jc.nn.CoopVec(t.Float(1, 2), s.Array2f(3, 4)).numpy()[:, 1].tolist() == [2, 3, 4]
+
+
+def test_a_derivative_by_one_is_refused(t):
+    with pytest.raises(TypeError, match="Array2f on the host"):
+        jc.value_and_grad(lambda v: v * t.Float(1))(s.Array2f(3, 4))
