@@ -8,12 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 from jitcore.algebra.directions import sh_eval
+from jitcore.array.base import VarState
 from jitcore.array.flat import FlatArray
-from jitcore.array.tensor import Tensor
+from jitcore.array.tensor import Tensor, shaped
 from jitcore.nn.layers import Features, on_coordinates
 from jitcore.nn.module import Module, at_least
 from jitcore.ops import mathematics
 from jitcore.ops.fragments import traced_once
+from jitcore.ops.shapes import stack
 from jitcore.random.generator import Generator
 
 
@@ -41,6 +43,16 @@ class _Encoding(Module):
         return on_coordinates(self, self._encode, arg)  # type: ignore[return-value]
 
 
+class _EachInput(_Encoding):
+    """An encoding that treats all inputs alike, so one kernel serves all rows of a tensor."""
+
+    def __call__(self, arg: Features, /) -> Features:
+        if not isinstance(arg, Tensor) or not arg.ndim or arg.state is VarState.Symbolic:
+            return super().__call__(arg)
+        features = [shaped(feature, arg.shape) for feature in self._encode([arg.array])]
+        return shaped(stack(features, axis=1).array, (self._count(len(arg)), *arg.shape[1:]))
+
+
 def _centred(phase: FlatArray) -> FlatArray:
     """The same phase, within half a period of 0. The subtraction is exact."""
     return phase - mathematics.round(phase)
@@ -51,7 +63,7 @@ def _triangle(phase: FlatArray) -> FlatArray:
     return 1 - 4 * abs(_centred(phase))
 
 
-class _Waves(_Encoding):
+class _Waves(_EachInput):
     _lowest = 1.0  # The frequency of the first octave.
     _per_octave = 2
 
@@ -112,7 +124,7 @@ class TriangleWave(_Waves):
         return (_triangle(phase),)
 
 
-class OneBlob(_Encoding):
+class OneBlob(_EachInput):
     """Each input in [0, 1] becomes the share of a blob around it in each of `n_bins` equal bins.
 
     The blob is a quartic kernel whose radius is one bin. It wraps around the ends of the interval.

@@ -28,6 +28,7 @@ from jitcore.trees import evaluation
 
 _DRAWS_PER_THREAD, _BLOCK = 4, 128  # Of the kernel that initialises a table in tiny-cuda-nn.
 _FUSED_BYTES = 512  # With wider layers, a GPU is faster with a matrix product for each.
+_FUSED_FEATURES = 128  # With more inputs or outputs, one kernel is slow to compile for the CPU.
 _PACKED_WEIGHTS = 2**15  # With more, the faster layout repays the kernels that convert to it.
 
 
@@ -97,6 +98,15 @@ class Layout:
             layers += linear, self.network.activation
         return nn.Sequential(*layers[:-1], self.network.output_activation)
 
+    def fits_one_kernel(self, n_inputs: int, dtype: VarType, backend: JitBackend) -> bool:
+        """Whether the layers should take cooperative vectors, and not tensors."""
+        if max(n_inputs, *self.sizes) > MAX_LENGTH:
+            return False
+        if backend is JitBackend.CUDA:
+            return max(self.sizes[1:], default=0) * dtype.itemsize <= _FUSED_BYTES
+        encoded = 0 if self.grids else self.sizes[0]  # On tensors, grids compile no faster.
+        return max(n_inputs, encoded, self.n_outputs) <= _FUSED_FEATURES
+
     def _matrices(self, buffer: FlatArray, start: int) -> list[nn.MatrixView]:
         views = []
         for rows, cols in self.shapes:
@@ -123,9 +133,7 @@ class Model:
         if not count:
             return tensor_type(params._as(dtype))(params.array._as(dtype)(), shape)
         x = x._astype(dtype.wide)
-        is_wide = max(layout.sizes[1:], default=0) * dtype.itemsize > _FUSED_BYTES
-        is_wide &= x._backend is JitBackend.CUDA
-        if is_wide or max(self.n_inputs, *layout.sizes) > MAX_LENGTH:
+        if not layout.fits_one_kernel(self.n_inputs, dtype, x._backend):
             return cast(Tensor, layers(x.T)).T
         columns = reshape(array_type(ArrayX, x._dtype, x._backend), x.array, x.shape[::-1], "F")
         y = array_type(ArrayX, dtype, x._backend)(list(layers(nn.CoopVec(columns))))

@@ -42,7 +42,7 @@ from jitcore.transforms.rewinding import State, reached
 from jitcore.trees import branch
 from jitcore.trees.evaluation import make_opaque
 
-CAPACITY = 64
+CAPACITY = 256
 """How many kinds of arguments are remembered for one function, and how many states for each."""
 
 _PATIENCE = 16  # After this many calls in a row without a replay, ever fewer are recorded.
