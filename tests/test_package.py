@@ -140,8 +140,13 @@ print(f(Float(1, 2)), pickle.loads(pickle.dumps(f(Float(3, 4)))), f.n_recordings
     assert python("-W", "error", "-c", script, cwd=ROOT) == "[2, 4] [6, 8] 1 True\n"
 
 
+def declarations(stub):
+    paths = (ROOT / "jitcore" / name for name in (stub, "_common_types.pyi"))
+    return [statement for path in paths for statement in ast.parse(path.read_text()).body]
+
+
 def test_the_stub_declares_the_types_that_exist():
-    body = ast.parse((ROOT / "jitcore" / "llvm.pyi").read_text()).body
+    body = declarations("llvm.pyi")
     classes = [x for x in body if isinstance(x, ast.ClassDef) and x.bases]
     bases = {x.name: ast.unparse(x.bases[0 if x.name[0] == "_" else -1]) for x in classes}
     aliases = {x.targets[0].id: ast.unparse(x.value) for x in body if isinstance(x, ast.Assign)}
@@ -156,7 +161,7 @@ def test_the_stub_declares_the_types_that_exist():
 
 
 def test_the_stub_of_the_scalar_types_declares_them_all():
-    body = ast.parse((ROOT / "jitcore" / "scalar.pyi").read_text()).body
+    body = declarations("scalar.pyi")
     aliases = {x.targets[0].id: x.value.id for x in body if isinstance(x, ast.Assign)}
     classes = {x.name: x.name for x in body if isinstance(x, ast.ClassDef) and x.bases}
     assert aliases | classes == {x: getattr(jc.scalar, x).__name__ for x in jc.scalar.__all__}

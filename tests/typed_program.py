@@ -62,11 +62,35 @@ holds(Float, i * 0.5)
 holds(Float, i / 2)
 holds(Float, i * x)
 holds(Float, double(x) + triple(x))
+holds(jc.Bool, assert_type(jc.any(jc.isnan(x)), jc.Bool))
+holds(jc.TensorXb, assert_type(jc.isfinite(TensorXf([1])), jc.TensorXb))
+holds(UInt32, assert_type(jc.argsort(x) + jc.argmax(x) + jc.count(x > 1), UInt32))
+holds(UInt32, assert_type(jc.select(x > 1, i, jc.concat([i[1:], i[:1]])), UInt32))
+holds(Float, assert_type(jc.select(x > 1, 0, jc.prefix_reduce(jc.ReduceOp.Max, x)), Float))
+holds(Array3f, assert_type(jc.select(x > 1, jc.cross(v, v), jc.normalize(v)), Array3f))
+holds(Float, assert_type(jc.dot(v, v) + jc.norm(v) + v[0] + next(iter(v)), Float))
+holds(TensorXu, assert_type(jc.stack([i, i]), TensorXu))
+holds(Float, assert_type(jc.opaque(jc.opaque(Float, 1)), Float))
+holds(Float, assert_type(coop.cast(coop.CoopVec(i), Float)[0], Float))
+holds(Float, next(iter(coop.CoopVec(x))))
+
+# Where the type depends on promotion or on an axis, it must be left open.
+greater, chosen = jc.maximum(x, jc.Float64(1)), jc.select(x > 1, i, x)
+joined, product = jc.concat([i, x]), jc.dot(v, jc.Array3f64(v))
+of_lanes, flat = jc.sum(v, axis=1), jc.concat([TensorXf([1])], axis=None)
+holds(jc.Float64, greater)
+holds(jc.Float64, product)
+holds(Float, chosen)
+holds(Float, joined)
+holds(Float, flat)
+holds(Array3f, of_lanes)
 v.x = 0
 assert_type(double.n_recordings, int)
 assert_type(jc.allclose(x, x), bool)
 
-A = coop.pack(TensorXf([[1, 2]]))
+A = assert_type(coop.pack(TensorXf([[1, 2]])), coop.MatrixView)
+vector: coop.CoopVec[Float] = coop.CoopVec(x, x)
+holds(Float, assert_type((A @ vector)[0], Float))
 assert_type(coop.matvec(A, coop.CoopVec(x, x)), coop.CoopVec)
 Adam(lr=0.1, params=nn.Sequential(nn.Linear(2, 2), nn.ReLU()).alloc(TensorXf))
 
@@ -85,6 +109,8 @@ if TYPE_CHECKING:
     assert_type(jc.square({"x": x}), dict[str, Float])
     assert_type(jc.PCG32(2).next_uint32(), UInt32)
     assert_type(jc.PCG32(2).next_float32_normal(), Float)
+    assert_type(coop.pack(nn.Linear(2, 2)), nn.Linear)
+    advance(v, v, jc.isnan(x))  # type: ignore[arg-type]
     x + "a"  # type: ignore[operator]
     jc.sin("a")  # type: ignore[type-var]
     jc.maximum(x, None)  # type: ignore[call-overload]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import EllipsisType
-from typing import Any, cast
+from typing import Any, TypeGuard, cast, overload
 
 import numpy as np
 
@@ -14,7 +14,18 @@ from jitcore.algebra.algebras import Algebra, Hypercomplex, Quaternion4
 from jitcore.algebra.matrices import SIZED_MATRICES, Matrix, determinant
 from jitcore.array.base import ArrayBase, array_type, highest_ranked
 from jitcore.array.flat import FlatArray, flat_type
-from jitcore.array.hints import A, Axes, Numeric, combines_floats, keeps_floats
+from jitcore.array.hints import (
+    A,
+    Axes,
+    Component,
+    Floats,
+    Numeric,
+    Reducible,
+    T,
+    Vector,
+    dot_product,
+    reduces,
+)
 from jitcore.array.kinds import is_subtype, is_tensor
 from jitcore.array.nested.components import total
 from jitcore.array.nested.vectors import Nested
@@ -66,7 +77,7 @@ def _sum(
     return reductions.sum(value, axis, mode, keepdims)
 
 
-@combines_floats
+@dot_product
 def dot(a: Numeric, b: Numeric, /) -> object:
     """The sum of `a[i] * b[i]`: over the components of vectors, or the lanes of flat arrays."""
     highest = highest_ranked((a, b))
@@ -88,7 +99,7 @@ def _sum_of_squares(
     return _sum(squares, axis, mode, keepdims)
 
 
-@keeps_floats
+@reduces
 def squared_norm(
     value: Numeric, axis: Axes | EllipsisType = ..., mode: str | None = None, keepdims: bool = False
 ) -> object:
@@ -96,7 +107,7 @@ def squared_norm(
     return _narrowed(_sum_of_squares(value, axis, mode, keepdims), value)
 
 
-@keeps_floats
+@reduces
 def norm(
     value: Numeric, axis: Axes | EllipsisType = ..., mode: str | None = None, keepdims: bool = False
 ) -> object:
@@ -105,7 +116,10 @@ def norm(
     return _narrowed(mathematics.sqrt(squares), value)
 
 
-@keeps_floats
+@overload
+def normalize(arg: Vector[T, Component] | Floats[T], /) -> T: ...
+@overload
+def normalize(arg: Reducible, /) -> Any: ...
 def normalize(arg: Any, /) -> object:
     """`arg / norm(arg)`. A vector of length 0 gives NaN."""
     if not isinstance(arg, ArrayBase) and branch(arg):
@@ -117,18 +131,26 @@ def normalize(arg: Any, /) -> object:
     return _narrowed(arg * mathematics.rsqrt(squares), arg)
 
 
+def _is_vector(value: object) -> TypeGuard[Sequence[ArrayBase]]:
+    """Whether this has components. Other libraries' arrays are known by their strides."""
+    return isinstance(value, Nested | list | tuple) or hasattr(value, "strides")
+
+
+@overload
+def cross(a: Vector[T, Component], b: Vector[T, Component], /) -> T: ...
+@overload
+def cross(a: object, b: object, /) -> Any: ...
 @over_trees
-def cross(a: Any, b: Any, /) -> Any:
+def cross(a: object, b: object, /) -> object:
     """The cross product of two vectors of three components."""
     highest = highest_ranked((a, b))
-    # Other libraries' arrays are known by their strides.
-    vectors = [x for x in (a, b) if isinstance(x, Nested | list | tuple) or hasattr(x, "strides")]
+    vectors = [x for x in (a, b) if _is_vector(x)]
     if not isinstance(highest, Nested) or [len(x) for x in vectors] != [3, 3] or highest._depth > 1:
         raise TypeError(
             "cross: expected nested arrays of three components, got "
             f"{type(a).__name__} and {type(b).__name__}"
         )
-    (x, y, z), (u, v, w) = a, b
+    (x, y, z), (u, v, w) = vectors
     return highest._adopt([y * w - z * v, z * u - x * w, x * v - y * u])
 
 
@@ -164,7 +186,7 @@ def trace(arg: Any, /, offset: int = 0) -> Any:
     return +total(diagonal) if diagonal else zeros(type(arg[0, 0]), arg.shape[-1])
 
 
-@combines_floats
+@dot_product
 def abs_dot(a: Numeric, b: Numeric, /) -> object:
     """`abs(dot(a, b))`."""
     return mathematics.abs(dot(a, b))

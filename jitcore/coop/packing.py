@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Protocol, Self, TypeVar, cast, overload
 
 from jitcore.array.base import ArrayBase, compute
 from jitcore.array.flat import FlatArray, wrap
@@ -17,8 +17,17 @@ from jitcore.tracing.node import common_device
 from jitcore.trees import branch, evaluation
 
 
-def _map_matrices(function: Callable[[Viewable], object], tree: object) -> Any:
-    """An object with a `_map_matrices` method, such as a module, chooses its matrices itself."""
+class _Module(Protocol):
+    """An object that chooses itself which of its arrays are matrices."""
+
+    def _map_matrices(self, function: Callable[[ArrayBase | MatrixView], object]) -> Self: ...
+
+
+M = TypeVar("M", bound=_Module)
+
+
+def _map_matrices(function: Callable[[Viewable], object], tree: object) -> object:
+    """A tree with `function(x)` in place of each matrix `x`."""
     if isinstance(tree, MatrixView | ArrayBase):
         return function(cast(Viewable, tree))
     if hasattr(tree, "_map_matrices"):
@@ -50,8 +59,7 @@ def _convert(
         )
     common_device(tuple(each.buffer._node for each in found))
     results = iter(function(found))
-    converted = _map_matrices(lambda _: next(results), trees)
-    return converted[0] if len(trees) == 1 else converted
+    return _map_matrices(lambda _: next(results), trees[0] if len(trees) == 1 else trees)
 
 
 def _common_dtype(views: Sequence[MatrixView]) -> VarType:
@@ -100,7 +108,17 @@ def _copy(sources: Sequence[MatrixView], layouts: Sequence[str], pad: bool) -> l
     return targets
 
 
-def pack(*args: object, layout: str = "inference") -> Any:
+@overload
+def pack(matrix: Viewable, /, *, layout: str = ...) -> MatrixView: ...
+@overload
+def pack(module: M, /, *, layout: str = ...) -> M: ...
+@overload
+def pack(
+    first: Viewable, second: Viewable, /, *others: Viewable, layout: str = ...
+) -> tuple[MatrixView, ...]: ...
+@overload
+def pack(*args: object, layout: str = ...) -> Any: ...
+def pack(*args: object, layout: str = "inference") -> object:
     """Copy matrices and vectors into one buffer, in the layout that `matvec` reads fastest.
 
     Each tensor, flat array and MatrixView in the trees `args` is replaced by its view; vectors stay

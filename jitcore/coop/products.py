@@ -10,7 +10,7 @@ from jitcore.array.protocols import implements
 from jitcore.array.tensor import tensor_type
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
-from jitcore.coop.vector import CoopVec, checked_length, vector
+from jitcore.coop.vector import CoopVec, Flat, checked_length, vector
 from jitcore.coop.views import MatrixView, Viewable, view
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.ops import Matrix, Product
@@ -60,11 +60,11 @@ def _column(name: str, role: str, found: MatrixView, length: int) -> Matrix:
 @implements("matvec")
 def matvec(
     A: Viewable | NDArray,
-    x: CoopVec,
+    x: CoopVec[Flat],
     b: Viewable | NDArray | CoopVec | None = None,
     /,
     transpose: bool = False,
-) -> CoopVec:
+) -> CoopVec[Flat]:
     """`A x + b` in every lane, or `A^T x + b` with `transpose`.
 
     `A` and `b` are MatrixViews, tensors or NumPy arrays, and `b` may be a CoopVec too. On a GPU

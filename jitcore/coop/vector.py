@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, Generic, Self, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
@@ -19,6 +19,13 @@ from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.ops import Access, Op
 from jitcore.trees import branch, evaluation
+
+if TYPE_CHECKING:
+    import typing_extensions  # Before Python 3.13, only its TypeVar has a default.
+
+    Flat = typing_extensions.TypeVar("Flat", bound=FlatArray, covariant=True, default=Any)
+else:
+    Flat = TypeVar("Flat")
 
 MAX_LENGTH = 1024
 _SCALARS, _OPERANDS = (FlatArray, int, float), (Variable, int, float)
@@ -68,7 +75,7 @@ def _packed(elements: Sequence[object], like: ArrayBase | None = None) -> Variab
     return primitives.pack([promotion.convert(operand, dtype, flat) for operand in operands])
 
 
-class CoopVec(Variable, ArrayBase):
+class CoopVec(Variable, ArrayBase, Generic[Flat]):
     """A vector in every lane, kept in whatever form makes `matvec` fast.
 
     `CoopVec(x, y, 1.0)` packs flat arrays and numbers; nested arrays, lists, other vectors and the
@@ -140,9 +147,9 @@ class CoopVec(Variable, ArrayBase):
         return tensor_type(self)(flat, self.shape)
 
     @property
-    def type(self) -> builtins.type[FlatArray]:
+    def type(self) -> builtins.type[Flat]:
         """The flat array type of the elements."""
-        return flat_type(self)
+        return flat_type(self)  # type: ignore[return-value]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -161,17 +168,24 @@ class CoopVec(Variable, ArrayBase):
     def __len__(self) -> int:
         return self._node.length
 
-    def __iter__(self) -> Iterator[FlatArray]:
-        return iter([wrap(primitives.extract(self, i)) for i in range(len(self))])
+    def __iter__(self) -> Iterator[Flat]:
+        kind = self.type
+        return iter([kind._like(primitives.extract(self, i)) for i in range(len(self))])
 
-    def _position(self, key: Any) -> int:
+    def _position(self, key: object) -> int:
+        if not hasattr(key, "__index__"):
+            raise TypeError(f"expected an integer, a slice or a mask, got {type(key).__name__}")
         return checked_index(key, len(self), "a vector of length {}")
 
-    def __getitem__(self, key: object) -> Any:
+    @overload  # type: ignore[override]
+    def __getitem__(self, key: slice) -> CoopVec[Flat]: ...
+    @overload
+    def __getitem__(self, key: SupportsIndex) -> Flat: ...
+    def __getitem__(self, key: SupportsIndex | slice) -> CoopVec[Flat] | Flat:
         """An element for an integer, a shorter vector for a slice."""
         if isinstance(key, slice):
             return CoopVec(list(self)[key])
-        return wrap(primitives.extract(self, self._position(key)))
+        return self.type._like(primitives.extract(self, self._position(key)))
 
     def __setitem__(self, key: SupportsIndex | slice | ArrayBase, value: object) -> None:
         """Replace an element or a slice, or with a mask, the lanes or elements where it holds."""
@@ -200,7 +214,7 @@ def vector(variable: Variable) -> CoopVec:
     return array_type(CoopVec, node.dtype, node.device.backend)._like(variable)
 
 
-def cast(x: CoopVec, dtype: type[FlatArray], /) -> CoopVec:
+def cast(x: CoopVec, dtype: type[Flat], /) -> CoopVec[Flat]:
     """`x` with the elements of another flat array type, such as `Float16`."""
     if not isinstance(x, CoopVec) or not is_subtype(dtype, FlatArray):
         raise TypeError(

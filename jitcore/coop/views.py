@@ -13,7 +13,7 @@ from jitcore.array.kinds import unshaped
 from jitcore.array.protocols import HANDLERS, Pickled
 from jitcore.array.tensor import Tensor, tensor_type
 from jitcore.autodiff import primitives
-from jitcore.coop.vector import CoopVec
+from jitcore.coop.vector import CoopVec, Flat
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.ops import TILE, Matrix
 
@@ -63,8 +63,8 @@ class MatrixView(Pickled):
         """The same view of the buffer's gradient."""
         return replace(self, buffer=self.buffer.grad)
 
-    def __matmul__(self, x: CoopVec, /) -> CoopVec:
-        product: CoopVec = HANDLERS["matvec"](self, x)  # In `products.py`.
+    def __matmul__(self, x: CoopVec[Flat], /) -> CoopVec[Flat]:
+        product: CoopVec[Flat] = HANDLERS["matvec"](self, x)  # In `products.py`.
         return product
 
     def numpy(self) -> NDArray:

@@ -8,12 +8,13 @@ import operator
 import typing
 from collections.abc import Callable, Sequence
 from numbers import Number
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray, wrap
+from jitcore.array.hints import makes_dtype
 from jitcore.array.indexing import layout
 from jitcore.array.kinds import is_concrete_type, is_subtype, is_tensor
 from jitcore.array.nested.vectors import Nested
@@ -30,16 +31,6 @@ MAX_COMPONENTS = 1 << 16
 Shape = int | Sequence[int]
 _MISSING: object = object()
 T = TypeVar("T")
-P = ParamSpec("P")
-
-
-class Maker(Protocol[P]):
-    def __call__(self, dtype: type[T], *args: P.args, **kwargs: P.kwargs) -> T: ...
-
-
-def makes_dtype(function: Callable[Concatenate[Any, P], object]) -> Maker[P]:
-    """Tell type checkers that a function returns an instance of its first argument, `dtype`."""
-    return typing.cast("Maker[P]", function)
 
 
 def checked_shape(shape: Any) -> tuple[int, ...]:
@@ -179,7 +170,11 @@ def empty(dtype: type[T], shape: Shape = 1) -> T:
     return full(dtype, 0, shape)
 
 
-def opaque(dtype: Any, value: object = _MISSING, shape: Shape = 1) -> Any:
+@overload
+def opaque(dtype: type[T], value: object, shape: Shape = 1) -> T: ...
+@overload
+def opaque(dtype: T) -> T: ...
+def opaque(dtype: Any, value: object = _MISSING, shape: Shape = 1) -> object:
     """Like `full`, but in memory, so that no kernel is compiled for the value.
 
     `opaque(x)` gives an evaluated copy of an array or a tree.

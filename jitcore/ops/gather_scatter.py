@@ -11,7 +11,7 @@ from weakref import ref
 
 from jitcore.array.base import ArrayBase, Operand, compute
 from jitcore.array.flat import FlatArray, wrap
-from jitcore.array.hints import Index, Mask
+from jitcore.array.hints import Index, Mask, makes_dtype
 from jitcore.array.indexing import temporaries
 from jitcore.array.indexing.layout import widened
 from jitcore.array.kinds import is_subtype, is_tensor, unshaped
@@ -23,7 +23,7 @@ from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import Symbol, VarType, sized
 from jitcore.ir.ops import Access, Op, ReduceOp
 from jitcore.ops.addresses import Address, checked_address, describe, require_backend
-from jitcore.ops.creation import checked_shape, makes_dtype, outer_sizes
+from jitcore.ops.creation import checked_shape, outer_sizes
 from jitcore.ops.mathematics import reinterpret_array
 from jitcore.tracing import regions
 from jitcore.tracing.node import common_width

@@ -6,13 +6,26 @@ import functools
 import operator
 from collections.abc import Callable
 from math import inf, pi
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 
 from jitcore.array import derivatives
-from jitcore.array.base import ArrayBase, compute, highest_ranked
-from jitcore.array.hints import CombinesFloats, N, Numeric, combines_floats, keeps_floats
+from jitcore.array.base import ArrayBase, FlatBase, compute, highest_ranked
+from jitcore.array.hints import (
+    CombinesFloats,
+    Component,
+    Exactly,
+    Floats,
+    N,
+    Numeric,
+    T,
+    Vector,
+    combines_floats,
+    gives_mask,
+    keeps_floats,
+    keeps_type,
+)
 from jitcore.array.kinds import MATRIX_RANKS, is_concrete_type
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
@@ -43,15 +56,11 @@ def _entrywise(function: F) -> F:
         highest = highest_ranked(operands)
         if highest is None or highest._rank not in MATRIX_RANKS:
             return function(*operands)
-        result: Any = function(*(getattr(x, "array", x) for x in operands))
+        result = function(*(getattr(x, "array", x) for x in operands))
+        assert isinstance(result, ArrayBase)
         return highest._as(result._dtype)(result)
 
     return cast(F, over_trees(plain))
-
-
-def _keeps_type(function: Callable[[Leaf], object]) -> Callable[[N], N]:
-    """Tell type checkers that a function of trees gives the type that it is given."""
-    return cast("Callable[[N], N]", function)
 
 
 def _unary(op: Op, doc: str) -> Callable[[N], N]:
@@ -142,7 +151,7 @@ def mul_wide(a: Numeric, b: Numeric, /) -> Any:
     return operator.mul(*(x._astype(dtype) if isinstance(x, ArrayBase) else x for x in (a, b)))
 
 
-@_keeps_type
+@keeps_type
 @over_trees
 def log2i(x: Leaf, /) -> object:
     """The logarithm to base 2 of a positive integer, rounded down."""
@@ -175,8 +184,20 @@ def reinterpret_array(dtype: type[ArrayBase], value: Numeric, /) -> Any:
     return reinterpret(value)
 
 
+@overload
+def select(condition: FlatBase | bool, a: Exactly[T], b: Exactly[T], /) -> T: ...
+@overload
+def select(condition: FlatBase | bool, a: Floats[T], b: float, /) -> T: ...
+@overload
+def select(condition: FlatBase | bool, a: float, b: Floats[T], /) -> T: ...
+@overload
+def select(
+    condition: FlatBase | bool, a: Vector[T, Component], b: Vector[T, Component], /
+) -> T: ...
+@overload
+def select(condition: Numeric, a: object, b: object, /) -> Any: ...
 @over_trees
-def select(condition: Numeric, a: object, b: object, /) -> Any:
+def select(condition: Numeric, a: object, b: object, /) -> object:
     """`a` where `condition` holds, else `b`."""
     if isinstance(condition, bool) and highest_ranked((a, b)) is None:
         return a if condition else b
@@ -259,7 +280,7 @@ def mulsign(a: Leaf, b: Leaf, /) -> object:
     return select(compute(Op.LT, b, 0), compute(Op.NEG, a), a)
 
 
-@_keeps_type
+@keeps_type
 @over_trees
 def square(x: Leaf, /) -> object:
     """`x * x`."""
@@ -296,7 +317,7 @@ def step(a: Numeric, b: Numeric, /) -> object:
     return compute(Op.SELECT, compute(Op.LT, a, b), 0, one)
 
 
-@_keeps_type
+@keeps_type
 @_entrywise
 def sign(x: Leaf, /) -> object:
     """1 where `x >= 0` and -1 where `x < 0`, in the type of x. NaN stays NaN."""
@@ -306,7 +327,7 @@ def sign(x: Leaf, /) -> object:
     return positive if unsigned else select(x < 0, -one, positive)
 
 
-@_keeps_type
+@keeps_type
 @_entrywise
 def relative_grad(x: Leaf, /) -> object:
     """Ones with the derivative of `x / detach(x)`, and with none where x is 0."""
@@ -320,14 +341,14 @@ def relative_grad(x: Leaf, /) -> object:
 # argument as well as another result.
 
 
-@_keeps_type
+@keeps_type
 @_entrywise
 def safe_sqrt(x: Leaf, /) -> object:
     """`sqrt(maximum(x, 0))`, with a derivative of 0 wherever x is not positive."""
     return select(x <= 0, 0.0, sqrt(select(x <= 0, 1.0, x)))
 
 
-@_keeps_type
+@keeps_type
 @_entrywise
 def safe_asin(x: Leaf, /) -> object:
     """`asin(clip(x, -1, 1))`, with a derivative of 0 at the ends and beyond."""
@@ -335,26 +356,29 @@ def safe_asin(x: Leaf, /) -> object:
     return select(outside, copysign(pi / 2, x), asin(select(outside, 0.0, x)))
 
 
-@_keeps_type
+@keeps_type
 @_entrywise
 def safe_acos(x: Leaf, /) -> object:
     """`acos(clip(x, -1, 1))`, with a derivative of 0 at the ends and beyond."""
     return select(x >= 1, 0.0, select(x <= -1, pi, acos(select(abs(x) >= 1, 0.0, x))))
 
 
+@gives_mask
 @over_trees
-def isnan(x: Numeric, /) -> Any:
+def isnan(x: Numeric, /) -> object:
     """Whether x is NaN."""
     return compute(Op.NE, x, x)
 
 
+@gives_mask
 @_entrywise
-def isinf(x: Numeric, /) -> Any:
+def isinf(x: Numeric, /) -> object:
     """Whether x is infinite, of either sign."""
     return abs(x) == inf if is_float(x) else x != x
 
 
+@gives_mask
 @over_trees
-def isfinite(x: Numeric, /) -> Any:
+def isfinite(x: Numeric, /) -> object:
     """Whether x is neither infinite nor NaN."""
     return compute(Op.LT, abs(x), inf) if is_float(x) else x == x

@@ -9,6 +9,7 @@ from typing import Any, SupportsFloat
 from jitcore.array import derivatives
 from jitcore.array.base import ArrayBase, compute
 from jitcore.array.flat import FlatArray, flat_type, wrap
+from jitcore.array.hints import makes_dtype
 from jitcore.array.indexing import layout
 from jitcore.array.kinds import is_subtype, is_tensor, unshaped
 from jitcore.array.scalars import ScalarArray, compute_with
@@ -16,7 +17,7 @@ from jitcore.array.tensor import Tensor
 from jitcore.autodiff import primitives
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.ops import Op
-from jitcore.ops.creation import checked_shape, makes_dtype
+from jitcore.ops.creation import checked_shape
 from jitcore.tracing.flags import JitFlag, scoped_set_flag
 
 

@@ -16,7 +16,14 @@ from jitcore import trees
 from jitcore.array import algorithms
 from jitcore.array.base import ArrayBase, compute
 from jitcore.array.flat import FlatArray
-from jitcore.array.hints import Axes, Reducible, keeps_floats
+from jitcore.array.hints import (
+    Axes,
+    Reducible,
+    gives_indices,
+    gives_mask,
+    keeps_floats_with_op,
+    reduces,
+)
 from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.nested.vectors import Nested
@@ -202,7 +209,7 @@ def _reduce(
     return [result] if keepdims and not isinstance(result, list) else result
 
 
-@keeps_floats
+@reduces
 def sum(
     value: Reducible, axis: ReducedAxes = ..., mode: str | None = None, keepdims: bool = False
 ) -> object:
@@ -215,7 +222,7 @@ def sum(
     return _reduce(_SUM, value, axis, keepdims, mode)
 
 
-@keeps_floats
+@reduces
 def prod(
     value: Reducible, axis: ReducedAxes = ..., mode: str | None = None, keepdims: bool = False
 ) -> object:
@@ -223,7 +230,7 @@ def prod(
     return _reduce(_PROD, value, axis, keepdims, mode)
 
 
-@keeps_floats
+@reduces
 def min(
     value: Reducible, axis: ReducedAxes = ..., mode: str | None = None, keepdims: bool = False
 ) -> object:
@@ -231,7 +238,7 @@ def min(
     return _reduce(_MIN, value, axis, keepdims, mode)
 
 
-@keeps_floats
+@reduces
 def max(
     value: Reducible, axis: ReducedAxes = ..., mode: str | None = None, keepdims: bool = False
 ) -> object:
@@ -239,7 +246,7 @@ def max(
     return _reduce(_MAX, value, axis, keepdims, mode)
 
 
-@keeps_floats
+@reduces
 def mean(
     value: Reducible, axis: ReducedAxes = ..., mode: str | None = None, keepdims: bool = False
 ) -> object:
@@ -247,12 +254,14 @@ def mean(
     return _reduce(_MEAN, value, axis, keepdims, mode)
 
 
-def all(value: Reducible, axis: ReducedAxes = ..., keepdims: bool = False) -> Any:
+@gives_mask
+def all(value: Reducible, axis: ReducedAxes = ..., keepdims: bool = False) -> object:
     """Whether every element is true, or not zero. The axes are those of `sum`."""
     return _reduce(_ALL, value, axis, keepdims)
 
 
-def any(value: Reducible, axis: ReducedAxes = ..., keepdims: bool = False) -> Any:
+@gives_mask
+def any(value: Reducible, axis: ReducedAxes = ..., keepdims: bool = False) -> object:
     """Whether some element is true, or not zero. The axes are those of `sum`."""
     return _reduce(_ANY, value, axis, keepdims)
 
@@ -267,12 +276,14 @@ def _truth(value: object, compare: Callable[[object, object], object]) -> object
     return trees.map_tree(lambda x: compare(x, False), value, (FlatArray, *leaves[1:]))
 
 
-def none(value: Reducible, axis: ReducedAxes = ..., keepdims: bool = False) -> Any:
+@gives_mask
+def none(value: Reducible, axis: ReducedAxes = ..., keepdims: bool = False) -> object:
     """Whether no element is true. The axes are those of `sum`."""
     return _reduce(_ALL, _truth(value, operator.eq), axis, keepdims)
 
 
-def count(value: Reducible, axis: ReducedAxes = ..., keepdims: bool = False) -> Any:
+@gives_indices
+def count(value: Reducible, axis: ReducedAxes = ..., keepdims: bool = False) -> object:
     """The number of elements that are true, or not zero. The axes are those of `sum`."""
     total = _reduce(_SUM, _truth(value, operator.ne), axis, keepdims)
     return int(total) if isinstance(total, bool) else total
@@ -291,12 +302,13 @@ def rule_of(op: ReduceOp) -> Rule:
     return next((x for x in (_SUM, _PROD, _MIN, _MAX) if x.combine is op), Rule(op, _bitwise))
 
 
+@keeps_floats_with_op
 def reduce(
     op: ReduceOp,
     value: Reducible,
     axis: ReducedAxes = ...,
     mode: str | None = None,
     keepdims: bool = False,
-) -> Any:
+) -> object:
     """Combine elements by an op. `And` and `Or` work on bits. The other arguments are `sum`'s."""
     return _reduce(rule_of(op), value, axis, keepdims, mode)

@@ -13,7 +13,7 @@ from jitcore import trees
 from jitcore.array import algorithms
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray
-from jitcore.array.hints import Axes, Numeric, keeps_floats
+from jitcore.array.hints import Axes, Numeric, gives_indices, keeps_floats, keeps_floats_with_op
 from jitcore.array.indexing import layout
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.promotion import arithmetic_dtype
@@ -99,9 +99,10 @@ def cumsum(value: Numeric, axis: Axes = 0, reverse: bool = False) -> object:
     return prefix_reduce(ReduceOp.Add, value, axis, False, reverse)
 
 
+@keeps_floats_with_op
 def prefix_reduce(
     op: ReduceOp, value: Numeric, axis: Axes = 0, exclusive: bool = True, reverse: bool = False
-) -> Any:
+) -> object:
     """`prefix_sum` for any op, or without `exclusive`, `cumsum`."""
     return _Scan(rule_of(op), exclusive, reverse).tree(value, axis)
 
@@ -125,7 +126,8 @@ def block_sum(value: Numeric, block_size: int, mode: str | None = None) -> objec
     return block_reduce(ReduceOp.Add, value, block_size)
 
 
-def block_reduce(op: ReduceOp, value: Numeric, block_size: int, mode: str | None = None) -> Any:
+@keeps_floats_with_op
+def block_reduce(op: ReduceOp, value: Numeric, block_size: int, mode: str | None = None) -> object:
     """`block_sum` for any op."""
     rule = rule_of(op)
 
@@ -137,9 +139,10 @@ def block_reduce(op: ReduceOp, value: Numeric, block_size: int, mode: str | None
     return along(totals, value, None)
 
 
+@keeps_floats_with_op
 def block_prefix_reduce(
     op: ReduceOp, value: Numeric, block_size: int, exclusive: bool = True, reverse: bool = False
-) -> Any:
+) -> object:
     """`prefix_reduce`, which starts anew after each `block_size` elements."""
     scan = _Scan(rule_of(op), exclusive, reverse)
 
@@ -155,14 +158,16 @@ def block_prefix_reduce(
     return map_arrays(apply, value)
 
 
+@keeps_floats
 def block_prefix_sum(
     value: Numeric, block_size: int, exclusive: bool = True, reverse: bool = False
-) -> Any:
+) -> object:
     """`block_prefix_reduce` for sums."""
     return block_prefix_reduce(ReduceOp.Add, value, block_size, exclusive, reverse)
 
 
-def compress(mask: Numeric, /) -> Any:
+@gives_indices
+def compress(mask: Numeric, /) -> object:
     """The UInt32 positions at which a mask is true, in order. It waits for their number.
 
     Positions in a tensor are those in its `.array`.

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, overload
 
 from jitcore import trees
 from jitcore.array import promotion
 from jitcore.array.base import ArrayBase, highest_ranked
 from jitcore.array.flat import FlatArray, wrap
-from jitcore.array.hints import Axes, Numeric, keeps_tensors
+from jitcore.array.hints import Axes, Exactly, Numeric, Stackable, keeps_tensors
 from jitcore.array.indexing import access, layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.nested.vectors import Nested
@@ -182,7 +182,7 @@ def _reshape(
     return map_arrays(arrange, value)
 
 
-def _promoted(arrays: Sequence[Numeric]) -> list[Tensor]:
+def _promoted(arrays: Sequence[object]) -> list[Tensor]:
     """Some arrays as tensors of their common type."""
     if not len(arrays):
         raise ValueError("expected at least one array to join, got none")
@@ -227,7 +227,11 @@ def _concat_nested(arrays: Sequence[Nested], axis: int) -> object:
     return vector([kind(part) for part in parts])
 
 
-def concat(arrays: Sequence[Numeric], /, axis: int | None = 0) -> Any:
+@overload
+def concat(arrays: Sequence[Exactly[T]], /, axis: int = 0) -> T: ...
+@overload
+def concat(arrays: Sequence[Numeric], /, axis: int | None = 0) -> Any: ...
+def concat(arrays: Sequence[object], /, axis: int | None = 0) -> object:
     """Arrays or trees, joined along an axis. With None, what `ravel` gives for each.
 
     The lanes of nested arrays are their axis -1.
@@ -253,7 +257,11 @@ def concat(arrays: Sequence[Numeric], /, axis: int | None = 0) -> Any:
     )
 
 
-def stack(arrays: Sequence[Numeric], /, axis: int = 0) -> Any:
+@overload
+def stack(arrays: Sequence[Stackable[T]], /, axis: int = 0) -> T: ...
+@overload
+def stack(arrays: Sequence[Numeric], /, axis: int = 0) -> Any: ...
+def stack(arrays: Sequence[object], /, axis: int = 0) -> object:
     """Arrays of one shape, as a tensor with a new axis that runs through them."""
     arrays = list(arrays)
     if _are_trees(arrays):

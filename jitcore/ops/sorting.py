@@ -8,7 +8,7 @@ from typing import Any
 from jitcore.array import algorithms
 from jitcore.array.base import ArrayBase, compute
 from jitcore.array.flat import FlatArray, wrap
-from jitcore.array.hints import Numeric, keeps_floats
+from jitcore.array.hints import Numeric, gives_indices, keeps_floats
 from jitcore.array.indexing import layout
 from jitcore.array.indexing.layout import Shape
 from jitcore.array.nested.vectors import Nested
@@ -55,7 +55,8 @@ def _sorted(tensor: Tensor, axis: int, descending: bool, indexed: bool) -> Tenso
     return shaped(layout.along_rows(rows, array, shape, axis), shape)
 
 
-def argsort(value: Numeric, /, axis: int | None = -1, descending: bool = False) -> Any:
+@gives_indices
+def argsort(value: Numeric, /, axis: int | None = -1, descending: bool = False) -> object:
     """The UInt32 positions along an axis that sort the elements.
 
     Equal elements keep their order, and NaN comes last, in descending order too.
@@ -117,7 +118,8 @@ def _extreme(value: ArrayBase, axis: int | None, keepdims: bool, greatest: bool)
     return shaped(result, layout.collapsed(shape, axes) if keepdims else others)
 
 
-def argmin(value: Numeric, /, axis: int | None = None, keepdims: bool = False) -> Any:
+@gives_indices
+def argmin(value: Numeric, /, axis: int | None = None, keepdims: bool = False) -> object:
     """The UInt32 position of the first smallest element, or of the first NaN.
 
     Without an axis, it is a position in row-major order, as a flat array of width 1.
@@ -125,6 +127,7 @@ def argmin(value: Numeric, /, axis: int | None = None, keepdims: bool = False) -
     return map_arrays(lambda array: _extreme(array, axis, keepdims, greatest=False), value)
 
 
-def argmax(value: Numeric, /, axis: int | None = None, keepdims: bool = False) -> Any:
+@gives_indices
+def argmax(value: Numeric, /, axis: int | None = None, keepdims: bool = False) -> object:
     """The UInt32 position of the first greatest element, or of the first NaN. See `argmin`."""
     return map_arrays(lambda array: _extreme(array, axis, keepdims, greatest=True), value)

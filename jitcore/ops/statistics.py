@@ -10,7 +10,7 @@ import numpy as np
 
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray
-from jitcore.array.hints import Axes, Numeric, Reducible, keeps_floats
+from jitcore.array.hints import Axes, Numeric, Reducible, reduces
 from jitcore.array.indexing import layout
 from jitcore.array.nested.vectors import ArrayX, Nested
 from jitcore.array.promotion import quotient_dtype
@@ -75,7 +75,7 @@ def _spread(value: Reducible, axis: ReducedAxes, keepdims: bool, ddof: int, root
     return (m.sqrt(variance) if root else variance)._astype(dtype)
 
 
-@keeps_floats
+@reduces
 def var(
     value: Reducible,
     axis: ReducedAxes = ...,
@@ -87,7 +87,7 @@ def var(
     return _spread(value, axis, keepdims, ddof, root=False)
 
 
-@keeps_floats
+@reduces
 def std(
     value: Reducible,
     axis: ReducedAxes = ...,
