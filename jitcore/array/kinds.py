@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterator
 from types import UnionType
 from typing import Any, Self
 
@@ -33,6 +34,12 @@ class ScalarBase:
     """What the files below `scalars.py` need of the arrays of `jitcore.scalar`."""
 
     __slots__ = ()
+
+    def __iter__(self) -> Iterator[object]:
+        raise NotImplementedError
+
+    def __setitem__(self, key: object, value: object) -> None:
+        raise NotImplementedError
 
     def _on(self, backend: JitBackend, as_tensor: bool = False) -> Any:
         """The same values in an ordinary array."""

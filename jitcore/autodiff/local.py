@@ -114,7 +114,7 @@ class Local:
 
         with regions.unmasked():
             start = constant(self.origin, VarType.UInt32, 0)
-            primitives.region(everywhere(self.origin), [start], body, bodies.ANY_ORDER)
+            region_tracing.region(everywhere(self.origin), [start], body, bodies.ANY_ORDER)
 
     def restart(self, summed: bool = False) -> None:
         """Put the contents into an array and start again from there, forgetting all accesses.

@@ -257,20 +257,6 @@ def pin(a: Variable) -> Variable:
     return copy(Op.PIN, regions.pin(a._node), a)
 
 
-def region(
-    enter: Variable,
-    initial: Sequence[Variable],
-    body: region_tracing.Function,
-    max_iterations: int | None = None,
-    rereads: bool = False,
-) -> list[Variable]:
-    """A symbolic loop or branch, as in `tracing.regions.region`.
-
-    `max_iterations` is the number of states for which a loop's reverse-mode derivative makes room.
-    """
-    return region_tracing.region(enter, initial, body, max_iterations, rereads)
-
-
 def pack(elements: Sequence[Variable]) -> Variable:
     """A cooperative vector of these scalars."""
     nodes = tuple([element._node for element in elements])

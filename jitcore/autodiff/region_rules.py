@@ -37,7 +37,9 @@ def _run(
     body: Callable[[list[Term]], _Next],
     bound: int | None = None,
 ) -> list[Term]:
-    results = primitives.region(enter, initial, lambda xs: body(list(map(Term._like, xs))), bound)
+    results = region_tracing.region(
+        enter, initial, lambda xs: body(list(map(Term._like, xs))), bound
+    )
     return list(map(Term._like, results))
 
 

@@ -47,9 +47,13 @@ def region(
     enter: Variable,
     initial: Sequence[Variable],
     body: Function,
-    max_iterations: int | None,
-    rereads: bool,
+    max_iterations: int | None = None,
+    rereads: bool = False,
 ) -> list[Variable]:
+    """A symbolic loop or branch, as in `tracing.regions.region`.
+
+    `max_iterations` is the number of states for which a loop's reverse-mode derivative makes room.
+    """
     frame, values = Frame(bool(tape.leaves), tape.now()), [value._node for value in initial]
     outside = regions.current_scope(enter._node.device).scope
     finals: list[Variable | None] = []  # None for a value that the region computes.

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from jitcore.array.base import ArrayBase
 from jitcore.array.tensor import Tensor
-from jitcore.autodiff import primitives
+from jitcore.autodiff import primitives, region_tracing
 from jitcore.autodiff.variable import Variable
 from jitcore.control import bodies
 from jitcore.control.bodies import Observer, zero_like
@@ -71,7 +71,7 @@ def _guarded(enter: Variable, body: Callable[[], list[Part]]) -> list[Part]:
         defaults.extend(map(zero_like, values))
         return values, None
 
-    for result, group in zip(primitives.region(enter, defaults, traced), exported.values()):
+    for result, group in zip(region_tracing.region(enter, defaults, traced), exported.values()):
         for leaf in group:
             leaf.value = result
     return parts

@@ -12,7 +12,7 @@ from typing import Any, cast
 from jitcore import trees
 from jitcore.array.base import ArrayBase
 from jitcore.array.kinds import is_tensor
-from jitcore.autodiff import primitives
+from jitcore.autodiff import primitives, region_tracing
 from jitcore.autodiff.variable import Variable
 from jitcore.control import bodies
 from jitcore.control.bodies import Mode, Observer
@@ -133,11 +133,11 @@ class Loop:
             fit_tensors(self.outputs, self.shape)
             return tuple(self.captures.store(finish(self.outputs)))
 
-    def _step(
-        self, state: Sequence[object], copy: Copy, like: Variable
+    def _tested(
+        self, result: object, count: int, copy: Copy, like: Variable
     ) -> tuple[list[Part], Variable]:
-        """Call the body and then the condition. Returns the next state, and whether to go on."""
-        state = _as_state(self.name, self.body(*state), len(state))
+        """The next state, of `count` slots, from the result of the body, and whether to go on."""
+        state = _as_state(self.name, result, count)
         parts = self._checked(state, copy)
         condition = self.cond(*state)
         if bodies.is_scalar(self.name, condition, None):
@@ -193,7 +193,7 @@ class Loop:
             pairs = zip(carried, params)
             return [p if is_written(leaf.value) else nexts[leaf] for leaf, p in pairs], again
 
-        results = primitives.region(
+        results = region_tracing.region(
             enter, list(initial.values()), traced, max_iterations, rereads=True
         )
         final = {leaf: r for leaf, r in zip(carried, results) if leaf.value is initial[leaf]}
@@ -203,7 +203,7 @@ class Loop:
     def _traced_step(self, copy: Copy, enter: Variable) -> tuple[list[Variable], Variable]:
         state, lent = self.captures.split(copy.trees)
         with self.captures.traced(lent, is_loop=True) as assigned:
-            parts, again = self._step(state, copy, enter)
+            parts, again = self._tested(self.body(*state), len(state), copy, enter)
         if assigned:
             parts += self._checked(assigned, copy, len(state))
         return _values(parts), again
@@ -241,7 +241,7 @@ class Loop:
         with self.captures.masked(
             active if active._node.width > 1 else None, self.shape
         ) as assigned:
-            parts, again = self._step(copy.trees, copy, active)
+            parts, again = self._tested(self.body(*copy.trees), len(copy.trees), copy, active)
         evaluation.schedule(assigned)
         # What the body only scatters to is memory, and says nothing about its lanes.
         slots = zip(leaves(parts), copy.variables)

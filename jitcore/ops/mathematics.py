@@ -185,15 +185,15 @@ def reinterpret_array(dtype: type[ArrayBase], value: Numeric, /) -> Any:
 
 
 @overload
+def select(
+    condition: FlatBase | bool, a: Vector[T, Component], b: Vector[T, Component], /
+) -> T: ...
+@overload
 def select(condition: FlatBase | bool, a: Exactly[T], b: Exactly[T], /) -> T: ...
 @overload
 def select(condition: FlatBase | bool, a: Floats[T], b: float, /) -> T: ...
 @overload
 def select(condition: FlatBase | bool, a: float, b: Floats[T], /) -> T: ...
-@overload
-def select(
-    condition: FlatBase | bool, a: Vector[T, Component], b: Vector[T, Component], /
-) -> T: ...
 @overload
 def select(condition: Numeric, a: object, b: object, /) -> Any: ...
 @over_trees

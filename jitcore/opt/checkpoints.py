@@ -96,7 +96,8 @@ def _read_array(place: Place, stored: _Stored, source: str) -> list[Change]:
     shape = None if old is place.value else old.shape
     new = storage.upload(old, storage.converted(source, stored.tensors["values"], old, shape))
     if isinstance(old, np.ndarray | ScalarBase):
-        if old.shape == new.shape and (isinstance(old, ScalarBase) or old.flags.writeable):
+        is_writable = isinstance(old, ScalarBase) or old.flags.writeable
+        if is_writable and np.asarray(old).shape == new.shape:
             return [functools.partial(old.__setitem__, ..., new)]
         return [functools.partial(links.Link.at(place).set, new)]
     return [functools.partial(old._assign, links.as_leaf(new) if links.is_leaf(old) else new)]

@@ -14,7 +14,7 @@ from jitcore.array.base import ArrayBase, Operand, Typed, array_type
 from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.hints import Mask
 from jitcore.array.kinds import is_subtype
-from jitcore.autodiff import primitives
+from jitcore.autodiff import primitives, region_tracing
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.ops import Op
@@ -255,7 +255,7 @@ class PCG32(Typed):
             return [lane.state, retried], retried < excess
 
         def settle(state: FlatArray) -> FlatArray:
-            results = primitives.region((value < excess) & mask, [state, value], again)
+            results = region_tracing.region((value < excess) & mask, [state, value], again)
             value._rebind(results[1])
             return wrap(results[0])
 

@@ -6,6 +6,7 @@ import enum
 import gc
 import sys
 import types
+import warnings
 import weakref
 from typing import NamedTuple
 
@@ -226,10 +227,11 @@ def test_new_arrays_follow_the_default_back_end(decorate):
         jc.set_backend(jc.backend_v(before))
 
 
-@pytest.mark.filterwarnings("ignore:the fragment")
 @pytest.mark.parametrize("decorate", [jc.freeze, jc.fragment])
 @pytest.mark.parametrize(("reduces", "expected"), [(False, 12), (True, 4)])
 def test_writes_count_alike_in_a_loop_whose_lanes_agree(t, decorate, reduces, expected):
+    warnings.filterwarnings("ignore", "the fragment")
+
     @decorate
     def step(count, x):
         jc.scatter_add(count, t.UInt32(1), t.UInt32(0))

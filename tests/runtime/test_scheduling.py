@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jitcore as jc
-from jitcore.autodiff import primitives
+from jitcore.autodiff import region_tracing
 from jitcore.runtime import planning, walk
 
 Memcpy, JIT = jc.KernelType.Memcpy, jc.KernelType.JIT
@@ -77,7 +77,7 @@ def count_to_three(t, *targets):
             jc.scatter_add(target, 1, i)
         return [i + 1], i + 1 < 3
 
-    return t.UInt32._like(primitives.region(t.Bool(True, True), [t.UInt32(0, 1)], body)[0])
+    return t.UInt32._like(region_tracing.region(t.Bool(True, True), [t.UInt32(0, 1)], body)[0])
 
 
 def test_a_dead_scatter_in_a_loop_is_left_out(t, launches):
