@@ -68,7 +68,7 @@ from jitcore.debug.logs import (
 )  # fmt: skip
 from jitcore.debug.graphs import whos, graphviz, whos_ad, graphviz_ad
 from jitcore.array.labels import set_label
-from jitcore.linalg.functions import matmul, grouped_matmul
+from jitcore.linalg.matmul import matmul, grouped_matmul
 from jitcore.ops.mathematics import (
     fma, abs, minimum, maximum, fmin, fmax, clip, select, sqrt, cbrt, rcp, rsqrt, square, floor,
     ceil, round, trunc, sign, copysign, step, lerp, hypot, power, exp, exp2, log, log2, sin, cos,

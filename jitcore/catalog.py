@@ -50,7 +50,7 @@ _WITHIN_LANES = {
 }  # fmt: skip
 _ALONG_AXES = {
     "ops.scans", "ops.shapes", "ops.splitting", "ops.rearranging", "ops.sorting",
-    "ops.statistics", "ops.filters", "ops.segments", "linalg.functions",
+    "ops.statistics", "ops.filters", "ops.segments", "linalg.matmul",
     "gather", "arange", "linspace",
 }  # fmt: skip
 

@@ -17,8 +17,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from jitcore.backends import devices
+from jitcore.backends.buffers import Buffer
 from jitcore.backends.interface import Device, JitBackend
-from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.tracing.node import lock
 

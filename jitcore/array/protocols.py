@@ -30,7 +30,7 @@ def implements(name: str) -> Callable[[F], F]:
 
 
 class NumPyOverrides:
-    """Takes over NumPy's calls on instances: see `interop/ufuncs.py` and `interop/functions.py`."""
+    """Takes over NumPy's calls on instances: see `ufuncs.py` and `numpy_functions.py`."""
 
     __slots__ = ()
 
@@ -50,7 +50,7 @@ class NumPyOverrides:
 
 
 class Exportable:
-    """Hands its values to other libraries: see `interop/functions.py` and `interop/exchange.py`."""
+    """Hands its values to other libraries: see `numpy_functions.py` and `exchange.py`."""
 
     __slots__ = ()
 

@@ -183,7 +183,7 @@ class Tensor(ArrayBase):
     def _product(self, *operands: object) -> Tensor:
         if not all(map(is_factor, operands)):
             return NotImplemented  # type: ignore[no-any-return]
-        multiply = HANDLERS["matmul"]  # In `linalg/products.py`.
+        multiply = HANDLERS["matmul"]  # In `linalg/multiplication.py`.
         return shaped(*multiply([self._operand(operand) for operand in operands]))
 
     def __matmul__(self, other: Operand) -> Tensor:

@@ -10,7 +10,7 @@ import copy
 from collections.abc import Sequence
 from threading import Thread, current_thread, main_thread
 
-from jitcore.backends.memory import Buffer
+from jitcore.backends.buffers import Buffer
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op
 

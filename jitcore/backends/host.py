@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from jitcore.backends.buffers import Buffer, Pool
 from jitcore.backends.interface import Device
-from jitcore.backends.memory import Buffer, Pool
 from jitcore.ir.dtypes import NDArray
 
 _ALIGNMENT, _PAGE = 64, 4096

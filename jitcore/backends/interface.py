@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
-from jitcore.backends.memory import Buffer, Pool
+from jitcore.backends.buffers import Buffer, Pool
 from jitcore.ir.dtypes import NDArray, Symbol, VarType
 from jitcore.ir.gemm import Form, Problem, Tiling
 from jitcore.ir.kernel import Kernel

@@ -20,7 +20,7 @@ from jitcore.control.parts import (
     refill,
     same,
 )
-from jitcore.random.carrying import is_generator, keep_generators, move_generators
+from jitcore.random.control_flow import is_generator, keep_generators, move_generators
 from jitcore.tracing.node import lock
 
 

@@ -19,8 +19,8 @@ from jitcore.array.protocols import implements
 from jitcore.array.tensor import Tensor, shaped, tensor_type
 from jitcore.autodiff.variable import Variable, isolate
 from jitcore.backends import devices
+from jitcore.backends.buffers import Buffer, Lent
 from jitcore.backends.interface import Device, JitBackend
-from jitcore.backends.memory import Buffer, Lent
 from jitcore.runtime import commands, scheduler
 from jitcore.tracing.node import data, lock
 

@@ -16,7 +16,7 @@ from jitcore.array.derivatives import detach
 from jitcore.array.kinds import is_tensor
 from jitcore.array.protocols import implements
 from jitcore.array.tensor import shaped
-from jitcore.interop import functions
+from jitcore.interop import numpy_functions
 from jitcore.ir import semantics
 from jitcore.ir.dtypes import VarType
 from jitcore.ops import mathematics as m
@@ -123,7 +123,7 @@ def _on_host(value: object) -> object:
     return (
         semantics.plain(value.numpy())
         if isinstance(value, ArrayBase)
-        else functions.constants(value)
+        else numpy_functions.constants(value)
     )
 
 
@@ -145,10 +145,10 @@ def _array_ufunc(
             f"numpy.{ufunc.__name__} cannot write to a jitcore array. Assign its result, or use "
             "jitcore.scatter_reduce"
         )
-    tracked = functions.tracked_among((inputs, *kwargs.values()))
+    tracked = numpy_functions.tracked_among((inputs, *kwargs.values()))
     if tracked and plain and not ours:
-        if functions.are_numbers(inputs):
-            return functions.on_numbers(ufunc, inputs, tracked)
+        if numpy_functions.are_numbers(inputs):
+            return numpy_functions.on_numbers(ufunc, inputs, tracked)
         if any(map(elements.is_varying, inputs)) and "dd->?" not in ufunc.types:
             return ufunc(*map(_beside_numpy, inputs))
     if tracked and plain and ufunc in _FOR_DERIVATIVES:
@@ -156,7 +156,7 @@ def _array_ufunc(
     if tracked and (ufunc, method) in _METHODS and not targets:
         return _METHODS[ufunc, method](*inputs, **{"axis": 0, **kwargs})
     compute = getattr(ufunc, method)
-    if tracked and targets and not functions.is_constant(targets):
-        raise TypeError(functions.refusal(ufunc.__name__))
+    if tracked and targets and not numpy_functions.is_constant(targets):
+        raise TypeError(numpy_functions.refusal(ufunc.__name__))
     result = compute(*map(_on_host, inputs), **{key: _on_host(x) for key, x in kwargs.items()})
-    return functions.checked(ufunc.__name__, result, tracked) if tracked else result
+    return numpy_functions.checked(ufunc.__name__, result, tracked) if tracked else result

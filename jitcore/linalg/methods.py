@@ -13,9 +13,9 @@ from jitcore.autodiff import primitives, rearranging
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.gemm import LINE
 from jitcore.ir.ops import Op, ReduceOp
-from jitcore.linalg.contraction import Contraction, Factor, contraction
+from jitcore.linalg.factors import Contraction, Factor, contraction
 from jitcore.ops.fragments import traced_once
-from jitcore.runtime import products, scheduler
+from jitcore.runtime import matmuls, scheduler
 from jitcore.runtime.scheduler import stored
 from jitcore.tracing import reindexing, views
 from jitcore.tracing.node import LOAD, Node, cast
@@ -37,7 +37,7 @@ def by_tiles(plan: Contraction, kind: type[FlatArray], a: Node, b: Node, *bias: 
             b, second = _repacked(kind._as(b.dtype)._of(b), plan.b, True)
         plan = contraction(first, second, plan.added if bias else None, False, *plan.machine)
     a, b = a.args[0].args[0] if plan.a.view else a, b.args[0].args[0] if plan.b.view else b
-    return products.product(plan, kind._dtype, plan.size, stored((a, b, *bias)))
+    return matmuls.product(plan, kind._dtype, plan.size, stored((a, b, *bias)))
 
 
 def _repacked(array: FlatArray, factor: Factor, transposed: bool) -> tuple[Node, Factor]:
@@ -102,7 +102,7 @@ def by_halves(plan: Contraction, kind: type[FlatArray], a: Node, b: Node) -> Nod
                 scales.append((scale, shape))
                 (node,) = stored([halves._node])
             nodes.append(node)
-            factors.append(factor._replace(view=products.view_of(node)))
+            factors.append(factor._replace(view=matmuls.view_of(node)))
         narrow = contraction(*factors, None, False, a.device, _HALF, False)
         result = kind._of(by_tiles(narrow, kind, *nodes))
         for scale, shape in scales:

@@ -13,7 +13,7 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op, Vote
 from jitcore.lowering.code import rearranged, touches
-from jitcore.lowering.memory import Mode, Touch
+from jitcore.lowering.pointers import Mode, Touch
 
 _NONE, _BLOCK = Vote.THREAD.value, Vote.BLOCK.value
 _READS, _WRITES = (Mode.READ, Mode.ASYNC_READ), (Mode.WRITE, Mode.ARRIVAL)

@@ -18,7 +18,7 @@ from jitcore.ir.dtypes import Number, Symbol, VarType
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op, Vote
 from jitcore.ir.passes.decomposition import Decomposer, Supports
-from jitcore.lowering.memory import Pointer, Space, Touch
+from jitcore.lowering.pointers import Pointer, Space, Touch
 
 U32 = VarType.UInt32
 Index = Value | int

@@ -12,7 +12,7 @@ from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op
 from jitcore.ir.passes.contraction import contract
 from jitcore.lowering.code import U32
-from jitcore.lowering.memory import Pointer, Space
+from jitcore.lowering.pointers import Pointer, Space
 from jitcore.lowering.warps import Warps
 
 

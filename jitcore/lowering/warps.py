@@ -12,7 +12,7 @@ from jitcore.ir.builder import Value, select
 from jitcore.ir.dtypes import VarType, sized
 from jitcore.ir.ops import MAX_LANES, Op
 from jitcore.lowering.code import Code, Index, Shuffle
-from jitcore.lowering.memory import Pointer, Space
+from jitcore.lowering.pointers import Pointer, Space
 
 
 class Write(NamedTuple):

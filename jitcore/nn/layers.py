@@ -17,7 +17,7 @@ from jitcore.array.kinds import is_subtype
 from jitcore.array.nested.vectors import ArrayX
 from jitcore.array.tensor import Tensor, shaped, tensor_type
 from jitcore.coop import CoopVec
-from jitcore.linalg import functions
+from jitcore.linalg import matmul
 from jitcore.nn.module import Module
 from jitcore.ops import creation, shapes
 from jitcore.ops.fragments import traced_once
@@ -124,7 +124,7 @@ class Linear(Module):
         )
         if bias is not None:
             bias = shapes.reshape(bias, (-1, 1))
-        y = functions.matmul(weights, shaped(x.array, (len(x), math.prod(x.shape[1:]))), bias)
+        y = matmul.matmul(weights, shaped(x.array, (len(x), math.prod(x.shape[1:]))), bias)
         return shaped(y.array, (len(y), *x.shape[1:]))
 
     def __repr__(self) -> str:

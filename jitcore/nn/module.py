@@ -17,14 +17,14 @@ from jitcore.array.kinds import is_subtype, is_tensor
 from jitcore.array.protocols import HANDLERS, PickledObject
 from jitcore.array.tensor import Tensor
 from jitcore.coop import MatrixView
-from jitcore.parameters import assignment, files, links, places, storage
+from jitcore.parameters import assignment, files, links, naming, storage
 from jitcore.random.generator import Generator
 from jitcore.textures.texture import Texture
 
 # Not 0, so that weights are independent of inputs that come from a default generator.
 _WEIGHT_SEED = 1 << 32
 
-Extra = tuple[tuple[str, ...], places.Ties]
+Extra = tuple[tuple[str, ...], naming.Ties]
 
 
 class Module(PickledObject, MutableMapping[str, Any]):
@@ -50,7 +50,7 @@ class Module(PickledObject, MutableMapping[str, Any]):
     def __setattr__(self, name: str, value: object) -> None:
         links.modules[id(self)] = self
         link = links.trained_at(self, name) if name in vars(self) else None
-        if link is None or not places.is_parameter(value) or isinstance(value, MatrixView):
+        if link is None or not naming.is_parameter(value) or isinstance(value, MatrixView):
             super().__setattr__(name, value)
         elif value is not link.get() or not links.is_leaf(value):
             if link in links.lent and _has_read(sys._getframe(1), name):
@@ -77,14 +77,14 @@ class Module(PickledObject, MutableMapping[str, Any]):
             raise TypeError(f"alloc: expected a float tensor type such as TensorXf16, got {dtype}")
         net = self._alloc(dtype, operator.index(size), generator_or(rng, _WEIGHT_SEED))[0]
         before, after = (
-            {id(places.array_at(p)) for p in places.parameters(x)} for x in (self, net)
+            {id(naming.array_at(p)) for p in naming.parameters(x)} for x in (self, net)
         )
         if not before <= after:  # This is no description but a network, which may be in training.
-            return places.separate(net)
+            return naming.separate(net)
         if net is self and not hasattr(self, "_layout"):
             net = copy.copy(self)
         if net is not self:
-            vars(self).update(vars(places.separate(self)))
+            vars(self).update(vars(naming.separate(self)))
         links.modules[id(net)] = net
         return net
 
@@ -103,7 +103,7 @@ class Module(PickledObject, MutableMapping[str, Any]):
             module, size = place.value._alloc(dtype, size, rng)
             return module  # type: ignore[no-any-return]
 
-        return places.rebuilt(self, allocate, Module), size
+        return naming.rebuilt(self, allocate, Module), size
 
     def update(self, other: Any = (), /, **arrays: object) -> None:
         """Take parameters from a mapping, such as a snapshot, another module or an optimizer.
@@ -119,7 +119,7 @@ class Module(PickledObject, MutableMapping[str, Any]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all its arrays and generators to a safetensors file, as if it were unpacked."""
-        places.require_weights("save", self)
+        naming.require_weights("save", self)
         files.write(path, storage.contents_of(self))
 
     def load(self, path: str | os.PathLike[str]) -> Self:
@@ -128,7 +128,7 @@ class Module(PickledObject, MutableMapping[str, Any]):
         The module, packed or not, keeps its types and back end. If the file does not hold exactly
         its arrays, in their shapes, `ValueError` is raised and nothing changes.
         """
-        places.require_weights("load", self)
+        naming.require_weights("load", self)
         for change in storage.changes_to(self, files.read(path), str(path)):
             change()
         return self
@@ -136,35 +136,35 @@ class Module(PickledObject, MutableMapping[str, Any]):
     def _set(self, attribute: str, value: object) -> None:
         link = links.trained_at(self, attribute)
         if link is None or value is not link.get() or not links.is_leaf(value):
-            self[places.dotted(self, (attribute,))] = value
+            self[naming.dotted(self, (attribute,))] = value
 
-    def _find(self, key: str, own: dict[str, places.Group]) -> places.Group:
+    def _find(self, key: str, own: dict[str, naming.Group]) -> naming.Group:
         if key not in own:
             raise KeyError(f"{type(self).__name__} has no parameter {key!r}, only {list(own)}")
         return own[key]
 
     def __getitem__(self, key: str) -> Any:
-        group = self._find(key, places.named(self))
+        group = self._find(key, naming.named(self))
         links.modules[id(self)] = self
         if links.lent:
             links.lent.difference_update(links.to_all(group.places))
         return group.array
 
     def __setitem__(self, key: str, value: object) -> None:
-        group = self._find(key, places.with_aliases(self))
+        group = self._find(key, naming.with_aliases(self))
         assignment.assign(group, assignment.fitted(key, value, group))
 
     def __delitem__(self, key: str) -> None:
         raise TypeError(f"cannot delete {key!r}: a module needs all its parameters")
 
     def __iter__(self) -> Iterator[str]:
-        return iter(places.named(self))
+        return iter(naming.named(self))
 
     def __deepcopy__(self, memo: dict[int, object]) -> object:
         return HANDLERS["Module.__deepcopy__"](self, memo)  # In `pickling.py`.
 
     def __len__(self) -> int:
-        return len(places.named(self))
+        return len(naming.named(self))
 
     def __repr__(self) -> str:
         settings = (
@@ -183,13 +183,13 @@ class Module(PickledObject, MutableMapping[str, Any]):
                 done[id(place.value)] = function(place.value)
             return done.get(id(place.value), place.value) if _is_matrix(place) else place.value
 
-        result = places.rebuilt(self, converted, Tensor | MatrixView)
+        result = naming.rebuilt(self, converted, Tensor | MatrixView)
         links.modules[id(result)] = result
         links.note_packing(self, result)
         return result
 
     def _split(self) -> tuple[Sequence[object], Extra]:
-        module, ties = places.untied(self)
+        module, ties = naming.untied(self)
         return list(vars(module).values()), (tuple(vars(module)), ties)
 
     @classmethod

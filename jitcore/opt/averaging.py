@@ -14,7 +14,7 @@ from jitcore.ops.fragments import traced_once
 from jitcore.opt.parameter import precise
 from jitcore.opt.reindexing import chosen_rows
 from jitcore.opt.state import fraction, shaped_like
-from jitcore.parameters import places
+from jitcore.parameters import naming
 from jitcore.trees import evaluation
 
 Source = TypeVar("Source", bound=Mapping[str, ArrayBase])
@@ -77,7 +77,7 @@ class EMA(Generic[Source]):
         """A copy of the module with the averages as constant parameters, or a dict of those."""
         means = self._matched(samples := dict(self.source))
         values = {key: shaped_like(sample, means[key][0]) for key, sample in samples.items()}
-        if not places.is_module(self.source):
+        if not naming.is_module(self.source):
             return cast(Source, values)
         module = copy.deepcopy(self.source)
         module.update(values)  # type: ignore[attr-defined]

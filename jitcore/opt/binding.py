@@ -11,9 +11,9 @@ from jitcore.array.base import ArrayBase
 from jitcore.coop.views import ROW_MAJOR, MatrixView
 from jitcore.ops import creation
 from jitcore.opt.parameter import Parameter, precise
-from jitcore.parameters import assignment, links, places
+from jitcore.parameters import assignment, links, naming
 from jitcore.parameters.links import Link
-from jitcore.parameters.places import Network
+from jitcore.parameters.naming import Network
 from jitcore.trees import evaluation
 
 
@@ -47,11 +47,11 @@ def _is_unused(held: Sequence[Link], module: object = None) -> bool:
 def entries(opt: Owner, params: Any, arrays: Mapping[str, object]) -> list[Entry]:
     """What the arguments of `opt.update` assign."""
     items: list[tuple[str, object]]
-    if params is None or places.is_module(params):
+    if params is None or naming.is_module(params):
         items = [] if params is None else [("", params)]
     elif hasattr(params, "keys"):
         items = [(key, params[key]) for key in params.keys()]  # noqa: SIM118
-    elif isinstance(params, list | tuple) and all(map(places.is_module, params)):
+    elif isinstance(params, list | tuple) and all(map(naming.is_module, params)):
         items = [("" if net.prefix else str(i), net) for i, net in enumerate(params)]
     else:
         raise TypeError(
@@ -66,13 +66,13 @@ def entries(opt: Owner, params: Any, arrays: Mapping[str, object]) -> list[Entry
     held = {key: each.links for key, each in opt._parameters.items()}
     result = []
     for key, value in items:
-        if not places.is_module(value):
+        if not naming.is_module(value):
             found = tuple(link for link in holders.get(id(value), ()) if link not in keys)
             keys |= dict.fromkeys(found, key)
             result.append(Entry(key, value, found or None))
             continue
-        places.require_weights(type(opt).__name__, value)
-        for name, group in places.with_aliases(value).items():
+        naming.require_weights(type(opt).__name__, value)
+        for name, group in naming.with_aliases(value).items():
             found = links.for_training(value, group.places)
             name = f"{key}.{name}" if key else name
             if (known := next((keys[link] for link in found if link in keys), None)) is None:
@@ -107,7 +107,7 @@ def serve(opt: Owner, module: Network) -> None:
 
 def _match(opt: Owner, module: Network, parameters: dict[str, Parameter]) -> list[str]:
     """The keys that are linked to a module, by now or before. It gets copies of the others."""
-    keys, own = _keys_by_link(opt), places.with_aliases(module)
+    keys, own = _keys_by_link(opt), naming.with_aliases(module)
     settled: dict[str, str] = {}
     for name, group in own.items():
         linked = [keys[link] for link in links.to_all(group.places) if link in keys]
@@ -131,7 +131,7 @@ def _match(opt: Owner, module: Network, parameters: dict[str, Parameter]) -> lis
     return list(settled.values())
 
 
-def _suits(name: str, parameter: Parameter, group: places.Group) -> bool:
+def _suits(name: str, parameter: Parameter, group: naming.Group) -> bool:
     """Whether the very array of a parameter can stand in these places."""
     views = [link.owner for link in parameter.links if isinstance(link.owner, MatrixView)]
     others = [place.value for place in group.places if isinstance(place.value, MatrixView)]
@@ -173,13 +173,13 @@ def follow_packing(opt: Owner) -> None:
 
 def _merge(opt: Owner, module: Network, views: dict[str, MatrixView]) -> None:
     buffer = next(iter(views.values())).buffer
-    name, group = next(x for x in places.with_aliases(module).items() if x[1].array is buffer)
+    name, group = next(x for x in naming.with_aliases(module).items() if x[1].array is buffer)
     parts = {key: opt._current(key) for key in views}
     first = next(iter(parts.values()))
     held = links.to_all(group.places)
     if not _keys_by_link(opt).keys().isdisjoint(held):  # `opt.update(net)` has added it.
         return
-    stored = sum(g.array is buffer for g in places.named(module, by_buffer=False).values())
+    stored = sum(g.array is buffer for g in naming.named(module, by_buffer=False).values())
     is_whole = len(parts) == stored and (name in parts or name not in opt._parameters)
     if not is_whole or any(part.rate is not None for part in parts.values()):
         raise RuntimeError(
@@ -228,7 +228,7 @@ def rejoin_optimizer(opt: Owner) -> None:
 def rejoin_module(module: Network) -> None:
     """Link a restored module to the optimizers that were restored with it, and before it."""
     links.modules[id(module)] = module
-    for array, held in places.with_aliases(module).values() if _restored else ():
+    for array, held in naming.with_aliases(module).values() if _restored else ():
         if (parameter := _restored.get(id(array))) is not None and parameter.value is array:
             parameter.links = links.joined(parameter.links, links.for_training(module, held))
             parameter.track(array)

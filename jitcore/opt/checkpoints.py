@@ -26,9 +26,9 @@ from jitcore.opt.parameter import Parameter, precise
 from jitcore.opt.scaler import GradScaler
 from jitcore.opt.schedules import Schedule
 from jitcore.opt.state import Rate
-from jitcore.parameters import files, links, places, storage
+from jitcore.parameters import files, links, naming, storage
 from jitcore.parameters.files import PARTS_KEY, VERSION_KEY, Contents, FilePath
-from jitcore.parameters.places import Network
+from jitcore.parameters.naming import Network
 from jitcore.parameters.storage import Change
 from jitcore.random.generator import Generator
 from jitcore.random.pcg import PCG32
@@ -257,7 +257,7 @@ def _read_average(place: Place, stored: _Stored, source: str) -> list[Change]:
 
 
 def _write_module(module: Network) -> _Stored:
-    places.require_weights("save_checkpoint", module)
+    naming.require_weights("save_checkpoint", module)
     return _Stored(*storage.contents_of(module))
 
 
@@ -274,7 +274,7 @@ _KINDS = {
         _read_array,
     ),
     "module": _Kind(
-        places.is_module,
+        naming.is_module,
         _write_module,
         lambda place, stored, source: storage.changes_to(place.value, Contents(*stored), source),
     ),
@@ -305,7 +305,7 @@ def _parts(state: dict[str, object]) -> Iterator[tuple[str, str, Place]]:
         name = ".".join(map(str, place.path))
         if (kind := _kind(place.value)) is not None:
             yield name, kind, place
-            for inner in places.contents(place.value, hidden=True) if kind == "module" else ():
+            for inner in naming.contents(place.value, hidden=True) if kind == "module" else ():
                 own = _kind(inner.value) or ""
                 if own in ("optimizer", "scaler", "numpy_generator") or _is_counter(inner):
                     yield ".".join(map(str, (name, *inner.path))), own, inner
@@ -318,7 +318,7 @@ def _parts(state: dict[str, object]) -> Iterator[tuple[str, str, Place]]:
 
 def _is_counter(place: Place) -> bool:
     """Whether it is a number in a module of the user's, which training may have changed."""
-    is_own = places.is_module(place.owner) and not trees.origins.is_inert(place.owner.__module__)
+    is_own = naming.is_module(place.owner) and not trees.origins.is_inert(place.owner.__module__)
     return is_own and isinstance(place.value, int | float) and _is_plain(place.value)
 
 

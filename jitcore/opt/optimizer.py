@@ -23,7 +23,7 @@ from jitcore.opt.schedules import Schedule
 from jitcore.opt.state import Rate, Stateful, aligned, shaped_like
 from jitcore.parameters import links
 from jitcore.parameters.links import Link
-from jitcore.parameters.places import Network
+from jitcore.parameters.naming import Network
 from jitcore.runtime import commands
 from jitcore.trees import evaluation
 

@@ -15,8 +15,8 @@ from jitcore.coop import MatrixView
 from jitcore.ir.dtypes import NDArray, from_numpy, kind_of
 from jitcore.ir.semantics import cast
 from jitcore.ops import shapes
-from jitcore.parameters import links, places
-from jitcore.parameters.places import Group, Network
+from jitcore.parameters import links, naming
+from jitcore.parameters.naming import Group, Network
 
 
 def update(
@@ -29,12 +29,12 @@ def update(
 
     The keys in `elsewhere` are known to have another use.
     """
-    own = places.with_aliases(module)
-    if places.is_module(given):
+    own = naming.with_aliases(module)
+    if naming.is_module(given):
         given = _offered(given if given is module else derivatives.detach(given), own)
     is_packed = any(group.is_packed for group in own.values())
-    parts = places.named(module, by_buffer=False) if is_packed else {}
-    keys = places.spelled(given, [*own, *parts])
+    parts = naming.named(module, by_buffer=False) if is_packed else {}
+    keys = naming.spelled(given, [*own, *parts])
     changes, used, missing = [], set(), []
     for name, group in own.items():
         if name in settled:
@@ -72,10 +72,10 @@ def _offered(source: Network, own: dict[str, Group]) -> dict[str, object]:
         held = [place.value for place in group.places] if group else []
         return [view._split()[1] for view in held if isinstance(view, MatrixView)]
 
-    theirs = places.with_aliases(source)
+    theirs = naming.with_aliases(source)
     if all(layout(group) == layout(own.get(name)) for name, group in theirs.items()):
         return {name: group.array for name, group in theirs.items()}
-    return {name: g.places[0].value for name, g in places.named(source, by_buffer=False).items()}
+    return {name: g.places[0].value for name, g in naming.named(source, by_buffer=False).items()}
 
 
 def _refuse_mistakes(
@@ -84,7 +84,7 @@ def _refuse_mistakes(
     """Unused keys are a mistake if no key was used, or if they seem meant for what is missing."""
     start = len(module.prefix) + 1 if module.prefix else 0
     rests = [name[start:] for name in missing]
-    stems = {name[start:].partition(".")[0] for name in (*names, *missing)} | {places.PACKED_NAME}
+    stems = {name[start:].partition(".")[0] for name in (*names, *missing)} | {naming.PACKED_NAME}
 
     def is_near(key: str) -> bool:
         stem, dot, _ = key[start:].partition(".")

@@ -19,8 +19,8 @@ from jitcore.autodiff import tape
 from jitcore.autodiff.tape import Vertex
 from jitcore.autodiff.variable import Variable
 from jitcore.coop import MatrixView
-from jitcore.parameters import places
-from jitcore.parameters.places import Network, Path
+from jitcore.parameters import naming
+from jitcore.parameters.naming import Network, Path
 from jitcore.trees import Place
 
 T = TypeVar("T")
@@ -142,16 +142,16 @@ def holders(arrays: Iterable[object]) -> dict[int, tuple[Link, ...]]:
     for weak in modules.valuerefs() if found else ():
         module = weak()
         if module is not None and any(
-            id(places.array_at(p)) in found for p in places.parameters(module)
+            id(naming.array_at(p)) in found for p in naming.parameters(module)
         ):
-            for array, held in places.with_aliases(module).values():
+            for array, held in naming.with_aliases(module).values():
                 if id(array) in found:
                     found[id(array)] = joined(found[id(array)], for_training(module, held))
     return found
 
 
 def note_packing(source: Network, copy: Network) -> None:
-    for place in places.parameters(source) if _networks else ():
+    for place in naming.parameters(source) if _networks else ():
         is_new = type(_follow(copy, place.path)) is MatrixView is not type(place.value)
         if is_new and (link := Link.to(place)).is_trained:
             packed[link] = ref(copy), place.path

@@ -16,9 +16,9 @@ from jitcore.array.kinds import ScalarBase
 from jitcore.coop import CoopVec, MatrixView
 from jitcore.interop.exchange import as_tensor
 from jitcore.ir.dtypes import LABELLED, NDArray, from_numpy
-from jitcore.parameters import assignment, links, places
+from jitcore.parameters import assignment, links, naming
 from jitcore.parameters.files import NAMES, PARTS_KEY, VERSION_KEY, Contents
-from jitcore.parameters.places import Group, Network
+from jitcore.parameters.naming import Group, Network
 from jitcore.random.generator import Generator
 from jitcore.random.pcg import PCG32
 from jitcore.trees import Place
@@ -49,7 +49,7 @@ def _is_classic(place: Place) -> bool:
     declared = getattr(
         place.owner, "__dataclass_fields__", getattr(place.owner, "DRJIT_STRUCT", ())
     )
-    return places.is_module(place.owner) or (is_field and place.key in declared)
+    return naming.is_module(place.owner) or (is_field and place.key in declared)
 
 
 def generator_parts(generator: Generator | PCG32) -> dict[str, str]:
@@ -80,13 +80,13 @@ def change_to_part(generator: Generator | PCG32, part: str, values: NDArray, wha
 
 def _entries(module: Network) -> dict[str, _Entry]:
     """The parameters of the unpacked module, and then all other arrays and generators in it."""
-    entries = {name: _Entry(g) for name, g in places.named(module, by_buffer=False).items()}
+    entries = {name: _Entry(g) for name, g in naming.named(module, by_buffer=False).items()}
     parameters = {id(entry.group.array) for entry in entries.values()}
     others: dict[int, Group] = {}
     for hidden in False, True:
-        for place in places.contents(module, hidden=hidden):
-            value, name = place.value, places.dotted(module, places.path_of(place))
-            if id(places.array_at(place)) in parameters:
+        for place in naming.contents(module, hidden=hidden):
+            value, name = place.value, naming.dotted(module, naming.path_of(place))
+            if id(naming.array_at(place)) in parameters:
                 continue
             if id(value) in others:
                 others[id(value)].places.append(place)
@@ -95,7 +95,7 @@ def _entries(module: Network) -> dict[str, _Entry]:
                 for short, part in generator_parts(value).items():
                     entries[f"{name}.{short}"] = _Entry(Group(value, [place]), hidden, part)
             elif _is_storable(value):
-                others[id(value)] = Group(places.array_at(place), [place])
+                others[id(value)] = Group(naming.array_at(place), [place])
                 entries[name] = _Entry(others[id(value)], hidden)
             elif not hidden and (
                 hasattr(type(value), "__dlpack__") or isinstance(value, np.ndarray)
@@ -166,7 +166,7 @@ def _matched(entries: dict[str, _Entry], contents: Contents, source: str) -> dic
     version, keys = contents.metadata.get(VERSION_KEY), contents.tensors
     if PARTS_KEY in contents.metadata:
         raise ValueError(f"{source} is a checkpoint. Read it with jitcore.opt.load_checkpoint")
-    found = {n: n for n in entries if n in keys} if version else places.spelled(keys, entries)
+    found = {n: n for n in entries if n in keys} if version else naming.spelled(keys, entries)
     needed = (
         n for n, e in entries.items() if (not e.is_hidden if version == "2" else e.is_of_version_1)
     )
@@ -213,7 +213,7 @@ def _table_layout(name: str, grid: Any, size: int, contents: Contents, source: s
 def changes_to(module: Network, contents: Contents, source: str) -> list[Change]:
     """What makes a module like the one that was stored. `source` names the file in errors."""
     entries, changes = _entries(module), list[Change]()
-    groups = {id(group.array): group for group in places.with_aliases(module).values()}
+    groups = {id(group.array): group for group in naming.with_aliases(module).values()}
     buffers, new = _buffers(entries), {}
     for name, key in _matched(entries, contents, source).items():
         (group, is_hidden, part), values = entries[name], contents.tensors[key]

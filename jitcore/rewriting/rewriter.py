@@ -19,7 +19,6 @@ from typing import Any, TypeVar, cast, overload
 
 from jitcore.control.bodies import Mode
 from jitcore.rewriting import analysis, statements
-from jitcore.rewriting.places import Site
 from jitcore.rewriting.recompilation import (
     PREFIX,
     RUNTIME,
@@ -29,6 +28,7 @@ from jitcore.rewriting.recompilation import (
     replace_wrapped,
     with_code,
 )
+from jitcore.rewriting.sites import Site
 
 T = TypeVar("T")
 _Version = tuple[types.CodeType, list[Site]]

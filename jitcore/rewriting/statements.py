@@ -24,8 +24,8 @@ from jitcore.control.parts import (
 from jitcore.control.state import Inputs
 from jitcore.random.generator import Generator
 from jitcore.random.pcg import PCG32
-from jitcore.rewriting.places import Place, Site, find_places
 from jitcore.rewriting.recompilation import RUNTIME, SITES
+from jitcore.rewriting.sites import Place, Site, find_places
 from jitcore.tracing.flags import JitFlag
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from jitcore.backends import devices, faults
+from jitcore.backends.buffers import Buffer
 from jitcore.backends.interface import Device
-from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import NDArray, VarType, from_numpy
 from jitcore.runtime import diagnostics, history, hooks
 from jitcore.runtime.cache import Found

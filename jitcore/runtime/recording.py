@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from jitcore.backends.buffers import Buffer
 from jitcore.backends.interface import Device
-from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import VarType
 from jitcore.runtime import commands
 from jitcore.runtime.cache import Found

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from jitcore.backends.buffers import Buffer
 from jitcore.backends.interface import Device
-from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr, Routine
 from jitcore.ir.ops import Op

@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 from weakref import ref
 
+from jitcore.backends.buffers import Buffer
 from jitcore.backends.interface import Device
 from jitcore.backends.interrupts import Hold
-from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import NDArray
 from jitcore.ir.fragments import Fragment
 from jitcore.ir.ops import Op
-from jitcore.runtime import cache, commands, diagnostics, hooks, plans, products, recomputation
+from jitcore.runtime import cache, commands, diagnostics, hooks, matmuls, plans, recomputation
 from jitcore.runtime.plans import Step
 from jitcore.tracing.graph import behind
 from jitcore.tracing.node import LITERAL, LOAD, Blank, Node, data, lock
@@ -49,8 +49,8 @@ def evaluate(nodes: Iterable[Node] = ()) -> bool:
         if not sinks:
             return False
         pending.evaluations += 1
-        if products.lazy:
-            products.compute(sinks)
+        if matmuls.lazy:
+            matmuls.compute(sinks)
         if sinks:
             _compute(sinks)
         hooks.raise_failure()

@@ -22,7 +22,7 @@ from jitcore.nn.grid import INITIAL_BOUND
 from jitcore.ops.ranges import arange
 from jitcore.ops.rearranging import roll
 from jitcore.ops.shapes import ravel, reshape
-from jitcore.parameters import places
+from jitcore.parameters import naming
 from jitcore.tcnn import configs
 from jitcore.trees import evaluation
 
@@ -58,7 +58,7 @@ class Layout:
             self.sizes, self.shapes = self.network.sizes, self.network.shapes
         self.n_outputs = model.n_outputs or encoded.size
         self.encoding = nn.Composite(*encoded.parts(self.sizes[0]))
-        contents = [place.value for place in places.contents(self.encoding)]
+        contents = [place.value for place in naming.contents(self.encoding)]
         self.grids = [layer for layer in contents if isinstance(layer, nn.Grid)]
         for layer in contents:
             if isinstance(layer, configs.OneBlob):

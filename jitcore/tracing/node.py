@@ -13,8 +13,8 @@ from collections.abc import Iterable
 from typing import Any
 from weakref import ref
 
+from jitcore.backends.buffers import Buffer
 from jitcore.backends.interface import Device
-from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import Number, VarType
 from jitcore.ir.identities import NOTABLE, surviving_operand
 from jitcore.ir.ops import MAX_LANES, Access, Op

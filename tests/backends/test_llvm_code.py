@@ -13,10 +13,10 @@ from llvmlite import binding
 import jitcore as jc
 from jitcore import coop
 from jitcore.backends import devices
+from jitcore.backends.buffers import Buffer
 from jitcore.backends.host import as_ndarray
 from jitcore.backends.llvm import arithmetic, engine
 from jitcore.backends.llvm.device import LLVMDevice
-from jitcore.backends.memory import Buffer
 from jitcore.catalog import types_of
 from jitcore.ir import semantics
 from jitcore.ir.builder import Builder

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from jitcore.backends import memory
+from jitcore.backends import buffers
 from jitcore.ir.dtypes import VarType
 
 MIB = 1 << 20
@@ -17,7 +17,7 @@ class System:
     """It checks that live buffers never overlap, and lie in memory that has not been released."""
 
     def __init__(self):
-        self.pool = memory.Pool(self.acquire, self.release, "test")
+        self.pool = buffers.Pool(self.acquire, self.release, "test")
         self.held, self.live = {}, weakref.WeakSet()
         self.end = self.calls = self.most_live = self.most_held = 0
 
@@ -112,7 +112,7 @@ def test_phases_of_a_step_share_their_memory():
 
 def test_memory_that_stays_idle_is_released_and_what_a_step_uses_is_not(monkeypatch):
     clock = SimpleNamespace(now=1.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(memory, "time", clock)
+    monkeypatch.setattr(buffers, "time", clock)
     allocate = System()
     allocate(4096)
     for _ in range(30):

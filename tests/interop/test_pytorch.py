@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jitcore as jc
-from jitcore.backends.memory import Pool
+from jitcore.backends.buffers import Pool
 
 torch = pytest.importorskip("torch")
 proxy_tensor = pytest.importorskip("torch.fx.experimental.proxy_tensor")

@@ -15,7 +15,7 @@ from jitcore.ir import gemm
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.ops import Op
-from jitcore.linalg.contraction import contraction
+from jitcore.linalg.factors import contraction
 from jitcore.lowering.gpu.gemm import planning
 from tests.assembling import assemble, find_ptxas
 from tests.autodiff.support import leaf, noise

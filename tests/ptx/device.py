@@ -7,8 +7,8 @@ import math
 import os
 
 from jitcore.backends import devices
+from jitcore.backends.buffers import PADDING
 from jitcore.backends.interface import JitBackend
-from jitcore.backends.memory import PADDING
 from tests.ptx.driver import Driver, api
 
 _installed = contextlib.ExitStack()

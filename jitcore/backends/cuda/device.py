@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jitcore.backends.buffers import Buffer, Lent, Pool
 from jitcore.backends.cuda import driver, reports, targets, transcripts
 from jitcore.backends.cuda.driver import Relaxed, api, checked
 from jitcore.backends.cuda.emitter import generate, lower_for
 from jitcore.backends.cuda.launcher import Gpu, Launcher
 from jitcore.backends.interface import Binary, Commands, JitBackend, Transcript, Unavailable
-from jitcore.backends.memory import Buffer, Lent, Pool
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.gemm import Problem, Tiling
 from jitcore.ir.kernel import Kernel

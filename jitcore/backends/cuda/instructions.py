@@ -15,7 +15,7 @@ from jitcore.lowering.barriers import place_barriers
 from jitcore.lowering.code import Function, Shuffle, touches, without_dead
 from jitcore.lowering.gpu.block import ALL_LANES, Block, Signal, Step
 from jitcore.lowering.gpu.waits import place_waits
-from jitcore.lowering.memory import Mode, Space
+from jitcore.lowering.pointers import Mode, Space
 
 MAX_LOCAL_BYTES = 500 << 10  # Of 512 KiB; the assembler needs some for spills.
 

@@ -11,11 +11,11 @@ from typing import TypeVar
 import numpy as np
 
 from jitcore.backends import faults
+from jitcore.backends.buffers import Buffer
 from jitcore.backends.cuda import driver
 from jitcore.backends.cuda.driver import api, checked
 from jitcore.backends.cuda.reports import Reports
 from jitcore.backends.interface import Binary, Device
-from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
+from jitcore.backends.buffers import PADDING, Buffer, Lent
 from jitcore.backends.cuda.launcher import DriverCall, Gpu
 from jitcore.backends.interface import Commands, Transcript
-from jitcore.backends.memory import PADDING, Buffer, Lent
 from jitcore.ir.dtypes import VarType
 
 

@@ -18,7 +18,7 @@ from jitcore.lowering.code import Function as Callee
 from jitcore.lowering.code import without_dead
 from jitcore.lowering.cpu.target import Target
 from jitcore.lowering.cpu.worker import Worker
-from jitcore.lowering.memory import Space
+from jitcore.lowering.pointers import Space
 
 _ATOMICS = {(Op.ADD, "f"): "fadd", (Op.MIN, "u"): "umin", (Op.MAX, "u"): "umax"}
 _BLOCK_SIZE = 256

@@ -8,11 +8,11 @@ import time
 from collections.abc import Sequence
 
 from jitcore.backends import faults, interrupts
+from jitcore.backends.buffers import PADDING, Buffer, Pool
 from jitcore.backends.host import restored_on_failure
 from jitcore.backends.llvm import thread_pool
 from jitcore.backends.llvm.engine import Library
 from jitcore.backends.llvm.threads import expand_threshold, thread_count
-from jitcore.backends.memory import PADDING, Buffer, Pool
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Fault, Op
 from jitcore.lowering.cpu.job import MAX_CHUNKS, Field, Layout

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jitcore.backends import faults, interrupts
+from jitcore.backends.buffers import Buffer
 from jitcore.backends.host import HostDevice, as_ndarray, restored_on_failure
 from jitcore.backends.interface import Binary, JitBackend, Launcher
-from jitcore.backends.memory import Buffer
 from jitcore.backends.reference.interpreter import Interpreter
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.placement import Placement

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import torch
 
 from jitcore.array.tensor import Tensor
+from jitcore.backends.buffers import Buffer
 from jitcore.backends.interface import Device, Transcript
-from jitcore.backends.memory import Buffer
 from jitcore.interop.pytorch import sessions
 from jitcore.interop.pytorch.sessions import Layout, Session, Tensors, readable, tensor_of
 from jitcore.interop.pytorch.tapes import Tape

@@ -14,8 +14,8 @@ from weakref import ref
 import torch
 
 from jitcore.backends import devices, faults
+from jitcore.backends.buffers import PADDING, Buffer, Lender, Lent
 from jitcore.backends.interface import Device, JitBackend
-from jitcore.backends.memory import PADDING, Buffer, Lender, Lent
 from jitcore.ir.dtypes import VarType
 from jitcore.runtime import commands, hooks, scheduler
 from jitcore.tracing.node import Node, data

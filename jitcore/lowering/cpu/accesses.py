@@ -20,7 +20,7 @@ from jitcore.lowering.cpu.sinks import store_packets
 from jitcore.lowering.cpu.sites import Site
 from jitcore.lowering.cpu.transposing import Columns, Row
 from jitcore.lowering.cpu.worker import Worker
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 
 _MAX_GUESSES = 96
 """With more accesses than this, paths for likely indices would take too long to compile."""

@@ -18,7 +18,7 @@ from jitcore.lowering.cpu.body import Body
 from jitcore.lowering.cpu.job import Field
 from jitcore.lowering.cpu.packets import Packet
 from jitcore.lowering.cpu.worker import U64, Worker
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 
 _BATCH, _COLUMNS = 4096, 512
 _BATCHES = 64  # That are added to a result one after the other, which bounds rounding errors.

@@ -9,7 +9,7 @@ from jitcore.ir.builder import Value
 from jitcore.ir.ops import Op
 from jitcore.lowering.code import Index
 from jitcore.lowering.cpu.worker import Worker, held_as
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 
 
 def add_product(code: Worker, a: Value, b: Value, total: Value) -> Value:

@@ -20,7 +20,7 @@ from jitcore.lowering.cpu.plan import Plan
 from jitcore.lowering.cpu.stretches import Stretches
 from jitcore.lowering.cpu.vectors import Vectors
 from jitcore.lowering.cpu.worker import U64, Worker, held_as
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 
 Rule = Callable[..., Value | None]
 """Takes a value of the kernel, its instruction and its lowered operands."""

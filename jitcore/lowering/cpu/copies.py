@@ -9,7 +9,7 @@ from jitcore.ir.ops import Op, ReduceOp
 from jitcore.lowering.cpu.job import Field
 from jitcore.lowering.cpu.lanewise import plainly
 from jitcore.lowering.cpu.worker import LINE, U64, Worker
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 
 _STRIPE = 8192  # The bytes that are merged under one lock.
 _ON_BYTES = {Op.ADD: Op.OR, Op.MUL: Op.AND}

@@ -14,7 +14,7 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
 from jitcore.lowering.code import U32, Shuffle
 from jitcore.lowering.cpu.worker import Worker
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 from jitcore.lowering.warps import combine_by_swapping, exchange
 
 _BATCH = 8

@@ -18,7 +18,7 @@ from jitcore.lowering.code import U32, Index
 from jitcore.lowering.cpu.blocks import add_product, multiply_add, transposed
 from jitcore.lowering.cpu.target import Target
 from jitcore.lowering.cpu.worker import U64, Chunk, Worker
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 from jitcore.lowering.tiles import Strided, Tile
 
 _SIZES = (48, 64), (96, 128), (192, 256), (384, 512)

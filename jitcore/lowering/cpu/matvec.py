@@ -13,7 +13,7 @@ from jitcore.lowering.cpu.blocks import add_product, multiply_add, transposed
 from jitcore.lowering.cpu.lanewise import plainly
 from jitcore.lowering.cpu.plan import Plan
 from jitcore.lowering.cpu.worker import Worker, held_as
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 
 _Key = tuple[int, int, Matrix]
 """A matrix: the kernel's values for its memory and its offset, and its layout."""

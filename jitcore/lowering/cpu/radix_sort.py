@@ -17,7 +17,7 @@ from jitcore.ir.sort import Launch, Plan, Slot, Sort, Stage
 from jitcore.lowering.axes import pieces
 from jitcore.lowering.code import U32, Index, Shuffle, Variable
 from jitcore.lowering.cpu.worker import LINE, U64, Worker
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 from jitcore.lowering.sort_keys import Keys
 
 WORTH = 3 << 12  # Keys that are worth a thread's while.

@@ -14,7 +14,7 @@ from jitcore.lowering.cpu.fields import fields_of
 from jitcore.lowering.cpu.lanewise import Action
 from jitcore.lowering.cpu.sites import Site
 from jitcore.lowering.cpu.worker import BYTE, Worker
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 
 _MAX_UNROLLED = 16  # With more reads in a kernel, a load for each lane is too slow to compile.
 _MAX_PREFETCHED, _AHEAD = 2, 4096  # Reads in a kernel, and bytes.

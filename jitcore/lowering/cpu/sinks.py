@@ -14,7 +14,7 @@ from jitcore.lowering.cpu.job import MAX_CHUNKS, Field
 from jitcore.lowering.cpu.packets import Packet
 from jitcore.lowering.cpu.plan import Plan
 from jitcore.lowering.cpu.worker import LINE, Chunk, Worker
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 
 _CACHED_BYTES = 16 << 20
 _MAX_STREAMS = 64  # Each takes a branch, and more of those are slow to compile.

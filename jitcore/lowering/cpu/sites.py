@@ -8,7 +8,7 @@ from jitcore.ir.builder import Value, select
 from jitcore.ir.ops import Op
 from jitcore.lowering.cpu.lines import Line
 from jitcore.lowering.cpu.packets import Packet
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 
 
 class Run(NamedTuple):

@@ -17,7 +17,7 @@ from jitcore.lowering.cpu import radix_sort
 from jitcore.lowering.cpu.blocks import transposed
 from jitcore.lowering.cpu.target import Target
 from jitcore.lowering.cpu.worker import U64, Worker
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 from jitcore.lowering.sort_keys import Keys
 
 _LONGEST_COMPARED = 1 << 15

@@ -19,7 +19,7 @@ from jitcore.lowering.cpu.blocks import transposed
 from jitcore.lowering.cpu.job import Field
 from jitcore.lowering.cpu.sites import Site
 from jitcore.lowering.cpu.worker import Chunk, Worker
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 
 _ROWS, _COLUMNS = 128, 256  # Of a tile.
 _CHEAP = 128  # A costlier kernel has fewer rows in a tile, so that threads can share the work.

@@ -18,7 +18,7 @@ from jitcore.ir.ops import Op
 from jitcore.lowering.cpu.matvec import Products
 from jitcore.lowering.cpu.plan import Plan
 from jitcore.lowering.cpu.worker import Worker, held_as
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 
 _MAX_EPILOGUE = 8
 """The most ops that follow a MATVEC within its loop, which repeats them for each of its rows."""

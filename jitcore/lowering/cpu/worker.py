@@ -20,7 +20,7 @@ from jitcore.lowering.axes import quotient
 from jitcore.lowering.code import U32, Index, Shuffle
 from jitcore.lowering.cpu.job import LOCKS, Field, Layout, Post
 from jitcore.lowering.cpu.target import Target
-from jitcore.lowering.memory import Mode, Pointer, Space
+from jitcore.lowering.pointers import Mode, Pointer, Space
 from jitcore.lowering.warps import Warps
 
 U64, BYTE = VarType.UInt64, VarType.UInt8

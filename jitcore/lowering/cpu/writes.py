@@ -12,7 +12,7 @@ from jitcore.lowering.cpu import lanewise
 from jitcore.lowering.cpu.fields import interleave
 from jitcore.lowering.cpu.lanewise import Action
 from jitcore.lowering.cpu.sites import Site
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 from jitcore.lowering.warps import Write
 
 Case = tuple[Value, Arm]

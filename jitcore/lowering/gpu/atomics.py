@@ -24,7 +24,7 @@ from jitcore.lowering.gpu.block import Block
 from jitcore.lowering.gpu.context import Context
 from jitcore.lowering.gpu.resources import RESERVE
 from jitcore.lowering.gpu.words import NOT_PRIVATE
-from jitcore.lowering.memory import Area, Pointer, Space
+from jitcore.lowering.pointers import Area, Pointer, Space
 from jitcore.lowering.warps import Write, combine_by_swapping
 
 _MAX_INLINED = 32  # Writes in a thread.

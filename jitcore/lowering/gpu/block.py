@@ -16,7 +16,7 @@ from jitcore.lowering.code import U32, Index, Shuffle
 from jitcore.lowering.gpu.division import divide
 from jitcore.lowering.gpu.target import WARP, Target
 from jitcore.lowering.gpu.words import COUNTERS, LANES, STARTED, Words
-from jitcore.lowering.memory import Area, Mode, Pointer, Space, Touch
+from jitcore.lowering.pointers import Area, Mode, Pointer, Space, Touch
 from jitcore.lowering.warps import Warps
 
 ALL_LANES = 2**WARP - 1

@@ -13,7 +13,7 @@ from jitcore.lowering.gpu.block import Block
 from jitcore.lowering.gpu.lifetimes import Lifetimes
 from jitcore.lowering.gpu.target import Target
 from jitcore.lowering.gpu.words import Words, private_candidates
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 
 
 class Context:

@@ -32,7 +32,7 @@ from jitcore.lowering.gpu.scans import Scans
 from jitcore.lowering.gpu.target import Target
 from jitcore.lowering.gpu.vectors import Vectors
 from jitcore.lowering.gpu.weights import Staging
-from jitcore.lowering.memory import Mode, Pointer
+from jitcore.lowering.pointers import Mode, Pointer
 from jitcore.lowering.transposes import row_length
 from jitcore.lowering.warps import Write
 

@@ -14,7 +14,7 @@ from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
 from jitcore.lowering.code import touches
 from jitcore.lowering.gpu.block import Block
-from jitcore.lowering.memory import Place
+from jitcore.lowering.pointers import Place
 
 Layer = list[int]
 """The positions of its instructions, without its numbers and its allocations."""

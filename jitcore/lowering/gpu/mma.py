@@ -17,7 +17,7 @@ from jitcore.ir.ops import TILE, Op
 from jitcore.lowering.code import U32, Index, Shuffle, Variable
 from jitcore.lowering.gpu.block import Block, Step
 from jitcore.lowering.gpu.target import Target, Version
-from jitcore.lowering.memory import Mode, Pointer, Touch
+from jitcore.lowering.pointers import Mode, Pointer, Touch
 
 
 class Mma(NamedTuple):

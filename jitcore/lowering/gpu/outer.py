@@ -23,7 +23,7 @@ from jitcore.lowering.gpu.panels import Panel, Share, blocks_in, panels
 from jitcore.lowering.gpu.resources import Sum
 from jitcore.lowering.gpu.vectors import FRAGMENTS, LANES, Vectors
 from jitcore.lowering.gpu.weights import position
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 
 _ONE, _LOWEST = 0x3F800000, 0x00800000  # The bits of 1 and of the lowest normal Float32.
 _SPAN = 60 << 23  # A unit stays within 2^60 of the highest so far, so that no sum overflows in it.

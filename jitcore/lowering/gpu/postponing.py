@@ -16,7 +16,7 @@ from jitcore.ir.kernel import Region
 from jitcore.ir.ops import Op, Vote
 from jitcore.ir.placement import ROOT
 from jitcore.lowering.gpu.context import Context
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 
 _MAX_ROUNDS = 8
 _MAX_BYTES = 1024  # The driver sets this much aside for each thread anyway.

@@ -12,7 +12,7 @@ from jitcore.lowering.axes import Sink
 from jitcore.lowering.gpu import words
 from jitcore.lowering.gpu.block import Step
 from jitcore.lowering.gpu.context import Context
-from jitcore.lowering.memory import Pointer, Space
+from jitcore.lowering.pointers import Pointer, Space
 
 _AT_ONCE = 8  # Loads of partial results in a thread. The whole device waits for them.
 

@@ -10,7 +10,7 @@ from jitcore.ir.ops import Op
 from jitcore.lowering.code import U32
 from jitcore.lowering.gpu import words
 from jitcore.lowering.gpu.context import Context
-from jitcore.lowering.memory import Pointer, Space
+from jitcore.lowering.pointers import Pointer, Space
 from jitcore.lowering.warps import exchange
 
 # Each takes the context, the instruction, the lane's position in its thread, and the operands.

@@ -16,7 +16,7 @@ from jitcore.lowering.code import U32, Shuffle
 from jitcore.lowering.gpu import scalars, words
 from jitcore.lowering.gpu.context import Context
 from jitcore.lowering.gpu.target import WARP
-from jitcore.lowering.memory import Pointer, Space
+from jitcore.lowering.pointers import Pointer, Space
 
 # A block's record is a 64-bit sum and one of these states. PTX keeps only 64 bits of an access
 # together, so each half of the sum travels with the state. No state is written twice.

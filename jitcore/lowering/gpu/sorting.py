@@ -20,7 +20,7 @@ from jitcore.lowering.code import U32
 from jitcore.lowering.gpu.block import Block
 from jitcore.lowering.gpu.target import WARP, Target
 from jitcore.lowering.gpu.words import Words
-from jitcore.lowering.memory import Pointer, Space
+from jitcore.lowering.pointers import Pointer, Space
 from jitcore.lowering.sort_keys import Keys
 
 _THREADS, _MOST_ITEMS = 512, {4: 16, 8: 12}  # For long rows. Keys in a thread, by their bytes.

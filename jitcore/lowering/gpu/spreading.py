@@ -15,7 +15,7 @@ from jitcore.ir.ops import MAX_LANES
 from jitcore.lowering.code import Shuffle
 from jitcore.lowering.gpu.block import Block
 from jitcore.lowering.gpu.target import WARP
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 from jitcore.lowering.warps import Write
 
 

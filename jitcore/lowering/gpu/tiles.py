@@ -5,7 +5,7 @@ from __future__ import annotations
 from jitcore.ir.builder import Value
 from jitcore.ir.ops import TILE, Op
 from jitcore.lowering.gpu.block import Block
-from jitcore.lowering.memory import Mode, Pointer
+from jitcore.lowering.pointers import Mode, Pointer
 
 SIZE = TILE**2
 

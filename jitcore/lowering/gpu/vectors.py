@@ -30,7 +30,7 @@ from jitcore.lowering.gpu.arenas import SCRATCH_BYTES
 from jitcore.lowering.gpu.context import Context
 from jitcore.lowering.gpu.lifetimes import COSTLY
 from jitcore.lowering.gpu.panels import blocks_in
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 
 LANES, FRAGMENTS = False, True
 Producer = Callable[[Index, int], list[Value]]

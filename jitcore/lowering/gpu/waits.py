@@ -15,7 +15,7 @@ from jitcore.ir.ops import Op
 from jitcore.lowering.barriers import conflict
 from jitcore.lowering.code import rearranged, touches
 from jitcore.lowering.gpu.block import Step, Sync
-from jitcore.lowering.memory import Touch
+from jitcore.lowering.pointers import Touch
 
 
 class _Group(NamedTuple):

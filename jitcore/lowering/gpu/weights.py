@@ -18,7 +18,7 @@ from jitcore.lowering.gpu.context import Context
 from jitcore.lowering.gpu.panels import blocks_in
 from jitcore.lowering.gpu.resources import Weights
 from jitcore.lowering.gpu.vectors import FRAGMENTS, Vectors
-from jitcore.lowering.memory import Pointer, Space
+from jitcore.lowering.pointers import Pointer, Space
 
 
 def position(axis: Axis, index: Value) -> Value:

@@ -21,7 +21,7 @@ from jitcore.lowering.gpu import mma
 from jitcore.lowering.gpu.block import Block, Signal, Step
 from jitcore.lowering.gpu.gemm.planning import STRIP
 from jitcore.lowering.gpu.words import LANES
-from jitcore.lowering.memory import Pointer
+from jitcore.lowering.pointers import Pointer
 from jitcore.lowering.tiles import Tile
 
 U64 = VarType.UInt64

@@ -16,7 +16,7 @@ from jitcore.lowering.gpu.gemm.by_warps import ByWarps
 from jitcore.lowering.gpu.gemm.planning import STRIP, room_for
 from jitcore.lowering.gpu.target import WARP, Target
 from jitcore.lowering.gpu.words import LANES, Words
-from jitcore.lowering.memory import Pointer, Space
+from jitcore.lowering.pointers import Pointer, Space
 from jitcore.lowering.tiles import Epilogue, Strided, Tile
 
 _RADIX = 8  # So many parts of a depth are added at a time.

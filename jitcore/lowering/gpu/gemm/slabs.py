@@ -15,7 +15,7 @@ from jitcore.ir.gemm import LINE
 from jitcore.ir.ops import TILE, Op, Vote
 from jitcore.lowering.code import U32
 from jitcore.lowering.gpu.block import Block
-from jitcore.lowering.memory import Mode, Pointer, Space
+from jitcore.lowering.pointers import Mode, Pointer, Space
 from jitcore.lowering.tiles import Strided
 
 

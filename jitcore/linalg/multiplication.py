@@ -17,8 +17,8 @@ from jitcore.backends.interface import JitBackend
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op, Precision, ReduceOp
 from jitcore.linalg import methods
-from jitcore.linalg.contraction import Contraction, contraction
-from jitcore.runtime import products
+from jitcore.linalg.factors import Contraction, contraction
+from jitcore.runtime import matmuls
 from jitcore.tracing import regions
 from jitcore.tracing.flags import flags
 from jitcore.tracing.node import Node, cast, common_device
@@ -80,7 +80,7 @@ def multiply(
     a, b, *bias = [cast(x, VarType.UInt32) for x in nodes] if kind._dtype is _BOOL else nodes
     if digits is _BRAIN:
         a, b = (cast(methods.unwidened(x, digits), digits) for x in (a, b))
-    left, right = (shapes[0], At, products.view_of(a)), (shapes[1], Bt, products.view_of(b))
+    left, right = (shapes[0], At, matmuls.view_of(a)), (shapes[1], Bt, matmuls.view_of(b))
     approximate = a.dtype is _SINGLE if digits else is_approximate(a.dtype)
     added = shapes[2] if bias else None
     plan = contraction(left, right, added, Ct, a.device, a.dtype, approximate)

@@ -10,11 +10,11 @@ import numpy as np
 from jitcore.array.base import highest_ranked
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.tensor import Tensor, is_factor, shaped
-from jitcore.linalg import products
-from jitcore.linalg.contraction import Factor, contraction, groups
+from jitcore.linalg import multiplication
+from jitcore.linalg.factors import Factor, contraction, groups
 from jitcore.ops.lifting import as_tensor
 from jitcore.runtime import hooks, scheduler
-from jitcore.runtime.products import multiply_groups
+from jitcore.runtime.matmuls import multiply_groups
 from jitcore.tracing.node import data, lock
 
 
@@ -45,7 +45,7 @@ def matmul(
     operands = [(a.array, a._shape), (b.array, b._shape)]
     if bias is not None:
         operands.append(a._operand(bias))
-    return shaped(*products.multiply(operands, bool(At), bool(Bt), bool(Ct)))
+    return shaped(*multiplication.multiply(operands, bool(At), bool(Bt), bool(Ct)))
 
 
 def grouped_matmul(
@@ -78,12 +78,12 @@ def grouped_matmul(
         if biased:
             operands.append(first._operand(bias))
     given, shapes = zip(*operands)
-    arrays, nodes = products.unified(given)
+    arrays, nodes = multiplication.unified(given)
     kind, starts = type(arrays[0]), range(0, len(arrays), count)
-    machine = nodes[0].device, kind._dtype, products.is_approximate(kind._dtype)
+    machine = nodes[0].device, kind._dtype, multiplication.is_approximate(kind._dtype)
     job = groups(shapes, count, *machine)
     if kind._dtype.bits == 8:
-        return [shaped(*products.multiply(operands[i : i + count])) for i in starts]
+        return [shaped(*multiplication.multiply(operands[i : i + count])) for i in starts]
     with lock:
         buffers = multiply_groups(job, scheduler.stored(nodes), job.sizes)
         hooks.raise_failure()
@@ -92,7 +92,7 @@ def grouped_matmul(
         for group, i in enumerate(starts):
             a, b, *bias = shapes[own := slice(i, i + count)]
             plan = contraction(Factor(a), Factor(b), bias[0] if bias else None, False, *machine)
-            results[group] = products.attached(
+            results[group] = multiplication.attached(
                 kind, results[group]._node, arrays[own], nodes[own], plan
             )
     return list(map(shaped, results, job.shapes))

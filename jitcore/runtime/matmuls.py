@@ -12,8 +12,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 from weakref import ref
 
+from jitcore.backends.buffers import Buffer
 from jitcore.backends.interface import Device
-from jitcore.backends.memory import Buffer
 from jitcore.ir.dtypes import NDArray, VarType
 from jitcore.ir.fragments import Fragment
 from jitcore.ir.functions import LOOPING
