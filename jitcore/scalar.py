@@ -51,10 +51,10 @@ class ScalarObject:
     def __copy__(self) -> ScalarObject:
         return _wrapped(trees.map_tree(FlatArray.__copy__, self._inner))
 
-    def __add__(self, other: object) -> Any:
+    def __add__(self, other: object) -> object:
         return _call(operator.add, self, other)
 
-    def __sub__(self, other: object) -> Any:
+    def __sub__(self, other: object) -> object:
         return _call(operator.sub, self, other)
 
     def __iadd__(self, other: object) -> ScalarObject:
@@ -69,7 +69,7 @@ class ScalarObject:
         return repr(self._inner)
 
 
-def _wrapped(inner: Any) -> Any:
+def _wrapped(inner: object) -> ScalarObject:
     result = object.__new__(__getattr__(type(inner).__name__))
     object.__setattr__(result, "_inner", inner)
     return result

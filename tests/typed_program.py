@@ -61,7 +61,9 @@ holds(float, assert_type(x[0] + x[1:].item(), float))
 holds(Float, i * 0.5)
 holds(Float, i / 2)
 holds(Float, i * x)
-holds(Float, double(x) + triple(x))
+holds(Float, assert_type(double(x) + triple(x), Float))
+holds(UInt32, assert_type(jc.while_loop((i,), lambda i: i < 3, lambda i: (i + 1,))[0], UInt32))
+holds(UInt32, assert_type(jc.scatter_inc(UInt32(i), 0), UInt32))
 holds(jc.Bool, assert_type(jc.any(jc.isnan(x)), jc.Bool))
 holds(jc.TensorXb, assert_type(jc.isfinite(TensorXf([1])), jc.TensorXb))
 holds(UInt32, assert_type(jc.argsort(x) + jc.argmax(x) + jc.count(x > 1), UInt32))
@@ -111,6 +113,7 @@ if TYPE_CHECKING:
     assert_type(jc.PCG32(2).next_float32_normal(), Float)
     assert_type(coop.pack(nn.Linear(2, 2)), nn.Linear)
     advance(v, v, jc.isnan(x))  # type: ignore[arg-type]
+    double(v)  # type: ignore[arg-type]
     x + "a"  # type: ignore[operator]
     jc.sin("a")  # type: ignore[type-var]
     jc.maximum(x, None)  # type: ignore[call-overload]

@@ -24,6 +24,10 @@ from jitcore.ir.dtypes import NDArray, Symbol, VarType
 from jitcore.ir.operators import Operators
 from jitcore.ir.ops import Op
 
+if TYPE_CHECKING:
+    from jax import Array as JaxArray
+    from torch import Tensor as TorchTensor
+
 
 class VarState(Symbol):
     """Where an array's value is."""
@@ -150,7 +154,7 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
         return self
 
     @real.setter
-    def real(self, value: object) -> Any:
+    def real(self, value: object) -> None:
         self._assign_alike(value)
 
     @property
@@ -200,11 +204,11 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
         """Evaluate, and give a `memoryview` of a copy on the host."""
         return self.numpy().data
 
-    def torch(self) -> Any:
+    def torch(self) -> TorchTensor:
         """Evaluate, and give a PyTorch tensor on the same memory, without the derivative."""
         return importlib.import_module("torch").from_dlpack(self)
 
-    def jax(self) -> Any:
+    def jax(self) -> JaxArray:
         """Evaluate, and give a JAX array on the same memory, without the derivative."""
         return importlib.import_module("jax.dlpack").from_dlpack(self)
 

@@ -41,7 +41,7 @@ class ScalarBase:
     def __setitem__(self, key: object, value: object) -> None:
         raise NotImplementedError
 
-    def _on(self, backend: JitBackend, as_tensor: bool = False) -> Any:
+    def _on(self, backend: JitBackend, as_tensor: bool = False) -> object:
         """The same values in an ordinary array."""
         raise NotImplementedError
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
+import numpy.typing as npt
 
 from jitcore import trees
 from jitcore.array import derivatives, elements, host, text
@@ -52,7 +53,7 @@ class ScalarArray(ScalarBase):
     _nesting: int  # How many symbolic bodies were open when its values were made.
     _traced: ClassVar[Any]  # The type of the same name on the back end `HOST`.
 
-    def __init__(self, *args: object, **keywords: Any) -> None:
+    def __init__(self, *args: object, **keywords: object) -> None:
         kind, source = self._traced, args[0] if len(args) == 1 else args
         if kind._kind is ArrayX:
             source = [source] if isinstance(source, int | float) else source
@@ -82,7 +83,7 @@ class ScalarArray(ScalarBase):
             )
         self._values[key] = values
 
-    def _on(self, backend: JitBackend, as_tensor: bool = False) -> Any:
+    def _on(self, backend: JitBackend, as_tensor: bool = False) -> ArrayBase:
         kind = _traced_type(type(self), backend, as_tensor)
         return kind(self._values if is_tensor(kind) else self._values.tolist())
 
@@ -126,7 +127,7 @@ class ScalarArray(ScalarBase):
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._values.__dlpack_device__()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> NDArray:
         return np.asarray(self.numpy(), dtype)
 
     def __len__(self) -> int:
@@ -135,7 +136,7 @@ class ScalarArray(ScalarBase):
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         key, is_sized = _subscript(key), self._traced._kind not in (ArrayX, Tensor)
         if _is_mask(key) and (is_sized or isinstance(key, bool)):  # As in `v[mask] += w`.
             return self._of(self._values.copy())
@@ -159,7 +160,7 @@ class ScalarArray(ScalarBase):
         has_lanes = isinstance(value, FlatArray | Nested) and values.shape[-1] == 1
         return values[..., 0] if has_lanes else values
 
-    def __setitem__(self, key: Any, value: object) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         key, values = _subscript(key), self._assignable(value)
         self._write(key, values[key] if _is_mask(key) and values.shape == self.shape else values)
 
@@ -243,6 +244,7 @@ for _name in *BINARY, "__matmul__", "__rmatmul__", "__neg__", "__pos__", "__abs_
         setattr(ScalarArray, _updating, _in_place(_name))
 
 
+_Scalar = ScalarArray | type[ScalarArray]
 _types: dict[type[ArrayBase], type[ScalarArray]] = {}
 
 
@@ -255,15 +257,17 @@ def scalar_type(kind: type[ArrayBase], dtype: VarType) -> type[ScalarArray]:
     return _types[traced]
 
 
-def _traced_type(scalar: type[ScalarArray], backend: JitBackend, as_tensor: bool) -> Any:
+def _traced_type(
+    scalar: type[ScalarArray], backend: JitBackend, as_tensor: bool
+) -> type[ArrayBase]:
     return array_type(Tensor if as_tensor else scalar._traced._kind, scalar._traced._dtype, backend)
 
 
-def _are_scalar(values: Sequence[object]) -> list[Any]:
+def _are_scalar(values: Sequence[object]) -> list[_Scalar]:
     """The scalar arrays and their types among some values, and in the lists among those."""
-    found = []
+    found: list[_Scalar] = []
     for x in values:
-        if issubclass(x if type(x) is type else type(x), ScalarArray):
+        if isinstance(x, ScalarArray) or (type(x) is type and issubclass(x, ScalarArray)):
             found.append(x)
         elif type(x) is list or type(x) is tuple:
             found += _are_scalar(x)
@@ -308,7 +312,7 @@ def _values_of(array: ArrayBase) -> NDArray:
     return np.array(list(map(_values_of, leaves)), array._dtype.numpy).reshape(array.shape[:-1])
 
 
-def as_scalar_array(array: ArrayBase, vectors: Sequence[Any] = ()) -> object:
+def as_scalar_array(array: ArrayBase, vectors: Sequence[_Scalar] = ()) -> object:
     """The values of an array. A tensor is a vector again, if such `vectors` became tensors."""
     values, kind = _values_of(array), array._kind
     if kind is FlatArray or (kind is Tensor and vectors):
@@ -333,7 +337,7 @@ def apart(work: Callable[[], T]) -> T:
     return result
 
 
-def _on_host(kind: type[ArrayBase], args: Sequence[object], keywords: dict[str, Any]) -> NDArray:
+def _on_host(kind: type[ArrayBase], args: Sequence[object], keywords: dict[str, object]) -> NDArray:
     def make() -> NDArray:
         return _values_of(kind(*converted(args, HOST, not issubclass(kind, Nested)), **keywords))
 
@@ -351,7 +355,11 @@ def _backend_among(values: Sequence[object]) -> JitBackend | None:
 
 
 def compute_with(
-    function: Callable[..., object], /, *args: object, as_tensors: bool | None = None, **kwargs: Any
+    function: Callable[..., object],
+    /,
+    *args: object,
+    as_tensors: bool | None = None,
+    **kwargs: object,
 ) -> Any:
     """Call a function of ordinary arrays with arguments among which some are scalar arrays.
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 from weakref import ref
 
 from jitcore.autodiff import derivatives, region_tracing
@@ -61,7 +61,7 @@ def elementwise(op: Op, *args: Variable) -> Variable:
     return apply(Variable, op, args, args[-1]._node)
 
 
-def apply(cls: type[V], op: Op, operands: Sequence[Any], like: Node) -> V:
+def apply(cls: type[V], op: Op, operands: Sequence[Variable | Number], like: Node) -> V:
     """An element-wise op, as a `cls`. Python numbers take the type and the device of `like`."""
     nodes, on_tape = [], False
     for operand in operands:
@@ -292,7 +292,7 @@ def matvec(
     value = node.make(Op.MATVEC, x._node.dtype, operands, product, product.matrix.rows.size)
     inputs = [outer_vertex(buffer), tracked(x), None if addend is None else tracked(addend)]
     # The derivative by each factor needs the other one.
-    saved: list[Any] = [inputs[1] and operands[0].args[0], inputs[0] and x._node]
+    saved = [operands[0].args[0] if inputs[1] else None, x._node if inputs[0] else None]
     return record(Op.MATVEC, value, inputs, saved, (offset, product))
 
 

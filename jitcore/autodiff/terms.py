@@ -305,7 +305,7 @@ class Addend(NamedTuple):
 
 def add_all(target: Term, addends: list[Addend]) -> None:
     """Write in as few calls as possible, with those of one width together to share a kernel."""
-    calls: dict[tuple[Any, ...], list[Addend]] = defaultdict(list)
+    calls: dict[tuple[int, object], list[Addend]] = defaultdict(list)
     for position, addend in enumerate(addends):
         call = (addend.how, addend.mask._node) if isinstance(addend.how, Access) else position
         calls[addend.a._node.width, call].append(addend)

@@ -13,6 +13,7 @@ from jitcore.ops.gather_scatter import gather
 from jitcore.ops.lifting import as_tensor
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Instances(Generic[T]):
@@ -66,11 +67,10 @@ class _Same:
         return isinstance(other, _Same) and [*map(id, self.objects)] == [*map(id, other.objects)]
 
 
-def dispatch(
-    inst: Instances[T], target: Callable[..., object], *args: object, **kwargs: object
-) -> Any:
+def dispatch(inst: Instances[T], target: Callable[..., R], *args: object, **kwargs: object) -> R:
     """`target(instance, *args, **kwargs)` in each lane, with the masks and modes of `switch`."""
     if not isinstance(inst, Instances):
         raise TypeError(f"dispatch: expected Instances(objects, index), got {type(inst).__name__}")
     targets = [None if x is None else functools.partial(target, x) for x in inst.objects]
-    return switch(inst.index, targets, *args, **kwargs)
+    result: R = switch(inst.index, targets, *args, **kwargs)
+    return result

@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import TypeVarTuple, cast
 
 from jitcore import trees
 from jitcore.array.base import ArrayBase
@@ -32,18 +32,20 @@ from jitcore.tracing import regions
 from jitcore.tracing.flags import JitFlag, Setting
 from jitcore.trees import evaluation
 
+Ts = TypeVarTuple("Ts")
+
 
 def while_loop(
-    state: Sequence[object],
-    cond: Callable[..., object],
-    body: Callable[..., Sequence[object]],
+    state: tuple[*Ts],
+    cond: Callable[[*Ts], object],
+    body: Callable[[*Ts], Sequence[object]],
     labels: Sequence[str] = (),
     label: str | None = None,
     mode: Mode = None,
     strict: bool = True,
     compress: bool | None = None,
     max_iterations: int | None = None,
-) -> tuple[Any, ...]:
+) -> tuple[*Ts]:
     """`while cond(*state): state = body(*state)` in each lane. Returns the final state.
 
     `state` is a tuple of trees, which keep their types and structure. An object that the body
@@ -65,15 +67,15 @@ def while_loop(
     labels = bodies.labelled(name, "state", len(state), labels)
     while bodies.is_scalar(name, condition := bodies.required(name, cond(*state)), mode):
         if not condition:
-            return tuple(state)
-        state = _as_state(name, body(*state), len(state))
+            return (*state,)
+        state = cast("tuple[*Ts]", _as_state(name, body(*state), len(state)))
 
-    def run(evaluated: bool) -> tuple[Any, ...]:
+    def run(evaluated: bool) -> tuple[object, ...]:
         inputs, captures = Inputs(state, labels, condition), Captures(name, (cond, body, *state))
         loop = Loop(name, inputs, cond, body, strict, captures)
         return loop.run(condition, evaluated, max_iterations)
 
-    return bodies.in_mode(mode, JitFlag.SymbolicLoops, run)
+    return cast("tuple[*Ts]", bodies.in_mode(mode, JitFlag.SymbolicLoops, run))
 
 
 def _as_state(name: str, result: object, count: int) -> Sequence[object]:
@@ -116,7 +118,7 @@ class Loop:
 
     def run(
         self, condition: ArrayBase, evaluated: bool, max_iterations: int | None
-    ) -> tuple[Any, ...]:
+    ) -> tuple[object, ...]:
         enter = bodies.within_masks(bodies.as_mask(self.name, condition))
         self.shape = condition.shape
         with self.inputs.exclusive(evaluated):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from jitcore.array.base import ArrayBase, compute, highest_ranked
 from jitcore.array.flat import FlatArray
@@ -44,7 +44,7 @@ def _search(
     name, bounds = "binary_search", (_flat(low), _flat(high))
     inputs = Inputs(bounds, ("start", "end"), enter := bounds[0] < bounds[1])
     loop = Loop(name, inputs, operator.lt, body, True, Captures(name, (pred,)))
-    return restore(loop.run(enter, False, steps)[0])
+    return restore(cast(FlatArray, loop.run(enter, False, steps)[0]))
 
 
 def binary_search(start: ArrayBase | int, end: ArrayBase | int, pred: Callable[[Any], Any]) -> Any:

@@ -7,13 +7,16 @@ import html
 import importlib
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from jitcore.array.labels import labels, number_of
 from jitcore.autodiff.tape import Vertex, vertex_of
 from jitcore.autodiff.variable import Variable
 from jitcore.backends import devices
 from jitcore.tracing.node import LITERAL, LOAD, Node, forget_literals, lock
+
+if TYPE_CHECKING:
+    from graphviz import Source
 
 T = TypeVar("T")
 
@@ -94,7 +97,7 @@ def _box(item: Node | Vertex, words: Sequence[str], shaded: bool, inputs: Iterab
     return box + "".join(f"  {number_of(source)} -> {number};\n" for source in inputs)
 
 
-def _graph(boxes: Iterable[str], as_string: bool) -> Any:
+def _graph(boxes: Iterable[str], as_string: bool) -> Source:
     source = f"digraph jitcore {{\n  node [shape=box, fontname=monospace];\n{''.join(boxes)}}}\n"
     if as_string:
         return source
@@ -106,7 +109,7 @@ def _graph(boxes: Iterable[str], as_string: bool) -> Any:
         ) from error
 
 
-def graphviz(as_string: bool = False) -> Any:
+def graphviz(as_string: bool = False) -> Source:
     """The graph of all live values, as a `graphviz.Source`, which a notebook shows inline.
 
     Evaluated values are shaded. With `as_string` the result is DOT text, which needs no package.
@@ -125,7 +128,7 @@ def graphviz(as_string: bool = False) -> Any:
     return _graph(boxes, as_string)
 
 
-def graphviz_ad(as_string: bool = False) -> Any:
+def graphviz_ad(as_string: bool = False) -> Source:
     """Like `graphviz`, for what `whos_ad` lists. Those that hold a gradient are shaded."""
     with lock:
         boxes = [

@@ -12,7 +12,7 @@ import types
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Generic, ParamSpec, Self, TypeVar, overload
 
 from jitcore import trees
 from jitcore.autodiff import calls
@@ -80,7 +80,11 @@ class Fragment(Generic[P, T]):
         self._forecast = Usage(forecast=True)
         self._reasons: set[str] = set()
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., T]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> object:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[object, ...]:
@@ -103,7 +107,7 @@ class Fragment(Generic[P, T]):
             if not recordings.is_due(self._misses, _PATIENCE):
                 trace = "its arguments, or the variables that it reads, differ in every call"
             else:
-                trace, operands = self._trace(args, kwargs)
+                trace, operands = self._trace(*args, **kwargs)
         if isinstance(trace, Trace):
             return trace(operands)  # type: ignore[no-any-return]
         result = function(*args, **kwargs)
@@ -114,7 +118,7 @@ class Fragment(Generic[P, T]):
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return result
 
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace | str, Operands]:
+    def _trace(self, /, *args: P.args, **kwargs: P.kwargs) -> tuple[Trace | str, Operands]:
         """A new trace, or else why there is none. That is empty if it need not be said."""
         roots = {f"args[{i}]": x for i, x in enumerate(args)} | kwargs | {"": self.__wrapped__}
         image, watch = Image(roots, self._forecast, ()), Watch()
@@ -240,6 +244,10 @@ def fragment(f: Callable[P, T], /) -> Fragment[P, T]:
     return Fragment(f)
 
 
-def func(f: Callable[..., object] | None = None, *, backend: object = None) -> Any:
+@overload
+def func(f: Callable[P, T], *, backend: object = None) -> Fragment[P, T]: ...
+@overload
+def func(*, backend: object = None) -> Callable[[Callable[P, T]], Fragment[P, T]]: ...
+def func(f: Callable[..., object] | None = None, *, backend: object = None) -> object:
     """Dr.Jit's name for `fragment`. The arrays tell the back end, so `backend` changes nothing."""
     return fragment if f is None else fragment(f)

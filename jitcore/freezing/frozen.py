@@ -7,7 +7,7 @@ import inspect
 import types
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict, Unpack, overload
+from typing import Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, cast, overload
 
 from jitcore.backends.interface import JitBackend
 from jitcore.freezing.guards import Miss
@@ -21,17 +21,19 @@ _FREEZING = JitFlag.KernelFreezing
 _PATIENCE = 64  # After this many calls in a row without a replay, ever fewer are recorded.
 _MAX_ATTEMPTS = 3  # Calls in a row that may use what the forecast had left out.
 _MAX_STREAK = 3  # Calls in a row that may change what the next one depends on, without a warning.
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-class FrozenFunction:
+class FrozenFunction(Generic[P, T]):
     """What `freeze` returns. `n_recordings` counts the calls that were recorded since `clear()`."""
 
-    __wrapped__: Callable[..., object]
+    __wrapped__: Callable[P, T]
     _depends_on = "__wrapped__", "_state_fn"  # To another frozen function, that is all it is.
 
     def __init__(
         self,
-        function: Callable[..., object],
+        function: Callable[P, T],
         state_fn: Callable[..., object] | None,
         limit: int | None,
         warn_after: int,
@@ -61,10 +63,14 @@ class FrozenFunction:
         settings = self._state_fn, self._limit, self._warn_after, self.enabled, self._constants
         return pickled(self, self.__wrapped__, *settings)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., T]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> object:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __call__(self, *args: object, **kwargs: object) -> Any:
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         # Inside control flow or another recording, the work belongs to that.
         nested = stack.frames or stack.masks or stack.tally or commands.current.listener
         if nested or not self.enabled or _FREEZING not in flags.enabled:
@@ -80,7 +86,7 @@ class FrozenFunction:
                 self._recordings = [recording, *(x for x in recordings if x is not recording)]
             self._misses = 0
             if type(result) is not Refusal:
-                return result
+                return result  # type: ignore[return-value]
             self._explain(result.reason, repeated=True)
             return self.__wrapped__(*args, **kwargs)
         if not self._should_record(first):
@@ -95,7 +101,7 @@ class FrozenFunction:
             self.n_recordings += 1
             self._recordings = [new, *self._recordings][: self._limit]
             self._explain(new.refusal.reason, repeated=False)
-        return result
+        return cast(T, result)
 
     def _should_record(self, miss: Miss | None) -> bool:
         """Whether to record a call. `miss` is why the latest recording did not fit it."""
@@ -153,9 +159,9 @@ class _Options(TypedDict, total=False):
 
 
 @overload
-def freeze(f: Callable[..., object], **options: Unpack[_Options]) -> FrozenFunction: ...
+def freeze(f: Callable[P, T], **options: Unpack[_Options]) -> FrozenFunction[P, T]: ...
 @overload
-def freeze(**options: Unpack[_Options]) -> Callable[[Callable[..., object]], FrozenFunction]: ...
+def freeze(**options: Unpack[_Options]) -> Callable[[Callable[P, T]], FrozenFunction[P, T]]: ...
 def freeze(
     f: Callable[..., object] | None = None,
     *,
@@ -187,7 +193,7 @@ def freeze(
     if not isinstance(constants, list | tuple):
         raise TypeError(f"freeze: expected a list as constants, got {type(constants).__name__}")
 
-    def decorate(function: Callable[..., object]) -> FrozenFunction:
+    def decorate(function: Callable[P, T]) -> FrozenFunction[P, T]:
         if not callable(function):
             raise TypeError(f"freeze: expected a function, got {type(function).__name__}")
         return FrozenFunction(function, state_fn, limit, warn_after, enabled, tuple(constants))

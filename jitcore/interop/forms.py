@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from jitcore.trees import map_tree
 
 Form = object
 """A tree with holes."""
 
+T = TypeVar("T")
+
 
 class Hole(enum.Enum):
     LEAF = enum.auto()
 
 
-def flattened(tree: object, kind: type) -> tuple[list[Any], Form]:
+def flattened(tree: object, kind: type[T]) -> tuple[list[T], Form]:
     """The instances of a type in a tree, and the tree without them."""
-    leaves: list[object] = []
+    leaves: list[T] = []
 
-    def take(leaf: object) -> Hole:
+    def take(leaf: T) -> Hole:
         leaves.append(leaf)
         return Hole.LEAF
 

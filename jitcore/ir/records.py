@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Container
-from typing import Any
 
 from jitcore.ir.kernel import Kernel
 from jitcore.ir.ops import Op
@@ -42,15 +41,21 @@ def find_records(
     unless the slot is among the `unordered` ones. `written` limits the fields of such a record.
     """
     origins = kernel.origins()
-    groups: dict[tuple[Any, ...], list[tuple[int, int]]] = defaultdict(list)
-    keys: dict[int, tuple[Any, ...]] = {}
+    groups: dict[tuple[int, ...], list[tuple[int, int]]] = defaultdict(list)
+    keys: dict[int, tuple[int, ...]] = {}
     for value in kernel.find(Op.GATHER, Op.WRITE):
         instr = kernel.instrs[value]
         token, *_, index, mask = instr.args
         origin, (root, offset) = kernel.instrs[origins[token]], split_index(kernel, index)
         if origin.op is Op.LOCAL:
             continue
-        key = origins[token], root, mask, placement.scopes[value], instr.attr.combine
+        key: tuple[int, ...] = (
+            origins[token],
+            root,
+            mask,
+            placement.scopes[value],
+            instr.attr.combine,
+        )
         if instr.op is Op.WRITE and origin.attr not in unordered:
             key = keys[token] if keys.get(token, ())[:-1] == key else (*key, value)
         keys[value] = key

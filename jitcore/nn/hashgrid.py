@@ -24,7 +24,7 @@ from jitcore.random.generator import Generator
 from jitcore.trees import evaluation
 
 
-def _setting(name: str) -> Any:
+def _setting(name: str) -> property:
     return property(lambda grid: grid._settings[name], doc=f"The constructor's `{name}`.")
 
 

@@ -141,7 +141,7 @@ class Cast(Module):
             raise TypeError(f"Cast: expected an array type such as Float16, got {dtype!r}")
         self.dtype = dtype
 
-    def __call__(self, arg: ArrayBase, /) -> Any:
+    def __call__(self, arg: Features, /) -> Features:
         return arg if self.dtype is None else arg._astype(self.dtype._dtype)
 
 

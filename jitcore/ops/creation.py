@@ -33,10 +33,9 @@ _MISSING: object = object()
 T = TypeVar("T")
 
 
-def checked_shape(shape: Any) -> tuple[int, ...]:
+def checked_shape(shape: object) -> tuple[int, ...]:
     """The size or sizes of an array that is to be made, as a tuple."""
-    alone = isinstance(shape, int | FlatArray)
-    sizes = (operator.index(shape),) if alone else layout.as_shape(shape)
+    sizes = (operator.index(shape),) if isinstance(shape, FlatArray) else layout.as_shape(shape)
     if any(size < 0 for size in sizes):
         raise ValueError(f"a shape has no negative sizes, got {shape}")
     return sizes

@@ -6,10 +6,10 @@ import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar, get_origin
+from typing import Any, TypeVar, cast, get_origin
 from weakref import ref
 
-from jitcore.array.base import ArrayBase, Operand, compute
+from jitcore.array.base import ArrayBase, Flat, Operand, compute
 from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.hints import Index, Mask, makes_dtype
 from jitcore.array.indexing import temporaries
@@ -206,8 +206,9 @@ def _refuse_product(array: Nested) -> Nested:
     return array
 
 
-def _scatter_into_copy(function: str, op: ReduceOp, target: T, *rest: Any) -> T:
-    value, index, mask = rest
+def _scatter_into_copy(
+    function: str, op: ReduceOp, target: T, value: object, index: Index, mask: Mask
+) -> T:
     _scatter(function, op, target, value, index, mask, ReduceMode.Auto)
     return target
 
@@ -322,7 +323,7 @@ def scatter_reduce(
 
 
 @temporaries.scatters(0)
-def scatter_inc(target: ArrayBase, index: Index, active: Mask = True) -> Any:
+def scatter_inc(target: Flat, index: Index, active: Mask = True) -> Flat:
     """Add 1 to `target[index]` where `active` holds, and return the count that each lane found.
 
     Lanes that share an index get distinct counts, in no particular order.
@@ -330,14 +331,14 @@ def scatter_inc(target: ArrayBase, index: Index, active: Mask = True) -> Any:
     return _update("scatter_inc", target, index, active)
 
 
-def scatter_exch(target: ArrayBase, value: Operand, index: Index, active: Mask = True) -> Any:
+def scatter_exch(target: Flat, value: Operand, index: Index, active: Mask = True) -> Flat:
     """Store `value` at `target[index]` atomically, and return what each active lane found there."""
     return _update("scatter_exch", target, index, active, value)
 
 
 def scatter_cas(
-    target: ArrayBase, compare: Operand, value: Operand, index: Index, active: Mask = True
-) -> tuple[Any, Any]:
+    target: Flat, compare: Operand, value: Operand, index: Index, active: Mask = True
+) -> tuple[Flat, Any]:
     """Store `value` at `target[index]` atomically if that has the bits of `compare`.
 
     Returns what each lane found there, and whether it stored. Inactive lanes get 0 and False.
@@ -348,7 +349,7 @@ def scatter_cas(
     return old, (found == wanted) & old._as(VarType.Bool)(active)
 
 
-def _update(name: str, target: ArrayBase, index: Index, active: Mask, *given: Operand) -> FlatArray:
+def _update(name: str, target: Flat, index: Index, active: Mask, *given: Operand) -> Flat:
     array, kinds = unshaped(target), "iuf" if given else "iu"
     if not isinstance(array, FlatArray) or array._dtype.kind not in kinds or array._dtype.bits < 32:
         raise TypeError(
@@ -364,4 +365,4 @@ def _update(name: str, target: ArrayBase, index: Index, active: Mask, *given: Op
         mask = widened(mask, tally.lanes)
         if tally.lanes == 1:  # The other lanes would need results of their own.
             tally.owed.append(lambda _: False)
-    return wrap(primitives.update(array, address.position, mask, *values))
+    return cast(Flat, wrap(primitives.update(array, address.position, mask, *values)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -76,7 +76,7 @@ class _Scan:
         return map_arrays(scan, value)
 
 
-def _neutral(combine: ReduceOp, like: Any) -> object:
+def _neutral(combine: ReduceOp, like: Numeric) -> object:
     """What changes nothing, in the type and the shape of an array or a number."""
     dtype = VarType.Int64 if combine in (ReduceOp.And, ReduceOp.Or) else VarType.Float64
     neutral = combine.neutral(getattr(like, "_dtype", dtype))

@@ -59,7 +59,7 @@ def _has_gradient(tree: object) -> bool:
 class Parameter(PickledObject):
     """The `Arrays`, and what goes with them. A copy as a tree is linked to no module."""
 
-    value: Any
+    value: ArrayBase
     master: ArrayBase | None
     moments: dict[str, ArrayBase]
     clocks: dict[str, ArrayBase]

@@ -91,7 +91,7 @@ class GradScaler(Stateful):
     def scale(self, arg: T, /) -> T:
         """An array or a tree times the scale factor, in float32 or better."""
 
-        def scaled(array: Any) -> ArrayBase:
+        def scaled(array: ArrayBase) -> ArrayBase:
             self._applied = self._factor(array)
             result = _widened(array) * self._applied
             self._ledger.note(cast(Variable, result))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from jitcore.backends import devices, faults
 from jitcore.backends.buffers import Buffer
@@ -110,11 +110,13 @@ def launch(device: Device, found: Found, lanes: int, buffers: Sequence[Buffer]) 
     )
 
 
-def _observe(device: Device, command: Callable[[], None], **record: Any) -> None:
+def _observe(
+    device: Device, command: Callable[[], None], type: KernelType, **details: object
+) -> None:
     if not (flags.observed or hooks.chain):
         command()
         return
-    record = {"name": record["type"].name.lower(), "backend": device.backend} | record
+    record = {"name": type.name.lower(), "backend": device.backend, "type": type} | details
     hooks.around(command, record, [history.hook(device)] if flag(JitFlag.KernelHistory) else [])
     if flag(JitFlag.LaunchBlocking):
         device.synchronize()

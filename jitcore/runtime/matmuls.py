@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol, cast
 from weakref import ref
 
 from jitcore.backends.buffers import Buffer
@@ -211,12 +211,15 @@ class _Listing:
         return _Launch(job, self.dtype, code, self.numbers, (job, *self.views), width)
 
 
+_Key = tuple[Job, *tuple[View | None, ...]]
+
+
 class _Launch(NamedTuple):
     job: Job
     dtype: VarType
     code: Code
     numbers: list[int]
-    key: tuple[Any, ...]  # Of the table.
+    key: _Key  # Of the table.
     width: int  # Of a row in it.
 
     def run(self, device: Device, buffers: list[Buffer]) -> None:
@@ -240,9 +243,8 @@ def _alone(job: Job, dtype: VarType, biased: bool, result: VarType) -> _Launch:
     return listing.finish(listing.cast(listing.product, result))
 
 
-def _table(key: tuple[Any, ...]) -> NDArray:
-    job: Job = key[0]
-    return job.table(key[1:])
+def _table(key: _Key) -> NDArray:
+    return key[0].table(key[1:])
 
 
 def _store(node: Node, outputs: list[Node]) -> None:

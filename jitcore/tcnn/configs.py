@@ -13,6 +13,7 @@ import numpy as np
 from jitcore import nn
 from jitcore.array.flat import FlatArray, flat_type
 from jitcore.array.tensor import Tensor
+from jitcore.nn.encodings import _Encoding
 from jitcore.nn.module import one_of
 from jitcore.ops.creation import full
 
@@ -91,7 +92,9 @@ def _identity(config: Config, inputs: range) -> Encoded:
     return _single(inputs, nn.ScaleAdd(scale, offset), len(inputs))
 
 
-def _fixed(layer: Any, key: str, default: int, config: Config, inputs: range) -> Encoded:
+def _fixed(
+    layer: Callable[[int], _Encoding], key: str, default: int, config: Config, inputs: range
+) -> Encoded:
     if layer is nn.SphericalHarmonics and len(inputs) != 3:
         raise ValueError(f"SphericalHarmonics: expected 3 inputs, got {len(inputs)}")
     encoding = layer(_count(config, key, default))

@@ -136,7 +136,7 @@ def value_and_grad(
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
 
     @functools.wraps(f, updated=())
-    def differentiated(*args: object, **kwargs: object) -> tuple[T, Any]:
+    def differentiated(*args: object, **kwargs: object) -> tuple[T, object]:
         count = len(args)
         if not all(-count <= position < count for position in positions):
             raise TypeError(f"value_and_grad: argnums is {argnums}, but got {count} by position")
