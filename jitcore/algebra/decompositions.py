@@ -78,7 +78,10 @@ def _jacobi(matrix: Matrix) -> Factors:
             m.select(tiny, 0, -rows[j][i] / length),
         )
         _turn([rows, left], i, j, cosine, sine)
-    return kind(left).T, diag(kind(rows)) * size, kind(axes).T
+    *others, last = diag(kind(rows)) * size
+    # Rounding may have put equal values out of order.
+    values: list[FlatArray] = [*itertools.accumulate(map(abs, (*others, last)), m.minimum)]
+    return kind(left).T, rows[0]._adopt([*values[:-1], m.copysign(values[-1], last)]), kind(axes).T
 
 
 def _refined(matrix: Matrix, factors: Factors) -> Factors:
@@ -111,7 +114,8 @@ def _factors(symmetric: bool, matrix: Matrix) -> Factors:
     # A shift makes the matrix definite, and its singular vectors those of rising eigenvalues.
     matrix = matrix * 0.5 + matrix.T * 0.5
     v = type(matrix)(_orthogonal_columns(len(matrix) - detach(matrix) / _largest(matrix))[1]).T
-    return _differentiable(matrix, (v, diag(v.T @ detach(matrix) @ v), v))
+    values: list[FlatArray] = [*itertools.accumulate(diag(v.T @ detach(matrix) @ v), m.maximum)]
+    return _differentiable(matrix, (v, v[0]._adopt(values), v))
 
 
 def svd(matrix: M, /, rotations: bool = False) -> tuple[M, Nested, M]:

@@ -9,7 +9,8 @@ import functools
 from typing import TypeVar, cast
 
 from jitcore.algebra.algebras import Quaternion4
-from jitcore.algebra.functions import cross, det, dot, frob, normalize
+from jitcore.algebra.decompositions import solve
+from jitcore.algebra.functions import cross, det, dot, frob, identity, normalize
 from jitcore.algebra.matrices import Matrix, Matrix3, Matrix4
 from jitcore.array.base import ArrayBase, array_type
 from jitcore.array.derivatives import detach
@@ -138,7 +139,7 @@ def polar_decomp(arg: M, it: int = 10) -> tuple[M, M]:
     # Q is the same at any scale, and with entries up to 1 the determinant stays in range.
     q = wide / functools.reduce(m.maximum, (abs(x) for row in detach(wide) for x in row))
     for _ in range(it):
-        inverse = (1 / q).T
+        inverse = solve(q, identity(type(q))).T  # Cofactors would cancel if it is nearly flat.
         scale = m.sqrt(m.sqrt(frob(inverse) / frob(q)))
         q = q * (0.5 * scale) + inverse * (0.5 / scale)
     return type(arg)(q), type(arg)(q.T @ wide)

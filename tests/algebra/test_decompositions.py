@@ -35,6 +35,7 @@ def test_singular_values_and_eigenvalues(native, size, suffix):
     assert_allclose((u * s[:, None] @ vt - a) / scale[..., None], 0, **close)
     assert_allclose([u @ u.mT, vt @ vt.mT], [unit, unit], **close)
     values, v = host(*jc.eigh(lanes(native, a := a + a.mT, suffix)))
+    assert np.diff(s, append=0).max() <= 0 <= np.diff(values).min()
     assert_allclose(values / scale / 2, np.linalg.eigvalsh(a) / scale / 2, **close)
     assert_allclose((a @ v - v * values[:, None]) / scale[..., None] / 2, 0, **close)
 

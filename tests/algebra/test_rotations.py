@@ -108,3 +108,10 @@ def test_the_polar_decomposition_at_any_scale(t, kind, scale):
     found = jc.polar_decomp(getattr(t, f"Matrix2{kind}")(matrix.tolist()), 4)
     for factor, expected in zip(found, linalg.polar(matrix)):
         assert_allclose(factor.numpy()[..., 0], expected, rtol=2e-3)
+
+
+def test_the_polar_decomposition_of_a_nearly_flat_matrix(t):
+    u, _, vt = np.linalg.svd(np.random.default_rng(0).normal(size=(3, 3)))
+    rotation, stretch = jc.polar_decomp(t.Matrix3f64((u * [1, 1e-10, 1e-11] @ vt).tolist()))
+    assert_allclose(rotation.numpy()[..., 0], u @ vt, atol=1e-5)
+    assert_allclose(stretch.numpy(), stretch.T.numpy(), atol=1e-14)
