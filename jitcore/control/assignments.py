@@ -33,6 +33,7 @@ _MANY, _MAX_COMPARED = 256, 1 << 16  # Larger lists, and arrays of more bytes, a
 _BY_CALL = {
     **dict.fromkeys(("update", "setdefault", "setitem", "__setitem__"), _ITEMS),
     **dict.fromkeys(("append", "appendleft", "extend", "insert", "pop"), _ITEMS),
+    **dict.fromkeys(("popleft", "extendleft", "reverse", "rotate"), _ITEMS),
     **dict.fromkeys(("setattr", "__setattr__", "__dict__", "vars", "globals"), _ANYTHING),
 }
 PARAMETERS = Kind(Role.SEALED, lambda owner: dict(enumerate(variables(owner))), "")

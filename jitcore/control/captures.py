@@ -16,10 +16,12 @@ import numpy as np
 
 from jitcore import trees
 from jitcore.array.base import ArrayBase
+from jitcore.array.kinds import ScalarBase
 from jitcore.autodiff.variable import Variable
 from jitcore.control.assignments import PARAMETERS, Assignments, address, assigns_nothing
 from jitcore.control.bodies import choose, zero_like
 from jitcore.control.consistency import Comparison, fit_tensors
+from jitcore.control.local import Local
 from jitcore.control.parts import Part, is_written, leaves, same_arrays
 from jitcore.control.state import Inputs
 from jitcore.tracing import regions
@@ -61,6 +63,14 @@ def _sides(place: Place) -> tuple[Part, Part]:
     return Part(old, place.label), Part(new, place.label)
 
 
+def _has_counted(place: Place) -> bool:
+    """Whether a number, a NumPy array or a scalar array has been replaced by another value."""
+    old, new = place.value, place.get()
+    if isinstance(old, np.ndarray | ScalarBase) and type(new) is type(old):
+        return np.asarray(old).tobytes() != np.asarray(new).tobytes()
+    return isinstance(old, _NUMBER)
+
+
 def _mask_parameter(mask: Variable | None, old: object, new: object) -> None:
     """Undo a change to an optimizer or a module in the lanes that are off, if it has such lanes."""
     if mask is None or not (isinstance(old, Variable) and isinstance(new, Variable)):
@@ -86,7 +96,7 @@ class Captures:
         self.joining: list[tuple[str, object]] = []  # The labels and values that it still lacks.
         # Those that got their first array in a body, with the mask that it ran under.
         self.filled: dict[tuple[int, object], Variable | None] = {}
-        self.counters: list[Place] = []  # The Python numbers that the latest body has changed.
+        self.counters: list[Place] = []  # The values on the host that the latest body has changed.
         self.iterates = False
         self._first: tuple[Outline, list[tuple[Place, object]]] | None = None  # See `compare`.
 
@@ -139,7 +149,7 @@ class Captures:
                 place.set(value)
             earlier, changed = set(self.filled), list(assignments.changed())
             again = [self._take(place, address(place) in earlier, is_loop) for place in changed]
-        self.counters = [place for place in changed if isinstance(place.value, _NUMBER)]
+        self.counters = list(filter(_has_counted, changed))
         for label, array, contents in assignments.buffers:
             if array.tobytes() != contents:
                 raise RuntimeError(
@@ -164,7 +174,7 @@ class Captures:
             names = ", ".join(f"'{place.label}'" for place, _ in counted) or "an iterator"
             problem = f"{self.name}: the body changes {names}, but Python does not run it for each "
             advice = "iteration. Count in an array, such as UInt32(0)"
-            if outline != first:
+            if outline != first or not all(isinstance(x.value, _NUMBER) for x in self.counters):
                 raise RuntimeError(problem + advice)
             if self.counters:
                 warnings.warn_explicit(problem + advice, RuntimeWarning, *caller())
@@ -175,6 +185,15 @@ class Captures:
     def _take(self, place: Place, known: bool, is_loop: bool) -> bool:
         """Deal with a place that a symbolic body has assigned. Returns whether to trace again."""
         old, new = _sides(place)
+        if (
+            isinstance(old.source, Local)
+            and isinstance(new.source, Local)
+            and new.source._is_outer()
+        ):
+            raise RuntimeError(
+                f"{self.name}: the body puts other local memory into '{place.label}', which a "
+                "symbolic body would do once for all lanes. Use one memory, and change an offset"
+            )
         if same_arrays(old, new) or (address(place) == (id(place.owner), None) and not is_loop):
             return False  # The latter: a case has appended to a list.
         if place.kind is PARAMETERS:

@@ -21,6 +21,7 @@ from jitcore.control.parts import (
 )
 from jitcore.ir.dtypes import VarType
 from jitcore.ops import creation
+from jitcore.tracing import regions
 
 T = TypeVar("T")
 
@@ -120,6 +121,10 @@ class Local(Generic[T]):
 
     def __repr__(self) -> str:
         return f"Local[{type(self._element.source).__name__}, {self._size}]"
+
+    def _is_outer(self) -> bool:
+        """Whether it was allocated outside the symbolic body that is being traced."""
+        return self._buffers[0].origin.scope is not regions.stack.frames[-1].scope.scope
 
     def _checkpoint(self) -> None:
         for buffer in self._buffers:

@@ -50,6 +50,8 @@ class Operands:
         if not nodes or flags.debug:  # A fault has to name the line of this very call.
             return
         if (mask := calls.active_lanes(nodes[0])) is not None:
+            if any(node.scope is regions.WRITTEN for node in nodes):  # Reads must join the writes.
+                return
             nodes.append(mask)
         self.widths = widths = [node.width for node in nodes]
         if per_lane:

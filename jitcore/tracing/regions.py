@@ -43,6 +43,10 @@ _ESCAPED = (
     "this value was computed inside a symbolic loop or branch, and does not exist outside it. "
     "Return it from the body, or make it part of the loop's state"
 )
+_RENEWED = (
+    "a symbolic loop cannot make an array, write to it and read it: there would be one array for "
+    "all iterations. Use alloc_local, make the array before the loop, or use mode='evaluated'"
+)
 WRITTEN = Scope(
     0,
     "a symbolic loop or branch can read an array that it writes only by index, as gather does. Do "
@@ -214,10 +218,14 @@ def region(enter: Node, initial: Sequence[Node], body: Body, rereads: bool = Fal
     frames.append(frame)
     try:
         nexts, again = body(params)
-        if rereads and frame.first_writes:
+        if rereads and (known := len(frame.first_writes)):
             _rewind(frame)
             del params[len(initial) :]
             nexts, again = body(params)
+            if any(stand_in.attr.read_back for *_, stand_in in frame.first_writes[known:]):
+                raise RuntimeError(_RENEWED)
+        for *_, stand_in in frame.first_writes:
+            _require_wrapping(stand_in)
         results = _close(frame, params, nexts, again)
     except BaseException:
         _rewind(frame)
@@ -238,6 +246,17 @@ def parameter(scope: Node, initial: Node) -> Node:
 def _rewind(frame: Frame) -> None:
     for chain, token in frame.touched.items():
         chain.token = token
+
+
+def _require_wrapping(stand_in: Node) -> None:
+    """Small integers wrap only after the region, which is too late for a comparison in it."""
+    if stand_in.dtype.is_integer and stand_in.dtype.bits < 32:
+        ops = {x.attr.combine for x in ownership.events(stand_in.attr.token) if x.op is Op.WRITE}
+        if ops & {ReduceOp.Add, ReduceOp.Mul} and ops & {ReduceOp.Min, ReduceOp.Max}:
+            raise RuntimeError(
+                f"a symbolic loop or branch cannot scatter to a {stand_in.dtype.name} array both "
+                "by Add or Mul and by Min or Max. Use 32 bits, or mode='evaluated'"
+            )
 
 
 def _close(

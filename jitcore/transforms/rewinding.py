@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from jitcore.array.scalars import ScalarArray
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import NDArray
 from jitcore.trees import Kind, kind_of
@@ -37,7 +38,9 @@ def reached(*roots: object) -> list[object]:
         if type(item) in (float, int, str) or id(item) in found:
             continue
         found[id(item)] = item
-        if (kind := _kind(item)) is None:
+        if isinstance(item, ScalarArray):
+            todo.append(item._values)
+        elif (kind := _kind(item)) is None:
             todo += [vars(item).get("__wrapped__")] if callable(item) and _has_dict(item) else []
         elif not isinstance(item, types.ModuleType):  # Which would lead to the whole program.
             todo += kind.entries(item).values()

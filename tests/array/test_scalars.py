@@ -158,6 +158,15 @@ def test_a_symbolic_body_may_change_only_its_own(t):
     assert list(jc.if_stmt((t.Float(1),), t.Bool(True, False), branch, lambda x: x)) == [4, 1]
 
 
+def test_a_checkpoint_sees_one_as_it_was(t):
+    scale, x = s.Array2f(2, 3), t.Float(1)
+    jc.enable_grad(x)
+    y = jc.checkpoint(lambda x: x * scale.x)(x)
+    scale.x = 5
+    jc.backward(y)
+    assert (x.grad.item(), scale.x) == (2, 5)
+
+
 def test_a_frozen_function_replays_no_stale_host_value(native):
     generator, twin, rng = s.PCG32(), s.PCG32(), jc.rng(1)
     reads = jc.freeze(lambda x: x * s.TensorXf(native.TensorXf(x + 1)).array[0])

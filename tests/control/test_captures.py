@@ -339,6 +339,28 @@ def test_python_state_that_steers_the_trace_is_refused(t):
         jc.if_stmt((table,), x > 0, lambda table: table.fill(7), lambda _: None)
 
 
+@pytest.mark.parametrize("value", [np.ones(3), jc.scalar.ArrayXf(1, 1, 1)])
+def test_an_array_on_the_host_may_be_assigned_but_not_advanced(t, value):
+    state = types.SimpleNamespace(value=value, total=t.Float(0))
+
+    def add(make):
+        state.value = make()
+        state.total = state.total + t.Float(state.value)
+
+    repeat(t, "symbolic", lambda _: add(lambda: value * 2))
+    assert list(state.total) == [6, 0, 2]
+    with pytest.raises(RuntimeError, match=r"changes .*value', but Python"):
+        repeat(t, "symbolic", lambda _: add(lambda: state.value * 2))
+
+
+def test_buffers_that_take_turns(t):
+    arrays, memories = [t.Float(1), t.Float(2)], [jc.alloc_local(t.Float, 2) for _ in range(2)]
+    repeat(t, "symbolic", lambda _: arrays.reverse(), (2, 0, 1))
+    assert list(arrays[0]) == [1, 1, 2]
+    with pytest.raises(RuntimeError, match="other local memory"):
+        repeat(t, "symbolic", lambda _: memories.reverse())
+
+
 def test_a_python_counter_that_only_counts_gets_a_warning(t):
     meter = Meter(0)
     with pytest.warns(RuntimeWarning, match="'meter.total', but Python does not run it for each"):

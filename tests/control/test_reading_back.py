@@ -99,6 +99,39 @@ def test_reading_the_whole_array_is_refused_even_where_that_folds(t, make):
         repeat(t, 3, lambda i: jc.scatter(x, x + 1, jc.arange(t.UInt32, 3) + i * 0))
 
 
+def test_an_array_that_each_iteration_makes_anew_is_refused(t):
+    lane, seen = jc.arange(t.UInt32, 2), jc.zeros(t.UInt32, 2)
+
+    def body(_):
+        jc.scatter_add(scratch := jc.zeros(t.UInt32, 2), 1, lane)
+        jc.scatter_add(seen, jc.gather(t.UInt32, scratch, lane), lane)
+
+    with pytest.raises(RuntimeError, match="one array for all iterations"):
+        repeat(t, 3, body)
+    repeat(t, 3, body, mode="evaluated")
+    assert list(seen) == [3, 3]
+
+
+def test_small_integers_are_not_compared_before_they_wrap(t):
+    x = t.UInt8(200)
+
+    def body(i):
+        jc.scatter_add(x, 100, i)
+        jc.scatter_reduce(jc.ReduceOp.Max, x, 50, i)
+
+    with pytest.raises(RuntimeError, match="both by Add or Mul and by Min or Max"):
+        repeat(t, 1, body)
+    repeat(t, 1, body, mode="evaluated")
+    assert list(x) == [50]
+
+
+def test_a_fragment_sees_the_writes(t):
+    x, lane = t.Float(1, 2), t.UInt32(0, 1)
+    twice = jc.fragment(lambda x: 2 * jc.gather(t.Float, x, lane))
+    repeat(t, t.UInt32(3, 1), lambda _: jc.scatter(x, twice(x), lane))
+    assert list(x) == [8, 4]
+
+
 def test_with_derivatives_the_loop_is_evaluated(t):
     def product(x, **options):
         total = t.Float(0)
