@@ -5,12 +5,12 @@ With `--mesh bunny.ply`, the triangles of an OBJ or PLY file stand in the box.
 
 import argparse
 import io
-import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import images
+import numpy as np
 import trimesh
 
 import jitcore as jc
@@ -71,15 +71,40 @@ class Model:
 
 
 def read_obj(path):
-    text = path.read_text("utf-8-sig", "replace").expandtabs(1)
-    if face := re.search(r"^f.* (-|0\b).*", text, re.MULTILINE):  # trimesh would misread it.
-        raise ValueError(f"faces must count their vertices from 1, got '{face[0]}'")
-    return trimesh.load_mesh(io.StringIO(text), "obj")
+    """Give trimesh only plain vertices and faces: it misreads indents and relative indices."""
+    lines, count = [], 0
+    for line in path.read_text("utf-8-sig", "replace").replace("\\\n", " ").splitlines():
+        match line.partition("#")[0].split():
+            case ["v", *numbers]:
+                lines.append(f"v {' '.join(numbers[:3])}")
+                count += 1
+            case ["f", *corners]:
+                indices = [int(corner.partition("/")[0]) for corner in corners]
+                indices = [i + count + 1 if i < 0 else i for i in indices]
+                if min(indices) < 1:
+                    raise ValueError(f"faces must count their vertices from 1, got '{line}'")
+                lines.append(f"f {' '.join(map(str, indices))}")
+    return trimesh.load_mesh(io.StringIO("\n".join(lines)), "obj", process=False)
+
+
+def read_ply(path):
+    try:
+        file = trimesh.load_mesh(path, process=False, skip_materials=True)
+    except ValueError as error:
+        if "unexpected length" in str(error):
+            raise ValueError("it is cut short, or mixes polygons: triangulate it") from error
+        raise
+    if len(file.faces) < file.metadata.get("_ply_raw", {}).get("face", {}).get("length", 0):
+        raise ValueError("it has fewer faces than its header says")
+    return file
 
 
 def load(path):
     """The triangles of a file, scaled to stand on the middle of the floor."""
-    file = read_obj(path) if path.suffix.lower() == ".obj" else trimesh.load_mesh(path)
+    file = read_obj(path) if path.suffix.lower() == ".obj" else read_ply(path)
+    file.remove_unreferenced_vertices()
+    if not np.isfinite(file.vertices).all():
+        raise ValueError("it has vertices that are not finite")
     if not file.area > 0:
         raise ValueError("it has no triangles")
     vertices = (file.vertices - file.bounds.mean(axis=0)) * (1.3 / file.extents.max())

@@ -1,6 +1,7 @@
 """Pictures with their cameras, for the examples that reconstruct a scene."""
 
 import json
+from collections import ChainMap
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
@@ -10,6 +11,10 @@ from PIL import ExifTags, Image
 
 import jitcore as jc
 from jitcore import Array2f, Array3f, Float, Matrix3f, UInt32
+
+PINHOLES = "OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "RADIAL", "SIMPLE_RADIAL"
+UNSUPPORTED = "is_fisheye", "latlong", "equirectangular", "orthographic", "ftheta_p1"
+DISTORTION = "k1", "k2", "k3", "k4", "p1", "p2"
 
 
 @dataclass
@@ -43,8 +48,8 @@ def load(path, size):
     if path.is_dir():
         path = only([path / "transforms.json", path / "transforms_train.json"])
     try:
-        file = json.loads(path.read_bytes())
-        views = [read_frame(file | frame, path.parent, size) for frame in file["frames"]]
+        file = json.loads(path.read_bytes(), object_pairs_hook=without_nulls)
+        views = [read_frame(ChainMap(frame, file), path.parent, size) for frame in file["frames"]]
         if len(views) < 3:
             raise ValueError(f"at least 3 frames are needed, got {len(views)}")
         poses, lenses, pictures = zip(*views)
@@ -53,6 +58,10 @@ def load(path, size):
         raise ValueError(f"{path} lacks the key {error}") from error
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from error
+
+
+def without_nulls(pairs):
+    return {key: value for key, value in pairs if value is not None}
 
 
 def only(candidates):
@@ -68,29 +77,48 @@ def read_frame(frame, folder, size):
     """The pose, the focal lengths and the centre of the lens, and the picture."""
     path = folder / PureWindowsPath(frame["file_path"]).as_posix()
     if not path.is_file():
-        endings = ".png", ".jpg", ".jpeg", ".PNG", ".JPG", ".JPEG"
+        endings = [each for end in Image.registered_extensions() for each in (end, end.upper())]
         path = only([path, *(Path(f"{path}{ending}") for ending in endings)])
-    model = "fisheye" if frame.get("is_fisheye") else frame.get("camera_model", "OPENCV")
-    if model not in ("OPENCV", "PINHOLE", "SIMPLE_PINHOLE"):
-        raise ValueError(f"only pinhole cameras are supported, got {model}")
+    model = next(filter(frame.get, UNSUPPORTED), frame.get("camera_model", "OPENCV"))
+    if str(model).upper() not in PINHOLES:
+        raise ValueError(f"only pinhole cameras ({', '.join(PINHOLES)}) are supported, got {model}")
     if "mask_path" in frame:
         raise ValueError("mask_path is unsupported: give the pictures an alpha channel instead")
-    with Image.open(path) as file:
-        if file.getexif().get(ExifTags.Base.Orientation, 1) > 1:
-            raise ValueError(f"{path} has an EXIF rotation, which its pose may or may not include")
-        width, height = file.size
-    w, h = frame.get("w", width), frame.get("h", height)
-    if abs(w * height - h * width) > max(w, h):  # The files may have been scaled.
-        raise ValueError(f"{path} has {width} x {height} pixels, but its camera has {w} x {h}")
-    fx = frame.get("fl_x") or focal_length(w, frame["camera_angle_x"])
-    fy = focal_length(h, frame["camera_angle_y"]) if "camera_angle_y" in frame else fx
-    lens = [fx, frame.get("fl_y", fy)], [frame.get("cx", w / 2), frame.get("cy", h / 2)]
     pose = np.array(frame["transform_matrix"], float)
     if pose.shape not in ((3, 4), (4, 4)) or not np.isfinite(pose).all():
         raise ValueError(f"the transform_matrix of {path} is no 4 x 4 matrix of finite numbers")
-    lens, picture = np.divide(lens, [w, h]), images.shrink(images.load(path), size)
-    distortion = [float(frame.get(key, 0)) for key in ("k1", "k2", "k3", "k4", "p1", "p2")]
-    return pose[:3], lens, undistort(picture, *lens.tolist(), *distortion)
+    if not np.linalg.det(pose[:3, :3]):
+        raise ValueError(f"the transform_matrix of {path} is singular")
+    picture = images.shrink(images.load(path), size)
+    with Image.open(path) as file:
+        if file.getexif().get(ExifTags.Base.Orientation, 1) > 1:
+            raise ValueError(f"{path} has an EXIF rotation, which its pose may or may not include")
+        lens = read_lens(frame, path, *file.size)
+    distortion = frame.get("distortion_params", [frame.get(key, 0) for key in DISTORTION])
+    return pose[:3], lens, undistort(picture, *lens.tolist(), *map(float, distortion))
+
+
+def read_lens(frame, path, width, height):
+    """The focal lengths and the centre, in widths and heights of the picture."""
+    w, h = float(frame.get("w", width)), float(frame.get("h", height))
+    if abs(w * height - h * width) > max(w, h):  # The files may have been scaled.
+        raise ValueError(f"{path} has {width} x {height} pixels, but its camera has {w:g} x {h:g}")
+    fx, fy = focal_length(frame, "x", w), focal_length(frame, "y", h)
+    if not (fx or fy):
+        raise ValueError(f"{path} has no focal length: give fl_x or camera_angle_x")
+    center = float(frame.get("cx", w / 2)), float(frame.get("cy", h / 2))
+    return np.divide([(fx or fy, fy or fx), center], [w, h])
+
+
+def focal_length(frame, axis, pixels):
+    """In pixels, from the frame's own keys or else from the file's. None if neither has any."""
+    for keys in frame.maps:
+        if length := float(keys.get(f"fl_{axis}", 0)):
+            return length
+        if angle := float(keys.get(f"camera_angle_{axis}", 0)):
+            if not 0 < angle < np.pi:
+                raise ValueError(f"camera_angle_{axis} must be in radians, below pi, got {angle}")
+            return pixels / 2 / np.tan(angle / 2)
 
 
 def undistort(picture, focal, center, k1, k2, k3, k4, p1, p2):
@@ -102,10 +130,6 @@ def undistort(picture, focal, center, k1, k2, k3, k4, p1, p2):
     radial = 1 + r2 * (k1 + r2 * (k2 + r2 * (k3 + r2 * k4)))
     xy = xy * (radial + 2 * (p1 * xy.y + p2 * xy.x)) + r2 * Array2f(p2, p1)
     return jc.Texture2f(picture).eval(xy * focal + center).numpy().T.reshape(picture.shape)
-
-
-def focal_length(pixels, angle):
-    return pixels / 2 / np.tan(angle / 2)
 
 
 def make_cameras(poses, lenses):

@@ -74,6 +74,12 @@ def _count(config: Config, key: str, default: int, least: int = 1) -> int:
     return int(value)
 
 
+def _number(config: Config, key: str, default: float) -> float:
+    if not isinstance(value := config.get(key, default), int | float):
+        raise ValueError(f"expected a number for {key}, got {value!r}")
+    return value
+
+
 def _single(
     inputs: range, layer: nn.Module | None, size: int, fill: float = 1, alignment: int = 1
 ) -> Encoded:
@@ -88,7 +94,9 @@ def _single(
 
 
 def _identity(config: Config, inputs: range) -> Encoded:
-    scale, offset = (float(config[key]) if key in config else None for key in ("scale", "offset"))
+    scale, offset = (
+        float(_number(config, key, 0)) if key in config else None for key in ("scale", "offset")
+    )
     return _single(inputs, nn.ScaleAdd(scale, offset), len(inputs))
 
 
@@ -121,7 +129,7 @@ def _grid(default_type: str, config: Config, inputs: range) -> Encoded:
         n_features_per_level=features,
         log2_hashmap_size=_count(config, "log2_hashmap_size", 19, least=0),
         base_resolution=base,
-        per_level_scale=config.get("per_level_scale", scale),
+        per_level_scale=_number(config, "per_level_scale", scale),
         interpolation=config.get("interpolation", "Linear"),
     )
     return _single(inputs, grid, levels * features, fill=0, alignment=features)

@@ -6,7 +6,7 @@ import json
 import operator
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -39,6 +39,8 @@ def _plain(value: Any) -> object:
     """What JSON can hold of a number of NumPy's, or of a container of a configuration library."""
     if hasattr(value, "tolist"):
         return value.tolist()
+    if not isinstance(value, Iterable):
+        raise TypeError(f"a configuration holds only what JSON can, got {value!r}")
     return dict(value) if isinstance(value, Mapping) else list(value)
 
 

@@ -60,13 +60,23 @@ def test_a_mesh_from_a_file_stands_on_the_floor(tracer, tmp_path):
     assert red > 1.3 * blue > 0  # The floor and the back wall are nearly grey.
 
 
-def test_an_obj_file_loads_however_it_was_saved_or_is_refused(tracer, tmp_path, capsys):
-    path, text = tmp_path / "one.OBJ", "v\t0 0 0\nv 2 0 0\n# Größe\nv 0 1 0\nf\t1 2 3\n"
-    for encoding in "utf-8-sig", "cp1252":
-        path.write_text(text, encoding, newline="\r\n")
+def test_an_obj_file_loads_however_it_was_saved(tracer, tmp_path):
+    path, text = tmp_path / "one.OBJ", "v\t0 0 0\nv 2 0 0 # Größe\n v 0 1 0\n{}\nv 0 -9 0\n"
+    for encoding, face in ("utf-8-sig", "f\t1 2 \\\n3"), ("cp1252", "  f -3//1 -2//1 -1//1"):
+        path.write_text(text.format(face), encoding, newline="\r\n")
         assert_allclose(tracer.load(path).mesh.vertices.numpy().max(0), [0.65, -0.35, 0], 1e-6)
-    for face, cause in ("-3 -2 -1", "from 1"), ("0 1 2", "from 1"), ("1 1 2", "no triangles"):
-        path.write_text(text.replace("1 2 3", face), "utf-8")
+
+
+def test_a_mesh_that_cannot_be_read_is_refused_with_the_cause(tracer, tmp_path, capsys):
+    box, corners = trimesh.creation.box(), b"v 0 0 0\nv 2 0 0\nv 0 1 0\n"
+    for name, data, cause in [
+        ("a.obj", corners + b"f 0 1 2", "from 1"),
+        ("a.obj", corners + b"f 1 1 2", "no triangles"),
+        ("a.obj", corners + b"v nan 0 0\nf 1 2 3\nf 1 2 4", "not finite"),
+        ("a.ply", box.export(file_type="ply")[:-9], "cut short"),
+        ("a.ply", box.export(file_type="ply", encoding="ascii")[:-8], "fewer faces"),
+    ]:
+        (tmp_path / name).write_bytes(data)
         with pytest.raises(SystemExit):
-            tracer.main(["--mesh", str(path)])
+            tracer.main(["--mesh", str(tmp_path / name)])
         assert cause in capsys.readouterr().err

@@ -57,8 +57,24 @@ def test_nerfstudio_files_load_at_any_scale_with_a_lens_for_each_frame(example, 
     assert_sees(example("views"), cameras, [usual, (10, 12, 5, 2.8), usual])
 
 
-def test_a_distorted_picture_becomes_that_of_a_pinhole(example, tmp_path):
-    lens = {"fl_x": 16, "fl_y": 8, "cx": 3.5, "k1": -0.9, "k2": 0.5, "p1": 0.1, "p2": -0.2}
+def test_a_frames_own_angle_wins_and_empty_values_are_left_out(example, tmp_path):
+    frames = capture(tmp_path, ".webp")["frames"]
+    frames[0]["camera_angle_x"] = 2 * np.arctan(0.5)
+    file = {"fl_x": "16", "fl_y": 0, "cx": None, "mask_path": None, "frames": frames}
+    (tmp_path / "transforms.json").write_text(json.dumps(file))
+    cameras, _ = example("views").load(tmp_path, 100)
+    assert_sees(example("views"), cameras, [(8, 8, 4, 3), (16, 16, 4, 3), (16, 16, 4, 3)])
+
+
+@pytest.mark.parametrize(
+    "distortion",
+    [
+        {"k1": -0.9, "k2": 0.5, "p1": 0.1, "p2": -0.2},
+        {"distortion_params": [-0.9, 0.5, 0, 0, 0.1, -0.2]},
+    ],
+)
+def test_a_distorted_picture_becomes_that_of_a_pinhole(example, tmp_path, distortion):
+    lens = {"fl_x": 16, "fl_y": 8, "cx": 3.5} | distortion
     (tmp_path / "transforms.json").write_text(json.dumps(capture(tmp_path) | lens))
     Image.fromarray(np.uint8(np.add.outer(20 * np.r_[:6], 10 * np.r_[:8]))).save(
         tmp_path / "train/r.0.png"
@@ -77,6 +93,10 @@ def test_a_distorted_picture_becomes_that_of_a_pinhole(example, tmp_path):
     [
         ({"is_fisheye": True}, "fisheye"),
         ({"camera_model": "OPENCV_FISHEYE"}, "pinhole"),
+        ({"latlong": True}, "latlong"),
+        ({"camera_angle_x": 28}, "radians"),
+        ({"transform_matrix": np.zeros((4, 4)).tolist()}, "singular"),
+        ({"file_path": "bright.tif"}, "bright.tif: expected floats from 0 to 1"),
         ({"mask_path": "mask.png"}, "mask_path"),
         ({"file_path": "train/lost"}, "lost is missing"),
         ({"file_path": "twice"}, "twice.png and .*twice.jpg both exist"),
@@ -91,6 +111,7 @@ def test_what_cannot_be_read_is_named(example, tmp_path, change, message):
     exif[0x0112] = 3
     for name in "twice.png", "twice.jpg", "turned.jpg":
         Image.new("L", (8, 6)).save(tmp_path / name, exif=exif)
+    Image.new("F", (8, 6), 200).save(tmp_path / "bright.tif")
     file = capture(tmp_path)
     file["frames"] = [frame | change for frame in file["frames"]]
     (tmp_path / "transforms.json").write_text(json.dumps(file))

@@ -171,6 +171,7 @@ def test_install_takes_the_place_of_tinycudann(monkeypatch):
         (grid(n_levels=0), {}, "n_levels, got 0"),
         (grid(n_features=4), {}, "n_features must"),
         (grid(per_level_scale=-1), {}, "per_level_scale, got -1"),
+        (grid(per_level_scale="1.5"), {}, "per_level_scale, got '1.5'"),
         (grid(n_levels=10**9), {}, r"2\*\*31 vertices"),
         (grid("DenseGrid", base_resolution=70000), {}, r"2\*\*32 values"),
         (part("SphericalHarmonics"), {}, "3 inputs, got 2"),
