@@ -6,10 +6,12 @@ import functools
 import site
 import sys
 import sysconfig
+from pathlib import Path
 
 
 def package_of(module: str | None) -> str:
-    return (module or "").partition(".")[0]
+    # For Cython's metaclass, `__module__` is a descriptor.
+    return module.partition(".")[0] if isinstance(module, str) else ""
 
 
 def _lies_in(package: str, *folders: str) -> bool:
@@ -31,9 +33,24 @@ def is_inert(module: str | None) -> bool:
     return package_of(module) in ("jitcore", "numpy") or is_standard(module)
 
 
+def _is_recorded(package: str) -> bool:
+    """Whether an installer lists its files beside it, as `pip install --target` does."""
+    file = Path(getattr(sys.modules.get(package), "__file__", None) or "")
+    depth = 2 if file.stem == "__init__" else 1
+    if len(file.parts) <= depth:
+        return False
+    row = f"\n{'/'.join(file.parts[-depth:])},".encode()
+    records = file.parents[depth - 1].glob("*.dist-info/RECORD")
+    return any(row in b"\n" + record.read_bytes() for record in records)
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    folders = *site.getsitepackages(), site.getusersitepackages()
+    return package != "__main__" and (_lies_in(package, *folders) or _is_recorded(package))
+
+
 @functools.cache
 def is_library(module: str | None) -> bool:
     """Whether it is inert, or installed."""
-    package = package_of(module)
-    installed = *site.getsitepackages(), site.getusersitepackages()
-    return is_inert(module) or (package != "__main__" and _lies_in(package, *installed))
+    return is_inert(module) or _is_installed(package_of(module))
