@@ -36,7 +36,7 @@ from jitcore.tracing.node import (
     memory_of,
     read,
 )
-from jitcore.tracing.regions import WRITTEN, Cell, Chain, commit, extend, restrict, stack
+from jitcore.tracing.regions import WRITTEN, Cell, Chain, commit, extend, restrict, shifted, stack
 from jitcore.tracing.reindexing import reindex
 
 MAX_FUSED_WRITES = 128
@@ -45,7 +45,7 @@ MAX_FUSED_WRITES = 128
 MAX_LOCAL_SIZE = 1 << 14
 
 _CAST, _COMMIT, _LANE, _OPEN, _WRITE = Op.CAST, Op.COMMIT, Op.LANE, Op.OPEN, Op.WRITE
-_CHECKED, _UNCHECKED = Access(), Access(checked=False)
+_CHECKED, _UNCHECKED, _MUL = Access(), Access(checked=False), ReduceOp.Mul
 _ADD, _IDENTITY, _ADDING = ReduceOp.Add, ReduceOp.Identity, (Op.OUTER, Op.CALL_WRITES)
 
 
@@ -98,7 +98,8 @@ def gather(source: Node, index: Node, mask: Node, checked: bool = True) -> Node:
     if source.scope is not None:
         if source.scope is WRITTEN:
             source.attr.is_gathered = True
-            return cast(_read(Op.READ, source.attr, index, mask), source.dtype)
+            stored = _read(Op.READ, source.attr, index, mask)
+            return cast(shifted(Op.SHR, stored, source.attr.shift), source.dtype)
         source = regions.outer_value(source, "gather from")
     if checked:
         mask = restrict(mask, index)
@@ -126,9 +127,9 @@ def gather(source: Node, index: Node, mask: Node, checked: bool = True) -> Node:
     return broadcast(value, width)
 
 
-def _open(base: Node, dtype: VarType) -> Chain:
-    origin = make(Op.OPEN, dtype, (cast(base, dtype),), width=1)
-    return Chain(origin, origin)
+def _open(base: Node, dtype: VarType, shift: int = 0) -> Chain:
+    origin = make(Op.OPEN, dtype, (shifted(Op.SHL, cast(base, dtype), shift),), width=1)
+    return Chain(origin, origin, shift=shift)
 
 
 def _symbolic_chain(cell: Cell) -> Chain:
@@ -137,7 +138,8 @@ def _symbolic_chain(cell: Cell) -> Chain:
         before = cell._node
         base = regions.outer_value(before, "write into")
         # Any later write might combine values, which needs the wide type.
-        chain = _open(base, base.dtype.wide)
+        wide = base.dtype.wide
+        chain = _open(base, wide, wide.bits - base.dtype.bits if base.dtype.is_integer else 0)
         cell._node = fresh(
             Op.COMMIT, base.dtype, 0, chain, (base,), base.width, base.device, WRITTEN
         )
@@ -208,9 +210,9 @@ def scatter_each(cell: Cell, entries: Sequence[tuple[Node, Node, Node]], access:
     """Write each (value, index, mask) of one call to an array. The masks are restricted already."""
 
     def append(chain: Chain) -> None:
-        dtype = chain.origin.dtype
+        dtype, shift = chain.origin.dtype, 0 if access.combine is _MUL else chain.shift
         for value, index, mask in entries:
-            operands = chain.token, cast(value, dtype), index, mask
+            operands = chain.token, shifted(Op.SHL, cast(value, dtype), shift), index, mask
             extend(chain, make(_WRITE, dtype, operands, attr))
 
     attr = located(access)
@@ -262,10 +264,12 @@ def _read(op: Op, chain: Chain, index: Node, mask: Node, *values: Node) -> Node:
     return value
 
 
-def update(cell: Cell, index: Node, mask: Node, *values: Node) -> Node:
+def update(cell: Cell, index: Node, mask: Node, *values: Node, is_log: bool = False) -> Node:
     """Change elements of an array as `Op.UPDATE` does, and return what each lane found there."""
     if stack.frames:
-        return _read(Op.UPDATE, _symbolic_chain(cell), index, mask, *values)
+        chain = _symbolic_chain(cell)
+        chain.is_log = is_log
+        return _read(Op.UPDATE, chain, index, mask, *values)
     # The result must not be computed twice, which a region with effects already guarantees.
     always = literal(mask.device, VarType.Bool, True)
     zero = literal(mask.device, cell._node.dtype, 0)

@@ -29,19 +29,19 @@ _WORD, _BITS = VarType.UInt64, 31
 _LANES, _WRITTEN = (1 << _BITS) - 1, 1 << 2 * _BITS
 
 
-def events(token: Node) -> list[Node]:
+def _events(token: Node) -> list[Node]:
     """The accesses of a chain, and the regions that it has passed, first to last."""
-    found = []
+    events = []
     while token.op is not Op.OPEN:
-        found.append(token.args[1] if token.op is Op.AFTER else token)
+        events.append(token.args[1] if token.op is Op.AFTER else token)
         token = token.args[0]
-    return found[::-1]
+    return events[::-1]
 
 
 def marks(token: Node, size: int) -> tuple[Node, Node]:
     """The OPEN and the last token of a chain that marks the accesses of a finished region."""
-    chain, device, lanes = events(token), token.device, token.width
-    if lanes > _LANES + 1 or any(x.op in (Op.OUTER, Op.CALL_WRITES) for x in chain):
+    events, device, lanes = _events(token), token.device, token.width
+    if lanes > _LANES + 1 or any(x.op in (Op.OUTER, Op.CALL_WRITES) for x in events):
         raise RuntimeError(
             "a symbolic loop or branch cannot read an array that it writes if it has more than "
             "2^31 lanes, or adds outer products to it. Use mode='evaluated'"
@@ -51,10 +51,10 @@ def marks(token: Node, size: int) -> tuple[Node, Node]:
     reading = binary(Op.OR, number, complement)
     writing = with_number(Op.OR, reading, _WRITTEN, False)
     writes: dict[tuple[Node, ...], bool] = defaultdict(bool)  # By index and mask.
-    for event in chain:
+    for event in events:
         writes[event.args[-2:]] |= event.op is not Op.READ
     last = origin = make(Op.OPEN, _WORD, (literal_bits(device, _WORD, 0, size),), width=1)
-    for event in chain:
+    for event in events:
         if event.op is Op.REGION:
             last = fresh(Op.AFTER, _WORD, 0, None, (last, event), lanes, device, event.scope)
             event.attr.after.append(ref(last))

@@ -32,6 +32,7 @@ from jitcore.tracing.node import (
     innermost_scope,
     literal,
     make,
+    with_number,
 )
 from jitcore.tracing.pending import pending
 from jitcore.tracing.tally import Tally
@@ -70,6 +71,13 @@ class Chain:
     # Whether lanes read it back, so that the region needs its writes even if nobody else does.
     read_back: bool = False
     is_gathered: bool = False  # Whether an array is read by other means than an atomic UPDATE.
+    is_log: bool = False  # Whether it is meant for all iterations, though the body has made it.
+    # Small integers lie in the highest bits of their wide type, where sums wrap as they should.
+    shift: int = 0
+
+
+def shifted(op: Op, value: Node, shift: int) -> Node:
+    return with_number(op, value, shift, False) if shift else value
 
 
 @dataclass(eq=False, slots=True)
@@ -222,10 +230,8 @@ def region(enter: Node, initial: Sequence[Node], body: Body, rereads: bool = Fal
             _rewind(frame)
             del params[len(initial) :]
             nexts, again = body(params)
-            if any(stand_in.attr.read_back for *_, stand_in in frame.first_writes[known:]):
+            if any(x.attr.read_back and not x.attr.is_log for *_, x in frame.first_writes[known:]):
                 raise RuntimeError(_RENEWED)
-        for *_, stand_in in frame.first_writes:
-            _require_wrapping(stand_in)
         results = _close(frame, params, nexts, again)
     except BaseException:
         _rewind(frame)
@@ -246,17 +252,6 @@ def parameter(scope: Node, initial: Node) -> Node:
 def _rewind(frame: Frame) -> None:
     for chain, token in frame.touched.items():
         chain.token = token
-
-
-def _require_wrapping(stand_in: Node) -> None:
-    """Small integers wrap only after the region, which is too late for a comparison in it."""
-    if stand_in.dtype.is_integer and stand_in.dtype.bits < 32:
-        ops = {x.attr.combine for x in ownership.events(stand_in.attr.token) if x.op is Op.WRITE}
-        if ops & {ReduceOp.Add, ReduceOp.Mul} and ops & {ReduceOp.Min, ReduceOp.Max}:
-            raise RuntimeError(
-                f"a symbolic loop or branch cannot scatter to a {stand_in.dtype.name} array both "
-                "by Add or Mul and by Min or Max. Use 32 bits, or mode='evaluated'"
-            )
 
 
 def _close(
@@ -334,7 +329,7 @@ def _commit(stand_in: Node) -> Node | None:
         return None
     node = commit(chain, stand_in.width)
     if node.dtype is not stand_in.dtype:
-        _resolve(stand_in, node)
+        _resolve(stand_in, shifted(Op.SHR, node, chain.shift))
         return node
     stand_in.op, stand_in.attr, stand_in.args, stand_in.scope = node.op, 0, node.args, None
     pending.add(stand_in)

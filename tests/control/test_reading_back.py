@@ -112,17 +112,17 @@ def test_an_array_that_each_iteration_makes_anew_is_refused(t):
     assert list(seen) == [3, 3]
 
 
-def test_small_integers_are_not_compared_before_they_wrap(t):
-    x = t.UInt8(200)
+@pytest.mark.parametrize("kind", ["UInt8", "Int8"])
+def test_small_integers_wrap_before_they_are_compared(t, kind):
+    x = getattr(t, kind)(100, 101, 9)
 
     def body(i):
-        jc.scatter_add(x, 100, i)
-        jc.scatter_reduce(jc.ReduceOp.Max, x, 50, i)
+        jc.scatter_reduce(jc.ReduceOp.Mul, x, 2, i)
+        jc.scatter_add(x, t.UInt32(100) + i, i)
+        jc.scatter_reduce(jc.ReduceOp.Max, x, 50 - 10 * i, i)
 
-    with pytest.raises(RuntimeError, match="both by Add or Mul and by Min or Max"):
-        repeat(t, 1, body)
-    repeat(t, 1, body, mode="evaluated")
-    assert list(x) == [50]
+    repeat(t, 2, body)
+    assert list(x) == [50, 47, 9]
 
 
 def test_a_fragment_sees_the_writes(t):
