@@ -75,8 +75,8 @@ class Typed(Pickled):
 class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
     """The base of flat arrays, nested arrays, tensors and cooperative vectors.
 
-    A *kind* of array is a subclass without an element type or a back end. `array_type` derives the
-    concrete types from it.
+    A *kind* of array is a subclass without an element type or a back end. Concrete types, such as
+    `Array3f`, are derived from it.
     """
 
     __slots__ = ()

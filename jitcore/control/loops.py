@@ -56,8 +56,8 @@ def while_loop(
     while the condition is no array, and else follows `JitFlag.SymbolicLoops`.
 
     `labels` and `label` name the entries and the loop in errors. `strict=False` lets the body
-    change Python values in the state. `max_iterations` bounds the loop for reverse-mode
-    derivatives. `compress` is accepted as a hint, and changes nothing.
+    change Python values in the state. `max_iterations` says how many states a reverse-mode
+    derivative keeps, and never ends the loop. `compress` is accepted, and changes nothing.
     """
     name = bodies.title("while_loop", label)
     if not isinstance(state, tuple | list):

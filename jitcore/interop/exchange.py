@@ -43,8 +43,8 @@ def from_dlpack(x: object, /, *, device: object = None, copy: bool | None = None
     """A tensor on the memory of another library's array, by default on the device where that is.
 
     The tensor keeps the memory alive and reads it whenever a kernel runs. A write to the tensor
-    goes to a copy. An array that is strided, misaligned, of a type that jitcore lacks or on another
-    device is copied, which `copy=False` makes a `BufferError`. `copy=True` always copies.
+    goes to a copy. An array that is strided, misaligned or on another device is copied, which
+    `copy=False` makes a `BufferError`. `copy=True` always copies.
 
     `device` is "cpu", "cuda", "cuda:1" or the like, a `torch.device`, a `JitBackend`, or what an
     array's `__dlpack_device__()` gives.

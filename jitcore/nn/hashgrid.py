@@ -126,7 +126,7 @@ class HashGridEncoding(Interpolated):
         self.set_params(values)
 
     def set_params(self, values: Operand) -> None:
-        """Overwrite the table in place, with values such as those of an optimizer."""
+        """Replace the table by values such as those of an optimizer."""
         self._set("data", values if type(values) is self.dtype else self.dtype(values))
 
     def level_offset(self, level_i: int) -> int:

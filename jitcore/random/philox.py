@@ -33,7 +33,7 @@ def _draw(
         return vector(list(drawn)[::-1])  # `rng` takes the same numbers from the other end.
 
     kind = "that are normally distributed" if "normal" in name else "that are uniform"
-    return named(method, name, f"{dtype.name} numbers {kind}. Where `mask` holds, it counts on.")
+    return named(method, name, f"{dtype.name} numbers {kind}. Only lanes in `mask` advance.")
 
 
 class Philox4x32(Typed):
