@@ -325,6 +325,13 @@ def test_a_long_chain_stays_in_short_blocks_which_compile_in_linear_time(llvm):
     assert max(block.count("\n") for block in assembly.split("BB0_")) < 1000
 
 
+def test_the_loads_and_stores_of_a_wide_vector_stay_in_short_blocks(llvm):
+    vector = coop.CoopVec([llvm.Float(i, 1) for i in range(200)])
+    assert list(coop.matvec(np.ones((1, 200)), vector)[0]) == [19900, 200]
+    blocks = cache.programs()[-1].binary.text.split(":\n")
+    assert max(block.count(" x float>") for block in blocks) <= 128
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads ELF files")
 def test_a_call_that_cannot_be_linked_is_refused():
     text = "declare void @absent()\ndefine void @kernel() {\ncall void @absent()\nret void\n}"

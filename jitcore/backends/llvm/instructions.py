@@ -21,7 +21,7 @@ from jitcore.lowering.cpu.worker import Worker
 from jitcore.lowering.pointers import Space
 
 _ATOMICS = {(Op.ADD, "f"): "fadd", (Op.MIN, "u"): "umin", (Op.MAX, "u"): "umax"}
-_BLOCK_SIZE = 256
+_BLOCK_SIZE = 256  # In element-wise ops. A store, or the load of a vector, counts as two.
 _ON_WIDE_MASKS = {Op.AND, Op.OR, Op.XOR, Op.NOT, Op.BROADCAST, Op.VARIABLE, Op.SET, Op.GET}
 
 
@@ -103,8 +103,10 @@ class Emitter(Function):
                 unused.pop(arg, None)
             if op.elementwise and not result.is_constant:
                 unused[self._value], size = result, size + 1
-                if size == _BLOCK_SIZE:
-                    self._end_basic_block(unused)
+            elif op is Op.PUT or (op is Op.FETCH and length):
+                size += 2
+            if size >= _BLOCK_SIZE and self.block is block:
+                self._end_basic_block(unused)
         self.line("ret void")
 
     def _operand(self, value: int, wide: bool) -> Reg:
