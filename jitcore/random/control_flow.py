@@ -10,7 +10,7 @@ from weakref import WeakSet
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray
 from jitcore.random.generator import Generator
-from jitcore.random.pcg import PCG32, advance, has_outlived_a_kernel
+from jitcore.random.pcg import PCG32, advance, resume
 from jitcore.tracing import regions
 from jitcore.trees import branch
 
@@ -45,7 +45,7 @@ def move_generators(trees: Sequence[object], condition: ArrayBase) -> bool:
         if isinstance(generator, Generator):
             generator._move(condition._backend)
             generator._fit(math.prod(condition.shape))
-        if has_outlived_a_kernel(_state(generator)._node):
+        if resume(_state(generator)):
             _reused.add(generator)
     return bool(found)
 

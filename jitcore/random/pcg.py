@@ -52,7 +52,7 @@ def _is_placeholder(node: Node) -> bool:
     return node.attr is STATE and node not in _first
 
 
-def has_outlived_a_kernel(node: Node) -> bool:
+def _has_outlived_a_kernel(node: Node) -> bool:
     """Whether a state was stored, or comes from one that a kernel has computed."""
     for _ in range(_LOOK_BACK):
         if node.op is Op.LOAD or _is_placeholder(node) or (node.runs and node.args):
@@ -66,6 +66,14 @@ def has_outlived_a_kernel(node: Node) -> bool:
     return False
 
 
+def resume(state: FlatArray) -> bool:
+    """Whether a generator has outlived a kernel. If so, the next one finds its state in memory."""
+    node = state._node
+    if (has_outlived := _has_outlived_a_kernel(node)) and node.args and node.attr is not STATE:
+        state._rebind(first_state(state))
+    return has_outlived
+
+
 def advance(state: FlatArray, step: Step, carried: bool = False) -> FlatArray:
     """Replace a generator's state by `step(state)`, in place, and return the old one.
 
@@ -74,11 +82,12 @@ def advance(state: FlatArray, step: Step, carried: bool = False) -> FlatArray:
     placeholder that only the generator holds, so the states in between are not stored.
     """
     with lock:  # Or two threads could both start from one state.
+        carried = carried or resume(state)
         node = state._node
         old = state._of(node.args[0] if _is_placeholder(node) else node)
         new = step(old)
         lazy = new._node.op not in (Op.LITERAL, Op.LOAD) and not regions.is_symbolic()
-        if lazy and (carried or has_outlived_a_kernel(node)):
+        if lazy and carried:
             new = state._of(memory.as_state(new._node))
             scheduler.schedule(new._node)
         state._rebind(new)

@@ -86,6 +86,14 @@ def test_the_first_draws_have_the_kernel_of_all_later_ones(t, launches, kind, fr
     assert len(largest) == 1
 
 
+def test_the_second_step_has_the_kernel_of_all_later_ones(t, launches):
+    pcg, largest = t.PCG32(100), []
+    for _ in range(3):
+        jc.eval(jc.sin(pcg.next_float32()))
+        largest.append(max(launches(), key=lambda kernel: kernel["operation_count"])["hash"])
+    assert largest[1] == largest[2]
+
+
 def test_a_generator_used_once_stores_no_state(t):
     rng = t.PCG32(10)
     jc.eval(rng.next_float32() + rng.next_float32())
