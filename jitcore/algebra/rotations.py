@@ -19,6 +19,7 @@ from jitcore.array.nested.vectors import Array3, Nested
 from jitcore.array.promotion import quotient_dtype
 from jitcore.ops import mathematics as m
 from jitcore.ops.constants import epsilon, pi, two_pi
+from jitcore.ops.fragments import traced_once
 
 K = TypeVar("K", bound=Nested)
 M = TypeVar("M", bound=Matrix)
@@ -135,6 +136,11 @@ def polar_decomp(arg: M, it: int = 10) -> tuple[M, M]:
     It takes `it` steps of Newton's method. A singular matrix gives NaN.
     """
     _expect("a matrix", "polar_decomp", arg)
+    return _polar(it, arg)
+
+
+@traced_once
+def _polar(it: int, arg: M) -> tuple[M, M]:
     wide = arg._astype(arg._dtype.wide)
     # Q is the same at any scale, and with entries up to 1 the determinant stays in range.
     q = wide / functools.reduce(m.maximum, (abs(x) for row in detach(wide) for x in row))
