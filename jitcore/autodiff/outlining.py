@@ -21,8 +21,9 @@ from jitcore.tracing.node import BOOL, LITERAL, Node, fresh
 from jitcore.tracing.templates import placeholder
 
 MAX_STAGES = 16
-"""A segment that needs more kernels in a row is a time loop. The rules give each of its steps the
-same kernels, where its cached derivative would have other fragments for each."""
+"""A segment that needs more kernels in a row than this, and one for each of its distinct views, is
+a time loop. The rules give each of its steps the same kernels, where its cached derivative would
+have other fragments for each."""
 
 PURE = {*Op, Mark.VIEW} - {Op.MATMUL, *LOCAL_ACCESSES}
 """The vertices whose rules do nothing but trace."""
@@ -148,7 +149,8 @@ class Segment:
         return group
 
     def _copy(self, results: Sequence[Vertex]) -> Group | None:
-        if _stages(self.vertices) > MAX_STAGES:
+        views = {vertex.attr for vertex in self.vertices if vertex.op is Mark.VIEW}
+        if _stages(self.vertices) > MAX_STAGES + len(views):
             raise Untraceable  # Its key is too long to keep.
         if len({vertex.device for vertex in self.vertices}) > 1:
             return None

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import jitcore as jc
 from jitcore import nn
 from jitcore.autodiff import compaction, outlining, segments
+from jitcore.autodiff.calls import Group
 
 N = 7
 
@@ -82,3 +83,16 @@ def test_outlining_changes_no_derivative(t, seed, mode, monkeypatch):
         outlining.functions.clear()
         results.append(np.concatenate([x.numpy() for x in derivatives(t, seed, mode)]))
     assert_allclose(*results, rtol=1e-8, atol=1e-10)
+
+
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+def test_a_step_of_many_different_slices_is_no_time_loop(t, monkeypatch):
+    made = []
+    monkeypatch.setattr(outlining, "Group", lambda *a, **k: made.append(1) or Group(*a, **k))
+    x = start = t.TensorXf(np.arange(24.0))
+    jc.enable_grad(start)
+    for shift in range(1, 21):
+        x = jc.roll(x, shift) * 2
+    jc.backward(x * start)
+    assert made
+    assert_allclose(start.grad, (np.roll(range(24), 210) + np.roll(range(24), -210)) * 2.0**20)
