@@ -133,7 +133,7 @@ class Segment:
             if node in numbers:
                 continue
             numbers[node] = len(numbers)
-            if node.runs == 1 and node.op in _LANEWISE:
+            if node.runs > 0 and node.op in _LANEWISE:
                 key += node.op, node.attr, node.dtype, node.length, node.width, len(node.args)
                 edges += node.args
             else:

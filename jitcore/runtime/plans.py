@@ -10,12 +10,11 @@ import functools
 import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
-from weakref import ref
 
 from jitcore.ir.ops import Op
 from jitcore.runtime import recomputation
 from jitcore.runtime.planning import extent, operands, plan
-from jitcore.runtime.recomputation import KEEP
+from jitcore.runtime.recomputation import CARRIED, ONCE, SETTLED
 from jitcore.runtime.walk import Code, Walk, code_of
 from jitcore.tracing.graph import behind
 from jitcore.tracing.node import FREE, LITERAL, LOAD, Node, caches
@@ -44,7 +43,7 @@ class Step(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    """It names nodes by the order in which `prepare` meets them."""
+    """It names nodes by the order in which `_describe` meets them."""
 
     steps: list[Step]
     held: _Picker
@@ -127,10 +126,12 @@ def forget() -> None:
     code_of.cache_clear()
 
 
-def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], tuple[int, ...], list[ref[Node]]]:
-    """The steps that compute some nodes, and the nodes and the numbers that they name.
+def _describe(
+    roots: list[Node],
+) -> tuple[list[object], dict[Node, int], list[int], tuple[Node, ...], list[int]]:
+    """A key for the structure behind some roots, and its nodes, numbers and index arithmetic.
 
-    Last come the candidates of `recomputation`. The list of roots is emptied.
+    Last come the positions of the nodes that matter to `recomputation`.
     """
     key: list[object] = [*map(_device_of, roots)]
     order: dict[Node, int] = {}
@@ -150,17 +151,17 @@ def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], tuple[int, ...], 
             key.append(widths.setdefault(width, len(widths)))
         if op is LOAD:
             key += op, node.dtype
+            if node.runs == CARRIED:
+                repeats.append(order[node])
             continue
         if not node.runs:
-            node.runs = 1
+            node.runs = ONCE
         elif node.runs == FREE:
             key.append(_Indices)
             indices.append(node)
             continue
-        elif node.args:
-            repeats.append(node)
-            if node.runs == KEEP:
-                key.append(None)
+        elif node.runs != SETTLED and node.args:
+            repeats.append(order[node])
         if op in _IMPLIED:
             key += op, node.attr
             edges += node.args
@@ -173,16 +174,27 @@ def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], tuple[int, ...], 
             attr = attr, widths.setdefault(extent(node), len(widths))
         key += op, node.dtype, node.length, attr, len(args)
         edges += args
+    key.append(operator.itemgetter(*edges)(order))
+    return key, order, numbers, tuple(indices), repeats
+
+
+def prepare(roots: list[Node]) -> tuple[list[Step], list[Any], tuple[int, ...]]:
+    """The steps that compute some nodes, and the nodes and the numbers that they name.
+
+    The list of roots is emptied.
+    """
+    key, order, numbers, indices, repeats = _describe(roots)
+    if repeats and (state := recomputation.state(order, repeats, roots)):
+        roots += state
+        key, order, numbers, indices, _ = _describe(roots)
     if indices:
-        kept = _indices.get(tuple(indices)) or _describe_indices(tuple(indices))
+        kept = _indices.get(indices) or _describe_indices(indices)
         key.append(kept.token)
         numbers += kept.numbers
-    key.append(operator.itemgetter(*edges)(order))
     found = _plans.get(structure := tuple(key))
     if found is None:
         literals = [node for node in order if node.op is LITERAL and node.runs != FREE]
         found = _make(roots, order, literals + kept.literals if indices else literals)
         _keep(structure, found)
     roots.clear()
-    candidates = recomputation.candidates(order, repeats) if repeats else []
-    return found.steps, [*found.held((*order,))], tuple(numbers), candidates
+    return found.steps, [*found.held((*order,))], tuple(numbers)

@@ -1,49 +1,59 @@
 """Keeping lazy state from growing without end.
 
 A program that carries `x` from step to step, but evaluates only `f(x)`, would recompute its whole
-history in every kernel. So once an evaluation repeats much earlier work, those of its new values
-that are still alive afterwards are stored by the next kernel that computes them. What is merely
+history in every kernel. So an evaluation that continues such a history also stores those of its new
+values that the program holds, and so does each that goes on from one of them. What is merely
 repeated, such as index arithmetic, does not grow, and stays lazy. Between the kernels of one
 evaluation, `planning.py` sees to this.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable
-from weakref import ref
+import sys
+from collections import Counter
+from collections.abc import Collection
+from itertools import chain
 
-from jitcore.ir.ops import Op
 from jitcore.runtime.planning import is_storable
-from jitcore.tracing.node import Node
+from jitcore.tracing.graph import behind
+from jitcore.tracing.node import STATE, Node
 
-KEEP = 2
-"""`Node.runs` of a node to be stored. Otherwise it is 0, or 1 once a kernel has computed it."""
+ONCE, CARRIED, SETTLED = 1, 2, 3
+"""`Node.runs`, which starts at 0: one kernel has computed the node; that kernel went on from an
+earlier one's lazy values; a later kernel has used it too."""
 
-TOLERATED_REPEATS = 32
-_CALL = Op.CALL
-
-
-def candidates(nodes: Iterable[Node], repeats: list[Node]) -> list[ref[Node]]:
-    """The new nodes of an evaluation, at each width at which it repeats much earlier work."""
-    work: dict[int, int] = {}
-    for node in repeats:
-        work[node.width] = work.get(node.width, 0) + (node.attr.size if node.op is _CALL else 1)
-    if max(work.values()) < TOLERATED_REPEATS:
-        return []
-    old = set(repeats)
-    new = itertools.filterfalse(old.__contains__, nodes)
-    return [ref(x) for x in new if x.args and work.get(x.width, 0) >= TOLERATED_REPEATS]
+_FEW = 32  # More values than this are held by a tape, and not by the program's variables.
+_LONG = 4  # How many times its own work an evaluation may repeat to spare storing those.
 
 
-def keep_survivors(found: list[ref[Node]]) -> list[Node]:
-    """Mark the candidates that outlived their kernel, unless another of them accounts for that.
+def _held(nodes: Collection[Node]) -> set[Node]:
+    """Those to which anything refers but the collection and their users in it."""
+    uses = Counter(map(id, chain.from_iterable([node.args for node in nodes])))
+    counts = [*map(sys.getrefcount, nodes)]  # The call holds one reference too.
+    return {node for node, count in zip(nodes, counts) if count - 2 > uses[id(node)]}
 
-    Returns those of width 1, which a wide kernel cannot store.
+
+def state(nodes: Collection[Node], repeats: list[int], roots: list[Node]) -> list[Node]:
+    """What an evaluation of `nodes` should store beside its roots.
+
+    `repeats` are the positions of those that an earlier one has left as ONCE or CARRIED.
     """
-    alive = [node for weak in found if (node := weak()) is not None]
-    used = {arg for node in alive for arg in node.args}
-    for node in alive:
-        if is_storable(node) and node not in used:
-            node.runs = KEEP
-    return [node for node in alive if node.runs == KEEP and node.width == 1]
+    held, listed = _held(nodes), [*nodes]
+    old = {*map(listed.__getitem__, repeats)}
+    # What leads to a generator's first state has a kernel of its own, and runs no more after that.
+    apart = old.union(behind({node for node in listed if node.attr is STATE}.difference(roots)))
+    new = [node for node in listed if node.runs == ONCE and node not in apart]
+    starts = old.intersection(chain.from_iterable([node.args for node in new]))
+    widths = {node.width for node in starts if node.runs == CARRIED or node not in held}
+    held.difference_update(roots)
+    kept = [node for node in new if node in held and node.width in widths and is_storable(node)]
+    if len(kept) > _FEW and len(listed) < _LONG * len(new):
+        used = {*behind([arg for node in kept for arg in node.args], old)}
+        kept = [node for node in kept if node not in used]
+    is_lazy = any(node.args for node in starts)
+    for node in old:
+        if kept or node.args:
+            node.runs = SETTLED
+    for node in kept or (held.intersection(new) if is_lazy else ()):
+        node.runs = CARRIED
+    return kept

@@ -14,7 +14,7 @@ from jitcore.backends.interrupts import Hold
 from jitcore.ir.dtypes import NDArray
 from jitcore.ir.fragments import Fragment
 from jitcore.ir.ops import Op
-from jitcore.runtime import cache, commands, diagnostics, hooks, matmuls, plans, recomputation
+from jitcore.runtime import cache, commands, diagnostics, hooks, matmuls, plans
 from jitcore.runtime.plans import Step
 from jitcore.tracing.graph import behind
 from jitcore.tracing.node import LITERAL, LOAD, Blank, Node, data, lock
@@ -72,17 +72,13 @@ def _evaluate_and_report(nodes: Iterable[Node]) -> bool:
 
 def _compute(roots: list[Node]) -> None:
     """Run the plan for some nodes. Their list is emptied, so that writes can be in place."""
-    steps, nodes, numbers, candidates = plans.prepare(roots)
+    steps, nodes, numbers = plans.prepare(roots)
     for step in steps:
         if not _run(step, nodes, numbers):
             if left := [x for x in nodes if x is not None and x.op not in (LOAD, _OPEN)]:
                 nodes.clear()
                 _compute(left)
             break
-    if candidates:
-        nodes.clear()
-        if scalars := recomputation.keep_survivors(candidates):
-            _compute(scalars)
 
 
 def _run(step: Step, nodes: list[Any], numbers: tuple[int, ...]) -> bool:

@@ -7,8 +7,6 @@ from collections.abc import Container
 
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import Op
-from jitcore.runtime.planning import extent
-from jitcore.runtime.recomputation import KEEP
 from jitcore.tracing.graph import origin_of, postorder
 from jitcore.tracing.node import LITERAL, LOAD, STATE, Node
 
@@ -36,10 +34,6 @@ class Walk:
         self.outputs: dict[Node, int] = {}  # With their slots.
         for sink in sinks:
             self._sink(sink)
-        lanes = extent(sinks[0])
-        for node in [node for node in self._values if node.runs == KEEP and node.width == lanes]:
-            if node not in self.outputs and not self._is_data(node):
-                self._sink(node)
         self.code = code_of(tuple(self._instrs))
 
     def _is_data(self, node: Node) -> bool:

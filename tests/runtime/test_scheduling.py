@@ -162,15 +162,18 @@ def test_float16_sums_do_not_stall(t):
     assert (list(target), jc.sum(ones).item()) == ([5000, 5000], 10_000)
 
 
-def test_lazy_state_does_not_make_kernels_grow(t, launches):
-    x = ramp(t)
-    for _ in range(60):
-        for _ in range(10):
-            x = x + 1
-        jc.eval(x * 2)
-    counts = [record["operation_count"] for record in launches()]
-    assert max(counts[30:]) <= max(counts[:30])
-    assert x[0] == 600
+@pytest.mark.parametrize("remembers", [False, True])
+@pytest.mark.parametrize("axis", [None, 0])
+def test_lazy_state_is_computed_once_after_the_first_steps(t, launches, axis, remembers):
+    x, history, work = t.TensorXf(np.zeros((5, 2))), [], []
+    for step in range(1, 8):
+        x = x + 1
+        error = x * x  # The program holds this too, but no step goes on from it.
+        history += [x] * remembers
+        assert jc.sum(error, axis=axis).numpy().sum() == 10 * step**2
+        work.append(sum(record["operation_count"] for record in launches()))
+    assert len({*work[3:]}) == 1
+    assert x.state is jc.VarState.Evaluated
 
 
 @pytest.mark.parametrize("width", [1, 10])
