@@ -19,6 +19,7 @@ from jitcore.array.flat import FlatArray
 from jitcore.array.nested.vectors import Nested
 from jitcore.ops import mathematics as m
 from jitcore.ops.constants import epsilon, smallest
+from jitcore.ops.creation import zeros_like
 from jitcore.ops.fragments import traced_once
 
 M = TypeVar("M", bound=Matrix)
@@ -84,21 +85,32 @@ def _jacobi(matrix: Matrix) -> Factors:
     return kind(left).T, rows[0]._adopt([*values[:-1], m.copysign(values[-1], last)]), kind(axes).T
 
 
+def _change(residual: Matrix) -> Matrix:
+    """Zeros with its derivatives. Its rounding errors would grow when divided by a narrow gap."""
+    return cast(Matrix, replace_grad(zeros_like(residual), residual))
+
+
 def _refined(matrix: Matrix, factors: Factors) -> Factors:
-    """A step of Newton's method. Where two values are equal, it leaves their plane as it is."""
-    (u, _, v), kind, least = factors, type(matrix), 8 * epsilon(matrix) * _largest(matrix)
-    r, s, t = 1 - u.T @ u, 1 - v.T @ v, u.T @ matrix @ v
-    values = diag(t) / (1 - 0.5 * diag(r + s))
+    """A step of Newton's method. Where two values are close, it leaves their plane as it is.
+
+    The squares of its corrections keep the factors orthogonal to the second order.
+    """
+    (u, _, v), least = factors, 8 * epsilon(matrix) * _largest(matrix)
+    r, s, t = _change(-u.T @ u), _change(-v.T @ v), u.T @ matrix @ v
+    values, t = diag(t) / (1 - 0.5 * diag(r + s)), _change(t)
     f, g = r * 0.5, s * 0.5
-    for i, j in itertools.permutations(range(len(matrix)), 2):
-        a, b = t[i, j] + values[j] * r[i, j], t[j, i] + values[j] * s[i, j]
-        parts = []
+    for i, j in itertools.combinations(range(len(matrix)), 2):
+        # U and V turn by 1 / gap, which has to cancel in their products with digits to spare.
+        close = least + epsilon(matrix) ** (2 / 3) * m.maximum(abs(values[i]), abs(values[j]))
+        turns = []
         for sign in 1, -1:
-            gap = values[j] - sign * values[i]
-            apart, fallback = abs(gap) > least, 0.5 * (r[i, j] + sign * s[i, j])
-            parts.append(m.select(apart, (a + sign * b) / m.select(apart, gap, 1), fallback))
-        f[i, j], g[i, j] = 0.5 * (parts[0] + parts[1]), 0.5 * (parts[0] - parts[1])
-    return u + u @ kind(f), values, v + v @ kind(g)
+            gap, mean = values[j] - sign * values[i], 0.5 * (values[j] + sign * values[i])
+            shear = t[i, j] + sign * t[j, i] + mean * (r[i, j] + sign * s[i, j])
+            apart = abs(gap) > close
+            turns.append(m.select(apart, 0.5 * shear / m.select(apart, gap, 1), 0))
+        for x, turn in (f, turns[0] + turns[1]), (g, turns[0] - turns[1]):
+            x[i, j], x[j, i] = x[i, j] + turn, x[j, i] - turn
+    return u + u @ (f + f @ f * 0.5), values, v + v @ (g + g @ g * 0.5)
 
 
 def _differentiable(matrix: Matrix, factors: Factors) -> Factors:

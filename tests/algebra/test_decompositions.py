@@ -77,6 +77,16 @@ def test_derivatives_at_repeated_and_vanishing_values(t):
     assert_allclose(gradient[0], [[2, 0.5, 0], [-0.5, 2, 0], [0, 0, 2]], atol=1e-6)
 
 
+def test_the_rotation_of_a_material_that_is_nearly_at_rest(t):
+    strain = (
+        np.random.default_rng(0).normal(size=(50, 2, 2)) * np.logspace(-7, -3, 50)[:, None, None]
+    )
+    jc.enable_grad(a := lanes(t, np.eye(2) + strain, "f"))
+    u, _, vt = jc.svd(a)
+    jc.backward((u @ vt)[0, 1])
+    assert_allclose(host(a.grad)[0], [[0, 0.5], [-0.5, 0]] + 0 * strain, atol=0.02)
+
+
 def test_solve_pivots_and_outer_multiplies(t):
     a, b = np.random.default_rng(0).normal(size=(2, 30, 3, 3))
     a[:, 0, 0] = 0
