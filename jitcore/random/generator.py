@@ -28,7 +28,7 @@ from jitcore.random.pcg import advance, first_state, unit_float
 from jitcore.runtime import commands
 from jitcore.tracing import regions
 from jitcore.tracing.memory import unshared
-from jitcore.tracing.node import lock
+from jitcore.tracing.node import CHANGING, lock
 from jitcore.trees import map_tree
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -53,9 +53,9 @@ def philox(
     return [a, b, c, d]
 
 
-def _unfolded(array: FlatArray) -> FlatArray:
+def _unfolded(array: FlatArray, attr: str | None = None) -> FlatArray:
     """A literal that the trace will not fold: a zero on the way would make another kernel."""
-    return array._of(unshared(array._node)) if array.state is VarState.Literal else array
+    return array._of(unshared(array._node, attr)) if array.state is VarState.Literal else array
 
 
 def random_bits(words: Words, dtype: VarType) -> FlatArray:
@@ -197,7 +197,7 @@ class Generator(Pickled):
         lanes = arange(word, width)
         key = word(seed >> 32), word(seed)
         while True:
-            count = _unfolded(advance(counter, lambda count: count + 1, carried=True))
+            count = _unfolded(advance(counter, lambda count: count + 1, carried=True), CHANGING)
             yield from philox((word(count), lanes, word(count >> 32), word(0)), key)[::-1]
 
     def _draw(

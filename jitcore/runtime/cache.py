@@ -1,8 +1,9 @@
 """The memory cache of kernels, which also decides which numbers are compiled in.
 
 A kernel's structure is its instructions without the values of their numbers (`walk.Code`).
-A structure is first compiled with its numbers as literals. When it returns with other values, all
-its floats and the integers that differed become arguments; if further integers keep changing, all.
+A structure is first compiled with its numbers as literals, but for those marked as CHANGING. When
+it returns with other values, all its floats and the integers that differed become arguments; if
+further integers keep changing, all.
 Numbers that were equal both times share an argument, so that the passes still see what is the same.
 """
 
@@ -23,7 +24,7 @@ from jitcore.ir.passes.snapshots import take_snapshots
 from jitcore.runtime import diagnostics, disk, plans
 from jitcore.runtime.walk import Code
 from jitcore.tracing.flags import flags
-from jitcore.tracing.node import lock
+from jitcore.tracing.node import CHANGING, lock
 
 CAPACITY = 1024
 """Structures kept in memory. Each has the kernel with its first numbers, and the latest one."""
@@ -57,11 +58,17 @@ class Found(NamedTuple):
 class _Entry:
     numbers: Numbers
     specific: Found
-    general: Program | None = None
+    latest: Program
     varying: list[int] = field(default_factory=list)  # For each argument, a position in `numbers`.
     sources: list[int] = field(default_factory=list)  # Positions in `numbers + arguments`.
     compilations: int = 1
     used: int = 0
+
+    def pass_as_arguments(self, places: dict[int, int]) -> None:
+        """Note which numbers the latest program takes as which of its arguments."""
+        count = len(self.numbers)
+        self.varying = list({argument: i for i, argument in places.items()}.values())
+        self.sources = [count + places[i] if i in places else i for i in range(count)]
 
 
 _entries: dict[tuple[object, ...], _Entry] = {}
@@ -108,13 +115,18 @@ def lookup(device: Device, code: Code, numbers: Numbers, buffers: int, passed: i
     key = (device, flags.contract, buffers, code)
     entry = _entries.get(key)
     if entry is None:
-        kernel = _specialize(code, numbers, {}, buffers)._replace(arguments=passed)
-        program, source = _obtain(device, kernel)
+        marked = {instr.args[0] for instr in code.instrs if instr.attr is CHANGING}
+        positions = [i for i, value in enumerate(_numbers(code)) if value in marked]
+        places = dict(zip(positions, itertools.count()))
+        kernel = _specialize(code, numbers, places, buffers)
+        program, source = _obtain(device, kernel._replace(arguments=passed + len(places)))
         if len(_entries) >= CAPACITY:
             for old, _ in sorted(_entries.items(), key=lambda item: item[1].used)[: CAPACITY // 8]:
                 del _entries[old]
-        _entries[key] = _Entry(numbers, Found(program, [], "memory"), used=next(_clock))
-        return Found(program, [], source)
+        specific = Found(program, [numbers[i] for i in places], "memory")
+        entry = _entries[key] = _Entry(numbers, specific, program, used=next(_clock))
+        entry.pass_as_arguments(places)
+        return specific._replace(source=source)
     entry.used, first, source = next(_clock), entry.numbers, "memory"
     if numbers == first:
         return entry.specific
@@ -122,14 +134,11 @@ def lookup(device: Device, code: Code, numbers: Numbers, buffers: int, passed: i
     if (*map([*first, *arguments].__getitem__, entry.sources),) != numbers:
         places = _arguments(entry, code, numbers)
         kernel = _specialize(code, numbers, places, buffers)
-        general, source = _obtain(device, kernel, _changed(code, first, numbers))
-        varying = list({argument: i for i, argument in places.items()}.values())
-        sources = [len(first) + places[i] if i in places else i for i in range(len(first))]
-        entry.general, entry.varying, entry.sources = general, varying, sources
+        entry.latest, source = _obtain(device, kernel, _changed(code, first, numbers))
+        entry.pass_as_arguments(places)
         entry.compilations += 1
         arguments = [numbers[i] for i in entry.varying]
-    assert entry.general is not None
-    return Found(entry.general, arguments, source)
+    return Found(entry.latest, arguments, source)
 
 
 def _changed(code: Code, first: Numbers, numbers: Numbers) -> str:
@@ -146,7 +155,7 @@ def _arguments(entry: _Entry, code: Code, numbers: Numbers) -> dict[int, int]:
     dtypes = [code.instrs[value].dtype for value in _numbers(code)]
     groups: dict[object, int] = {}
     return {
-        i: groups.setdefault(i if entry.general else (dtype, old, new), len(groups))
+        i: groups.setdefault(i if entry.compilations > 1 else (dtype, old, new), len(groups))
         for i, (dtype, old, new) in enumerate(zip(dtypes, first, numbers))
         if dtype.is_float or new != old or i in earlier or (last and dtype.is_integer)
     }
@@ -154,8 +163,8 @@ def _arguments(entry: _Entry, code: Code, numbers: Numbers) -> dict[int, int]:
 
 def programs() -> list[Program]:
     """All programs in memory."""
-    both = [(entry.specific.program, entry.general) for entry in _entries.values()]
-    return [program for pair in both for program in pair if program is not None]
+    both = [(entry.specific.program, entry.latest) for entry in _entries.values()]
+    return [program for first, latest in both for program in (first, latest)[first is latest :]]
 
 
 def flush_kernel_cache() -> None:

@@ -54,9 +54,9 @@ def _is_off(mask: Node) -> bool:
     return mask.op is LITERAL and not mask.attr
 
 
-def unshared(node: Node) -> Node:
+def unshared(node: Node, attr: str | None = None) -> Node:
     """A new node with the same value, which can be evaluated even if `node` is a literal."""
-    return fresh(Op.BROADCAST, node.dtype, 0, None, (node,), node.width, node.device, None)
+    return fresh(Op.BROADCAST, node.dtype, 0, attr, (node,), node.width, node.device, None)
 
 
 def as_state(node: Node) -> Node:
@@ -65,7 +65,7 @@ def as_state(node: Node) -> Node:
     An evaluation that stores some state first stores the state that it starts from. So its kernels
     are those of the next evaluation, which finds that in memory.
     """
-    return fresh(Op.BROADCAST, node.dtype, 0, STATE, (node,), node.width, node.device, None)
+    return unshared(node, STATE)
 
 
 def memory(source: Node) -> Node:

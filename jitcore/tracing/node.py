@@ -33,6 +33,9 @@ FREE = -1
 STATE = "state"
 """The attribute of what `memory.as_state` gives."""
 
+CHANGING = "changing"
+"""The attribute of a copy of a number that is going to change, and so is never compiled in."""
+
 lock = threading.RLock()
 """Held while nodes are evaluated, and by whoever looks into a node that might be."""
 

@@ -70,7 +70,8 @@ def test_bounded_draws_have_no_bias(t):
     assert t.PCG32(1, 42, 54).next_uint32_bounded(1000)[0] == STREAM[0] % 1000
 
 
-@pytest.mark.parametrize("kind, frozen", [("PCG32", False), ("PCG32", True), ("rng", True)])
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("kind", ["PCG32", "rng"])
 def test_the_first_draws_have_the_kernel_of_all_later_ones(t, launches, kind, frozen):
     generator = t.PCG32(100) if kind == "PCG32" else jc.rng(3)
 
