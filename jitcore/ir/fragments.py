@@ -23,6 +23,7 @@ class Fragment:
     result: int
     params: tuple[int, ...]  # The instructions that the operands stand for.
     size: int  # The length of `own()`.
+    has_loop: bool
 
     def own(self) -> list[Instr]:
         """The instructions between its operands and its result."""

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
 from jitcore.ir.ops import Op
-from jitcore.tracing.graph import postorder
+from jitcore.tracing.graph import is_loop, postorder
 from jitcore.tracing.node import FREE, LITERAL, LOAD, STATE, Node
 
 _REGION, _REDUCE_AXIS = Op.REGION, Op.REDUCE_AXIS
@@ -117,6 +117,8 @@ def plan(roots: Iterable[Node]) -> list[list[Node]]:
         unplanned[shape] -= len(groups[-1])
         for node in groups[-1]:
             served += waiting[node]
+    if len(groups) > 1 and (looped := {*filter(_comes_from_loop, missing)}):
+        _share_loops(groups, looped)
     return _without_chains(groups) if len(groups) > _FEW_KERNELS else groups
 
 
@@ -124,6 +126,34 @@ def is_storable(node: Node) -> bool:
     """Whether a kernel that computes a node on the way can store it as well."""
     is_value = node.op.elementwise or node.op in (Op.RESULT, Op.GATHER, Op.EXTRACT, Op.CALL)
     return is_value and node.scope is None and not node.length and node.runs != FREE
+
+
+def _comes_from_loop(node: Node) -> bool:
+    if node.op is Op.CALL:
+        return node.attr.has_loop and is_storable(node)
+    return node.op is Op.RESULT and is_loop(node.args[0]) and is_storable(node)
+
+
+def _share_loops(groups: list[list[Node]], looped: set[Node]) -> None:
+    """Have the first kernel that runs a loop store those of its results that later ones need."""
+    stored: set[Node] = set()
+    first: dict[Node, list[Node]] = {}  # By the node that stands for the loop.
+
+    def is_shared(node: Node) -> bool:
+        return node in looped and first.get(loop_of(node), group) is not group
+
+    def loop_of(node: Node) -> Node:
+        return node if node.op is Op.CALL else node.args[0]
+
+    for group in groups:
+        nodes = postorder(group, lambda x: () if x in stored or is_shared(x) else operands(x))
+        for node in (node for node in nodes if node in looped and node not in stored):
+            if is_shared(node):
+                first[loop_of(node)].append(node)
+                stored.add(node)
+            elif _kernel_of(node) == _kernel_of(group[0]):
+                first[loop_of(node)] = group
+        stored.update(group)
 
 
 def _without_chains(groups: list[list[Node]]) -> list[list[Node]]:
@@ -150,12 +180,13 @@ def _without_chains(groups: list[list[Node]]) -> list[list[Node]]:
             first[node], depths[node] = kernel, 0
             for arg in args:
                 earlier = first.get(arg, kernel)
+                counts = arg.width != 1 or node.width == 1  # A scalar is no work for a lane.
                 if earlier == kernel:
-                    depths[node] = max(depths[node], depths.get(arg, 0))
+                    depths[node] = max(depths[node], depths.get(arg, 0) * counts)
                     continue
                 limit = 1 if successors.setdefault(earlier, kernel) == kernel else _MAX_DEPTH
                 if depths[arg] < limit or not is_storable(arg):
-                    depths[node] = max(depths[node], depths[arg] + 1)
+                    depths[node] = max(depths[node], (depths[arg] + 1) * counts)
                 elif arg not in stored:
                     stored.add(arg)
                     kernels[earlier].setdefault(_kernel_of(arg), []).append(arg)

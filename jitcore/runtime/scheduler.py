@@ -16,7 +16,7 @@ from jitcore.ir.fragments import Fragment
 from jitcore.ir.ops import Op
 from jitcore.runtime import cache, commands, diagnostics, hooks, matmuls, plans
 from jitcore.runtime.plans import Step
-from jitcore.tracing.graph import behind
+from jitcore.tracing.graph import behind, is_loop
 from jitcore.tracing.node import LITERAL, LOAD, Blank, Node, data, lock
 from jitcore.tracing.pending import pending
 from jitcore.tracing.regions import is_symbolic, require_concrete
@@ -152,12 +152,9 @@ def _take_back(outputs: Iterable[Node]) -> bool:
 
 
 def _needs_loop(root: Node) -> bool:
-    for node in behind([root]):
-        if node.op is Op.REGION and (node.args[1].op is not LITERAL or node.args[1].attr):
-            return True
-        if isinstance(node.attr, Fragment) and any(x.op is Op.REGION for x in node.attr.instrs):
-            return True
-    return False
+    return any(
+        is_loop(x) or (isinstance(x.attr, Fragment) and x.attr.has_loop) for x in behind([root])
+    )
 
 
 def _open(opens: dict[Node, int], buffers: list[Buffer]) -> dict[Node, Node]:

@@ -30,6 +30,11 @@ def origin_of(token: Node) -> Node:
     return token
 
 
+def is_loop(node: Node) -> bool:
+    """Whether a node is a region that may run more than once."""
+    return node.op is Op.REGION and (node.args[1].op is not Op.LITERAL or bool(node.args[1].attr))
+
+
 def behind(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
     """The roots and all that they are computed from, as far as `stop`, in postorder."""
     return postorder(roots, lambda node: () if node in stop else node.args)

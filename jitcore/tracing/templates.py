@@ -17,7 +17,7 @@ from jitcore.ir.fragments import Fragment
 from jitcore.ir.kernel import Instr
 from jitcore.ir.ops import MAX_LANES, Op
 from jitcore.tracing import memory, reindexing
-from jitcore.tracing.graph import behind
+from jitcore.tracing.graph import behind, is_loop
 from jitcore.tracing.node import (
     LITERAL,
     LOAD,
@@ -91,8 +91,13 @@ def _writes_too(result: Node) -> bool:
     return _can_cut(result) and bool(result.args[0].attr.tokens())
 
 
+def _is_found(node: Node) -> bool:
+    """Whether a node is an integer that a loop gives, such as the triangle that a search finds."""
+    return node.op is Op.RESULT and not node.dtype.is_float and is_loop(node.args[0])
+
+
 def _cuts(order: list[Node], leaves: Container[Node], results: Iterable[Node]) -> set[Node]:
-    """The nodes to make: the results, what memory needs, and what several kernels compute.
+    """The nodes to make: the results, what memory needs, and what several kernels may compute.
 
     The last become calls of their own, so that the scheduler can store them if it sees fit.
     """
@@ -107,7 +112,7 @@ def _cuts(order: list[Node], leaves: Container[Node], results: Iterable[Node]) -
     wanted_at: dict[Node, set[int]] = {}
     for node in reversed(inner):
         at = wanted_at.pop(node, set())
-        if len(at) > 1 and _can_cut(node):
+        if (len(at) > 1 or _is_found(node)) and _can_cut(node):
             cuts.add(node)
         for arg in node.args:
             wanted_at.setdefault(arg, set()).update([stages[node]] if node in cuts else at)
@@ -165,7 +170,8 @@ class Template:
                 found = [x for x in reached if x in stops]
                 found.sort(key=lambda x: x.op is not Op.OPEN)  # A token comes first.
                 params = tuple([numbers[x] for x in found])
-                structure.fragments[at] = Fragment(structure.instrs, at, params, len(reached))
+                facts = len(reached), any(is_loop(x) for x in reached if x not in stops)
+                structure.fragments[at] = Fragment(structure.instrs, at, params, *facts)
             return [order[i] for i in structure.fragments[at].params]
 
         kept = [x for x in behind(wanted, leaves | cuts) if x in cuts or x in given]

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import jitcore as jc
 from jitcore.autodiff import region_tracing
-from jitcore.runtime import planning, walk
+from jitcore.runtime import cache, planning, walk
 
 Memcpy, JIT = jc.KernelType.Memcpy, jc.KernelType.JIT
 
@@ -184,6 +184,20 @@ def test_kernels_of_one_evaluation_do_not_grow_either(t, launches, width):
     assert state[0] == 120
     counts = [record["operation_count"] for record in launches()]
     assert max(counts[30:]) <= max(counts[:30])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jc.fragment])
+def test_a_loop_runs_in_one_kernel_of_an_evaluation(t, wrap):
+    def weighted(x):
+        (count,) = jc.while_loop((t.UInt32(0),), lambda k: k < x, lambda k: (k + 1,))
+        return x * t.Float(count)
+
+    x = ramp(t)
+    jc.enable_grad(x)
+    jc.flush_kernel_cache()
+    jc.backward(jc.sum(wrap(weighted)(x)) ** 2)
+    assert_array_equal(x.grad.numpy(), 2 * np.sum(x.numpy() ** 2) * x.numpy())
+    assert sum(program.has_regions for program in cache.programs()) == 1
 
 
 def test_a_first_evaluation_in_two_kernels_stores_nothing_extra(t):
