@@ -235,5 +235,7 @@ class Quaternion4(Hypercomplex):
         real, imag = function(array_type(Complex2, self._dtype, self._backend)(w, length))
         scale = imag / length
         # Where a real number has no real result, as in sqrt(-1), any axis will do.
-        stray = m.select((squared == 0) & (abs(imag) > tiny**0.25 * abs(real)), imag, 0)
+        # At a root, as in log(1), the imaginary part is only the slope times `length`.
+        is_unreal = abs(imag) > m.maximum(tiny**0.25 * abs(real), 2 * length)
+        stray = m.select((squared == 0) & is_unreal, imag, 0)
         return self._adopt([x * scale + stray, y * scale, z * scale, real])

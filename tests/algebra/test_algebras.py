@@ -214,3 +214,12 @@ def test_a_matrix_of_vectors_is_several_matrices_side_by_side(t):
     ]:
         assert type(result) is kind
         np.testing.assert_allclose(result.numpy(), expected, 1e-4, 1e-5)
+
+
+def test_the_logarithm_of_no_rotation_has_second_derivatives(t):
+    def logarithm(x):
+        return jc.log(t.Quaternion4f(x, 0, 0, 1)).x
+
+    assert logarithm(t.Float(0)).item() == 0
+    slope, curvature = jc.jvp(lambda x: jc.value_and_grad(logarithm)(x)[1], (t.Float(0),), (1,))
+    assert (slope.item(), curvature.item()) == (1, 0)
