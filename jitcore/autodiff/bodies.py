@@ -175,6 +175,8 @@ class Frame:
     loans: dict[Lender, tuple[Loan, Variable, Variable]] = field(default_factory=dict)
     copies: bool = False
     # Only for an outermost region:
+    memories: dict[Lender, None] = field(default_factory=dict)  # Local ones from outside it.
+    runs_once: bool = False  # Whether it reads an array that it writes.
     written: dict[Node, Written] = field(default_factory=dict)  # By stand-in.
     deposits: dict[Vertex, Variable] = field(default_factory=dict)  # Gradients of outer vertices.
     finish: Callable[[dict[Vertex, Variable]], None] | None = None  # Passes those on.

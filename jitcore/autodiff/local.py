@@ -65,6 +65,8 @@ class Local:
         """Make the version part of the state of all regions that have opened since the memory."""
         node.innermost_scope((self.origin,))
         traced = regions.stack.frames
+        if traced and not self._depth:
+            bodies.stack.frames[0].memories[self] = None
         for depth in range(self._depth, len(traced) if self.tracks else 0):
             frame = bodies.stack.frames[depth]
             if self not in frame.loans:

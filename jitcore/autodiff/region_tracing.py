@@ -79,6 +79,9 @@ def region(
         whole = analysis.vertex(outside, max_iterations)
         if outside is None:
             _require_no_gathers(frame, whole)
+            frame.runs_once = any(
+                x.attr.read_back for *_, x in regions.stack.frames[0].first_writes
+            )
         if not frame.tracks and again is not None and any(analysis.exits):
             whole = _refusal(analysis) or whole
         finals[:] = [n if n._node.scope is regions.WRITTEN else x for x, n in zip(initial, nexts)]
@@ -162,9 +165,8 @@ def _close(frame: Frame, whole: Vertex | None, results: list[Node]) -> None:
         if tape.vertex_of(cell) is None:
             cell._vertex = None
     # Each kernel that reads local memory fills it anew, but such a region can run only once.
-    if frame.loans and results[-1].args[0].attr.runs_once:
-        for lender in frame.loans:
-            lender.restart()
+    for lender in frame.memories if frame.runs_once else ():
+        lender.restart()
     if frame.finish is not None:
         frame.finish(frame.deposits)
 

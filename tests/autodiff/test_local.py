@@ -229,3 +229,21 @@ def test_a_gpu_thread_keeps_a_few_kilobytes(t, launches, monkeypatch):
     assert list(x.grad) == [3, 12]
     sizes = re.findall(r"= local .* (\d+)$", launches()[-1]["ir"], re.MULTILINE)
     assert 0 < 4 * sum(map(int, sizes)) < 8 << 10
+
+
+def test_a_loop_that_also_overwrites_an_array(t):
+    lane = jc.arange(t.UInt32, 3)
+
+    def function(x):
+        memory, last = jc.alloc_local(t.Float, 2, x), jc.zeros(t.Float, 3)
+
+        def body(i):
+            memory[0] *= memory[1]
+            jc.scatter(last, memory[0], lane)
+            return (i + 1,)
+
+        jc.while_loop((t.UInt32(0),), lambda i: i < lane, body)
+        return last * last + memory[0]
+
+    _, slope = jc.value_and_grad(function)(t.Float(2, 2, 2))
+    assert list(slope) == [1, 4 * 2**3 + 2 * 2, 6 * 2**5 + 3 * 2**2]
