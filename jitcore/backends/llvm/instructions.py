@@ -133,6 +133,9 @@ class Emitter(Function):
             instr.op is Op.SELECT and args[1].kind == args[2].kind
         ):
             args = tuple([_as(x, "i64") if x.kind == "ptr" else x for x in args])
+        if instr.op is Op.CAST and source.is_integer and not (self._open or args[0].is_constant):
+            # Or LLVM would pass over the whole function once for each other use of this number.
+            args = (self.assign(args[0].kind, args[0].width, f"freeze {args[0]}"),)
         result = arithmetic.compute(instr.op, source, instr.dtype, args, self.target)
         return result.splat(instr.length)
 
