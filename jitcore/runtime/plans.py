@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from jitcore.ir.ops import Op
 from jitcore.runtime import recomputation
 from jitcore.runtime.planning import extent, operands, plan
-from jitcore.runtime.recomputation import CARRIED, ONCE, SETTLED
+from jitcore.runtime.recomputation import CARRIED, ONCE
 from jitcore.runtime.walk import Code, Walk, code_of
 from jitcore.tracing.graph import behind
 from jitcore.tracing.node import FREE, LITERAL, LOAD, Node, caches
@@ -160,7 +160,7 @@ def _describe(
             key.append(_Indices)
             indices.append(node)
             continue
-        elif node.runs != SETTLED and node.args:
+        elif node.args:
             repeats.append(order[node])
         if op in _IMPLIED:
             key += op, node.attr

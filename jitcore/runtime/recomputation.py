@@ -36,7 +36,7 @@ def _held(nodes: Collection[Node]) -> set[Node]:
 def state(nodes: Collection[Node], repeats: list[int], roots: list[Node]) -> list[Node]:
     """What an evaluation of `nodes` should store beside its roots.
 
-    `repeats` are the positions of those that an earlier one has left as ONCE or CARRIED.
+    `repeats` are the positions of those that an earlier one has left lazy, or stored as CARRIED.
     """
     held, listed = _held(nodes), [*nodes]
     old = {*map(listed.__getitem__, repeats)}
@@ -50,7 +50,7 @@ def state(nodes: Collection[Node], repeats: list[int], roots: list[Node]) -> lis
     if len(kept) > _FEW and len(listed) < _LONG * len(new):
         used = {*behind([arg for node in kept for arg in node.args], old)}
         kept = [node for node in kept if node not in used]
-    is_lazy = any(node.args for node in starts)
+    is_lazy = any(node.args and node.runs != SETTLED for node in starts)
     for node in old:
         if kept or node.args:
             node.runs = SETTLED

@@ -200,6 +200,16 @@ def test_a_loop_runs_in_one_kernel_of_an_evaluation(t, wrap):
     assert sum(program.has_regions for program in cache.programs()) == 1
 
 
+def test_lazy_state_does_not_grow_if_a_step_evaluates_twice(t, launches):
+    x, work = ramp(t), []
+    for _ in range(6):
+        x = x + 1
+        jc.eval(x * 2)
+        jc.eval(x * 3)
+        work.append(sum(record["operation_count"] for record in launches()))
+    assert len({*work[2:]}) == 1
+
+
 def test_a_first_evaluation_in_two_kernels_stores_nothing_extra(t):
     x = ramp(t)
     for _ in range(40):
