@@ -21,7 +21,7 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Access, Op, ReduceOp
 from jitcore.tracing import node, regions
 from jitcore.tracing.flags import Setting
-from jitcore.tracing.memory import LocalMemory
+from jitcore.tracing.memory import LocalMemory, is_off
 from jitcore.tracing.node import Node
 
 _ADDING = Access(combine=ReduceOp.Add)
@@ -85,8 +85,10 @@ class Local:
         self.version = Variable._of(no_reads(self.origin), version._vertex) if is_home else version
 
     def read(self, index: Variable, mask: Variable) -> Term:
+        if is_off(active := regions.restrict(mask._node, index._node)):
+            return Term._of(self.memory.read(index._node, mask._node))
         self.lend()
-        version, active = self.version, regions.restrict(mask._node, index._node)
+        version = self.version
         if self.tracks and len(regions.stack.frames) > self._depth:
             self.memory.note(version._node)
             count = node.with_number(Op.ADD, version._node, 1, reflected=False)

@@ -49,7 +49,7 @@ _CHECKED, _UNCHECKED, _MUL = Access(), Access(checked=False), ReduceOp.Mul
 _ADD, _IDENTITY, _ADDING = ReduceOp.Add, ReduceOp.Identity, (Op.OUTER, Op.CALL_WRITES)
 
 
-def _is_off(mask: Node) -> bool:
+def is_off(mask: Node) -> bool:
     """Whether a mask is known to be false. Such a mask no longer ties an access to its region."""
     return mask.op is LITERAL and not mask.attr
 
@@ -103,7 +103,7 @@ def gather(source: Node, index: Node, mask: Node, checked: bool = True) -> Node:
         source = regions.outer_value(source, "gather from")
     if checked:
         mask = restrict(mask, index)
-    if _is_off(mask):
+    if is_off(mask):
         return broadcast(literal(source.device, source.dtype, 0), common_width((index, mask)))
     if not checked and (computed := reindex(source, index, mask)) is not None:
         return computed
@@ -121,7 +121,7 @@ def gather(source: Node, index: Node, mask: Node, checked: bool = True) -> Node:
     found, stray = both(mask, inside), both(mask, elementwise(Op.NOT, inside))
     is_true = source.dtype is VarType.Bool and source.attr
     value = found if is_true else elementwise(Op.SELECT, found, value, zero)
-    if not _is_off(stray):
+    if not is_off(stray):
         fault = Fault.INDEX if index.dtype.is_signed else Fault.UNSIGNED_INDEX
         value = check(value, stray, fault, index, size)
     return broadcast(value, width)
@@ -202,7 +202,7 @@ def scatter(
     """Write each (value, index) of one call to an array."""
     if stack.frames or (access.checked and (stack.masks or stack.tally)):
         mask = restrict(mask, *itertools.chain.from_iterable(entries))
-    if not _is_off(mask):
+    if not is_off(mask):
         scatter_each(cell, [(value, index, mask) for value, index in entries], access)
 
 
@@ -255,7 +255,7 @@ def add_writes(cell: Cell, writes: Writes) -> None:
 
 def _read(op: Op, chain: Chain, index: Node, mask: Node, *values: Node) -> Node:
     dtype = chain.origin.dtype
-    if _is_off(mask := restrict(mask, index, *values)):
+    if is_off(mask := restrict(mask, index, *values)):
         width = common_width((chain.token, *values, index, mask))
         return broadcast(literal(mask.device, dtype, 0), width)
     value = make(op, dtype, (chain.token, *values, index, mask), located(Access()))
@@ -314,6 +314,6 @@ class LocalMemory:
     def write(self, value: Node, index: Node, mask: Node) -> None:
         chain = self.chain
         innermost_scope((chain.origin,))
-        if not _is_off(mask := restrict(mask)):
+        if not is_off(mask := restrict(mask)):
             operands = chain.token, value, index, mask
             extend(chain, make(Op.WRITE, value.dtype, operands, located(Access())))

@@ -247,3 +247,12 @@ def test_a_loop_that_also_overwrites_an_array(t):
 
     _, slope = jc.value_and_grad(function)(t.Float(2, 2, 2))
     assert list(slope) == [1, 4 * 2**3 + 2 * 2, 6 * 2**5 + 3 * 2**2]
+
+
+def test_a_read_that_is_switched_off_for_good(t):
+    def cube(x):
+        memory = jc.alloc_local(t.Float, 2, x)
+        return jc.if_stmt((x,), x > 1, lambda x: (x * x + memory.read(0, False)) * x, lambda x: x)
+
+    _, curvature = jc.value_and_grad(lambda x: jc.value_and_grad(cube)(x)[1])(t.Float(1, 2))
+    assert list(curvature) == [0, 12]
