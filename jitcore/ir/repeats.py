@@ -8,24 +8,31 @@ turns. The values that have the same role in each turn make a *column*.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from jitcore.ir.builder import Builder
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.kernel import Instr, Kernel
-from jitcore.ir.ops import Op, ReduceOp
+from jitcore.ir.ops import Op, Precision, ReduceOp
 from jitcore.ir.placement import Placement
 
 Column = tuple[int, ...]
 
 MIN_SAVED = 200  # Instructions.
 MIN_TURNS, MIN_ACCESSES = 3, 4  # With fewer accesses in a turn, their latencies would add up.
+MIN_FUNCTIONS = 32  # Such as `sin`, in a sum that reads no memory.
 _MAX_PERIOD = 256
 _MAX_REDONE = 1.05  # What several turns share, each has to compute for itself.
 _MAX_VISITS = 12  # Per instruction, which keeps the search linear.
 _LINKS = {Op.ADD: 0, Op.FMA: 2, Op.WRITE: 0}  # The operand by which a chain goes on.
 _FASTER_WITH_LITERALS = {Op.FLOORDIV, Op.MOD, Op.POW}
+
+
+def count_functions(instrs: Iterable[Instr]) -> int:
+    """How many are elementary functions, each of which becomes dozens of instructions."""
+    inexact = (x for x in instrs if x.op.elementwise and not (x.op.exact or x.op is Op.FMA))
+    return sum(not (x.attr and Precision.APPROXIMATE in x.attr) for x in inexact)
 
 
 @dataclass(eq=False)
@@ -132,7 +139,10 @@ class Finder:
 
     def _pays(self, repeat: Repeat) -> bool:
         accesses = [repeat.steps[column][1][-2] for column in repeat.columns(Op.GATHER, Op.WRITE)]
-        if len(accesses) < MIN_ACCESSES or (repeat.turns - 1) * len(repeat.steps) < MIN_SAVED:
+        if repeat.chains and not accesses:
+            if repeat.turns * count_functions(x for x, _ in repeat.steps.values()) < MIN_FUNCTIONS:
+                return False
+        elif len(accesses) < MIN_ACCESSES or (repeat.turns - 1) * len(repeat.steps) < MIN_SAVED:
             return False
         # Accesses at fixed distances from one index are better off as records.
         if any(len({(self._offset(v) or (v,))[0] for v in index}) == 1 for index in accesses):

@@ -43,6 +43,21 @@ def points(t, dimension, lanes=LANES):
     return [t.Float(row) for row in values]
 
 
+@pytest.mark.parametrize(("tracked", "loops"), [(False, 1), (True, 0)])
+def test_sums_of_waves_share_a_loop_unless_that_would_repeat_their_work(native, tracked, loops):
+    def program(t):
+        (x, y), heights, shifts = points(t, 2), 0, 0
+        jc.set_grad_enabled(x, tracked)
+        for a, u, v in np.random.default_rng(1).random((34, 3)).tolist():
+            sine, cosine = jc.sincos(u * x + v * y)
+            heights, shifts = heights + a * sine, shifts + a * u * cosine
+        if tracked:
+            jc.backward(heights)
+        return [heights, x.grad if tracked else shifts]
+
+    compare(native, program, loops)
+
+
 def grid_of(t, kind, dimension, features, size):
     grid = nn.HashGridEncoding(
         getattr(t, kind),

@@ -9,7 +9,18 @@ from jitcore.ir.dtypes import VarType
 from jitcore.ir.fragments import in_order, redirected
 from jitcore.ir.kernel import Instr, Kernel
 from jitcore.ir.ops import Op, Vote
-from jitcore.ir.repeats import MIN_ACCESSES, MIN_SAVED, MIN_TURNS, Column, Finder, Repeat
+from jitcore.ir.repeats import (
+    MIN_ACCESSES,
+    MIN_FUNCTIONS,
+    MIN_SAVED,
+    MIN_TURNS,
+    Column,
+    Finder,
+    Repeat,
+    count_functions,
+)
+
+_MAX_OPTIONS = 4096  # Of all CHOOSEs. A GPU keeps them in its 64 KiB of constant memory.
 
 
 def _size(repeat: Repeat) -> int:
@@ -17,10 +28,10 @@ def _size(repeat: Repeat) -> int:
 
 
 def _joined(repeats: Iterable[Repeat]) -> list[Repeat]:
-    """Add the unions of Repeats that read the same memory in each turn, and sort all by size."""
+    """Add the unions of Repeats that read, or else compute, the same in each turn. Sort by size."""
     joined: list[Repeat] = []
     for repeat in repeats:
-        reads = repeat.columns(Op.GATHER)
+        reads = repeat.columns(Op.GATHER) or set(repeat.steps)
         fitting = [r for r in joined if r.scope == repeat.scope and not reads.isdisjoint(r.steps)]
         if other := max(fitting, key=_size, default=None):
             # Its parts stay, in case it turns out to need its own results.
@@ -56,19 +67,24 @@ def _reached(instrs: list[Instr], roots: Iterable[int], loops: dict[int, Repeat]
 def _chosen(instrs: list[Instr], sinks: list[int], repeats: list[Repeat]) -> list[Repeat]:
     """Pick the Repeats that need none of their own results, and replace most of their reads."""
     loops: dict[int, Repeat] = {}
+    room = _MAX_OPTIONS
     for repeat in repeats:
         outputs = _outputs(repeat)
-        if outputs.isdisjoint(loops) and outputs.isdisjoint(
-            _reached(instrs, _needs(repeat), loops)
-        ):
-            loops |= dict.fromkeys(outputs, repeat)
-    alive = _reached(instrs, sinks, loops)
+        options = sum(len(column) for column in repeat.inputs() if len(set(column)) > 1)
+        fits = options <= room and outputs.isdisjoint(loops)
+        if fits and outputs.isdisjoint(_reached(instrs, _needs(repeat), loops)):
+            loops, room = loops | dict.fromkeys(outputs, repeat), room - options
+    alive, chosen = _reached(instrs, sinks, loops), dict.fromkeys(loops.values())
 
     def replaces(repeat: Repeat) -> bool:
         reads = {value for column in repeat.columns(Op.GATHER) for value in column}
-        return 2 * len(reads & alive) <= len(reads)
+        if repeat.columns(Op.GATHER, Op.WRITE):
+            return 2 * len(reads & alive) <= len(reads)
+        # A sine and its derivative share most of their work, unless they are in different loops.
+        elsewhere = alive.union(*(other.values() for other in chosen if other is not repeat))
+        return elsewhere.isdisjoint(repeat.values() - _outputs(repeat))
 
-    return [loop for loop in dict.fromkeys(loops.values()) if replaces(loop)]
+    return list(filter(replaces, chosen))
 
 
 class _Loop:
@@ -148,7 +164,8 @@ class _Loop:
 def roll(kernel: Kernel) -> Kernel:
     """Replace repeated code by loops. All values stay the same, bit for bit."""
     accesses = len(kernel.find(Op.GATHER, Op.WRITE))
-    if len(kernel.instrs) < MIN_SAVED or accesses < MIN_TURNS * MIN_ACCESSES:
+    is_long = len(kernel.instrs) >= MIN_SAVED and accesses >= MIN_TURNS * MIN_ACCESSES
+    if not is_long and count_functions(kernel.instrs) < MIN_FUNCTIONS:
         return kernel
     builder = Builder(kernel.instrs)
     sinks = kernel.sinks()
