@@ -72,7 +72,7 @@ def test_directions_their_angles_and_their_harmonics(t):
         for m in range(-band, band + 1):
             y = special.sph_harm_y(band, abs(m), theta, phi) * (2**0.5 if m else 1)
             want.append(y.imag if m < 0 else y.real)
-    assert_allclose([y.numpy() for y in jc.sh_eval(d, 5)], want, atol=1e-8)
+    assert_allclose(t.ArrayXf64(jc.sh_eval(d, 5)).numpy(), want, atol=1e-8)
 
 
 def test_parts_of_complex_numbers_and_matrices(t):
