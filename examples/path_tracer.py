@@ -193,7 +193,7 @@ def main(argv=None):
     args = parser.parse_args(argv)
     try:
         scene = cornell_box(args.mesh and load(args.mesh))
-    except (OSError, ValueError, IndexError, NotImplementedError) as error:
+    except Exception as error:  # For a damaged file, trimesh may raise anything.
         parser.error(f"cannot read {args.mesh}: {error}")
     start = time.perf_counter()
     pixels = (render(scene, args.size, args.spp) ** (1 / 2.2)).numpy()

@@ -104,10 +104,11 @@ def read_lens(frame, path, width, height):
     if abs(w * height - h * width) > max(w, h):  # The files may have been scaled.
         raise ValueError(f"{path} has {width} x {height} pixels, but its camera has {w:g} x {h:g}")
     fx, fy = focal_length(frame, "x", w), focal_length(frame, "y", h)
-    if not (fx or fy):
-        raise ValueError(f"{path} has no focal length: give fl_x or camera_angle_x")
+    fx, fy = fx or fy, fy or fx
+    if not (fx and 0 < fx < np.inf and 0 < fy < np.inf):
+        raise ValueError(f"{path} needs a positive fl_x or camera_angle_x, got {fx} and {fy}")
     center = float(frame.get("cx", w / 2)), float(frame.get("cy", h / 2))
-    return np.divide([(fx or fy, fy or fx), center], [w, h])
+    return np.divide([(fx, fy), center], [w, h])
 
 
 def focal_length(frame, axis, pixels):

@@ -94,6 +94,7 @@ def test_a_distorted_picture_becomes_that_of_a_pinhole(example, tmp_path, distor
         ({"is_fisheye": True}, "fisheye"),
         ({"camera_model": "OPENCV_FISHEYE"}, "pinhole"),
         ({"latlong": True}, "latlong"),
+        ({"fl_x": np.nan}, "positive fl_x"),
         ({"camera_angle_x": 28}, "radians"),
         ({"transform_matrix": np.zeros((4, 4)).tolist()}, "singular"),
         ({"file_path": "bright.tif"}, "bright.tif: expected floats from 0 to 1"),
