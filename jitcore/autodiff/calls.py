@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jitcore.autodiff import bodies, saturation, tape
-from jitcore.autodiff.bodies import Body
+from jitcore.autodiff.bodies import LOCAL_ACCESSES, Body
 from jitcore.autodiff.body_analysis import is_table
 from jitcore.autodiff.tape import Flow, Mark, Vertex
 from jitcore.autodiff.variable import Variable, watch
@@ -30,7 +30,8 @@ from jitcore.tracing.pending import pending
 from jitcore.tracing.templates import ANY_WIDTH, Template, placeholder
 
 _HIDDEN, _DORMANT, _ACTIVE = 1, 2, 3
-_ACROSS_LANES = {Op.REDUCE, Op.REDUCE_AXIS, Op.SCAN, Op.COMMIT, Op.SCOPE, Op.LOCAL}
+_ACROSS_LANES = {Op.REDUCE, Op.REDUCE_AXIS, Op.SCAN, Op.COMMIT}
+_NESTING = {Op.SCOPE, Op.LOCAL}
 _TABLE_INSIDE = (
     "inside a symbolic loop or branch, a fragment has no second derivative by the tangent of an "
     "array that it indexes into. Detach that tangent, or use mode='evaluated'"
@@ -59,7 +60,7 @@ def isolated(visibility: tape.Visibility) -> Iterator[None]:
     settings: list[tuple[object, str, object]] = [
         (regions.stack, "frames", []), (regions.stack, "masks", []), (bodies.stack, "frames", []),
         (pending, "nodes", []), (pending, "held", []), (pending, "reports", []),
-        (regions.stack, "tally", None), (watch, "callback", None),
+        (regions.stack, "around", None), (regions.stack, "tally", None), (watch, "callback", None),
         (tape.state, "visibility", visibility), (_state, "is_tracing", True),
         (realm, "name", tape.now() + 1),
     ]  # fmt: skip
@@ -228,9 +229,14 @@ def tracking(variable: Variable) -> tuple[int, saturation.Kind | None] | None:
     return _ACTIVE if vertex.active else _DORMANT, saturation.kind_of(vertex)
 
 
-def _is_lanewise(function: Function, results: Sequence[Node]) -> bool:
-    """Whether each lane computes on its own, so that it makes no difference which others do."""
+def _is_lanewise(function: Function, results: Sequence[Node], may_nest: bool) -> bool:
+    """Whether each lane computes on its own, so that it makes no difference which others do.
+
+    With `may_nest` it may have loops, branches and local memory, if they have no derivative.
+    """
     nodes = [node for node in behind(results) if node.args]
+    may_nest &= not any(v.op is Op.REGION or v.op in LOCAL_ACCESSES for v in function.vertices)
+    refused = _ACROSS_LANES if may_nest else _ACROSS_LANES | _NESTING
     tables = [node.args[0] for node in nodes if node.op is Op.MEMORY]
     widths = {node.width for node in nodes} - {1}
     # The gradient of a uniform gather would be summed over the lanes first.
@@ -239,7 +245,7 @@ def _is_lanewise(function: Function, results: Sequence[Node]) -> bool:
         function.has_plain_tables
         and len(widths) + uniform <= 1
         and not any(table.args for table in tables)
-        and not any(node.op in _ACROSS_LANES for node in nodes)
+        and not any(node.op in refused for node in nodes)
     )
 
 
@@ -281,10 +287,12 @@ def trace(
     hidden = frozenset(end for end, state in known if state[0] == _HIDDEN)
     suspended = not tape.is_recording()
     visibility = tape.Visibility(math.inf if suspended else 0, hidden=hidden)
+    may_nest = is_only_symbolic() and ANY_WIDTH not in widths
     with isolated(visibility):
         if is_masked := len(widths) > len(operands):
             inputs.append(placeholder(inputs[0].device, VarType.Bool, 0, widths[-1]))
             regions.stack.masks = inputs[-1:]
+            regions.stack.around = inputs[-1] if may_nest else None
         crossings = regions.stack.crossings
         results = body(params)
         if any(end and (end.flow is not Flow.LOST or end.grad) for end in ends):
@@ -294,9 +302,15 @@ def trace(
         _require_closed(function, nodes, start)
     # A value of a loop may have width 1 and yet differ from lane to lane.
     crosses = regions.is_symbolic() and regions.stack.crossings != crossings
-    if (is_masked or ANY_WIDTH in widths) and (crosses or not _is_lanewise(function, nodes)):
+    needs_lanes = is_masked or ANY_WIDTH in widths
+    if needs_lanes and (crosses or not _is_lanewise(function, nodes, may_nest)):
         raise Untraceable("it is called under control flow, and its lanes depend on each other")
     return function
+
+
+def is_only_symbolic() -> bool:
+    """Whether `active_lanes` is the scope of a region, with no evaluated control flow around it."""
+    return regions.is_symbolic() and not regions.stack.masks
 
 
 def active_lanes(like: Node) -> Node | None:

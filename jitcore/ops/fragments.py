@@ -61,7 +61,11 @@ class Operands:
             widths[:per_lane] = [ANY_WIDTH] * per_lane
             widths[len(arrays) :] = [ANY_WIDTH] * (mask is not None)
         states = [array._vertex and calls.tracking(array) for array in arrays]
-        settings = flags.traced, tape.is_recording(), mask and regions.is_symbolic()
+        settings = (
+            flags.traced,
+            tape.is_recording(),
+            mask and (regions.is_symbolic(), calls.is_only_symbolic()),
+        )
         self.signature = (*settings, *map(_type_of, nodes), *widths, *states)
 
 

@@ -114,6 +114,7 @@ class _Stack(threading.local):
     def __init__(self) -> None:
         self.frames: list[Frame] = []
         self.masks: list[Node] = []
+        self.around: Node | None = None  # For a fragment, the scope in which it is called.
         self.tally: Tally | None = None
         self.crossings = 0  # Of work across lanes so far, even where there was only one.
 
@@ -128,7 +129,7 @@ def is_symbolic() -> bool:
 
 def _within_masks(mask: Node, operands: Sequence[Node] = ()) -> Node:
     """Work of another width than the innermost mask runs whole, if any lane of that is on."""
-    if not stack.masks:
+    if not stack.masks or (stack.frames and stack.masks[-1] is stack.around):
         return mask
     outer, width = stack.masks[-1], common_width((*operands, mask))
     if outer.scope is None and outer.width > 1 and width not in (1, outer.width):
@@ -163,7 +164,7 @@ def restrict(mask: Node, *operands: Node) -> Node:
 
 
 def current_scope(device: Device) -> Node:
-    return stack.frames[-1].scope if stack.frames else literal(device, BOOL, True)
+    return stack.frames[-1].scope if stack.frames else stack.around or literal(device, BOOL, True)
 
 
 def pin(node: Node) -> Node:

@@ -185,6 +185,33 @@ def test_it_reads_only_in_the_lanes_that_run_a_loop(t, mode):
     assert list(y) == [6, 1, 6] and list(table.grad) == [6, 6, 4]
 
 
+def test_it_is_traced_once_in_a_loop_with_a_search_of_its_own(t):
+    table = t.Float(0.5, 1.5, 2.5, 3.5)
+
+    def weighted(x):
+        seen = jc.alloc_local(t.Float, 4)
+
+        def visit(i):
+            seen[i] = jc.gather(t.Float, table, i)  # Out of range in the lanes that are off.
+            return (i + 1,)
+
+        (i,) = jc.while_loop((t.UInt32(0),), lambda i: i < jc.detach(x), visit)
+        return x * x * seen[i - 1] / 8 + 1
+
+    def slopes(f):
+        x, turns = t.Float(1.5, 3.25, 9, 2), t.UInt32(3, 1, 0, 2)
+        jc.enable_grad(x)
+        _, y = jc.while_loop((t.UInt32(0), x), lambda k, _: k < turns, lambda k, y: (k + 1, f(y)))
+        jc.backward(y)
+        return np.array([y.numpy(), x.grad.numpy()])
+
+    once, expected = jc.fragment(weighted), slopes(weighted)
+    assert_allclose(slopes(once), expected, rtol=1e-6)
+    count = once.n_traces
+    assert_allclose(slopes(once), expected, rtol=1e-6)
+    assert once.n_traces == count
+
+
 def test_slopes_stay_finite_across_its_boundary(t):
     def slope(first, second, at):
         x = tracked(t.Float(at, 1))
