@@ -17,8 +17,10 @@ def load(path=None):
             raise OSError(f"{path}: {error}") from error
     if picture.mode.startswith(("I", "F")):  # Deep grey, which Pillow would clip to 8 bits.
         grey = np.asarray(picture, np.float32) / (1 if picture.mode == "F" else 65535)
-        if not grey.mean() <= 1:
-            raise OSError(f"{path}: expected floats from 0 to 1, or integers of up to 16 bits")
+        if not grey.mean() <= 1 or (file.format, picture.mode) == ("TIFF", "I"):  # Of 32 bits.
+            raise OSError(
+                f"{path}: expected floats from 0 to 1, or unsigned integers of 8 or 16 bits"
+            )
         return np.dstack([grey.clip(0, 1)] * 3)
     white = Image.new("RGBA", picture.size, "white")
     flattened = Image.alpha_composite(white, picture.convert("RGBA"))

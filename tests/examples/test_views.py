@@ -98,6 +98,7 @@ def test_a_distorted_picture_becomes_that_of_a_pinhole(example, tmp_path, distor
         ({"camera_angle_x": 28}, "radians"),
         ({"transform_matrix": np.zeros((4, 4)).tolist()}, "singular"),
         ({"file_path": "bright.tif"}, "bright.tif: expected floats from 0 to 1"),
+        ({"file_path": "wide.tif"}, "wide.tif: .* 8 or 16 bits"),
         ({"mask_path": "mask.png"}, "mask_path"),
         ({"file_path": "train/lost"}, "lost is missing"),
         ({"file_path": "twice"}, "twice.png and .*twice.jpg both exist"),
@@ -113,6 +114,7 @@ def test_what_cannot_be_read_is_named(example, tmp_path, change, message):
     for name in "twice.png", "twice.jpg", "turned.jpg":
         Image.new("L", (8, 6)).save(tmp_path / name, exif=exif)
     Image.new("F", (8, 6), 200).save(tmp_path / "bright.tif")
+    Image.new("I", (8, 6), 200).save(tmp_path / "wide.tif")
     file = capture(tmp_path)
     file["frames"] = [frame | change for frame in file["frames"]]
     (tmp_path / "transforms.json").write_text(json.dumps(file))
