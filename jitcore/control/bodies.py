@@ -192,7 +192,19 @@ class Observer:
             )
         for variable in self.copy.variables:
             if is_written(variable):
+                self._require_unassigned(variable)
                 self.copy.hand_back(variable, variable)
+
+    def _require_unassigned(self, variable: Variable) -> None:
+        """The writes would start from the assigned value, which is made once and for all lanes."""
+        before, now = self.unassigned(variable)._node, variable._node
+        while before.op in (Op.PIN, Op.PARAM):
+            before = before.args[1]
+        if before is not now and before is not now.args[0]:
+            raise RuntimeError(
+                f"{self.name}: '{self.copy.origins[id(variable)].path}' is both assigned and "
+                "scattered to. Assign its elements with scatter too, or use mode='evaluated'"
+            )
 
     def _mask_captured(self, mask: Variable) -> None:
         lanes = mask._node.width

@@ -187,8 +187,12 @@ class Loop:
             # When the region asks a second time, what the body wrote is memory already.
             held = {leaf: p for leaf, p in zip(carried, params) if not is_written(leaf.value)}
             copy = self.inputs.copy([held.get(leaf, leaf.value) for leaf in given])
+            known = len(written := regions.stack.frames[-1].first_writes)
             with Observer(self.name, copy):
                 values, again = self._traced_step(copy, enter)
+            for cell, _, stand_in in written[known:] if known else ():
+                if isinstance(cell, ArrayBase):  # What `print` makes is meant for all iterations.
+                    regions.renew(stand_in)
             self.captures.compare([*values, again])
             nexts = dict(zip(given, values))
             self._check(held, nexts, enter._node.width)

@@ -148,7 +148,7 @@ class _Message:
         mask, device = broadcast(self.mask, self.lanes), self.mask.device
         capacity, zero = max(self.limit, CAPACITY), literal(device, _UINT, 0)
         cells = [Variable._of(zero)]
-        slot = memory.update(cells[0], zero, mask, is_log=True)
+        slot = memory.update(cells[0], zero, mask)
         fits = elementwise(Op.AND, mask, elementwise(Op.LT, slot, literal(device, _UINT, capacity)))
         # A region does not know its width yet, so this takes that of whichever kernel runs it.
         lane = fresh(Op.LANE, _UINT, 0, None, (), 1, device, None)

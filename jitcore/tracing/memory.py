@@ -264,12 +264,10 @@ def _read(op: Op, chain: Chain, index: Node, mask: Node, *values: Node) -> Node:
     return value
 
 
-def update(cell: Cell, index: Node, mask: Node, *values: Node, is_log: bool = False) -> Node:
+def update(cell: Cell, index: Node, mask: Node, *values: Node) -> Node:
     """Change elements of an array as `Op.UPDATE` does, and return what each lane found there."""
     if stack.frames:
-        chain = _symbolic_chain(cell)
-        chain.is_log = is_log
-        return _read(Op.UPDATE, chain, index, mask, *values)
+        return _read(Op.UPDATE, _symbolic_chain(cell), index, mask, *values)
     # The result must not be computed twice, which a region with effects already guarantees.
     always = literal(mask.device, VarType.Bool, True)
     zero = literal(mask.device, cell._node.dtype, 0)

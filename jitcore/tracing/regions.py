@@ -44,9 +44,10 @@ _ESCAPED = (
     "this value was computed inside a symbolic loop or branch, and does not exist outside it. "
     "Return it from the body, or make it part of the loop's state"
 )
-_RENEWED = (
-    "a symbolic loop cannot make an array, write to it and read it: there would be one array for "
-    "all iterations. Use alloc_local, make the array before the loop, or use mode='evaluated'"
+_RENEWED = Scope(
+    0,
+    "an array that the body of a symbolic loop makes and writes cannot be read: all iterations "
+    "would share it. Use alloc_local, make the array before the loop, or use mode='evaluated'",
 )
 WRITTEN = Scope(
     0,
@@ -71,7 +72,7 @@ class Chain:
     # Whether lanes read it back, so that the region needs its writes even if nobody else does.
     read_back: bool = False
     is_gathered: bool = False  # Whether an array is read by other means than an atomic UPDATE.
-    is_log: bool = False  # Whether it is meant for all iterations, though the body has made it.
+    is_renewed: bool = False  # See `renew`.
     # Small integers lie in the highest bits of their wide type, where sums wrap as they should.
     shift: int = 0
 
@@ -227,12 +228,10 @@ def region(enter: Node, initial: Sequence[Node], body: Body, rereads: bool = Fal
     frames.append(frame)
     try:
         nexts, again = body(params)
-        if rereads and (known := len(frame.first_writes)):
+        if rereads and frame.first_writes:
             _rewind(frame)
             del params[len(initial) :]
             nexts, again = body(params)
-            if any(x.attr.read_back and not x.attr.is_log for *_, x in frame.first_writes[known:]):
-                raise RuntimeError(_RENEWED)
         results = _close(frame, params, nexts, again)
     except BaseException:
         _rewind(frame)
@@ -253,6 +252,13 @@ def parameter(scope: Node, initial: Node) -> Node:
 def _rewind(frame: Frame) -> None:
     for chain, token in frame.touched.items():
         chain.token = token
+
+
+def renew(stand_in: Node) -> None:
+    """Forbid all reads of a written array that each iteration of the innermost loop makes anew."""
+    if stand_in.attr.read_back:
+        raise RuntimeError(_RENEWED.refusal)
+    stand_in.attr.is_renewed = True
 
 
 def _close(
@@ -325,6 +331,9 @@ def _marks(stand_in: Node) -> Node:
 
 def _commit(stand_in: Node) -> Node | None:
     chain: Chain = stand_in.attr
+    if chain.is_renewed:
+        stand_in.attr, stand_in.scope = None, _RENEWED
+        return None
     if chain.token is chain.origin:
         _resolve(stand_in, stand_in.args[0])
         return None

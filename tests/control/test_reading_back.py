@@ -106,10 +106,25 @@ def test_an_array_that_each_iteration_makes_anew_is_refused(t):
         jc.scatter_add(scratch := jc.zeros(t.UInt32, 2), 1, lane)
         jc.scatter_add(seen, jc.gather(t.UInt32, scratch, lane), lane)
 
-    with pytest.raises(RuntimeError, match="one array for all iterations"):
+    with pytest.raises(RuntimeError, match="all iterations would share it"):
         repeat(t, 3, body)
     repeat(t, 3, body, mode="evaluated")
     assert list(seen) == [3, 3]
+
+
+def test_an_array_that_each_iteration_resets_is_refused(t):
+    lane, kept = jc.arange(t.UInt32, 2), []
+
+    def count(_, x):
+        x[:] = 0
+        jc.scatter_add(x, 1, lane)
+
+    for start in jc.zeros(t.Float, 2), t.TensorXf([1, 2]):
+        with pytest.raises(RuntimeError, match="both assigned and scattered to"):
+            repeat(t, 3, count, start)
+    repeat(t, 3, lambda i: kept.append(x := t.Float(1, 2)) or jc.scatter_add(x, 1, lane))
+    with pytest.raises(RuntimeError, match="all iterations would share it"):
+        kept[-1].numpy()
 
 
 @pytest.mark.parametrize("kind", ["UInt8", "Int8"])
