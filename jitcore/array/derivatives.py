@@ -18,6 +18,7 @@ from jitcore.autodiff.tape import Flow, Vertex
 from jitcore.autodiff.terms import Partial, Sum, Term
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.ops import Op
+from jitcore.tracing import regions
 from jitcore.tracing.flags import Setting
 from jitcore.trees import branch, listed, map_tree, variables
 
@@ -100,7 +101,7 @@ def detach(arg: T, preserve_type: bool = True) -> T:
     arg = listed(arg)
     if elements.sources:
         arg = _map_elements(float, arg)
-    result: T = map_tree(lambda variable: variable._of(variable._node), arg)
+    result: T = map_tree(lambda variable: variable._of(regions.for_copy(variable._node)), arg)
     return result
 
 

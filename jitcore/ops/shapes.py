@@ -20,7 +20,7 @@ from jitcore.array.tensor import Tensor, shaped, tensor_type
 from jitcore.autodiff import primitives
 from jitcore.autodiff.variable import Variable
 from jitcore.ir.dtypes import VarType
-from jitcore.ir.ops import Access
+from jitcore.ir.ops import Access, Op
 from jitcore.ops.elementwise import aligned_children
 from jitcore.ops.lifting import (
     as_tensor,
@@ -31,6 +31,7 @@ from jitcore.ops.lifting import (
     vector,
 )
 from jitcore.runtime import scheduler
+from jitcore.tracing import regions
 from jitcore.tracing.node import common_width, literal
 
 T = TypeVar("T")
@@ -69,7 +70,7 @@ def copy(arg: T, /) -> T:
     def copied(x: Variable | ScalarArray) -> object:
         if isinstance(x, ScalarArray):
             return x._of(x._values.copy())
-        return x._like(primitives.cast(x, x._node.dtype))
+        return x._like(primitives.copy(Op.CAST, regions.for_copy(x._node), x))
 
     return trees.map_tree(copied, arg, (Variable, ScalarArray))
 

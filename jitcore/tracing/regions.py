@@ -55,6 +55,7 @@ WRITTEN = Scope(
     "that, read a copy made before it, or use mode='evaluated'",
 )
 """The scope of the stand-in that an array holds while a region writes to it."""
+_COPIED = Scope(0, WRITTEN.refusal)
 
 
 class Cell(Protocol):
@@ -185,6 +186,13 @@ def outer_value(node: Node, purpose: str) -> Node:
             next(f for f in stack.frames if f.scope is node.args[0]).invariant.append(node)
         node = node.args[1]
     return node
+
+
+def for_copy(node: Node) -> Node:
+    """The node for a copy of an array. A stand-in would go on showing the array's later writes."""
+    if node.scope is not WRITTEN:
+        return node
+    return fresh(Op.BROADCAST, node.dtype, 0, None, node.args, node.width, node.device, _COPIED)
 
 
 def require_concrete(node: Node, purpose: str) -> None:

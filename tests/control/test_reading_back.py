@@ -112,6 +112,19 @@ def test_an_array_that_each_iteration_makes_anew_is_refused(t):
     assert list(seen) == [3, 3]
 
 
+@pytest.mark.parametrize("copy", [jc.copy, jc.detach])
+def test_a_copy_does_not_follow_later_writes(t, copy):
+    x, lane = t.Float(1, 2), t.UInt32(0, 1)
+
+    def body(_):
+        old = copy(x)
+        jc.scatter_add(x, 1, lane)
+        jc.gather(t.Float, old, lane)
+
+    with pytest.raises(RuntimeError, match="read a copy made before it"):
+        repeat(t, 2, body)
+
+
 def test_an_array_that_each_iteration_resets_is_refused(t):
     lane, kept = jc.arange(t.UInt32, 2), []
 
