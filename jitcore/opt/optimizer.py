@@ -24,8 +24,9 @@ from jitcore.opt.state import Rate, Stateful, aligned, shaped_like
 from jitcore.parameters import links
 from jitcore.parameters.links import Link
 from jitcore.parameters.naming import Network
-from jitcore.runtime import commands
-from jitcore.trees import evaluation
+from jitcore.runtime import commands, scheduler
+from jitcore.tracing import regions
+from jitcore.trees import evaluation, variables
 
 State = dict[str, ArrayBase]
 LearningRate = float | ArrayBase | Schedule
@@ -176,6 +177,10 @@ class Optimizer(Stateful, MutableMapping[str, Any]):
                 self._link(key, held)
             elif is_new:
                 self._parameters[key].follow(value)
+        # Or each kernel that uses a clipped value would clip it, and be compiled again for that.
+        nodes = [x._node for key, *_ in taken for x in variables(self._parameters[key].value)]
+        if not regions.is_symbolic() and (lazy := [node for node in nodes if node.args]):
+            scheduler.evaluate(lazy)
 
     def _link(self, key: str, held: Sequence[Link]) -> None:
         self._parameters[key].links = tuple(held)
