@@ -56,6 +56,10 @@ def viewed(source: V, view: View) -> V:
     # Under control flow, each lane has a cotangent that the others cannot read.
     if not view.count or (is_dense and not (regions.stack.frames or regions.stack.masks)):
         return source._like(record(Mark.VIEW, value, [vertex], attr=(view,)))
+    is_written = vertex.op is Op.WRITE or vertex.op is Op.RESULT
+    if is_written and value.args and memory.is_small_part(view.size, view.source_size):
+        # A tape that held a lazy read would hold all the array, and have the next write copy it.
+        value = memory.from_memory(value)
     saved = [None, *_place(view, value)]
     return source._like(record(Op.GATHER, value, [vertex], saved, _UNCHECKED))
 

@@ -347,7 +347,12 @@ class Sum:
     def collect(self, like: Typed) -> list[Partial]:
         """The parts, once nothing more is to come."""
         if self.addends:
-            add_all(target := buffer(like), self.addends)
+            target, known = buffer(like), self.parts.get(like.width)
+            count = sum(addend.a._node.width for addend in self.addends)
+            is_written = known and known.value._node.op in (Op.COMMIT, Op.LOAD, Op.INPUT)
+            if is_written and not like.length and memory.is_small_part(count, like.width):
+                target = Term._like(self.parts.pop(like.width).dense())
+            add_all(target, self.addends)
             self.add(Partial(target, sparse=True))
         if like.length and self.slots:
             for width in {width for slot in self.slots.values() for width in slot.parts}:

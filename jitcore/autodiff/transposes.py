@@ -38,6 +38,7 @@ from jitcore.autodiff.terms import (
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Access, Op, Product, ReduceOp
 from jitcore.runtime import scheduler
+from jitcore.tracing import memory
 from jitcore.tracing.node import common_width
 from jitcore.tracing.views import Shape, broadcasting
 
@@ -162,14 +163,27 @@ def push_written(sweep: Sweep, vertex: Vertex, tangents: Tangents, target: Term)
 
 
 def _pull_write(sweep: Sweep, vertex: Vertex, g: Partial) -> None:
-    pull_written(sweep, vertex, g, sweep.linked(vertex, WRITE_MASK, None))
-    if not sweep.wants(vertex.inputs[0]):
+    mask, base = sweep.linked(vertex, WRITE_MASK, None), vertex.inputs[0]
+    how = vertex.attr.how
+    if not (vertex.op is Op.WRITE and how.combine is ReduceOp.Identity and sweep.wants(base)):
+        pull_written(sweep, vertex, g, mask)
+        sweep.give(base, g)
         return
-    if vertex.op is Op.WRITE and vertex.attr.how.combine is ReduceOp.Identity:
-        # What was overwritten has no share: write zeros there.
-        g = Partial(Term._like(g.dense()), sparse=True)
-        push_written(sweep, vertex, [None] * len(vertex.inputs), g.value)
-    sweep.give(vertex.inputs[0], g)
+    zeros: Tangents = [None] * len(vertex.inputs)
+    for position, index in enumerate(_indices(vertex), 1):
+        if sweep.wants(source := vertex.inputs[position]):
+            share = _read(g, index, mask, how)
+            node = share.value._node
+            if node.args and node.scope is None and memory.is_small_part(node.width, vertex.width):
+                # Once the share is stored, the zeros can be written in place.
+                share = share.holding(Term._of(memory.from_memory(node), share.value._vertex))
+                nothing = constant(vertex, node.dtype, 0)._node
+                zeros[position] = Partial(Term._of(memory.after(nothing, share.value._node)))
+            sweep.give(source, share)
+    # What was overwritten has no share.
+    g = Partial(Term._like(g.dense()), sparse=True)
+    push_written(sweep, vertex, zeros, g.value)
+    sweep.give(base, g)
 
 
 def _push_write(sweep: Sweep, vertex: Vertex, tangents: Tangents) -> Partial:

@@ -75,6 +75,17 @@ def memory(source: Node) -> Node:
     return memory_of(unshared(source) if source.op is LITERAL else source)
 
 
+def is_small_part(count: int, size: int) -> bool:
+    """Whether a kernel on so many elements of an array is quicker than a pass over all of them."""
+    return size >= max(1 << 16, 4 * count)
+
+
+def after(value: Node, earlier: Node) -> Node:
+    """`value`, in a kernel that comes after those which `earlier`, of the same type, needs."""
+    args = literal(value.device, VarType.Bool, True), value, earlier
+    return fresh(Op.SELECT, value.dtype, 0, None, args, earlier.width, value.device, None)
+
+
 def from_memory(source: Node) -> Node:
     """The same value, read from memory. No kernel can compute it again, and round differently."""
     if source.op is LOAD:

@@ -206,3 +206,18 @@ def test_many_loops_merge_in_a_few_rounds(native, monkeypatch):
     rounds.reset_mock()
     assert len(total._node.device.lower(program.kernel).loops()) < 16 and rounds.call_count < 8
     assert list(total) == [992, 1984]
+
+
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+def test_filling_a_table_row_by_row_takes_linear_work(t):
+    rows, size = 40, 2048
+    rate = t.TensorXf(np.full(size, 1.01))
+    jc.enable_grad(rate)
+    with jc.scoped_set_flag(jc.JitFlag.KernelHistory):
+        table = jc.ones(t.TensorXf, (rows, size))
+        for row in range(1, rows):
+            table[row] = table[row - 1] * rate
+        jc.backward(jc.sum(table))
+        slopes = rate.grad.numpy()
+    assert np.allclose(slopes, sum(k * 1.01 ** (k - 1) for k in range(rows)), rtol=1e-4)
+    assert sum(launch["size"] for launch in jc.kernel_history()) < 12 * rows * size

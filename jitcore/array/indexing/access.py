@@ -18,7 +18,6 @@ from jitcore.tracing.views import Piece, View
 
 _SPARSE = 4  # A write to less than one in so many elements of a stored array goes in place.
 _LINE = 16  # Elements in a line of the cache.
-_LARGE = 1 << 16  # Elements that take longer to copy than a small kernel takes to launch.
 
 
 def read(array: Flat, shape: Shape, key: object) -> tuple[Flat, Shape]:
@@ -64,7 +63,7 @@ def _apart(array: Flat, value: Flat, size: int) -> Flat:
 
     Otherwise the kernel would need the old elements, and write to a copy of them all.
     """
-    if len(array) < max(_LARGE, _SPARSE * size) or regions.is_symbolic():
+    if not memory.is_small_part(size, len(array)) or regions.is_symbolic():
         return value
     if not reindexing.reads(value._node, array._node):
         return value
