@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from jitcore import trees
 from jitcore.array import scalars
@@ -18,6 +18,7 @@ from jitcore.catalog import TYPES
 from jitcore.ir.dtypes import VarType
 from jitcore.ops.traits import scalar_t
 from jitcore.runtime import commands
+from jitcore.tracing import regions
 from jitcore.tracing.node import literal
 
 __all__ = [name for name in TYPES if name != "Event"]
@@ -27,13 +28,19 @@ _FLOAT = array_type(FlatArray, VarType.Float32, scalars.HOST)
 class ScalarObject:
     """A random number generator or a texture whose methods take and give values on the host."""
 
-    __slots__ = ("_inner",)
+    __slots__ = ("_inner", "_nesting")
 
     _inner: Any
+    _nesting: int  # How many symbolic bodies were open when it was made.
     _traced: ClassVar[type]
 
     def __init__(self, *args: object, **keywords: object) -> None:
-        object.__setattr__(self, "_inner", _call(self._traced, *args, **keywords)._inner)
+        self._hold(_call(self._traced, *args, **keywords)._inner)
+
+    def _hold(self, inner: object) -> Self:
+        object.__setattr__(self, "_inner", inner)
+        object.__setattr__(self, "_nesting", len(regions.stack.frames))
+        return self
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -70,9 +77,7 @@ class ScalarObject:
 
 
 def _wrapped(inner: object) -> ScalarObject:
-    result = object.__new__(__getattr__(type(inner).__name__))
-    object.__setattr__(result, "_inner", inner)
-    return result
+    return object.__new__(__getattr__(type(inner).__name__))._hold(inner)
 
 
 def _call(function: Callable[..., object], *args: object, **keywords: object) -> Any:
@@ -81,15 +86,23 @@ def _call(function: Callable[..., object], *args: object, **keywords: object) ->
         inner = [_FLOAT if x is float else x for x in inner]  # As in `next_float(scalar.Float)`.
         operands, values = scalars.converted((inner, [*keywords.values()]), scalars.HOST)
         result = function(*operands, **dict(zip(keywords, values)))
-        for x in trees.variables(inner[:1]):  # Or a generator would keep its whole history.
+        is_object = hasattr(result, "_kind") and not isinstance(result, ArrayBase)
+        # Or a generator would keep its whole history.
+        for x in trees.variables(inner[:1] + [result] * is_object):
             if x._node.width == 1:
                 x._node = literal(x._node.device, x._node.dtype, scalars.as_scalar_array(x))
-        if hasattr(result, "_kind") and not isinstance(result, ArrayBase):
+        if is_object:
             return _wrapped(result)
         return trees.map_tree(scalars.as_scalar_array, result, ArrayBase)
 
     commands.forgo_replay("it uses a generator or a texture of jitcore.scalar")
-    return scalars.apart(work)
+    depth = len(regions.stack.frames)
+    outer = [x for x in args if isinstance(x, ScalarObject) and x._nesting < depth]
+    before = [(x, x._node) for own in outer for x in trees.variables(own._inner)]
+    result = scalars.apart(work)
+    if any(x._node is not node for x, node in before):
+        raise scalars.changed_once(outer[0])
+    return result._hold(result._inner) if isinstance(result, ScalarObject) else result
 
 
 def __getattr__(name: str) -> type:

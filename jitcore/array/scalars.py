@@ -77,10 +77,7 @@ class ScalarArray(ScalarBase):
 
     def _write(self, key: Any, values: NDArray) -> None:
         if len(regions.stack.frames) > self._nesting:
-            raise RuntimeError(
-                f"a scalar {type(self).__name__} from outside a symbolic loop or branch would "
-                "change only once, and for all lanes. Make it an array of a back end"
-            )
+            raise changed_once(self)
         self._values[key] = values
 
     def _on(self, backend: JitBackend, as_tensor: bool = False) -> ArrayBase:
@@ -204,6 +201,13 @@ class ScalarArray(ScalarBase):
 
     def __repr__(self) -> str:
         return format(self)
+
+
+def changed_once(value: object) -> RuntimeError:
+    return RuntimeError(
+        f"a scalar {type(value).__name__} from outside a symbolic loop or branch would change only "
+        "once, and for all lanes. Use the type of a back end"
+    )
 
 
 def _entries(source: object) -> object:

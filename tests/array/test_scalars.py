@@ -158,6 +158,18 @@ def test_a_symbolic_body_may_change_only_its_own(t):
     assert list(jc.if_stmt((t.Float(1),), t.Bool(True, False), branch, lambda x: x)) == [4, 1]
 
 
+def test_a_symbolic_body_may_draw_only_from_its_own_generator(t):
+    outer, texture = s.PCG32(), s.Texture1f(s.TensorXf([[2], [4]]))
+
+    def branch(x):
+        assert outer.state == s.PCG32().state
+        with pytest.raises(RuntimeError, match="only once"):
+            outer.next_float32()
+        return x + texture.eval([0.5])[0] + (s.PCG32().next_float32() < 1)
+
+    assert list(jc.if_stmt((t.Float(1),), t.Bool(True, False), branch, lambda x: x)) == [5, 1]
+
+
 def test_a_checkpoint_sees_one_as_it_was(t):
     scale, x = s.Array2f(2, 3), t.Float(1)
     jc.enable_grad(x)
