@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Container, Iterable, Iterator
-from itertools import chain, groupby
+from itertools import chain, groupby, zip_longest
 
 from jitcore.autodiff import call_rules, states
 from jitcore.autodiff.calls import Call, Untraceable
@@ -22,7 +22,7 @@ from jitcore.ir.ops import Op
 from jitcore.runtime import scheduler
 from jitcore.tracing import regions
 from jitcore.tracing.flags import flags
-from jitcore.tracing.node import Node
+from jitcore.tracing.node import Node, literal_bits
 
 MIN_STEP = 24
 """The fewest vertices between two evaluations of derivatives."""
@@ -65,13 +65,33 @@ def _nodes(parts: Iterable[Partial]) -> list[Node]:
     return [term._node for term in terms if not term._node.length]
 
 
-def _evaluate(sweep: Sweep, step: list[Vertex]) -> None:
-    """Store the cotangents that a step has passed on, so that the next one starts from memory."""
-    nodes = []
-    sources = filter(None, chain.from_iterable([vertex.inputs for vertex in step]))
-    for vertex in dict.fromkeys(filter(sweep.sums.__contains__, sources)):
+def _sources(step: list[Vertex]) -> Iterator[Vertex]:
+    return filter(None, chain.from_iterable([vertex.inputs for vertex in step]))
+
+
+def _onto_zeros(part: Partial) -> Partial:
+    node = part.value._node
+    zeros = scheduler.opaque(literal_bits(node.device, node.dtype.wide, 0, node.width))
+    return Partial(Term._of(zeros)).plus(part)
+
+
+def _evaluate(
+    sweep: Sweep, step: list[Vertex], following: list[Vertex], begun: set[Vertex]
+) -> None:
+    """Store the cotangents that a step has passed on, so that the next one starts from memory.
+
+    The sum for a parameter of many steps begins with zeros, or its first step would have a kernel
+    of its own.
+    """
+    nodes, reached = [], dict.fromkeys(filter(sweep.sums.__contains__, _sources(step)))
+    new = reached.keys() - begun - {*following}
+    parameters = new and new.intersection(_sources(following))
+    begun |= new
+    for vertex in reached:
         if vertex.length or (arrived := sweep.sums[vertex]).slots:
             continue
+        if vertex in parameters:
+            arrived.parts = {width: _onto_zeros(part) for width, part in arrived.parts.items()}
         if arrived.addends or not sweep.create_graph:  # A zero with a derivative is no mask.
             arrived.parts = {width: part.flattened() for width, part in arrived.parts.items()}
         if arrived.addends:
@@ -120,7 +140,8 @@ def reverse(
     passed: dict[Vertex, Sum | None] = {}
     is_symbolic = regions.is_symbolic()
     may_outline = not (is_symbolic or sweep.create_graph or flags.debug)
-    for step in (steps := [vertices[::-1]] if is_symbolic else _steps(vertices)):
+    steps, begun = [vertices[::-1]] if is_symbolic else _steps(vertices), set[Vertex]()
+    for step, following in zip_longest(steps, steps[1:]):
         for run, is_large in _runs(step, kept):
             if is_large and may_outline:
                 with contextlib.suppress(Untraceable):
@@ -130,8 +151,8 @@ def reverse(
                 if any(map(sweep.wants, vertex.inputs)):  # This refuses a cleared one.
                     sweep.pull(vertex, arrived)
                 passed[vertex] = arrived if vertex in kept else None
-        if step is not steps[-1]:
-            _evaluate(sweep, step)
+        if following:
+            _evaluate(sweep, step, following, begun)
     return passed
 
 

@@ -125,7 +125,8 @@ def plan(roots: Iterable[Node]) -> list[list[Node]]:
 def is_storable(node: Node) -> bool:
     """Whether a kernel that computes a node on the way can store it as well."""
     is_value = node.op.elementwise or node.op in (Op.RESULT, Op.GATHER, Op.EXTRACT, Op.CALL)
-    return is_value and node.scope is None and not node.length and node.runs != FREE
+    is_index = node.runs == FREE or (node.op is Op.BROADCAST and node.args[0].runs == FREE)
+    return is_value and node.scope is None and not node.length and not is_index
 
 
 def _comes_from_loop(node: Node) -> bool:

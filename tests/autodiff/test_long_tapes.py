@@ -221,3 +221,21 @@ def test_filling_a_table_row_by_row_takes_linear_work(t):
         slopes = rate.grad.numpy()
     assert np.allclose(slopes, sum(k * 1.01 ** (k - 1) for k in range(rows)), rtol=1e-4)
     assert sum(launch["size"] for launch in jc.kernel_history()) < 12 * rows * size
+
+
+@pytest.mark.parametrize("t", ["reference"], indirect=True)
+def test_the_first_step_back_adds_to_a_parameters_gradient_as_the_others_do(t, launches):
+    x, rate, index = t.Float(1, 2, 3), t.Float(0.5, 0.25, 0.125), t.UInt32(1, 2, 0)
+    jc.enable_grad(x, rate)
+    for _ in range(6):
+        y = jc.gather(t.Float, x, index)
+        for _ in range(12):
+            y = jc.sin(y) * rate
+        x = jc.zeros(t.Float, 3)
+        jc.scatter_add(x, y, index)
+        jc.eval(x)
+    x.grad = t.Float(1, 2, 3)
+    launches()
+    jc.backward_from(x)
+    steps = [kernel["hash"] for kernel in launches() if kernel["operation_count"] > 50]
+    assert len(steps) == 5 and len(set(steps)) == 1
