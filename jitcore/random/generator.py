@@ -11,7 +11,7 @@ from numbers import Real
 from typing import Any, Self, SupportsIndex, TypeVar, cast
 
 from jitcore.array import scalars
-from jitcore.array.base import ArrayBase, Operand, VarState, array_type
+from jitcore.array.base import ArrayBase, Operand, array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.indexing.layout import checked_axis
 from jitcore.array.kinds import is_subtype, is_tensor
@@ -24,11 +24,10 @@ from jitcore.ir.dtypes import VarType, sized
 from jitcore.ops import gather_scatter, mathematics, reductions, sorting
 from jitcore.ops.creation import Shape, checked_shape, outer_sizes, zeros
 from jitcore.ops.ranges import arange
-from jitcore.random.pcg import advance, first_state, unit_float
+from jitcore.random.pcg import advance, as_argument, first_state, unit_float
 from jitcore.runtime import commands
 from jitcore.tracing import regions
-from jitcore.tracing.memory import unshared
-from jitcore.tracing.node import CHANGING, lock
+from jitcore.tracing.node import lock
 from jitcore.trees import map_tree
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -51,11 +50,6 @@ def philox(
         a, b, c, d = upper_c ^ b ^ key[0], c * right, upper_a ^ d ^ key[1], a * left
         key = [half + step for half, step in zip(key, _KEY_STEPS)]
     return [a, b, c, d]
-
-
-def _unfolded(array: FlatArray, attr: str | None = None) -> FlatArray:
-    """A literal that the trace will not fold: a zero on the way would make another kernel."""
-    return array._of(unshared(array._node, attr)) if array.state is VarState.Literal else array
 
 
 def random_bits(words: Words, dtype: VarType) -> FlatArray:
@@ -192,12 +186,12 @@ class Generator(Pickled):
         with lock:
             self._move(backend)
             self._fit(width)
-            counter, seed = self._counter, _unfolded(self._seed)
+            counter, seed = self._counter, as_argument(self._seed)
         word = counter._as(VarType.UInt32)
         lanes = arange(word, width)
         key = word(seed >> 32), word(seed)
         while True:
-            count = _unfolded(advance(counter, lambda count: count + 1, carried=True), CHANGING)
+            count = as_argument(advance(counter, lambda count: count + 1, carried=True))
             yield from philox((word(count), lanes, word(count >> 32), word(0)), key)[::-1]
 
     def _draw(

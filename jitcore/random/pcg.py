@@ -22,7 +22,7 @@ from jitcore.ops import mathematics
 from jitcore.ops.ranges import arange
 from jitcore.runtime import commands, scheduler
 from jitcore.tracing import memory, regions
-from jitcore.tracing.node import STATE, Node, lock
+from jitcore.tracing.node import CHANGING, STATE, Node, lock
 
 _MULTIPLIER = 0x5851F42D4C957F2D
 _INVERSE = pow(_MULTIPLIER, -1, 2**64)
@@ -31,6 +31,12 @@ _SINGLE, _DOUBLE = VarType.Float32, VarType.Float64
 _PASSING = Op.RESULT, Op.PARAM, Op.PIN, Op.SELECT  # Whose last operand is an earlier state.
 _LOOK_BACK = 16  # The most of those that are followed.
 _first: WeakSet[Node] = WeakSet()
+
+
+def as_argument(array: FlatArray) -> FlatArray:
+    """A seed or a count that is neither folded nor compiled in, so the next has the same kernel."""
+    node = array._node
+    return array._of(memory.unshared(node, CHANGING)) if node.op is Op.LITERAL else array
 
 
 def first_state(array: FlatArray) -> FlatArray:
@@ -157,7 +163,8 @@ class PCG32(Typed):
             self.state, self.inc = long(size.state), long(size.inc)
             return
         self.state, self.inc, lanes = long(), long(), arange(long, operator.index(size))
-        self.seed(self._long(initstate) + lanes, self._long(initseq) + lanes)
+        seeds = map(self._long, (initstate, initseq))
+        self.seed(*(seed if len(lanes) == 1 else as_argument(seed) + lanes for seed in seeds))
 
     @classmethod
     def _name(cls, dtype: VarType) -> str:

@@ -95,6 +95,12 @@ def test_the_second_step_has_the_kernel_of_all_later_ones(t, launches):
     assert largest[1] == largest[2]
 
 
+def test_a_new_seed_compiles_nothing(t, launches):
+    for seed in range(3):
+        jc.eval(t.PCG32(10, seed).next_float32() + jc.rng(seed).random(t.Float, 10))
+    assert len({kernel["hash"] for kernel in launches()}) == 1
+
+
 def test_a_generator_used_once_stores_no_state(t):
     rng = t.PCG32(10)
     jc.eval(rng.next_float32() + rng.next_float32())
