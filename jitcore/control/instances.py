@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, Self, TypeVar
@@ -47,11 +48,27 @@ class Instances(Generic[T]):
             raise AttributeError(f"not all of these instances have the attribute {name!r}")
         values = [None if x is None else getattr(x, name) for x in self.objects]
         if all(callable(getattr(x, name)) for x in present):
-            return functools.partial(switch, self.index, values)
+            return functools.partial(_call, self.index, values)
         if all(isinstance(getattr(x, name), int | float) for x in present):
             table = as_tensor([False if x is None else x for x in values], self.index).array
             return gather(type(table), table, self.index)
         return dispatch(self, operator.attrgetter(name))
+
+
+def _call(
+    index: FlatArray,
+    methods: Sequence[Callable[..., object] | None],
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    """Call a method in each lane. It gets `mode` and `label` itself if it has such parameters."""
+    present = [method for method in methods if method is not None]
+    for name in kwargs.keys() & {"mode", "label"}:
+        if any(name in inspect.signature(method).parameters for method in present):
+            own = {name: kwargs.pop(name)}
+            methods = [method and functools.partial(method, **own) for method in methods]
+    return switch(index, methods, *args, **kwargs)
 
 
 class _Same:

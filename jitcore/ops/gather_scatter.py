@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar, cast, get_origin
 from weakref import ref
 
+import numpy as np
+
 from jitcore.array.base import ArrayBase, Flat, Operand, compute
 from jitcore.array.flat import FlatArray, wrap
 from jitcore.array.hints import Index, Mask, makes_dtype
@@ -24,7 +26,7 @@ from jitcore.ir.dtypes import Symbol, VarType, sized
 from jitcore.ir.ops import Access, Op, ReduceOp
 from jitcore.ops.addresses import Address, checked_address, describe, require_backend
 from jitcore.ops.creation import checked_shape, outer_sizes
-from jitcore.ops.mathematics import reinterpret_array
+from jitcore.ops.mathematics import is_float, reinterpret_array
 from jitcore.tracing import regions
 from jitcore.tracing.node import common_width
 from jitcore.tracing.tally import Tally
@@ -355,6 +357,11 @@ def _update(name: str, target: Flat, index: Index, active: Mask, *given: Operand
         raise TypeError(
             f"{name}: the target is a flat array of 32-bit or 64-bit "
             f"{'numbers' if given else 'integers'}, got {type(target).__name__}"
+        )
+    compared = (x if isinstance(x, ArrayBase) else np.asarray(x) for x in given[:-1])
+    if array._dtype.is_integer and any(map(is_float, compared)):
+        raise TypeError(
+            f"{name}: expected integers to compare with those of the target, got floats"
         )
     address, values = checked_address(name, array, index, active), list(map(type(array), given))
     if any(map(tape.tracked, (array, *values[-1:]))):

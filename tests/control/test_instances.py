@@ -65,3 +65,12 @@ def test_the_lanes_of_none_get_zeros(t, mode):
     assert list(emitted) == list(jc.dispatch(lights, Light.emit, x, mode=mode)) == [4, 0, 10]
     jc.backward(emitted)
     assert list(x.grad) == list(lights.power) == [3, 0, 3]
+
+
+def test_a_method_keeps_its_own_mode_and_label(t):
+    class Material:
+        def shade(self, x, mode=1, label=0):
+            return x * mode + label
+
+    materials = jc.Instances([Material(), None], t.UInt(0, 1))
+    assert list(materials.shade(t.Float(2, 2), mode=3, label=1)) == [7, 0]

@@ -217,7 +217,9 @@ def test_one_lane_wins_each_compare_and_swap_in_a_hash_table(t):
     state = keys % 64, t.Bool(False), t.UInt32(0)
     assert jc.sum(jc.while_loop(state, lambda _, done, wins: ~done, probe)[2])[0] == 50
     assert sorted(table.numpy()) == [0] * 14 + list(range(1, 400, 8))
-    old, won = jc.scatter_cas(table, 0, t.UInt32(1, 2), 0, False)
+    with pytest.raises(TypeError, match="got floats"):
+        jc.scatter_cas(table, 0.5, 1, 0)
+    old, won = jc.scatter_cas(table, [0, 0], t.UInt32(1, 2), 0, False)
     assert (list(old), list(won)) == ([0, 0], [False, False])
     with pytest.raises(IndexError):
         jc.scatter_exch(table, 1, t.UInt32(0, 64)).numpy()
