@@ -24,10 +24,6 @@ from jitcore.ir.dtypes import NDArray, Symbol, VarType
 from jitcore.ir.operators import Operators
 from jitcore.ir.ops import Op
 
-if TYPE_CHECKING:
-    from jax import Array as JaxArray
-    from torch import Tensor as TorchTensor
-
 
 class VarState(Symbol):
     """Where an array's value is."""
@@ -204,11 +200,11 @@ class ArrayBase(Typed, Operators, NumPyOverrides, Exportable):
         """Evaluate, and give a `memoryview` of a copy on the host."""
         return self.numpy().data
 
-    def torch(self) -> TorchTensor:
+    def torch(self) -> Any:
         """Evaluate, and give a PyTorch tensor on the same memory, without the derivative."""
         return importlib.import_module("torch").from_dlpack(self)
 
-    def jax(self) -> JaxArray:
+    def jax(self) -> Any:
         """Evaluate, and give a JAX array on the same memory, without the derivative."""
         return importlib.import_module("jax.dlpack").from_dlpack(self)
 
