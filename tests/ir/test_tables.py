@@ -49,4 +49,5 @@ def test_neutral_elements_change_nothing(dtype):
     for combine in set(ReduceOp) - {ReduceOp.Identity}:
         if dtype.kind in combine.op.kinds:
             neutral = dtype.from_bits(dtype.encode(combine.neutral(dtype)))
-            np.testing.assert_array_equal(compute(combine.op, dtype, values, neutral), values)
+            found = compute(combine.op, dtype, values, neutral)
+            assert np.array_equal(found, values, equal_nan=True)
