@@ -10,6 +10,7 @@ from jitcore.algebra.matrices import MATRICES, SIZED_MATRICES
 from jitcore.array import scalars
 from jitcore.array.base import ArrayBase, Typed, array_type
 from jitcore.array.flat import FlatArray
+from jitcore.array.kinds import type_of
 from jitcore.array.nested.vectors import SIZED, ArrayX
 from jitcore.array.tensor import Tensor
 from jitcore.backends.interface import JitBackend
@@ -86,7 +87,7 @@ def replace_shape_t(arg: object, shape: Sequence[int], kind: str | None = None, 
     `kind` is "array", "matrix", "complex", "quaternion" or "tensor", by default that of `arg`.
     """
     if (own := traits.traced_type(arg)) is None:
-        return arg if isinstance(arg, type) else type(arg)
+        return type_of(arg)
     kind = kind or next((key[0] for key, found in _SHAPED.items() if found is own._kind), "array")
     found = _SHAPED.get((kind, tuple(shape[:-1] if traits.is_jit_v(arg) else shape)))
     if found is None:
@@ -97,7 +98,7 @@ def replace_shape_t(arg: object, shape: Sequence[int], kind: str | None = None, 
 def matrix_t(arg: object, /) -> type | None:
     """The matrix type with as many rows as a vector of floats has components, or None."""
     if traits.is_matrix_v(arg):
-        return arg if isinstance(arg, type) else type(arg)
+        return type_of(arg)
     own, kind = traits.traced_type(arg), MATRICES.get(traits.size_v(arg))
     if not (own and kind and traits.is_vector_v(arg) and own._dtype.is_float):
         return None

@@ -50,6 +50,11 @@ class ScalarBase:
         raise NotImplementedError
 
 
+def type_of(value: object) -> type:
+    """The type of a value. A type stands for itself."""
+    return value if isinstance(value, type) else type(value)
+
+
 def is_array(value: object) -> bool:
     """Whether this is an array of any kind, or an array type. Textures and generators are trees."""
     return isinstance(getattr(value, "_rank", None), Rank)

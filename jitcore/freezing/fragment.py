@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import functools
 import threading
-import types
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, ParamSpec, Self, TypeVar, overload
+from typing import ParamSpec, TypeVar, overload
 
 from jitcore import trees
 from jitcore.autodiff import calls
@@ -67,10 +66,9 @@ def _guard(
     return guard.compile("arrays", "args, kwargs, function")
 
 
-class Fragment(Generic[P, T]):
+class Fragment(recordings.Decorated[P, T]):
     """What `fragment` returns. `n_traces` counts how often the function was traced."""
 
-    __wrapped__: Callable[P, T]
     _depends_on = ("__wrapped__",)  # To a frozen function or another fragment, that is all it is.
 
     def __init__(self, function: Callable[P, T]) -> None:
@@ -79,13 +77,6 @@ class Fragment(Generic[P, T]):
         self._variants: list[_Variant] = []
         self._forecast = Usage(forecast=True)
         self._reasons: set[str] = set()
-
-    @overload
-    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
-    @overload
-    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., T]: ...
-    def __get__(self, instance: object, owner: type | None = None) -> object:
-        return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[object, ...]:
         return recordings.pickled(self, self.__wrapped__)

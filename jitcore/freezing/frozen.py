@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-import types
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, cast, overload
+from typing import ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
 from jitcore.backends.interface import JitBackend
 from jitcore.freezing.guards import Miss
-from jitcore.freezing.recordings import Call, Recording, Refusal, is_due, pickled, record
+from jitcore.freezing.recordings import Call, Decorated, Recording, Refusal, is_due, pickled, record
 from jitcore.freezing.usage import Usage
 from jitcore.runtime import commands
 from jitcore.tracing.flags import JitFlag, flags
@@ -25,10 +24,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class FrozenFunction(Generic[P, T]):
+class FrozenFunction(Decorated[P, T]):
     """What `freeze` returns. `n_recordings` counts the calls that were recorded since `clear()`."""
 
-    __wrapped__: Callable[P, T]
     _depends_on = "__wrapped__", "_state_fn"  # To another frozen function, that is all it is.
 
     def __init__(
@@ -62,13 +60,6 @@ class FrozenFunction(Generic[P, T]):
     def __reduce__(self) -> str | tuple[object, ...]:
         settings = self._state_fn, self._limit, self._warn_after, self.enabled, self._constants
         return pickled(self, self.__wrapped__, *settings)
-
-    @overload
-    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
-    @overload
-    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., T]: ...
-    def __get__(self, instance: object, owner: type | None = None) -> object:
-        return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         # Inside control flow or another recording, the work belongs to that.

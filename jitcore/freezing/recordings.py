@@ -8,7 +8,7 @@ import sys
 import types
 from collections.abc import Callable
 from math import inf, isqrt
-from typing import NamedTuple
+from typing import Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 from jitcore.autodiff import tape
 from jitcore.backends.interrupts import Hold
@@ -26,6 +26,9 @@ from jitcore.runtime.recording import Recorder
 from jitcore.tracing.flags import flags
 from jitcore.tracing.node import lock
 from jitcore.trees import walk
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _CROSSED = (
     "derivatives pass between it and its caller. Call backward inside it and detach its arguments, "
@@ -209,6 +212,22 @@ def _write_replay(
     thaw = functools.partial(setattr, refusal, "reason", _CROSSED)
     for vertex in attached:
         vertex.watcher = thaw
+
+
+class Decorated(Generic[P, T]):
+    """An object that stands for a function, and like one becomes a method in a class."""
+
+    __wrapped__: Callable[P, T]
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        raise NotImplementedError
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., T]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> object:
+        return self if instance is None else types.MethodType(self, instance)
 
 
 def pickled(decorated: object, *arguments: object) -> str | tuple[object, ...]:

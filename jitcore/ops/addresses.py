@@ -10,7 +10,7 @@ from jitcore.array.base import ArrayBase, Typed, array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.hints import Mask
 from jitcore.array.indexing import layout
-from jitcore.array.kinds import is_concrete_type, unshaped
+from jitcore.array.kinds import is_concrete_type, type_of, unshaped
 from jitcore.autodiff import primitives
 from jitcore.ir.dtypes import VarType
 from jitcore.ir.ops import Op
@@ -50,7 +50,7 @@ class Address(NamedTuple):
 
 def describe(value: object) -> str:
     """The name of a type, or of a value's type, with the back end if it has one."""
-    kind = value if isinstance(value, type) else type(value)
+    kind = type_of(value)
     return f"{kind.__module__}.{kind.__name__}" if is_concrete_type(kind) else kind.__name__
 
 

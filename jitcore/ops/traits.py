@@ -11,7 +11,7 @@ import numpy as np
 
 from jitcore.array.base import ArrayBase
 from jitcore.array.flat import FlatArray, flat_type
-from jitcore.array.kinds import MATRIX_RANKS, Rank, is_concrete_type, is_tensor
+from jitcore.array.kinds import MATRIX_RANKS, Rank, is_concrete_type, is_tensor, type_of
 from jitcore.array.nested.vectors import ArrayX, Nested
 from jitcore.array.scalars import ScalarArray, scalar_type
 from jitcore.array.tensor import tensor_type
@@ -25,19 +25,15 @@ Dynamic = -1
 _NUMBERS = {"b": bool, "i": int, "u": int, "f": float}
 
 
-def _type(arg: object) -> type:
-    return arg if isinstance(arg, type) else type(arg)
-
-
 def traced_type(arg: object) -> type[ArrayBase] | None:
     """The type of an array, that which computes for a scalar one, or else None."""
-    kind: Any = _type(arg)
+    kind: Any = type_of(arg)
     kind = kind._traced if issubclass(kind, ScalarArray) else kind
     return kind if issubclass(kind, ArrayBase) and is_concrete_type(kind) else None
 
 
 def _is_scalar(arg: object) -> bool:
-    return issubclass(_type(arg), ScalarArray)
+    return issubclass(type_of(arg), ScalarArray)
 
 
 def beside(arg: object, kind: type[ArrayBase]) -> type:
@@ -60,7 +56,7 @@ def _test(name: str, doc: str, of_array: Callable[[type[ArrayBase]], bool], *oth
     """A question about array types. Of other types it holds for those listed, and no subclass."""
 
     def test(arg: object, /) -> bool:
-        return of_array(kind) if (kind := traced_type(arg)) else _type(arg) in others
+        return of_array(kind) if (kind := traced_type(arg)) else type_of(arg) in others
 
     return named(test, f"is_{name}_v", f"Whether this {doc}.")
 
@@ -128,7 +124,7 @@ def size_v(arg: object, /) -> int:
 def itemsize_v(arg: object, /) -> int:
     """The bytes in an element of an array."""
     if (dtype := type_v(arg)) is None:
-        raise TypeError(f"itemsize_v: expected an array or its type, got {_type(arg).__name__}")
+        raise TypeError(f"itemsize_v: expected an array or its type, got {type_of(arg).__name__}")
     return dtype.itemsize
 
 
@@ -158,7 +154,7 @@ def array_t(arg: object, /) -> type:
     """The plain form of a type: `Float` for `TensorXf`, `Array2f` for `Complex2f`."""
     if (kind := traced_type(arg)) and issubclass(kind, Nested):
         return beside(arg, kind._plain())
-    return leaf_t(arg) if is_tensor(kind) else _type(arg)
+    return leaf_t(arg) if is_tensor(kind) else type_of(arg)
 
 
 def tensor_t(arg: object, /) -> type | None:
@@ -168,7 +164,7 @@ def tensor_t(arg: object, /) -> type | None:
 
 def scalar_t(arg: object, /) -> type:
     """The Python type of an element: `float` for `Array3f`."""
-    return _NUMBERS[dtype.kind] if (dtype := type_v(arg)) else _type(arg)
+    return _NUMBERS[dtype.kind] if (dtype := type_v(arg)) else type_of(arg)
 
 
 def leaf_t(arg: object, /) -> type:
@@ -177,17 +173,17 @@ def leaf_t(arg: object, /) -> type:
         return flat_type(kind)
     if kind and is_tensor(kind):
         return scalar_type(ArrayX, kind._dtype)
-    return leaf_t(value_t(arg)) if depth_v(arg) > 1 else _type(arg)
+    return leaf_t(value_t(arg)) if depth_v(arg) > 1 else type_of(arg)
 
 
 def detached_t(arg: object, /) -> type:
     """The type itself, since no type is bound to derivatives."""
-    return _type(arg)
+    return type_of(arg)
 
 
 def diff_array_t(arg: object, /) -> type:
     """The type itself, since every traced type can have derivatives."""
-    return _type(arg)
+    return type_of(arg)
 
 
 def replace_type_t(arg: object, dtype: VarType, /) -> type:
@@ -223,6 +219,6 @@ float_array_t, float16_array_t, float32_array_t, float64_array_t = (
 
 def expr_t(*args: object) -> type:
     """The type of the sum of arrays or numbers, which may be given by their types."""
-    samples = [kind(1) for kind in map(_type, args)]
+    samples = [kind(1) for kind in map(type_of, args)]
     combine = operator.or_ if all(map(is_mask_v, args)) else operator.add
     return type(functools.reduce(combine, samples))

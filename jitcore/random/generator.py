@@ -14,7 +14,7 @@ from jitcore.array import scalars
 from jitcore.array.base import ArrayBase, Operand, array_type
 from jitcore.array.flat import FlatArray
 from jitcore.array.indexing.layout import checked_axis
-from jitcore.array.kinds import is_subtype, is_tensor
+from jitcore.array.kinds import is_subtype, is_tensor, type_of
 from jitcore.array.nested.vectors import Nested
 from jitcore.array.protocols import Pickled
 from jitcore.array.tensor import Tensor
@@ -285,7 +285,7 @@ class Generator(Pickled):
 
         `permutation(array)` shuffles its lanes, and `permutation(tensor, axis=0)` its slices.
         """
-        kind = x if isinstance(x, type) else type(x)
+        kind = type_of(x)
         if not issubclass(kind, ArrayBase) or len(args) not in ((1,) if x is kind else (0, 1)):
             raise TypeError(f"permutation: expected an array, or its type and a size, got {x!r}")
         if x is kind:

@@ -77,8 +77,8 @@ def _chosen(instrs: list[Instr], sinks: list[int], repeats: list[Repeat]) -> lis
     alive, chosen = _reached(instrs, sinks, loops), dict.fromkeys(loops.values())
 
     def replaces(repeat: Repeat) -> bool:
-        reads = {value for column in repeat.columns(Op.GATHER) for value in column}
         if repeat.columns(Op.GATHER, Op.WRITE):
+            reads = {value for column in repeat.columns(Op.GATHER) for value in column}
             return 2 * len(reads & alive) <= len(reads)
         # A sine and its derivative share most of their work, unless they are in different loops.
         elsewhere = alive.union(*(other.values() for other in chosen if other is not repeat))

@@ -191,11 +191,10 @@ class Stretches:
         if not cuts:
             return
         scalar = needed & known & plan.varying
-        rest = max(self.cost - sum(plan.weights[x] for x in [*scalar, *linear]), 0) + _ACCESS * len(
-            linear
-        )
+        computed, accessed = sum(plan.weights[x] for x in scalar), _ACCESS * len(linear)
+        rest = max(self.cost - computed - sum(plan.weights[x] for x in linear), 0) + accessed
         gained = [x for x in linear if instrs[x].args[-2] not in self._uncut]
-        saved = sum(plan.weights[x] for x in scalar) + _ACCESS * len(linear) + _GUESS * len(gained)
+        saved = computed + accessed + _GUESS * len(gained)
         overhead = code.index(rest * code.width + _CUT * code.side(U32))
         periods = Counter(period.index for period in cuts.values())
         lost = sum(overhead * n // code.value(x).cast(U64) for x, n in periods.items())
